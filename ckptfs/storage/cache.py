@@ -1,0 +1,42 @@
+"""The one cache: decoded, reassembled and downloaded blocks, bounded in bytes.
+
+Plain ranges of local files are left to the kernel's page cache.
+"""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cachetools import LRUCache
+
+DEFAULT_SIZE = 32_000_000
+# Below this a block would be made again for every small read of it.
+SMALLEST_SIZE = 8 << 20
+
+_lock = threading.Lock()
+_size = DEFAULT_SIZE
+_blocks: "LRUCache[Hashable, bytes] | None" = None
+
+
+def resize(size: int) -> None:
+    global _blocks, _size
+    with _lock:
+        _blocks, _size = None, max(size, SMALLEST_SIZE)
+
+
+def cached(key: Hashable, make: Callable[[], bytes]) -> bytes:
+    global _blocks
+    with _lock:
+        if _blocks is None:
+            from cachetools import LRUCache
+
+            _blocks = LRUCache(_size, getsizeof=len)
+        blocks = _blocks
+        block = blocks.get(key)
+    if block is None:
+        block = make()
+        if len(block) <= blocks.maxsize:
+            with _lock:
+                blocks[key] = block
+    return block

@@ -1,0 +1,232 @@
+"""Every durable call on a local disk. Call them as `disk.rename(...)`: the crash tests replace them here."""
+
+import errno
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ckptfs.storage import progress
+from ckptfs.storage.local import LocalFile
+from ckptfs.storage.source import CHUNK, Bytes, Sink, Source
+
+_COPY_STEP = 32 << 20
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
+_NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM)
+
+
+def open_new(path: str, mode: int) -> int:
+    # O_EXCL: a name left by a crash may be a link to live data, and must never be truncated.
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+
+
+def write_at(descriptor: int, data: Bytes, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        count = os.pwrite(descriptor, view, offset)
+        view, offset = view[count:], offset + count
+
+
+def copy_at(descriptor: int, offset: int, source: int, source_offset: int, size: int) -> int:
+    return os.copy_file_range(source, descriptor, size, source_offset, offset)
+
+
+def sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+
+
+def sync_path(path: str) -> None:
+    """Make a file's bytes, or a directory's names, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network filesystems cannot sync a directory
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def rename(source: str, target: str) -> None:
+    os.replace(source, target)
+
+
+def link(source: str, target: str) -> None:
+    os.link(os.path.realpath(source), target)
+
+
+def unlink(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def truncate(path: str, size: int) -> None:
+    os.truncate(path, size)
+
+
+def make_directory(path: str, mode: int = 0o777) -> None:
+    os.mkdir(path, mode)
+
+
+def remove_tree(path: str) -> None:
+    shutil.rmtree(path)
+
+
+class FileSink(Sink):
+    def __init__(self, descriptor: int, position: int = 0) -> None:
+        self.descriptor = descriptor
+        self.position = self._written = self._handed_over = position
+        self._pending = bytearray()
+        self._kernel_copies = hasattr(os, "copy_file_range")
+
+    def write(self, data: Bytes) -> None:
+        self.position += len(data)
+        if len(data) < CHUNK // 8:
+            self._pending += data
+            if len(self._pending) >= CHUNK:
+                self.flush()
+        else:
+            self.flush()
+            write_at(self.descriptor, data, self._written)
+            self._wrote(len(data))
+
+    def flush(self) -> None:
+        if self._pending:
+            pending, self._pending = self._pending, bytearray()
+            write_at(self.descriptor, pending, self._written)
+            self._wrote(len(pending))
+
+    def copy(self, source: Source) -> None:
+        file, start = source.extent() or (None, 0)
+        if source.size < CHUNK or not isinstance(file, LocalFile) or not self._copy(file, start, source.size):
+            super().copy(source)
+
+    def _copy(self, file: LocalFile, start: int, size: int) -> bool:
+        """Copy inside the kernel, where that is possible."""
+        if not self._kernel_copies or start + size > file.size:
+            return False
+        self.flush()
+        done = 0
+        while done < size:
+            step = min(_COPY_STEP, size - done)
+            try:
+                count = copy_at(self.descriptor, self._written, file.descriptor, start + done, step)
+            except OSError as error:
+                if done or error.errno not in _NO_KERNEL_COPY:
+                    raise
+                count = 0
+            file.check_unwritten()
+            if not count:
+                if done:
+                    raise OSError(errno.EIO, "the copy ended early", file.path)
+                self._kernel_copies = False
+                return False
+            done += count
+            self.position += count
+            self._wrote(count)
+            progress.advance(count)
+        return True
+
+    def _wrote(self, count: int) -> None:
+        self._written += count
+        waiting = self._written - self._handed_over
+        if waiting >= _COPY_STEP and hasattr(os, "posix_fadvise"):
+            # This starts the disk writing, so that the final fsync has little left to wait for.
+            os.posix_fadvise(self.descriptor, self._handed_over, waiting, os.POSIX_FADV_DONTNEED)
+            self._handed_over = self._written
+
+
+@contextmanager
+def _durable(descriptor: int, position: int) -> Iterator[FileSink]:
+    try:
+        sink = FileSink(descriptor, position)
+        yield sink
+        sink.flush()
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def create(path: str, like: str | None = None) -> Iterator[Sink]:
+    """A new file, synced on leaving. It takes the mode and, if allowed, the owner of the file `like`."""
+    model = os.stat(like) if like and os.path.exists(like) else None
+    with _durable(open_new(path, 0o600 if model else 0o666), 0) as sink:
+        if model:
+            with suppress(OSError):
+                os.fchown(sink.descriptor, -1, model.st_gid)
+                os.fchown(sink.descriptor, model.st_uid, -1)
+            with suppress(PermissionError):  # filesystems without modes
+                os.fchmod(sink.descriptor, model.st_mode & 0o777)
+        yield sink
+
+
+@contextmanager
+def append(path: str, size: int) -> Iterator[Sink]:
+    """Add to a file of `size` bytes, synced on leaving."""
+    with _durable(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), size) as sink:
+        yield sink
+
+
+@contextmanager
+def replace(path: str) -> Iterator[Sink]:
+    """A file that appears whole, or not at all."""
+    directory, name = os.path.split(os.path.abspath(path))
+    temporary = os.path.join(directory, f".{name[:50]}.ckptfs-{os.urandom(4).hex()}")
+    try:
+        with create(temporary, like=path) as sink:
+            yield sink
+        rename(temporary, path)
+    except BaseException:
+        unlink(temporary)
+        raise
+    sync_path(directory)
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        with create(target, like=source) as sink:
+            sink.copy(LocalFile(source))
+
+
+def make_directories(path: str, mode: int = 0o777) -> None:
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        make_directories(parent)
+        try:
+            make_directory(path, mode)
+        except FileExistsError:
+            if not os.path.isdir(path):
+                raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path) from None
+        sync_path(parent)
+
+
+def free_space(directory: str) -> int:
+    return shutil.disk_usage(directory).free
+
+
+@contextmanager
+def locked(directory: str) -> Iterator[None]:
+    """Be the only ckptfs that writes in `directory`. The lock leaves no file, and dies with its process."""
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                progress.start(f"Waiting for another commit in {directory}", 0)
+                time.sleep(0.02)
+            except OSError as error:
+                if error.errno not in (errno.EBADF, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
+                break  # a network filesystem that cannot lock a directory
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,103 @@
+"""Reading local files, pinned to the bytes that they had when opened."""
+
+import os
+import resource
+import stat
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ckptfs.errors import Damaged, FormatError, NotFound, Stale, StorageError
+from ckptfs.storage.source import File
+
+_open_files: "weakref.WeakSet[LocalFile]" = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _open(path: str) -> int:
+    # O_NONBLOCK: a named pipe must not hang us.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if descriptor > 128:  # a checkpoint can have more shards than the usual soft limit allows
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    return descriptor
+
+
+class LocalFile(File):
+    """Holds a descriptor, so it outlives a rename or unlink, and notices a write in place."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            self.descriptor = _open(path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise NotFound(f"{path}: no such file") from None
+        except OSError as error:
+            raise StorageError.of(error, path) from None
+        weakref.finalize(self, os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise FormatError(f"{path}: not a regular file")
+        self._size, self.mtime_ns = status.st_size, status.st_mtime_ns
+        self._stamp: tuple[int, int, int] | None = _stamp(status)
+        with _lock:
+            _open_files.add(self)
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        done = 0
+        try:
+            while done < len(buffer):
+                count = os.preadv(self.descriptor, [buffer[done:]], offset + done)
+                if not count:
+                    break
+                done += count
+        except OSError as error:
+            raise StorageError.of(error, self.path) from None
+        self.check_unwritten()
+        if done < len(buffer):
+            raise Damaged(f"{self.path}: ends early, at byte {self._size:,}. Copy or download it again")
+
+    def check_unwritten(self) -> None:
+        stamp = self._stamp
+        # The stamp is read twice because our own append may begin in between.
+        if stamp and stamp != _stamp(os.fstat(self.descriptor)) and stamp is self._stamp:
+            raise Stale(f"{self.path}: another program overwrote it. Open the checkpoint again")
+
+    def is_current(self) -> bool:
+        try:
+            return self._stamp in (None, _stamp(os.stat(self.path)))
+        except OSError:
+            return False
+
+    def can_append(self) -> bool:
+        try:
+            status = os.lstat(self.path)
+        except OSError:
+            return False
+        alone = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        return alone and bool(status.st_mode & stat.S_IWUSR) and os.access(self.path, os.W_OK)
+
+
+@contextmanager
+def own_append(path: str) -> Iterator[None]:
+    """While we grow a file or cut that growth off again, our own readers must not take it for an overwrite."""
+    before = _stamp(os.stat(path))
+    with _lock:
+        readers = [file for file in _open_files if file._stamp == before]
+    for file in readers:
+        file._stamp = None
+    try:
+        yield
+    finally:
+        for file in readers:
+            file._stamp = _stamp(os.fstat(file.descriptor))

@@ -1,0 +1,46 @@
+"""How far the running command is, and whether its caller still wants it. Deep code reports; the edge watches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from ckptfs.errors import Cancelled
+
+
+@dataclass
+class Progress:
+    label: str = ""
+    done: int = 0
+    total: int = 0
+    on_change: Callable[["Progress"], None] | None = None
+    is_cancelled: Callable[[], bool] | None = None
+
+
+_current: ContextVar[Progress | None] = ContextVar("progress", default=None)
+
+
+@contextmanager
+def watched_by(progress: Progress) -> Iterator[Progress]:
+    token = _current.set(progress)
+    try:
+        yield progress
+    finally:
+        _current.reset(token)
+
+
+def start(label: str, total: int) -> None:
+    """Begin a phase that will get through `total` bytes."""
+    if progress := _current.get():
+        progress.label, progress.done, progress.total = label, 0, total
+        advance(0)
+
+
+def advance(amount: int) -> None:
+    """Count `amount` bytes as done. Raises Cancelled if the caller has gone."""
+    if progress := _current.get():
+        progress.done += amount
+        if progress.is_cancelled and progress.is_cancelled():
+            raise Cancelled("interrupted before it took effect; nothing was changed")
+        if progress.on_change:
+            progress.on_change(progress)

@@ -1,0 +1,128 @@
+"""From one dtype to another: exact widening for display, and rounding that counts what it loses."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ckptfs.storage import progress
+from ckptfs.tensors.dtypes import DType
+from ckptfs.tensors.layout import Array, Translated
+from ckptfs.tensors.tensor import Tensor
+
+
+@cache
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    """The type of an array of a numeric tensor's stored bytes. Quantized types are plain integers."""
+    if not dtype.is_widened or dtype.name.startswith("q"):
+        return np.dtype(dtype.descr)
+    import ml_dtypes
+
+    stored: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.name))
+    return stored
+
+
+@cache
+def _widening_table(dtype: DType) -> Array:
+    """What each of the 256 bytes is shown as. NaNs carry their byte in their payload, to come back the same."""
+    patterns = np.arange(256, dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        table = patterns.view(numpy_dtype(dtype)).astype(dtype.descr)
+    if dtype.kind == "float":
+        nan = np.isnan(table)
+        table.view(np.uint32)[nan] = 0x7FC00000 | patterns[nan].astype(np.uint32) << 1 | 1
+    return table
+
+
+def widen(stored: Array, dtype: DType) -> Array:
+    """The values of a flat, contiguous array of stored bytes, as `dtype.shown`."""
+    if dtype.itemsize == dtype.shown.itemsize and numpy_dtype(dtype) == dtype.descr:
+        return stored.view(dtype.descr)
+    if dtype.name == "bfloat16":
+        return np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    shown: Array = _widening_table(dtype).take(stored.view(np.uint8))
+    return shown
+
+
+def narrow(values: Array, dtype: DType) -> Array:
+    """A flat array of a NumPy type as `dtype`, rounded to nearest even. It undoes `widen` bit for bit."""
+    if values.dtype.kind == "c" and dtype.kind != "complex":
+        values = values.real
+    with np.errstate(all="ignore"):
+        if not dtype.is_widened or dtype.kind != "float":
+            return values.astype(dtype.descr).astype(numpy_dtype(dtype), copy=False)
+        single = _to_odd_float32(values)
+        result = single.astype(numpy_dtype(dtype))
+    nan = np.flatnonzero(np.isnan(single))
+    if nan.size:
+        bits = single.view(np.uint32)[nan]
+        pattern = (bits >> 16).astype(np.uint16) if dtype.itemsize == 2 else (bits >> 1).astype(np.uint8)
+        ours = widen(pattern, dtype).view(np.uint32) == bits
+        result.view(pattern.dtype)[nan[ours]] = pattern[ours]
+    return result
+
+
+def _to_odd_float32(values: Array) -> Array:
+    """Rounding to an odd last bit on the way keeps the final rounding from being a second, wrong one."""
+    single = values.astype(np.float32)
+    if values.dtype.itemsize > 2 and values.dtype != np.float32:
+        exact = values.astype(np.float64)
+        inexact = np.isfinite(single) & (single != exact)
+        bits = single.view(np.uint32)
+        bits -= inexact & (np.abs(single) > np.abs(exact))
+        bits |= inexact
+    return single
+
+
+def converted(tensor: Tensor, dtype: DType) -> Tensor:
+    """A numeric tensor as another numeric dtype, computed as it is read. Ask `loss` first."""
+    old = tensor.dtype
+    if old is dtype:
+        return tensor
+
+    def translate(stored: Array) -> Array:
+        values = widen(stored, old)
+        return values if dtype is old.shown else narrow(values, dtype)
+
+    return Tensor(dtype, tensor.shape, Translated(tensor.data, old.itemsize, dtype.itemsize, translate))
+
+
+@dataclass(frozen=True)
+class Loss:
+    # Floats that move to a neighbouring value.
+    rounded: int = 0
+    # Values that the type cannot hold: too large, an integer that would change, a lost imaginary part.
+    unfit: int = 0
+
+
+def loss(tensor: Tensor, dtype: DType) -> Loss:
+    """What `converted` would do to the values."""
+    rounded = unfit = 0
+    for chunk in tensor.data.chunks():
+        before = widen(np.frombuffer(chunk, np.uint8), tensor.dtype)
+        after = widen(narrow(before, dtype), dtype)
+        with np.errstate(all="ignore"):
+            changed = (before != after) & ((before == before) | (after == after))
+            if tensor.dtype.kind in ("float", "complex") and dtype.kind in ("float", "complex"):
+                lost = changed & _out_of_range(before, after, dtype)
+            elif dtype.kind == "complex":
+                lost = changed
+            else:
+                # Comparing a 64-bit integer with a float rounds it, so also make the trip back.
+                lost = changed | (after.astype(before.dtype) != before)
+        unfit += int(np.count_nonzero(lost))
+        rounded += int(np.count_nonzero(changed & ~lost))
+        progress.advance(len(chunk))
+    return Loss(rounded, unfit)
+
+
+def _out_of_range(before: Array, after: Array, dtype: DType) -> Array:
+    lost: Array = ~(np.isfinite(before) & np.isfinite(after))
+    if before.dtype.kind == "c" and dtype.kind != "complex":
+        lost |= before.imag != 0
+    if dtype.itemsize == 1:  # some of these saturate instead of overflowing
+        table = _widening_table(dtype)
+        second, largest = np.unique(table[np.isfinite(table)])[-2:].astype(np.float64)
+        lost |= np.abs(before) > largest + (largest - second) / 2
+    return lost

@@ -1,0 +1,59 @@
+"""Wording that every layer's messages share."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ckptfs.errors import UsageError
+
+# Controls, line separators, the marks that reorder text, and the stand-ins for bytes that are not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_DIGITS = re.compile(r"([0-9]{1,30})")
+
+
+def printable(text: str) -> str:
+    """`text` with everything that a terminal would obey, or a table would split at, escaped."""
+    return text if text.isprintable() else _UNPRINTABLE.sub(_escape, text)
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else ascii(match[0])[1:-1]
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 999.95 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `64MB`, `1.5 GiB`, `5g` or `4096`."""
+    match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text, re.IGNORECASE)
+    if not match:
+        raise UsageError(f"{text!r} is not a size. Write it like 64MB or 2GiB")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    unit: int = (1024 if match[3] else 1000) ** power
+    return int(float(match[1]) * unit)
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts layer_2 before layer_10, and keeps a scope's members together."""
+    parts: list[str | int] = list(_DIGITS.split(name.replace("/", "\0")))
+    parts[1::2] = map(int, parts[1::2])
+    return parts

@@ -1,0 +1,44 @@
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+settings.register_profile(
+    "ckptfs", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("ckptfs")
+
+
+def skip_unless_ci(reason):
+    if os.environ.get("CI"):
+        pytest.fail(f"nothing may be skipped in CI: {reason}")
+    pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def state_dir(tmp_path_factory, monkeypatch):
+    """Each test has stages of its own, outside its tmp_path."""
+    directory = tmp_path_factory.mktemp("state") / "ckptfs"
+    monkeypatch.setenv("CKPTFS_STATE_DIR", str(directory))
+    return directory
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    """`corpus(name)` is a writable copy of one real checkpoint."""
+    root = os.environ.get("CKPTFS_CORPUS")
+    if not root:
+        skip_unless_ci("CKPTFS_CORPUS is not set")
+
+    def copy(name):
+        target = Path(shutil.copytree(Path(root, name), tmp_path / name))
+        for path in (target, *target.rglob("*")):
+            path.chmod(path.stat().st_mode | stat.S_IWUSR)
+        return target
+
+    return copy
