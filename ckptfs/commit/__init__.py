@@ -1,0 +1,1 @@
+"""Making a format's Publication atomic and durable, and finishing one that was interrupted."""

@@ -1,0 +1,135 @@
+"""The one way that any checkpoint is written.
+
+1. Appended bytes go after the end of their files, and new files are written under temporary names.
+2. The record is saved. Files with unused names, a detour's aliases among them, take those names.
+3. One rename onto the anchor is the commit point.
+4. The other files take their final names, then the final anchor; what is obsolete goes, then the record.
+
+Each step is synced before the next. Up to 3 a loader finds the old checkpoint, from 3 on the new.
+"""
+
+import errno
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from ckptfs.commit import record as records
+from ckptfs.commit.record import Record
+from ckptfs.commit.recover import clear, go_forward, recover_locked, sync_directories
+from ckptfs.errors import CkptfsError, Refused, StorageError
+from ckptfs.formats.interface import Location, Publication
+from ckptfs.storage import Sink, disk, progress
+from ckptfs.storage.local import own_append
+from ckptfs.text import format_size
+
+BeforeSwitch = Callable[[list[str]], None]
+
+
+def file_mark(path: str) -> str | None:
+    """Tells one file from any other, and survives its renaming."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+
+
+def publish(location: Location, publication: Publication, before_switch: BeforeSwitch | None = None) -> None:
+    """Carry out `publication`. The caller holds `disk.locked(location.directory)` and has recovered.
+
+    `before_switch` gets the marks of the files that will be the anchor, and can still stop it all by raising.
+    """
+    check_space(location.directory, publication.size)
+    for output in (*publication.outputs, *publication.appends):
+        if not records.is_inside(location, output.name):
+            raise Refused(f"{location.path(output.name)}: lies behind a link. Use: commit --to PATH")
+    progress.start("Writing", publication.size)
+    try:
+        _Publisher(location, publication).run(before_switch)
+    except BaseException:
+        with suppress(OSError, CkptfsError):  # then the next command that writes does it
+            recover_locked(location)
+        raise
+
+
+def check_space(directory: str, needed: int) -> None:
+    free = disk.free_space(directory)
+    if free < needed:
+        raise StorageError(
+            f"{directory}: {format_size(needed)} must be written and {format_size(free)} is free. "
+            "Make room, or write to another disk with: commit --to PATH",
+            errno.ENOSPC,
+        )
+
+
+class _Publisher:
+    def __init__(self, location: Location, publication: Publication) -> None:
+        self.location, self.publication = location, publication
+        self.temporaries: dict[str, str] = {}
+        self.count = 0
+        # A lone file needs no record: either its rename happened, or there is only a temporary file to delete.
+        self.is_recorded = bool(
+            len(publication.outputs) > 1 or publication.appends or publication.detour or publication.obsolete
+        )
+        self.record = Record(records.digest(location.path(location.anchor)) if self.is_recorded else None)
+
+    def run(self, before_switch: BeforeSwitch | None) -> None:
+        location, detour = self.location, self.publication.detour
+        self._append()
+        for output in self.publication.outputs:
+            self.temporaries[output.name] = self._write(output.write, like=output.name)
+        anchors = [self.temporaries[location.anchor]]
+        if detour:
+            anchors.insert(0, self._write(detour.write_anchor, like=location.anchor))
+        progress.advance(0)
+        if before_switch:
+            before_switch([mark for name in anchors if (mark := file_mark(location.path(name)))])
+        if self.is_recorded:
+            self._record_and_place(anchors)
+        disk.rename(location.path(anchors[0]), location.path(location.anchor))
+        go_forward(location, self.record)
+        clear(location)
+
+    def _append(self) -> None:
+        for output in self.publication.appends:
+            status = os.lstat(self.location.path(output.name))
+            self.record.appended.append((output.name, status.st_ino, status.st_size))
+        if self.record.appended:
+            records.save(self.location, self.record)
+        for output, (name, _, size) in zip(self.publication.appends, self.record.appended, strict=True):
+            with ExitStack() as stack:
+                stack.enter_context(own_append(self.location.path(name)))
+                output.write(stack.enter_context(disk.append(self.location.path(name), size)))
+
+    def _write(self, write: Callable[[Sink], None], like: str) -> str:
+        self.count += 1
+        name = f"{records.temporary_prefix(self.location)}{self.count}"
+        models = (self.location.path(candidate) for candidate in (like, self.location.anchor))
+        with disk.create(self.location.path(name), like=next(filter(os.path.exists, models), None)) as sink:
+            write(sink)
+        return name
+
+    def _record_and_place(self, anchors: list[str]) -> None:
+        location, record, detour = self.location, self.record, self.publication.detour
+        aliases = detour.aliases if detour else {}
+        early = [
+            name
+            for name in self.temporaries
+            if name != location.anchor
+            and not detour
+            and (record.old is None or not os.path.lexists(location.path(name)))
+        ]
+        record.new = [found for name in anchors if (found := records.digest(location.path(name)))]
+        record.created = [*early, *aliases]
+        record.renames = [(temporary, name) for name, temporary in self.temporaries.items() if name not in early]
+        record.obsolete = [*aliases, *self.publication.obsolete]
+        records.save(location, record)
+        for name in early:
+            disk.rename(location.path(self.temporaries[name]), location.path(name))
+        for alias, original in aliases.items():
+            if original is None:
+                with disk.create(location.path(alias), like=location.path(location.anchor)):
+                    pass
+            else:
+                disk.link_or_copy(location.path(self.temporaries.get(original, original)), location.path(alias))
+        sync_directories(location, record.created)

@@ -1,0 +1,98 @@
+"""The commit record: a file beside the checkpoint that lets anyone finish or undo an interrupted commit.
+
+It is written whole before the first step that could not be undone by deleting temporary files.
+"""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, field
+
+from ckptfs import storage
+from ckptfs.errors import FormatError
+from ckptfs.formats.interface import Location
+from ckptfs.storage import disk
+from ckptfs.tensors.paths import encode
+
+VERSION = 1
+_LARGEST = 64 << 20
+
+
+@dataclass
+class Record:
+    """All names are relative to the checkpoint's directory."""
+
+    # The anchor's digest before the commit; None if there was none. While it matches, recovery rolls back.
+    old: str | None
+    # The digests that the commit gives the anchor. If one matches, recovery goes forward.
+    new: list[str] = field(default_factory=list)
+    # To roll back: names to remove, and (name, inode, size) of files to cut back.
+    created: list[str] = field(default_factory=list)
+    appended: list[tuple[str, int, int]] = field(default_factory=list)
+    # To go forward: (temporary, final) renames, with the anchor's last, and then names to remove.
+    renames: list[tuple[str, str]] = field(default_factory=list)
+    obsolete: list[str] = field(default_factory=list)
+
+
+def temporary_prefix(location: Location) -> str:
+    """Everything that a commit keeps beside the checkpoint has a name that starts with this."""
+    name = os.path.basename(location.anchor)
+    if len(encode(name)) > 200:
+        name = hashlib.sha256(encode(name)).hexdigest()
+    return f".{name}.ckptfs-"
+
+
+def record_name(location: Location) -> str:
+    return temporary_prefix(location) + "commit"
+
+
+def digest(path: str) -> str | None:
+    if not os.path.exists(path):
+        return None
+    hasher = hashlib.sha256()
+    for chunk in storage.open_file(path).chunks():
+        hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def save(location: Location, record: Record) -> None:
+    path = location.path(record_name(location))
+    with disk.create(path + "-new") as sink:
+        sink.write(json.dumps({"version": VERSION, **asdict(record)}).encode())
+    disk.rename(path + "-new", path)
+    disk.sync_path(location.directory)
+
+
+def load(location: Location) -> Record | None:
+    path = location.path(record_name(location))
+    if not os.path.lexists(path):
+        return None
+    try:
+        fields = json.loads(storage.read_small(path, _LARGEST))
+        if fields.pop("version") > VERSION:
+            raise FormatError(f"{path}: an interrupted commit of a newer ckptfs. Upgrade to finish it")
+        record = Record(**fields)
+        record.new = [str(value) for value in record.new]
+        record.appended = [(name, int(inode), int(size)) for name, inode, size in record.appended]
+        _check_names(location, record)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        raise FormatError(f"{path}: not a commit record of this checkpoint. Move it away") from None
+    return record
+
+
+def _check_names(location: Location, record: Record) -> None:
+    """A record may have come with a download, so it can name only the checkpoint's own files."""
+    for temporary, _ in record.renames:
+        if "/" in temporary or not temporary.startswith(temporary_prefix(location)):
+            raise ValueError(temporary)
+    finals = [final for _, final in record.renames]
+    for name in (*record.created, *(entry[0] for entry in record.appended), *finals, *record.obsolete):
+        if not is_inside(location, name) or not location.format.owns(location, name):
+            raise ValueError(name)
+
+
+def is_inside(location: Location, name: str) -> bool:
+    """Whether `name` is reached without leaving the checkpoint's directory, by `..` or by a link."""
+    directory = os.path.dirname(location.path(name))
+    plain = not os.path.isabs(name) and ".." not in name.split("/")
+    return plain and os.path.realpath(directory) == directory

@@ -1,0 +1,97 @@
+"""Finishing or undoing a commit from its record. Every step can be interrupted and run again."""
+
+import os
+from collections.abc import Iterable
+from typing import Literal
+
+from ckptfs import storage
+from ckptfs.commit import record as records
+from ckptfs.commit.record import Record
+from ckptfs.errors import StorageError
+from ckptfs.formats.interface import Location
+from ckptfs.storage import disk
+from ckptfs.storage.local import own_append
+
+Outcome = Literal["finished", "rolled back"]
+
+
+def leftovers(location: Location) -> list[str]:
+    """The files of a commit that is running or was interrupted."""
+    if storage.is_remote(location.directory):
+        return []
+    prefix = records.temporary_prefix(location)
+    return [name for name in storage.list_directory(location.directory) if name.startswith(prefix)]
+
+
+def recover(location: Location) -> Outcome | None:
+    """Clear up after an interrupted commit, if there was one."""
+    if not leftovers(location):
+        return None
+    try:
+        with disk.locked(location.directory):
+            return recover_locked(location)
+    except OSError as error:
+        raise StorageError.of(error, advice="An interrupted commit could not be cleared up") from None
+
+
+def recover_locked(location: Location) -> Outcome | None:
+    if not leftovers(location):
+        return None
+    record = records.load(location)
+    outcome: Outcome = "rolled back"
+    if record is not None:
+        anchor = records.digest(location.path(location.anchor))
+        if anchor == record.old:
+            _roll_back(location, record)
+        elif anchor in record.new:
+            go_forward(location, record)
+            outcome = "finished"
+        # Otherwise another program has written the checkpoint since, and the files that it may use must stay.
+    clear(location)
+    return outcome
+
+
+def go_forward(location: Location, record: Record) -> None:
+    sync_directories(location, [location.anchor])
+    for is_anchor in (False, True):
+        renames = [pair for pair in record.renames if (pair[1] == location.anchor) == is_anchor]
+        for temporary, final in renames:
+            if os.path.lexists(location.path(temporary)):
+                disk.rename(location.path(temporary), location.path(final))
+        sync_directories(location, [final for _, final in renames])
+    _remove(location, record.obsolete)
+
+
+def _roll_back(location: Location, record: Record) -> None:
+    sync_directories(location, [location.anchor])
+    _remove(location, record.created)
+    for name, inode, size in record.appended:
+        path = location.path(name)
+        status = os.lstat(path) if os.path.lexists(path) else None
+        if status and status.st_ino == inode and status.st_nlink == 1 and status.st_size > size:
+            with own_append(path):
+                disk.truncate(path, size)
+            disk.sync_path(path)
+
+
+def clear(location: Location) -> None:
+    """Remove the record, and then the temporary files."""
+    names = leftovers(location)
+    if records.record_name(location) in names:
+        _remove(location, [records.record_name(location)])
+    for path in map(location.path, names):
+        if os.path.isdir(path) and not os.path.islink(path):
+            disk.remove_tree(path)
+        elif os.path.lexists(path):
+            disk.unlink(path)
+
+
+def _remove(location: Location, names: list[str]) -> None:
+    for name in names:
+        disk.unlink(location.path(name))
+    sync_directories(location, names)
+
+
+def sync_directories(location: Location, names: Iterable[str]) -> None:
+    for directory in sorted({os.path.dirname(location.path(name)) for name in names}):
+        disk.sync_path(directory)

@@ -1,0 +1,43 @@
+"""The formats, and finding the checkpoint that a path names."""
+
+import importlib
+from collections.abc import Iterator
+
+from ckptfs import storage
+from ckptfs.errors import UsageError
+from ckptfs.formats.interface import Checkpoint, Format, Location, Options
+from ckptfs.formats.unrecognised import explain
+
+# Each has a FORMAT. They are imported, and asked, in this order until one knows the path.
+_MODULES = ("tensorflow.format",)
+
+
+def every_format() -> Iterator[Format]:
+    for module in _MODULES:
+        yield importlib.import_module(f"{__name__}.{module}").FORMAT
+
+
+def locate(path: str) -> Location:
+    if not path:
+        raise UsageError("the checkpoint's path is empty")
+    absolute = storage.absolute(path)
+    for candidate in every_format():
+        if location := candidate.locate(absolute):
+            return location
+    raise explain(path)
+
+
+def open_checkpoint(location: Location, options: Options | None = None) -> Checkpoint:
+    return location.format.open(location, options or Options())
+
+
+def for_output(path: str, name: str | None, default: Format | None = None) -> Format:
+    """The format that is asked for by name, or else by the extension of `path`."""
+    writable = [candidate for candidate in every_format() if candidate.successor is candidate]
+    if name is None:
+        by_extension = (candidate for candidate in writable if path.lower().endswith(candidate.extensions))
+        return next(by_extension, default or writable[0])
+    for candidate in writable:
+        if candidate.name == name:
+            return candidate
+    raise UsageError(f"{name} is not a format. Use one of: {', '.join(found.name for found in writable)}")

@@ -1,0 +1,179 @@
+"""What a format provides. Nothing above this package asks which format it has."""
+
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ckptfs.errors import Refused
+from ckptfs.storage import File, Sink
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.paths import Naming
+from ckptfs.tensors.tensor import Tensor
+
+Role = Literal["weight", "optimizer", "ema", "counter", "other"]
+# Each tensor under its unescaped components, which every format joins in its own way.
+Contents = Mapping[tuple[str, ...], Tensor]
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where one checkpoint is, or is to be written."""
+
+    format: "Format"
+    # Absolute. It identifies the checkpoint, and locating it gives this Location again.
+    name: str
+    # Every file of the checkpoint is in or under this directory.
+    directory: str
+    # The file that a loader opens first, relative to `directory`. Renaming onto it is the commit point.
+    anchor: str
+    # The directory of steps that the user named, if this checkpoint was picked from it.
+    picked_from: str | None = field(default=None, compare=False)
+    # Anything surprising about that choice.
+    remark: str | None = field(default=None, compare=False)
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self.directory, name)
+
+
+@dataclass(frozen=True)
+class Options:
+    verify: bool = True
+    # Literal keys, with no upkeep of an object graph.
+    raw: bool = False
+
+
+@dataclass(frozen=True)
+class Review:
+    """What a format makes of a set of changes."""
+
+    # Those given, and those that must follow from them.
+    changes: Sequence[Change]
+    warnings: Sequence[str] = ()
+    # Why they cannot be written at all. Each names a tensor and the way out.
+    refusals: Sequence[str] = ()
+    # Why they can only be written as a new checkpoint.
+    refusals_in_place: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Output:
+    """Bytes for one file. `name` is relative to the Location's directory; `size` may be an estimate."""
+
+    name: str
+    size: int
+    write: Callable[[Sink], None]
+
+
+@dataclass(frozen=True)
+class Detour:
+    """How to replace several files at one stroke: first switch to an anchor that finds them under other names."""
+
+    # Unused name -> the name of the output or unchanged file that it stands for. None is an empty file.
+    aliases: Mapping[str, str | None]
+    write_anchor: Callable[[Sink], None]
+
+
+@dataclass(frozen=True)
+class Publication:
+    """A commit, described but not begun. `ckptfs.commit` makes it atomic and durable.
+
+    It calls `write` of the appends, then of the outputs, in order, then the detour's. So an index can come last
+    and use checksums that were computed on the way.
+    """
+
+    # How it is done, for people: "index only", "appended", "rewritten".
+    method: str
+    # New files under their final names. One is the anchor. Without a detour, any other that replaces a file
+    # does so just after the anchor, so loaders must not depend on it.
+    outputs: Sequence[Output]
+    # Bytes for the end of existing files that `can_append`. The sink's position starts at the file's size.
+    appends: Sequence[Output] = ()
+    detour: Detour | None = None
+    # Files to delete once the new checkpoint stands.
+    obsolete: Sequence[str] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(output.size for output in (*self.appends, *self.outputs))
+
+
+class Checkpoint(ABC):
+    """One checkpoint as it was when opened. Opening reads only its index; its files close when it is dropped."""
+
+    location: Location
+    # For people, such as "TensorFlow bundle, object-based".
+    kind: str
+    naming: Naming
+    # By path, in stored order.
+    tensors: Mapping[str, Tensor]
+    # The files that were opened, the anchor first.
+    files: Sequence[File]
+    # Equal in two processes only if they see the same tensors. Staged edits are tied to it.
+    fingerprint: str
+    # What is known to be missing or cut short, each with its cure.
+    damage: Sequence[str] = ()
+    # Whether no file of data is whole.
+    is_wrecked: bool = False
+
+    @abstractmethod
+    def review(self, changes: Sequence[Change]) -> Review:
+        """Pure: it reads no tensor data and writes nothing."""
+
+    @abstractmethod
+    def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
+        """Apply a review's changes in place, or into `target`, keeping all that is not a tensor.
+
+        `target` is of the format `location.format.successor`, and may exist already.
+        """
+
+    def key_for(self, path: str) -> str:
+        """The key that a tensor would have if it were put at `path`."""
+        return self.naming.key_of(path)
+
+    def role(self, path: str) -> Role | None:
+        """What the checkpoint's structure, as opposed to the name, says that one of its tensors is."""
+        return None
+
+    def companions(self) -> list[str]:
+        """Files that belong to the checkpoint but hold no tensors, relative to its directory."""
+        return []
+
+    def dead_bytes(self) -> int:
+        return 0
+
+    def findings(self) -> list[str]:
+        """Inconsistencies of structure, and stray files."""
+        return []
+
+
+class Format(ABC):
+    # As given to --format.
+    name: str
+    # Of an output path, to choose this format.
+    extensions: tuple[str, ...] = ()
+
+    @property
+    def successor(self) -> "Format":
+        """What `--to` writes when nothing else is asked for."""
+        return self
+
+    @abstractmethod
+    def locate(self, path: str) -> Location | None:
+        """The checkpoint that an absolute `path` names, judged by content; None if it is not of this format."""
+
+    @abstractmethod
+    def open(self, location: Location, options: Options) -> Checkpoint: ...
+
+    def target(self, path: str, max_shard_size: int | None = None) -> Location:
+        """Where a new checkpoint goes when the user names the absolute `path`."""
+        return Location(self, path, *posixpath.split(path))
+
+    def create(self, target: Location, contents: Contents, max_shard_size: int | None = None) -> Publication:
+        """A checkpoint from nothing but tensors. Raises Refused, naming the tensor, for what it cannot hold."""
+        raise Refused(f"{target.name}: a {self.name} checkpoint can be made only from another of its kind")
+
+    def owns(self, location: Location, name: str) -> bool:
+        """Whether a commit to `location` may replace or delete the file `name`. Recovery touches no other."""
+        return name == location.anchor

@@ -1,0 +1,168 @@
+"""Reading a tensor bundle: `PREFIX.index` and `PREFIX.data-NNNNN-of-NNNNN`, as tensors under literal keys."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from functools import partial
+
+from ckptfs import storage
+from ckptfs.errors import Damaged, FormatError, NotFound
+from ckptfs.formats.tensorflow import checksum
+from ckptfs.formats.tensorflow.dtypes import dtype_numbered
+from ckptfs.formats.tensorflow.index import INDEX_SUFFIX, Entry, read_index, shard_name
+from ckptfs.formats.tensorflow.slices import assemble, slice_key, unreadable
+from ckptfs.formats.tensorflow.variants import CheckedVariant
+from ckptfs.formats.unrecognised import refuse_placeholder
+from ckptfs.storage import File, Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.dtypes import STRING, VARIANT, DType
+from ckptfs.tensors.paths import decode, encode
+from ckptfs.tensors.ranges import Checked, Range
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import counted
+
+# No download or clone leaves a placeholder larger than this.
+_LARGEST_PLACEHOLDER = 1 << 20
+
+
+class Bundle:
+    def __init__(self, prefix: str, verify: bool = True) -> None:
+        self.prefix, self._verify = prefix, verify
+        self.index_file = storage.open_file(prefix + INDEX_SUFFIX)
+        try:
+            self._read()
+        except FormatError as error:
+            refuse_placeholder(self.index_file)
+            raise FormatError(f"{self.index_file.path}: {error}. Copy or download it again") from None
+
+    def _read(self) -> None:
+        limits.check("its size", self.index_file.size, limits.INDEX_BYTES)
+        data = self.index_file.read()
+        self.fingerprint = hashlib.sha256(data).hexdigest()
+        self.header, self.entries = read_index(data)
+        self.shards = [self._open_shard(shard) for shard in range(self.header.shard_count)]
+        # Why each shard that cannot serve all its entries cannot.
+        self.damage = self._find_damage()
+        pieces = {key for name, entry in self.entries.items() if entry.slices for key in self.slice_keys(name)}
+        self.tensors = {
+            (key := decode(name)): self._tensor(key, entry)
+            for name, entry in self.entries.items()
+            if name not in pieces
+        }
+
+    @property
+    def files(self) -> list[File]:
+        return [self.index_file, *(shard for shard in self.shards if shard is not None)]
+
+    def shard_path(self, shard: int) -> str:
+        return shard_name(self.prefix, shard, self.header.shard_count)
+
+    def slice_keys(self, name: bytes) -> list[bytes]:
+        slices = self.entries[name].slices
+        limits.check("the rank of a slice", max(map(len, slices), default=0), limits.RANK)
+        return [slice_key(name, extents) for extents in slices]
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is one of this bundle's own, whose bytes and checksum can be used as they are."""
+        return tensor.key is not None and self.tensors.get(tensor.key) is tensor
+
+    def is_lost(self, entry: Entry) -> bool:
+        shard = self.shards[entry.shard]
+        return shard is None or (entry.size > 0 and entry.offset + entry.size > shard.size)
+
+    def stored(self, entry: Entry) -> Source:
+        """An entry's bytes, unchecked."""
+        shard = self.shards[entry.shard]
+        if shard is None or self.is_lost(entry):
+            raise Damaged(self.damage[entry.shard])
+        return Range(shard, entry.offset, entry.size)
+
+    def dead_bytes(self, shard: int, live: Iterable[Entry]) -> int:
+        """How much of a shard none of its `live` entries uses."""
+        file, used, end = self.shards[shard], 0, 0
+        for offset, size in sorted((entry.offset, entry.size) for entry in live if entry.size):
+            used += max(offset + size - max(offset, end), 0)
+            end = max(end, offset + size)
+        return max(file.size - used, 0) if file else 0
+
+    def by_shard(self) -> list[list[Entry]]:
+        grouped: list[list[Entry]] = [[] for _ in self.shards]
+        for entry in self.entries.values():
+            if not entry.slices:
+                grouped[entry.shard].append(entry)
+        return grouped
+
+    def _open_shard(self, shard: int) -> File | None:
+        try:
+            return storage.open_file(self.shard_path(shard))
+        except NotFound:
+            return None
+
+    def _find_damage(self) -> dict[int, str]:
+        for name, entry in self.entries.items():
+            if not entry.slices and not (0 <= entry.shard < len(self.shards) and entry.offset >= 0 <= entry.size):
+                raise FormatError(f"the entry of {decode(name)} points outside the checkpoint")
+        damage = {}
+        for shard, entries in enumerate(self.by_shard()):
+            if lost := [entry for entry in entries if self.is_lost(entry)]:
+                damage[shard] = self._describe_loss(shard, lost)
+        return damage
+
+    def _describe_loss(self, shard: int, lost: list[Entry]) -> str:
+        file, consequence = self.shards[shard], f"so {counted(len(lost), 'tensor')} cannot be read"
+        if file is None:
+            return f"{self.shard_path(shard)}: this shard is missing, {consequence}. Copy or download it"
+        if file.size < _LARGEST_PLACEHOLDER:
+            try:
+                refuse_placeholder(file)
+            except FormatError as error:
+                return str(error)
+        needed = max(entry.offset + entry.size for entry in lost)
+        return (
+            f"{file.path}: truncated at {file.size:,} of {needed:,} bytes, or from another step than its index, "
+            f"{consequence}. Copy or download it again"
+        )
+
+    def _tensor(self, key: str, entry: Entry) -> Tensor:
+        dtype = dtype_numbered(entry.dtype)
+        limits.check_shape(key, entry.shape, dtype.itemsize)
+        if not entry.slices:
+            return self._whole(key, dtype, entry)
+        pieces = [self.entries.get(name) for name in self.slice_keys(encode(key))]
+        tensors = [self._tensor(key, piece) if piece and not piece.slices else None for piece in pieces]
+        return assemble(key, dtype, entry.shape, list(zip(entry.slices, tensors, strict=True)))
+
+    def _whole(self, key: str, dtype: DType, entry: Entry) -> Tensor:
+        stored_size = None if dtype.itemsize else entry.size
+        try:
+            data = self._data(key, dtype, entry)
+        except Damaged as error:
+            data = unreadable(dtype, entry.shape, Damaged(f"{key}: {error}"))
+        return Tensor(dtype, entry.shape, data, key, stored_size)
+
+    def _data(self, key: str, dtype: DType, entry: Entry) -> Source:
+        data, count = self.stored(entry), math.prod(entry.shape)
+        crc = checksum.unmask(entry.masked_crc) if self._verify else None
+        failure = partial(_checksum_failure, key, self.shards[entry.shard])
+        if dtype is STRING:
+            from ckptfs.formats.tensorflow.strings import StoredStrings
+
+            return StoredStrings(str(failure()), data, count, crc, self.header.big_endian)
+        if dtype.kind == "opaque":
+            return CheckedVariant(str(failure()), data, crc) if dtype is VARIANT and crc is not None else data
+        if entry.size != count * dtype.itemsize:
+            raise Damaged(f"the index gives it {entry.size:,} bytes, which its shape does not. Replace it")
+        if crc is not None:
+            data = Checked(data, checksum.extend, crc, failure)
+        if self.header.big_endian:
+            from ckptfs.tensors.layout import byte_swapped
+
+            data = byte_swapped(data, dtype)
+        return data
+
+
+def _checksum_failure(key: str, shard: File | None) -> Damaged:
+    return Damaged(
+        f"{key}: fails its checksum. {shard and shard.path} is damaged, or is from another step than its index. "
+        "Copy the checkpoint again, or replace or remove this tensor"
+    )

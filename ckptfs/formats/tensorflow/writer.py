@@ -1,0 +1,240 @@
+"""Writing a bundle by the cheapest safe way: the index alone, an append, or a rewrite of some shards."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+
+from ckptfs import storage
+from ckptfs.errors import Damaged, Refused
+from ckptfs.formats.interface import Detour, Location, Output, Publication
+from ckptfs.formats.tensorflow import checksum
+from ckptfs.formats.tensorflow.bundle import Bundle
+from ckptfs.formats.tensorflow.index import (
+    INDEX_SUFFIX,
+    NEW_HEADER,
+    Entry,
+    build_index,
+    new_entry,
+    shard_name,
+)
+from ckptfs.formats.tensorflow.slices import slice_key
+from ckptfs.formats.tensorflow.variants import variant_crc
+from ckptfs.storage import Sink, progress
+from ckptfs.tensors.dtypes import STRING, VARIANT
+from ckptfs.tensors.paths import decode, encode
+from ckptfs.tensors.ranges import Range
+from ckptfs.tensors.tensor import Tensor
+
+SHARD_SUFFIX = re.compile(r"\.data-(\d{5})-of-(\d{5})\Z")
+_MOST_DEAD = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A tensor that the new bundle is to hold."""
+
+    key: str
+    value: Tensor
+    # The key of the tensor whose place it takes, if any. A new value goes to that one's shard.
+    replaces: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class _Part:
+    """One entry with bytes: those of an old entry, or a new value."""
+
+    name: bytes
+    content: Entry | Tensor
+    shard: int
+
+    @property
+    def size(self) -> int:
+        return self.content.size if isinstance(self.content, Entry) else self.content.nbytes
+
+
+def write_new(target: Location, items: Iterable[Item], source: Bundle | None = None) -> Publication:
+    """One compact shard at `target`, over whatever bundle is there. `source` is where any old tensors are."""
+    writer = _Writer(target, source, items)
+    for part in writer.parts:
+        part.shard = 0
+        if source and isinstance(part.content, Entry):
+            source.stored(part.content)  # a loss must show before anything is written
+    output = writer.output(0, 1, writer.parts)
+    obsolete = [name for name in writer.shards_on_disk() if name != output.name]
+    return writer.publication("written", 1, [output], obsolete=obsolete)
+
+
+def write_in_place(
+    location: Location, bundle: Bundle, items: Sequence[Item], erase: bool, compact: bool
+) -> Publication:
+    """With `erase`, as after a deletion, the bytes of dropped entries must not stay recoverable."""
+    writer, shard_count = _Writer(location, bundle, items), len(bundle.shards)
+    before = bundle.by_shard()
+    if not shard_count or len(writer.parts) < sum(map(bool, before)) > 1:
+        return replace(write_new(location, items, bundle), method="rewritten")
+    after = _distribute(bundle, writer.parts, before)
+    outputs, appends = [], []
+    for shard, parts in enumerate(after):
+        kept = [part.content for part in parts if _stays(part)]
+        arriving = [part for part in parts if not _stays(part)]
+        file, dropped = bundle.shards[shard], not set(before[shard]) <= set(kept)
+        if any(bundle.is_lost(entry) for entry in kept if isinstance(entry, Entry)):
+            if compact:
+                raise Damaged(bundle.damage[shard])
+        elif compact or arriving or dropped:
+            dead = bundle.dead_bytes(shard, (entry for entry in kept if isinstance(entry, Entry)))
+            grown = (file.size if file else 0) + sum(part.size for part in arriving)
+            must_shrink = dead > (0 if compact or (erase and dropped) else _MOST_DEAD * grown)
+            if must_shrink or shard in bundle.damage or (arriving and not (file and file.can_append())):
+                outputs.append(writer.output(shard, shard_count, parts))
+            elif arriving:
+                appends.append(writer.output(shard, shard_count, arriving))
+    method = "rewritten" if outputs else "appended" if appends else "index only"
+    return writer.publication(method, shard_count, outputs, appends)
+
+
+def _stays(part: _Part) -> bool:
+    return isinstance(part.content, Entry) and part.content.shard == part.shard
+
+
+def _distribute(bundle: Bundle, parts: list[_Part], before: list[list[Entry]]) -> list[list[_Part]]:
+    """Each shard's parts. New values avoid shards that are cut short, and no shard is left without an entry:
+    TensorFlow cannot merge a bundle that has one."""
+    after: list[list[_Part]] = [[] for _ in before]
+    unusable = {part.shard for part in parts if isinstance(part.content, Entry) and bundle.is_lost(part.content)}
+    usable = [shard for shard in range(len(before)) if shard not in unusable]
+    for part in parts:
+        if isinstance(part.content, Tensor) and (part.shard < 0 or part.shard in unusable):
+            if not usable:
+                raise Refused(f"{bundle.damage[0]}, or remove the lost tensors: new values have no whole shard")
+            part.shard = usable[-1]
+        after[part.shard].append(part)
+    for shard in usable:
+        if before[shard] and not after[shard]:
+            spare = [part for other in usable if len(after[other]) > 1 for part in after[other]]
+            if moved := min(spare, key=lambda part: part.size, default=None):
+                after[moved.shard].remove(moved)
+                moved.shard = shard
+                after[shard].append(moved)
+    return after
+
+
+class _Writer:
+    def __init__(self, location: Location, source: Bundle | None, items: Iterable[Item]) -> None:
+        self.location, self.source = location, source
+        self.prefix = location.anchor.removesuffix(INDEX_SUFFIX)
+        self.header = source.header if source else NEW_HEADER
+        # Old entries as they are, until writing their bytes gives them a new place.
+        self.encoded: dict[bytes, bytes] = {}
+        self.parts = [part for item in items for part in self._parts_of(item)]
+
+    def _parts_of(self, item: Item) -> Iterator[_Part]:
+        name, source = encode(item.key), self.source
+        if source is None or item.value.key is None or not source.holds(item.value):
+            replaced = source.entries.get(encode(item.replaces)) if source and item.replaces else None
+            yield _Part(name, item.value, replaced.shard if replaced and not replaced.slices else -1)
+            return
+        old_name = encode(item.value.key)
+        entry = source.entries[old_name]
+        self.encoded[name] = entry.encoded
+        if not entry.slices:
+            yield _Part(name, entry, entry.shard)
+        for extents in entry.slices:
+            piece = source.entries.get(slice_key(old_name, extents))
+            if piece and not piece.slices:
+                self.encoded[slice_key(name, extents)] = piece.encoded
+                yield _Part(slice_key(name, extents), piece, piece.shard)
+
+    def shards_on_disk(self) -> list[str]:
+        directory, stem = posixpath.split(self.prefix)
+        names = storage.list_directory(self.location.path(directory))
+        return [
+            posixpath.join(directory, name)
+            for name in names
+            if name.startswith(stem) and SHARD_SUFFIX.match(name, len(stem))
+        ]
+
+    def output(self, shard: int, shard_count: int, parts: list[_Part]) -> Output:
+        size = sum(part.size for part in parts)
+        return Output(shard_name(self.prefix, shard, shard_count), size, partial(self._write_parts, parts))
+
+    def publication(
+        self,
+        method: str,
+        shard_count: int,
+        shards: list[Output],
+        appends: Sequence[Output] = (),
+        obsolete: Sequence[str] = (),
+    ) -> Publication:
+        size = sum(len(part.name) // 2 + 30 for part in self.parts) + 80
+        index = Output(self.location.anchor, size, partial(self._write_index, shard_count))
+        replaces_live_files = shards and storage.stat(self.location.path(self.location.anchor))
+        detour = self._detour(shard_count, shards) if replaces_live_files else None
+        return Publication(method, [*shards, index], appends, detour, obsolete)
+
+    def _detour(self, shard_count: int, outputs: list[Output]) -> Detour:
+        """The index names no files, only their count. Under a count that is not in use, all names are free."""
+        on_disk = set(self.shards_on_disk())
+        taken = {int(name[-5:]) for name in on_disk}
+        other = next(candidate for candidate in count(shard_count + 1) if candidate not in taken)
+        present = on_disk | {output.name for output in outputs}
+        aliases = {}
+        for shard in range(other):
+            name = shard_name(self.prefix, shard, shard_count)
+            aliases[shard_name(self.prefix, shard, other)] = name if name in present else None
+        return Detour(aliases, partial(self._write_index, other))
+
+    def _write_index(self, shard_count: int, sink: Sink) -> None:
+        sink.write(build_index(self.header, shard_count, self.encoded.items()))
+
+    def _write_parts(self, parts: list[_Part], sink: Sink) -> None:
+        if self.source:
+            self._copy_old(self.source, parts, sink)
+        for part in parts:
+            if isinstance(part.content, Tensor):
+                start = sink.position
+                crc = checksum.mask(self._write_value(part.name, part.content, sink))
+                self.encoded[part.name] = new_entry(part.content, part.shard, start, sink.position - start, crc)
+
+    def _copy_old(self, source: Bundle, parts: list[_Part], sink: Sink) -> None:
+        """Old bytes keep their old checksum, so damage stays visible. Neighbours are copied as one run."""
+        old = [(part.content, part) for part in parts if isinstance(part.content, Entry)]
+        runs: list[list[int]] = []
+        end = sink.position
+        for entry, part in sorted(old, key=lambda pair: (pair[0].shard, pair[0].offset)):
+            if not entry.size:
+                self.encoded[part.name] = entry.moved(part.shard, end)
+                continue
+            if not runs or runs[-1][0] != entry.shard or runs[-1][2] < entry.offset:
+                runs.append([entry.shard, entry.offset, entry.offset])
+            run = runs[-1]
+            self.encoded[part.name] = entry.moved(part.shard, end - (run[2] - entry.offset))
+            growth = max(entry.offset + entry.size - run[2], 0)
+            run[2], end = run[2] + growth, end + growth
+        for shard, start, stop in runs:
+            file = source.shards[shard]
+            assert file is not None
+            sink.copy(Range(file, start, stop - start))
+
+    def _write_value(self, name: bytes, tensor: Tensor, sink: Sink) -> int:
+        if tensor.dtype is STRING:
+            from ckptfs.formats.tensorflow.strings import write_strings
+            from ckptfs.tensors.strings import strings_of
+
+            return write_strings(sink, strings_of(tensor), self.header.big_endian)
+        data, crc = tensor.data, 0
+        if self.header.big_endian:
+            from ckptfs.tensors.layout import byte_swapped
+
+            data = byte_swapped(data, tensor.dtype)
+        for chunk in data.chunks():
+            crc = checksum.extend(crc, chunk)
+            sink.write(chunk)
+            progress.advance(len(chunk))
+        found = variant_crc(data) if tensor.dtype is VARIANT else crc
+        if found is None:
+            raise Damaged(f"{decode(name)}: not a well-formed variant")
+        return found
