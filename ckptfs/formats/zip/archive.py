@@ -1,0 +1,79 @@
+"""Reading an archive's directory."""
+
+import errno
+import hashlib
+import io
+import struct
+import zipfile
+from functools import cached_property
+
+from ckptfs.errors import FormatError
+from ckptfs.formats.zip.member import DEFLATED, LOCAL_HEADER, STORED, Member
+from ckptfs.storage import File
+from ckptfs.tensors import limits
+
+_ENCRYPTED = 1
+_BEST_DEFLATE_RATIO = 1032
+
+
+class Archive:
+    """Opening reads only the directory. Of two members with one name the later counts, as in `zipfile`."""
+
+    def __init__(self, file: File, verify: bool = True) -> None:
+        self.file = file
+        self.members = {entry.filename: _member(file, entry, verify) for entry in _read_directory(file)}
+        if sum(member.stored_size for member in self.members.values()) > file.size:
+            raise FormatError(f"{file.path}: the members of this zip archive overlap. Copy or download it again")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with any member's name or contents."""
+        members = self.members.values()
+        listing = [(member.name, member.size, member.crc) for member in members]
+        version = "" if all(member.has_crc for member in members) else self.file.version
+        return hashlib.sha256(ascii((listing, version)).encode()).hexdigest()
+
+
+def _read_directory(file: File) -> list[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(_Stream(file)) as archive:
+            return archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError, struct.error):
+        raise FormatError(
+            f"{file.path}: truncated or damaged: no whole zip directory ends its {file.size:,} bytes. "
+            "If it is not still being written, copy or download it again"
+        ) from None
+
+
+def _member(file: File, entry: zipfile.ZipInfo, verify: bool) -> Member:
+    name, size, stored_size = entry.filename, entry.file_size, entry.compress_size
+    if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (STORED, DEFLATED):
+        raise FormatError(
+            f"{file.path}: {name} in it is encrypted, or compressed by another method than deflate. "
+            "Unpack the archive and pack it again with: zip -0"
+        )
+    is_deflated = entry.compress_type == DEFLATED
+    size_is_possible = size <= stored_size * _BEST_DEFLATE_RATIO if is_deflated else size == stored_size
+    if not size_is_possible or not 0 <= entry.header_offset <= file.size - LOCAL_HEADER.size - stored_size:
+        raise FormatError(f"{file.path}: {name} in it has an impossible size or place. Copy or download it again")
+    return Member(file, name, size, stored_size, entry.CRC, is_deflated, entry.header_offset, entry.date_time, verify)
+
+
+class _Stream(io.RawIOBase):
+    """A File as `zipfile` wants one."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        limits.check(f"{self._file.path}: the size of its zip directory", size, limits.INDEX_BYTES)
+        data = self._file.read(self._position, None if size < 0 else size)
+        self._position += len(data)
+        return data

@@ -1,0 +1,95 @@
+"""One file in an archive. Its bytes follow a local header, whose length only that header tells:
+
+magic, version, flags, method, time, date, CRC, stored size, size, name length, extra length | name | extra
+"""
+
+import struct
+import zlib
+from dataclasses import dataclass
+from functools import partial
+
+from ckptfs.errors import Damaged
+from ckptfs.formats.zip import LOCAL_MAGIC
+from ckptfs.formats.zip.inflate import Inflated
+from ckptfs.storage import File, Source
+from ckptfs.tensors.ranges import Checked, Sized
+
+LOCAL_HEADER = struct.Struct("<4s5H3I2H")
+STORED, DEFLATED = 0, 8
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Member:
+    file: File
+    name: str
+    size: int
+    stored_size: int
+    crc: int
+    is_deflated: bool
+    header_offset: int
+    # Year, month, day, hour, minute, second.
+    modified: tuple[int, ...]
+    verify: bool
+
+    @property
+    def has_crc(self) -> bool:
+        """PyTorch can be told to compute none, and then writes zero."""
+        return bool(self.crc) or not self.size
+
+    def data(self, tensor: str | None = None) -> Source:
+        """The contents, checked before they are first served. `tensor` is whose they are, for the error."""
+        contents = self.unchecked(tensor)
+        if not (self.verify and self.has_crc):
+            return contents
+        return Checked(contents, _extend, self.crc, partial(self.damage, "fails its checksum", tensor))
+
+    def unchecked(self, tensor: str | None = None) -> Source:
+        """The contents, for reading a header without a pass over all that follows it."""
+        stored = self.stored(tensor)
+        if not self.is_deflated:
+            return stored
+        return Inflated(stored, self.size, partial(self.damage, "cannot be decompressed", tensor))
+
+    def stored(self, tensor: str | None = None) -> Source:
+        """The bytes as they lie in the archive."""
+        return _Stored(self, tensor)
+
+    def damage(self, cause: str, tensor: str | None) -> Damaged:
+        if tensor is None:
+            return Damaged(f"{self.file.path}: {self.name} in it {cause}. Copy or download the file again")
+        return Damaged(
+            f"{tensor}: {cause}. {self.file.path} is damaged. Copy it again, or replace or remove this tensor"
+        )
+
+
+def _extend(crc: int, data: memoryview) -> int:
+    return zlib.crc32(data, crc)
+
+
+class _Stored(Sized):
+    """The local header is read on first use, so that opening an archive reads only its directory."""
+
+    __slots__ = ("_member", "_start", "_tensor")
+
+    def __init__(self, member: Member, tensor: str | None) -> None:
+        self._member, self._tensor, self._size = member, tensor, member.stored_size
+        self._start: int | None = None
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        file, start = self.extent()
+        file.read_into(start + offset, buffer)
+
+    def verify(self) -> None:
+        self.extent()
+
+    def extent(self) -> tuple[File, int]:
+        member = self._member
+        if self._start is None:
+            magic, *_, name_size, extra_size = LOCAL_HEADER.unpack(
+                member.file.read(member.header_offset, LOCAL_HEADER.size)
+            )
+            start = member.header_offset + LOCAL_HEADER.size + name_size + extra_size
+            if magic != LOCAL_MAGIC or start + self._size > member.file.size:
+                raise member.damage("is not where the zip directory says", self._tensor)
+            self._start = start
+        return member.file, self._start

@@ -1,0 +1,164 @@
+"""Writing an archive from start to end, without seeking.
+
+    for each member: local header, bytes, and for a new one a descriptor with the CRC and sizes
+    the directory, an entry for each member
+    the zip64 end record and its locator, where needed; the end record
+
+A size or offset that outgrows its 32-bit field is all ones there, and is given in a zip64 extra field.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ckptfs.errors import Refused
+from ckptfs.formats.zip import END_MAGIC, LOCAL_MAGIC
+from ckptfs.formats.zip.member import DEFLATED, LOCAL_HEADER, STORED, Member
+from ckptfs.storage import Sink, Source, progress
+
+_DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
+_END = struct.Struct("<4s4H2IH")
+_END_64 = struct.Struct("<4sQ2H2I4Q")
+_LOCATOR = struct.Struct("<4sIQI")
+_HAS_DESCRIPTOR, _UTF8_NAME = 1 << 3, 1 << 11
+_VERSION, _VERSION_64, _MADE_ON_UNIX = 20, 45, 3 << 8
+_REGULAR_FILE, _DIRECTORY = 0o100644 << 16, 0o40755 << 16
+_ZIP64_FIELD, _PADDING_FIELD = b"\1\0", b"FB"
+_ALL_ONES, _MOST_IN_16_BITS = 0xFFFFFFFF, 0xFFFF
+# Well under 32 bits: deflating can make data a little larger, after its header has been written.
+_LARGE = 1 << 31
+_EARLIEST = (1980, 1, 1, 0, 0, 0)
+
+
+def estimate(members: Iterable[tuple[str, int]], alignment: int = 1) -> int:
+    """About the size of an archive of members with these names and stored sizes."""
+    overhead = LOCAL_HEADER.size + _DIRECTORY_ENTRY.size + 16 + alignment
+    return sum(2 * len(name) + size + overhead for name, size in members) + _END.size
+
+
+@dataclass(slots=True)
+class _Entry:
+    name: bytes
+    offset: int
+    flags: int
+    is_deflated: bool
+    modified: tuple[int, ...]
+    size: int
+    stored_size: int = 0
+    crc: int = 0
+
+    @property
+    def is_large(self) -> bool:
+        return max(self.size, self.stored_size) >= _LARGE
+
+    def common_fields(self) -> tuple[int, ...]:
+        """Version, flags, method, time and date, as both the local header and the directory have them."""
+        year, month, day, hour, minute, second = self.modified
+        return (
+            _VERSION_64 if self.is_large or self.offset >= _LARGE else _VERSION,
+            self.flags | _UTF8_NAME,
+            DEFLATED if self.is_deflated else STORED,
+            hour << 11 | minute << 5 | second // 2,
+            (year - 1980) << 9 | month << 5 | day,
+        )
+
+
+class ZipWriter:
+    """Call `add` and `copy` for the members, then `finish`. Their bytes start at multiples of `alignment`."""
+
+    def __init__(self, sink: Sink, alignment: int = 1) -> None:
+        self._sink, self._alignment = sink, alignment
+        self._directory = bytearray()
+        self._count = 0
+
+    def add(self, name: str, data: Source, deflate: bool = False) -> None:
+        sink = self._sink
+        entry = _Entry(_encode(name), sink.position, _HAS_DESCRIPTOR, deflate, _EARLIEST, data.size)
+        is_large = entry.is_large
+        self._write_header(entry)
+        start, compressor = sink.position, zlib.compressobj(wbits=-15) if deflate else None
+        for chunk in data.chunks():
+            entry.crc = zlib.crc32(chunk, entry.crc)
+            sink.write(compressor.compress(chunk) if compressor else chunk)
+            progress.advance(len(chunk))
+        if compressor:
+            sink.write(compressor.flush())
+        entry.stored_size = sink.position - start
+        layout = "<4sI2Q" if is_large else "<4s3I"
+        sink.write(struct.pack(layout, b"PK\7\x08", entry.crc, entry.stored_size, entry.size))
+        self._list(entry)
+
+    def copy(self, member: Member, name: str | None = None, tensor: str | None = None) -> None:
+        """A member of another archive, unchecked and with its old CRC, so that damage stays visible.
+
+        `tensor` is whose bytes they are, for the error if they cannot be found.
+        """
+        encoded = _encode(member.name if name is None else name)
+        entry = _Entry(encoded, self._sink.position, 0, member.is_deflated, member.modified, member.size)
+        entry.stored_size, entry.crc = member.stored_size, member.crc
+        self._write_header(entry)
+        self._sink.copy(member.stored(tensor))
+        self._list(entry)
+
+    def finish(self) -> None:
+        sink, count, size = self._sink, self._count, len(self._directory)
+        start = sink.position
+        sink.write(self._directory)
+        if count >= _MOST_IN_16_BITS or start + size >= _LARGE:
+            rest = _END_64.size - 12
+            sink.write(_END_64.pack(b"PK\6\6", rest, _VERSION_64, _VERSION_64, 0, 0, count, count, size, start))
+            sink.write(_LOCATOR.pack(b"PK\6\7", 0, start + size, 1))
+        count = min(count, _MOST_IN_16_BITS)
+        sink.write(_END.pack(END_MAGIC, 0, 0, count, count, min(size, _ALL_ONES), min(start, _ALL_ONES), 0))
+
+    def _write_header(self, entry: _Entry) -> None:
+        sizes, extra = (0, 0) if entry.flags & _HAS_DESCRIPTOR else (entry.stored_size, entry.size), b""
+        if entry.is_large:
+            sizes, extra = (_ALL_ONES, _ALL_ONES), _zip64_field(sizes[::-1])
+        end = entry.offset + LOCAL_HEADER.size + len(entry.name) + len(extra)
+        if end % self._alignment:
+            extra += _field(_PADDING_FIELD, bytes(-(end + 4) % self._alignment))
+        header = LOCAL_HEADER.pack(LOCAL_MAGIC, *entry.common_fields(), entry.crc, *sizes, len(entry.name), len(extra))
+        self._sink.write(header + entry.name + extra)
+
+    def _list(self, entry: _Entry) -> None:
+        numbers = (entry.size, entry.stored_size, entry.offset)
+        extra = _zip64_field(number for number in numbers if number >= _LARGE) if max(numbers) >= _LARGE else b""
+        size, stored_size, offset = (_ALL_ONES if number >= _LARGE else number for number in numbers)
+        self._directory += _DIRECTORY_ENTRY.pack(
+            b"PK\1\2",
+            _MADE_ON_UNIX | _VERSION_64,
+            *entry.common_fields(),
+            *(entry.crc, stored_size, size, len(entry.name), len(extra)),
+            *(0, 0, 0),  # no comment, the first disk, no internal attributes
+            _DIRECTORY if entry.name.endswith(b"/") else _REGULAR_FILE,
+            offset,
+        )
+        self._directory += entry.name + extra
+        self._count += 1
+
+
+def unfit_name(name: str) -> str | None:
+    """Why no member can have this name."""
+    try:
+        encoded = name.encode()
+    except UnicodeEncodeError:
+        return "a name in a zip archive must be UTF-8. Rename it"
+    if b"\0" in encoded or len(encoded) > _MOST_IN_16_BITS:
+        return f"a name in a zip archive has no NUL and at most {_MOST_IN_16_BITS:,} bytes. Rename it"
+    return None
+
+
+def _encode(name: str) -> bytes:
+    if reason := unfit_name(name):
+        raise Refused(f"{name[:80]}: {reason}")
+    return name.encode()
+
+
+def _zip64_field(numbers: Iterable[int]) -> bytes:
+    return _field(_ZIP64_FIELD, b"".join(number.to_bytes(8, "little") for number in numbers))
+
+
+def _field(kind: bytes, body: bytes) -> bytes:
+    return kind + len(body).to_bytes(2, "little") + body
