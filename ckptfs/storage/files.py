@@ -1,5 +1,6 @@
 """Finding and opening files by path."""
 
+import errno
 import os
 import re
 from stat import S_ISDIR
@@ -32,6 +33,8 @@ def stat(path: str) -> Stat | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:  # a long name with a suffix tried on it
+            return None
         raise StorageError.of(error, path) from None
     return Stat(status.st_size, status.st_mtime_ns, S_ISDIR(status.st_mode))
 

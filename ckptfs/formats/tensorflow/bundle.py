@@ -9,7 +9,8 @@ from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError, NotFound
 from ckptfs.formats.tensorflow import checksum
 from ckptfs.formats.tensorflow.dtypes import dtype_numbered
-from ckptfs.formats.tensorflow.index import INDEX_SUFFIX, Entry, read_index, shard_name
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name
+from ckptfs.formats.tensorflow.index import Entry, read_index
 from ckptfs.formats.tensorflow.slices import assemble, slice_key, unreadable
 from ckptfs.formats.tensorflow.variants import CheckedVariant
 from ckptfs.formats.unrecognised import refuse_placeholder

@@ -1,48 +1,102 @@
-"""The TensorFlow bundle as a Format."""
+"""TensorFlow's three formats. Every path is offered to them first, so readers are imported only to open one."""
 
 import posixpath
+from dataclasses import replace
 
 from ckptfs import storage
-from ckptfs.errors import Refused, UsageError
+from ckptfs.errors import UsageError
 from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
-from ckptfs.formats.tensorflow.bundle import Bundle
-from ckptfs.formats.tensorflow.index import INDEX_SUFFIX
-from ckptfs.formats.tensorflow.named import NamedCheckpoint, unstorable
-from ckptfs.formats.tensorflow.writer import SHARD_SUFFIX, Item, write_new
+from ckptfs.formats.tensorflow import filenames
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, STATE_FILE, is_directory, is_file
+from ckptfs.formats.tensorflow.latest import latest_in
+from ckptfs.formats.tensorflow.state_file import mentions_a_checkpoint
+from ckptfs.formats.tensorflow.steps import Step, step_at
 
 
-class BundleFormat(Format):
-    name = "tensorflow"
-    extensions = (".ckpt", INDEX_SUFFIX)
+class _TensorFlowFormat(Format):
+    @property
+    def successor(self) -> Format:
+        return FORMAT
 
     def locate(self, path: str) -> Location | None:
-        prefix = SHARD_SUFFIX.sub("", path).removesuffix(INDEX_SUFFIX).removesuffix(".meta")
-        return self._at(prefix) if storage.stat(prefix + INDEX_SUFFIX) else None
-
-    def open(self, location: Location, options: Options) -> Checkpoint:
-        return NamedCheckpoint(location, Bundle(location.name, options.verify))
-
-    def target(self, path: str, max_shard_size: int | None = None) -> Location:
-        status = storage.stat(path)
-        if status and status.is_directory:
-            raise UsageError(f"{path}: is a directory. Name a prefix in it, such as {path}/model.ckpt")
-        return self._at(path.removesuffix(INDEX_SUFFIX))
-
-    def create(self, target: Location, contents: Contents, max_shard_size: int | None = None) -> Publication:
-        items: dict[str, Item] = {}
-        for components, value in contents.items():
-            key = "/".join(components)
-            if reason := "two tensors would have this key" if key in items else unstorable(key, value):
-                raise Refused(f"{key}: {reason}")
-            items[key] = Item(key, value)
-        return write_new(target, items.values())
+        """One search serves all three, because a directory's latest step may be of any."""
+        if step := step_at(path):
+            return replace(location_of(step), remark=_rival(path, step))
+        if is_directory(path):
+            directory, state_name = path, STATE_FILE
+        elif _is_state_file(path):
+            directory, state_name = posixpath.split(path)
+        else:
+            return None
+        choice = latest_in(directory, state_name)
+        return replace(location_of(choice.step), picked_from=directory, remark=choice.remark) if choice else None
 
     def owns(self, location: Location, name: str) -> bool:
         return name == location.anchor or SHARD_SUFFIX.sub(INDEX_SUFFIX, name) == location.anchor
 
-    def _at(self, prefix: str) -> Location:
-        directory, stem = posixpath.split(prefix)
-        return Location(self, prefix, directory, stem + INDEX_SUFFIX)
+
+class BundleFormat(_TensorFlowFormat):
+    name = "tensorflow"
+    extensions = (".ckpt", INDEX_SUFFIX)
+
+    def open(self, location: Location, options: Options) -> Checkpoint:
+        from ckptfs.formats.tensorflow.opening import open_bundle
+
+        return open_bundle(location, options)
+
+    def target(self, path: str, max_shard_size: int | None = None) -> Location:
+        if is_directory(path) and not is_file(path + INDEX_SUFFIX):
+            raise UsageError(f"{path}: is a directory. Name a prefix in it, such as {path}/model.ckpt")
+        prefix = path.removesuffix(INDEX_SUFFIX)
+        step = step_at(prefix) if is_file(prefix + INDEX_SUFFIX) else None
+        if step and step.kind == "SavedModel":
+            raise UsageError(f"{path}: belongs to a SavedModel. Commit to that in place, or name another prefix")
+        return location_of(Step("bundle", prefix, prefix + INDEX_SUFFIX))
+
+    def create(self, target: Location, contents: Contents, max_shard_size: int | None = None) -> Publication:
+        from ckptfs.formats.tensorflow.named import create
+
+        return create(target, contents)
+
+
+class SavedModelFormat(_TensorFlowFormat):
+    name = "SavedModel"
+
+    def open(self, location: Location, options: Options) -> Checkpoint:
+        from ckptfs.formats.tensorflow.opening import open_bundle
+
+        return open_bundle(location, options)
+
+    def owns(self, location: Location, name: str) -> bool:
+        return name == filenames.FINGERPRINT_FILE or super().owns(location, name)
 
 
 FORMAT = BundleFormat()
+_FORMATS = {"bundle": FORMAT, "SavedModel": SavedModelFormat(), "V1": FORMAT}
+
+
+def location_of(step: Step) -> Location:
+    if step.kind != "SavedModel":
+        return Location(_FORMATS[step.kind], step.prefix, *posixpath.split(step.anchor))
+    directory = name = storage.absolute(step.prefix)
+    if is_file(directory + INDEX_SUFFIX):  # the bare name means that bundle
+        name = filenames.program_in(directory) or name
+    return Location(_FORMATS[step.kind], name, directory, filenames.VARIABLES_PREFIX + INDEX_SUFFIX)
+
+
+def _is_state_file(path: str) -> bool:
+    if not is_file(path):
+        return False
+    start = storage.open_file(path).read(0, 512)
+    return mentions_a_checkpoint(start) or (posixpath.basename(path) == STATE_FILE and b"\0" not in start)
+
+
+def _rival(path: str, step: Step) -> str | None:
+    """Says so if the directory `path` has another checkpoint that could have been meant."""
+    state = posixpath.join(path, STATE_FILE)
+    if path != step.prefix or not is_directory(path):
+        return None
+    if step.kind == "SavedModel":
+        return f"took the SavedModel. For the training steps beside it, name {state}" if is_file(state) else None
+    other = filenames.program_in(path) or (state if is_file(state) else None)
+    return other and f"took {step.anchor}. For the checkpoint in the directory of that name, name {other}"

@@ -12,8 +12,6 @@ from ckptfs.tensors import limits
 from ckptfs.tensors.ranges import Memory
 from ckptfs.tensors.tensor import Shape, Tensor
 
-INDEX_SUFFIX = ".index"
-
 _CLASSES = protos.declare(
     {
         **protos.SHAPES_AND_SLICES,
@@ -32,10 +30,6 @@ _CLASSES = protos.declare(
 )
 _Header, _Entry = _CLASSES["Header"], _CLASSES["Entry"]
 _VERSION = 1
-
-
-def shard_name(prefix: str, shard: int, count: int) -> str:
-    return f"{prefix}.data-{shard:05d}-of-{count:05d}"
 
 
 @dataclass(slots=True, eq=False)

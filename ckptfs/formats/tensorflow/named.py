@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckptfs import storage
-from ckptfs.formats.interface import Checkpoint, Location, Publication, Review
+from ckptfs.errors import Refused
+from ckptfs.formats.interface import Checkpoint, Contents, Location, Publication, Review
 from ckptfs.formats.tensorflow.bundle import Bundle
 from ckptfs.formats.tensorflow.dtypes import NUMBERS
-from ckptfs.formats.tensorflow.index import INDEX_SUFFIX
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX
 from ckptfs.formats.tensorflow.writer import Item, write_in_place, write_new
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import Naming
@@ -22,6 +23,16 @@ def unstorable(key: str, value: Tensor) -> str | None:
     if value.dtype not in NUMBERS and value.dtype.itemsize:
         return f"TensorFlow has no {value.dtype.name}. Cast it to another dtype"
     return None
+
+
+def create(target: Location, contents: Contents) -> Publication:
+    items: dict[str, Item] = {}
+    for components, value in contents.items():
+        key = "/".join(components)
+        if reason := "two tensors would have this key" if key in items else unstorable(key, value):
+            raise Refused(f"{key}: {reason}")
+        items[key] = Item(key, value)
+    return write_new(target, items.values())
 
 
 class NamedCheckpoint(Checkpoint):

@@ -1,7 +1,6 @@
 """Writing a bundle by the cheapest safe way: the index alone, an append, or a rewrite of some shards."""
 
 import posixpath
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,14 +11,8 @@ from ckptfs.errors import Damaged, Refused
 from ckptfs.formats.interface import Detour, Location, Output, Publication
 from ckptfs.formats.tensorflow import checksum
 from ckptfs.formats.tensorflow.bundle import Bundle
-from ckptfs.formats.tensorflow.index import (
-    INDEX_SUFFIX,
-    NEW_HEADER,
-    Entry,
-    build_index,
-    new_entry,
-    shard_name,
-)
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name, shards_on_disk
+from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry
 from ckptfs.formats.tensorflow.slices import slice_key
 from ckptfs.formats.tensorflow.variants import variant_crc
 from ckptfs.storage import Sink, progress
@@ -28,7 +21,6 @@ from ckptfs.tensors.paths import decode, encode
 from ckptfs.tensors.ranges import Range
 from ckptfs.tensors.tensor import Tensor
 
-SHARD_SUFFIX = re.compile(r"\.data-(\d{5})-of-(\d{5})\Z")
 _MOST_DEAD = 0.25
 
 
@@ -149,13 +141,8 @@ class _Writer:
                 yield _Part(slice_key(name, extents), piece, piece.shard)
 
     def shards_on_disk(self) -> list[str]:
-        directory, stem = posixpath.split(self.prefix)
-        names = storage.list_directory(self.location.path(directory))
-        return [
-            posixpath.join(directory, name)
-            for name in names
-            if name.startswith(stem) and SHARD_SUFFIX.match(name, len(stem))
-        ]
+        directory = posixpath.dirname(self.prefix)
+        return [posixpath.join(directory, name) for name in shards_on_disk(self.location.path(self.prefix))]
 
     def output(self, shard: int, shard_count: int, parts: list[_Part]) -> Output:
         size = sum(part.size for part in parts)

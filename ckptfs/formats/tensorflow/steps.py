@@ -1,0 +1,127 @@
+"""Which checkpoint a path is a name of, and which checkpoints a directory holds."""
+
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from ckptfs import storage
+from ckptfs.errors import CkptfsError
+from ckptfs.formats.tensorflow import filenames
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, VARIABLES_PREFIX, is_file
+from ckptfs.formats.tensorflow.table import is_table
+from ckptfs.text import natural_order
+
+Kind = Literal["bundle", "SavedModel", "V1"]
+
+# TensorFlow appends `-STEP`. Keras callbacks put the epoch anywhere, often before a loss: weights.05-0.23.ckpt.
+_STEP_NUMBERS = (
+    re.compile(r"-([0-9]{1,30})\Z"),
+    re.compile(r"(?:epoch|step|iter|ckpt)[-_=.]?([0-9]{1,30})(?![0-9])", re.IGNORECASE),
+    re.compile(r"(?<![^\W_])(?<![0-9]\.)([0-9]{1,30})(?![^\W_]|\.[0-9])"),
+)
+# A V1 file can have any name, so it takes a read to know one. These are not worth it, or are tables of other kinds.
+_NOT_V1 = re.compile(
+    r"\A\.|\.index|\.data-|tempstate|tfevents"
+    r"|\.(bak|csv|h5|jpe?g|json|keras|ldb|log|md|meta|np[yz]|pb|pbtxt|png|pth?|py|safetensors|sst|txt|ya?ml)\Z"
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: Kind
+    # Absolute. For a SavedModel, its directory.
+    prefix: str
+    # The absolute path of the file that a loader opens first.
+    anchor: str
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.prefix)
+
+    @property
+    def number(self) -> int | None:
+        """The step, epoch or version in its name."""
+        match = self._number_match()
+        return int(match[1]) if match else None
+
+    @property
+    def series(self) -> str:
+        """Its name up to that number. Only numbers of one series can be compared."""
+        match = self._number_match()
+        return self.name[: match.start(1)] if match else self.name
+
+    def _number_match(self) -> re.Match[str] | None:
+        return next(filter(None, (pattern.search(self.name) for pattern in _STEP_NUMBERS)), None)
+
+
+def step_at(path: str) -> Step | None:
+    """The checkpoint that has `path` as its prefix, as one of its files, or as its SavedModel directory."""
+    directory, name = posixpath.split(path)
+    if is_file(path + INDEX_SUFFIX) and (not is_file(path) or _is_index(path)):
+        return _bundle(path)
+    prefix = filenames.prefix_of(path)
+    if prefix != path and not V1_SHARD_SUFFIX.fullmatch(path, len(prefix)) and is_file(prefix + INDEX_SUFFIX):
+        return _bundle(prefix)
+    if name in (*filenames.SAVED_MODEL_FILES, "variables") and storage.stat(path):
+        return _saved_model(path) or _saved_model(directory)
+    if filenames.is_directory(path):
+        return _saved_model(path)
+    return None if path.endswith(INDEX_SUFFIX) else _v1_at(path)
+
+
+def steps_in(directory: str) -> list[Step]:
+    """The prefixes in `directory`, or failing that its SavedModel versions, by number and then by name.
+
+    It goes by the files, not by the state file. Other subdirectories, such as backups, are never steps.
+    """
+    names = sorted(storage.list_directory(directory))
+    with_data = {SHARD_SUFFIX.sub("", name) for name in names if SHARD_SUFFIX.search(name)}
+    found: dict[str, Step] = {}
+    for name in names:
+        path = posixpath.join(directory, name)
+        stem = name.removesuffix(INDEX_SUFFIX)
+        if name.endswith(INDEX_SUFFIX) and is_file(path) and (stem in with_data or _is_table(path)):
+            found[stem] = _bundle(path.removesuffix(INDEX_SUFFIX))
+    for name in names:
+        path, stem = posixpath.join(directory, name), V1_SHARD_SUFFIX.sub("", name)
+        if stem not in found and not _NOT_V1.search(name) and _is_table(path):
+            found[stem] = Step("V1", posixpath.join(directory, stem), path)
+    versions = (_saved_model(posixpath.join(directory, name)) for name in names if name.isascii() and name.isdigit())
+    steps = found.values() or filter(None, versions)
+    return sorted(steps, key=lambda step: (-1 if step.number is None else step.number, natural_order(step.name)))
+
+
+def _bundle(prefix: str) -> Step:
+    in_saved_model = prefix.endswith("/" + VARIABLES_PREFIX) and _saved_model(prefix[: -len(VARIABLES_PREFIX) - 1])
+    return in_saved_model or Step("bundle", prefix, prefix + INDEX_SUFFIX)
+
+
+def _saved_model(directory: str) -> Step | None:
+    anchor = posixpath.join(directory, VARIABLES_PREFIX + INDEX_SUFFIX)
+    return Step("SavedModel", directory, anchor) if is_file(anchor) and filenames.program_in(directory) else None
+
+
+def _v1_at(path: str) -> Step | None:
+    if not V1_SHARD_SUFFIX.search(path):
+        if _is_table(path):
+            return Step("V1", path, path)
+        if is_file(path) and not path.endswith(filenames.META_SUFFIX):
+            return None
+    prefix = filenames.prefix_of(path)
+    shards = filenames.shards_on_disk(prefix, V1_SHARD_SUFFIX)
+    candidates = (prefix, *(posixpath.join(posixpath.dirname(prefix), name) for name in shards))
+    anchor = next(filter(_is_table, candidates), None)
+    return Step("V1", prefix, anchor) if anchor else None
+
+
+def _is_index(prefix: str) -> bool:
+    """Other programs write `.index` files too. One that is cut short is known by its data files."""
+    return _is_table(prefix + INDEX_SUFFIX) or bool(filenames.shards_on_disk(prefix))
+
+
+def _is_table(path: str) -> bool:
+    try:
+        return is_file(path) and is_table(storage.open_file(path))
+    except CkptfsError:  # a stranger's unreadable file must not stop the search
+        return False
