@@ -15,8 +15,9 @@ def check_target(target: Location, overwrite: bool) -> None:
     anchor = storage.stat(target.path(target.anchor))
     if anchor and anchor.is_directory:
         raise AlreadyExists(f"{target.name}: is a directory. Name a file in it")
-    if anchor and not overwrite:
-        raise AlreadyExists(f"{target.name}: already exists. Choose another name, or add --overwrite")
+    if not overwrite and (occupants := target.format.occupants(target)):
+        name = target.name if anchor else target.path(occupants[0])
+        raise AlreadyExists(f"{name}: already exists. Choose another name, or add --overwrite")
 
 
 def export(target: Location, describe: Callable[[], Publication], overwrite: bool = False) -> Publication:

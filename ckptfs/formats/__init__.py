@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from ckptfs import storage
 from ckptfs.errors import UsageError
+from ckptfs.formats.directory import files_in, only_one
 from ckptfs.formats.interface import Checkpoint, Format, Location, Options
-from ckptfs.formats.unrecognised import explain
+from ckptfs.formats.unrecognised import explain, refuse_placeholder
 
 # Each has a FORMAT. They are imported, and asked, in this order until one knows the path.
-_MODULES = ("tensorflow.format",)
+_MODULES = ("tensorflow.format", "safetensors.format", "npz.format", "keras.format")
 
 
 def every_format() -> Iterator[Format]:
@@ -21,10 +22,21 @@ def locate(path: str) -> Location:
     if not path:
         raise UsageError("the checkpoint's path is empty")
     absolute = storage.absolute(path)
-    for candidate in every_format():
-        if location := candidate.locate(absolute):
-            return location
+    if location := _ask_each(absolute) or _only_file_in(absolute):
+        return location
     raise explain(path)
+
+
+def _ask_each(path: str) -> Location | None:
+    return next(filter(None, (candidate.locate(path) for candidate in every_format())), None)
+
+
+def _only_file_in(directory: str) -> Location | None:
+    paths = files_in(directory, tuple(extension for found in every_format() for extension in found.extensions))
+    location = only_one(directory, map(_ask_each, paths))
+    for path in () if location else sorted(paths):
+        refuse_placeholder(storage.open_file(path))
+    return location
 
 
 def open_checkpoint(location: Location, options: Options | None = None) -> Checkpoint:

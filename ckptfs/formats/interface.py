@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ckptfs import storage
 from ckptfs.errors import Refused
 from ckptfs.storage import File, Sink
 from ckptfs.tensors.changes import Change
@@ -173,6 +174,10 @@ class Format(ABC):
     def create(self, target: Location, contents: Contents, max_shard_size: int | None = None) -> Publication:
         """A checkpoint from nothing but tensors. Raises Refused, naming the tensor, for what it cannot hold."""
         raise Refused(f"{target.name}: a {self.name} checkpoint can be made only from another of its kind")
+
+    def occupants(self, target: Location) -> list[str]:
+        """The files that a new checkpoint at `target` would take the place of, relative to its directory."""
+        return [target.anchor] if storage.stat(target.path(target.anchor)) else []
 
     def owns(self, location: Location, name: str) -> bool:
         """Whether a commit to `location` may replace or delete the file `name`. Recovery touches no other."""

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from ckptfs.errors import FormatError
 
 TENSORS = 5_000_000
+GRAPH_NODES = 4 * TENSORS
 SHARDS = 20_000
 KEY_BYTES = 65_536
 DEPTH = 4_096
 RANK = 64
 INDEX_BYTES = 1 << 30
 BLOCK_BYTES = 256 << 20
+# Protobuf's own limit, and so that of a tensor in a V1 checkpoint.
+MESSAGE_BYTES = 1 << 31
 STATE_FILE_BYTES = 16 << 20
+SAFETENSORS_HEADER_BYTES = 100_000_000
 NPY_HEADER_BYTES = 65_536
 TENSOR_BYTES = 1 << 50
 

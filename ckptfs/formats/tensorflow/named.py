@@ -1,95 +1,153 @@
-"""Name-based bundles: a tensor's key is all that a program finds it by."""
+"""Checkpoints in which a tensor's key is all that a program finds it by."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ckptfs import storage
 from ckptfs.errors import Refused
-from ckptfs.formats.interface import Checkpoint, Contents, Location, Publication, Review
-from ckptfs.formats.tensorflow.bundle import Bundle
+from ckptfs.formats.interface import Checkpoint, Contents, Location, Output, Publication, Review
+from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.dtypes import NUMBERS
-from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, is_file, shards_on_disk
 from ckptfs.formats.tensorflow.writer import Item, write_in_place, write_new
 from ckptfs.tensors.changes import Change
+from ckptfs.tensors.dtypes import RESOURCE, STRING, VARIANT
 from ckptfs.tensors.paths import Naming
 from ckptfs.tensors.tensor import Tensor
 
-GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
-
-
-def unstorable(key: str, value: Tensor) -> str | None:
-    """Why a bundle cannot hold a new tensor."""
-    if not key:
-        return "the empty key is the bundle's header. Rename it"
-    if value.dtype not in NUMBERS and value.dtype.itemsize:
-        return f"TensorFlow has no {value.dtype.name}. Cast it to another dtype"
-    return None
+_RESERVED = "this key would make TensorFlow take the checkpoint for an object-based one. Rename it"
 
 
 def create(target: Location, contents: Contents) -> Publication:
     items: dict[str, Item] = {}
     for components, value in contents.items():
         key = "/".join(components)
-        if reason := "two tensors would have this key" if key in items else unstorable(key, value):
+        reason = _unnameable(key, may_be_graph=value.dtype is STRING and not value.shape) or _unstorable(value)
+        if reason := "two tensors would have this key. Rename one" if key in items else reason:
             raise Refused(f"{key}: {reason}")
         items[key] = Item(key, value)
     return write_new(target, items.values())
 
 
-class NamedCheckpoint(Checkpoint):
-    kind = "TensorFlow bundle, name-based"
+def _unnameable(key: str, may_be_graph: bool) -> str | None:
+    if not key:
+        return "the empty key is the bundle's header. Rename it"
+    return _RESERVED if key == GRAPH_KEY and not may_be_graph else None
 
-    def __init__(self, location: Location, bundle: Bundle) -> None:
-        self.location, self.bundle, self.naming = location, bundle, Naming("/")
-        self.files, self.fingerprint = bundle.files, bundle.fingerprint
-        self.damage = list(bundle.damage.values())
-        self.is_wrecked = bool(bundle.damage) and len(bundle.damage) == sum(map(bool, bundle.by_shard()))
-        self.tensors = {self.naming.path_of(key): tensor for key, tensor in bundle.tensors.items()}
+
+def _unstorable(value: Tensor) -> str | None:
+    if value.dtype in NUMBERS and value.dtype is not RESOURCE:
+        return None
+    if value.dtype.itemsize:
+        return f"TensorFlow has no {value.dtype.name}. Cast it to another dtype"
+    return f"a {value.dtype.name} cannot be copied from another checkpoint. Remove it"
+
+
+def keeps_signature(change: Change, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether a stored program that fitted the checkpoint still does."""
+    if change.op != "modified" or change.value is None:
+        return False
+    return change.value.describe() == tensors[change.path].describe()
+
+
+class KeyedCheckpoint(Checkpoint):
+    """What bundles and V1 files have in common. Both are written as a bundle."""
+
+    # Absolute.
+    prefix: str
+    # Whether the graph's key is a key like any other.
+    is_raw = False
 
     def review(self, changes: Sequence[Change]) -> Review:
-        refusals = [
-            f"{change.path}: {reason}"
-            for change in changes
-            if change.value and (reason := unstorable(self.key_for(change.path), change.value))
+        warnings = [
+            f"{meta} is never edited and will describe the old names, shapes or dtypes: "
+            "restore into a graph built by your code, not by import_meta_graph"
+            for meta in (self.companions() if self._outdates_meta(changes) else ())
         ]
-        return Review(changes, list(self._stale_graph_warnings(changes)), refusals)
-
-    def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
-        items = list(self._items(changes))
-        if target:
-            return write_new(target, items, self.bundle)
-        erase = any(change.op == "deleted" for change in changes)
-        return write_in_place(self.location, self.bundle, items, erase, compact)
+        return Review(changes, warnings, list(self._refusals(changes)))
 
     def companions(self) -> list[str]:
-        meta = self.location.anchor.removesuffix(INDEX_SUFFIX) + ".meta"
-        return [meta] if storage.stat(self.location.path(meta)) else []
+        meta = self.prefix + META_SUFFIX
+        return [meta[len(self.location.directory) :].lstrip("/")] if is_file(meta) else []
+
+    def _refusals(self, changes: Sequence[Change]) -> Iterator[str]:
+        for change in changes:
+            if change.value:
+                reason = _unnameable(self._new_key(change), self.is_raw) or self._cannot_hold(change.value)
+                if reason:
+                    yield f"{change.path}: {reason}"
+
+    def _cannot_hold(self, value: Tensor) -> str | None:
+        return _unstorable(value)
+
+    def _new_key(self, change: Change) -> str:
+        return self.key_for(change.path)
+
+    def _items(self, changes: Sequence[Change]) -> list[Item]:
+        touched = {change.origin for change in changes}
+        items = [Item(tensor.key or "", tensor) for path, tensor in self.tensors.items() if path not in touched]
+        for change in changes:
+            if change.value:
+                replaces = None if change.origin is None else self.tensors[change.origin].key
+                items.append(Item(self._new_key(change), change.value, replaces))
+        return items
+
+    def _export(self, changes: Sequence[Change], target: Location, source: Bundle | None) -> Publication:
+        """The new checkpoint gets the `.meta` too, if that still describes it."""
+        publication = write_new(target, self._items(changes), source)
+        if self._outdates_meta(changes) or not self.companions():
+            return publication
+        meta = storage.open_file(self.prefix + META_SUFFIX)
+        copy = Output(target.anchor.removesuffix(INDEX_SUFFIX) + META_SUFFIX, meta.size, lambda sink: sink.copy(meta))
+        return replace(publication, outputs=[*publication.outputs, copy])
+
+    def _outdates_meta(self, changes: Sequence[Change]) -> bool:
+        return any(change.op != "added" and not keeps_signature(change, self.tensors) for change in changes)
+
+
+class BundleCheckpoint(KeyedCheckpoint):
+    def __init__(self, location: Location, bundle: Bundle, naming: Naming, tensors: Mapping[str, Tensor]) -> None:
+        self.location, self.bundle, self.naming, self.tensors = location, bundle, naming, tensors
+        self.prefix, self.files, self.fingerprint = bundle.prefix, bundle.files, bundle.fingerprint
+        self.damage = list(bundle.damage.values())
+        self.is_wrecked = bool(bundle.damage) and len(bundle.damage) == sum(map(bool, bundle.by_shard()))
+
+    def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
+        if target:
+            return self._export(changes, target, self.bundle)
+        erase = any(change.op == "deleted" for change in changes)
+        return write_in_place(self.location, self.bundle, self._items(changes), erase, compact)
 
     def dead_bytes(self) -> int:
         return sum(self.bundle.dead_bytes(*shard) for shard in enumerate(self.bundle.by_shard()))
 
-    def _items(self, changes: Sequence[Change]) -> Iterator[Item]:
-        touched = {change.origin for change in changes}
-        for path, tensor in self.tensors.items():
-            if path not in touched and tensor.key is not None:
-                yield Item(tensor.key, tensor)
-        for change in changes:
-            if change.value:
-                replaces = None if change.origin is None else self.tensors[change.origin].key
-                yield Item(self.key_for(change.path), change.value, replaces)
+    def findings(self) -> list[str]:
+        count = len(self.bundle.shards)
+        own = {posixpath.basename(self.bundle.shard_path(shard)) for shard in range(count)}
+        return [
+            f"{name}: not one of the index's {count}, so probably left by an earlier save. Nothing reads it"
+            for name in shards_on_disk(self.prefix)
+            if name not in own
+        ]
 
-    def _stale_graph_warnings(self, changes: Iterable[Change]) -> Iterator[str]:
-        if any(self._outdates_graph(change) for change in changes):
-            for meta in self.companions():
-                yield (
-                    f"{meta} is never edited and will describe the old names, shapes or dtypes: "
-                    "restore into a graph built by your code, not by import_meta_graph"
-                )
+    def _cannot_hold(self, value: Tensor) -> str | None:
+        if self.bundle.holds(value):
+            return None
+        dtype = value.dtype
+        is_tiny = dtype.is_widened and dtype.itemsize == 1 and not dtype.name.startswith("q")
+        if self.bundle.header.big_endian and (is_tiny or dtype is VARIANT):
+            return f"TensorFlow cannot read {dtype.name} from a big-endian checkpoint. Cast or remove it"
+        return _unstorable(value)
 
-    def _outdates_graph(self, change: Change) -> bool:
-        if change.origin is None:
-            return False
-        return (
-            change.op != "modified"
-            or not change.value
-            or (change.value.describe() != self.tensors[change.origin].describe())
-        )
+
+class NamedCheckpoint(BundleCheckpoint):
+    kind = "TensorFlow bundle, name-based"
+
+    def __init__(self, location: Location, bundle: Bundle, raw: bool) -> None:
+        naming = Naming("/")
+        tensors = {naming.path_of(key): tensor for key, tensor in bundle.tensors.items()}
+        if bundle.has_graph:
+            self.kind, tensors[GRAPH_KEY] = "TensorFlow bundle, object-based, literal keys", bundle.graph
+        super().__init__(location, bundle, naming, tensors)
+        self.is_raw = raw

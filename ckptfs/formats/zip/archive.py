@@ -1,8 +1,6 @@
 """Reading an archive's directory."""
 
-import errno
 import hashlib
-import io
 import struct
 import zipfile
 from functools import cached_property
@@ -10,6 +8,7 @@ from functools import cached_property
 from ckptfs.errors import FormatError
 from ckptfs.formats.zip.member import DEFLATED, LOCAL_HEADER, STORED, Member
 from ckptfs.storage import File
+from ckptfs.storage.stream import Stream
 from ckptfs.tensors import limits
 
 _ENCRYPTED = 1
@@ -59,21 +58,13 @@ def _member(file: File, entry: zipfile.ZipInfo, verify: bool) -> Member:
     return Member(file, name, size, stored_size, entry.CRC, is_deflated, entry.header_offset, entry.date_time, verify)
 
 
-class _Stream(io.RawIOBase):
-    """A File as `zipfile` wants one."""
+class _Stream(Stream):
+    """`zipfile` reads all of the directory at once, however large that claims to be."""
 
     def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "before the start of the file")
-        self._position = position
-        return position
+        super().__init__(file)
+        self._path = file.path
 
     def read(self, size: int = -1) -> bytes:
-        limits.check(f"{self._file.path}: the size of its zip directory", size, limits.INDEX_BYTES)
-        data = self._file.read(self._position, None if size < 0 else size)
-        self._position += len(data)
-        return data
+        limits.check(f"{self._path}: the size of its zip directory", size, limits.INDEX_BYTES)
+        return super().read(size)

@@ -1,0 +1,4 @@
+"""Keras's HDF5 files (.weights.h5, .h5) and the .keras archive that holds one. Any other HDF5 file works too.
+
+Only `format` can be imported without h5py.
+"""

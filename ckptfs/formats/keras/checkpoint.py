@@ -1,0 +1,173 @@
+"""The datasets of an HDF5 file, which may be the weights in a .keras archive."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+
+from ckptfs import storage
+from ckptfs.errors import FormatError, Refused
+from ckptfs.formats import keyed
+from ckptfs.formats.interface import Checkpoint, Location, Output, Publication, Review, Role
+from ckptfs.formats.keras import conventions
+from ckptfs.formats.keras.datasets import BFLOAT16, tensor_of
+from ckptfs.formats.keras.format import ARCHIVE_SUFFIX, WEIGHTS_MEMBER
+from ckptfs.formats.keras.hdf5 import Hdf5File
+from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
+from ckptfs.formats.keras.regroup import regroup
+from ckptfs.formats.zip import is_zip
+from ckptfs.formats.zip.archive import Archive
+from ckptfs.formats.zip.writer import ZipWriter
+from ckptfs.storage import Sink, Source
+from ckptfs.tensors.changes import Change, apply
+from ckptfs.tensors.paths import Naming, ancestors
+from ckptfs.tensors.ranges import Concatenation, Range
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
+
+# About what a dataset's header and its name in its group take.
+_DATASET_OVERHEAD = 400
+
+
+class KerasCheckpoint(Checkpoint):
+    def __init__(self, location: Location, verify: bool) -> None:
+        self.location, self.naming = location, Naming("/")
+        file = storage.open_file(location.name)
+        self.files, self._archive = [file], Archive(file, verify) if is_zip(file) else None
+        member = self._archive.members.get(WEIGHTS_MEMBER) if self._archive else None
+        # One checksum covers all of an archive's weights. Listing them does not wait for it.
+        self._contents = member.data() if member else file
+        try:
+            self._hdf5 = hdf5 = Hdf5File(member.unchecked() if member else file, file.path)
+            with hdf5.reading():
+                self._by_key = {key: tensor_of(hdf5, self._contents, key, found) for key, found in hdf5.datasets()}
+                self._dialect = conventions.dialect_of(hdf5)
+        except FormatError:
+            self._contents.verify()
+            raise
+        self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
+        self.kind = "Keras archive" if self._archive else self._dialect.kind
+        listing = ascii([file.version, *((key, tensor.describe()) for key, tensor in self._by_key.items())])
+        self.fingerprint = self._archive.fingerprint if self._archive else hashlib.sha256(listing.encode()).hexdigest()
+
+    def role(self, path: str) -> Role | None:
+        return self._dialect.role(path)
+
+    def findings(self) -> list[str]:
+        links = self._hdf5.names.links
+        return (
+            [f"{self.location.name}: has links, which neither Keras nor ckptfs follows: {some(links)}"] if links else []
+        )
+
+    def review(self, changes: Sequence[Change]) -> Review:
+        refusals = keyed.refusals(self, changes, self._unstorable)
+        for change in changes:
+            if change.value and any(name in ("", ".") or {"/", "\0"} & set(name) for name in self._names(change)):
+                refusals.append(f"{change.path}: a name in HDF5 is not empty or a dot, and has no / or NUL. Rename it")
+        if not refusals and any(change.op in ("added", "renamed") for change in changes):
+            refusals += self._collisions(changes)
+        has_config = self._archive is not None or self._dialect.has_config
+        return Review(changes, list(self._dialect.warnings(self.tensors, changes, has_config)), refusals)
+
+    def _names(self, change: Change) -> list[str]:
+        return self.naming.components(change.path)
+
+    def _unstorable(self, key: str, value: Tensor) -> str | None:
+        is_foreign = value.dtype.kind == "opaque" or (value.dtype.is_widened and value.dtype is not BFLOAT16)
+        return keyed.lacks_dtype("HDF5", value) if is_foreign and not keyed.is_own(self._by_key, value) else None
+
+    def _collisions(self, changes: Sequence[Change]) -> Iterator[str]:
+        items = self._items(changes)
+        keys, places = {item.key for item in items}, self._places(items)
+        links = {places[other] for other in self._hdf5.names.others}
+        scopes = {scope for key in (*keys, *links) for scope in ancestors(key)}
+        for key in sorted(keys & scopes):
+            yield f"{self.naming.path_of(key)}: in HDF5 a name cannot be both a tensor and a scope. Rename one"
+        for key in sorted(links & (keys | scopes)):
+            yield f"{self.naming.path_of(key)}: the file has a link of this name. Choose another"
+
+    def _items(self, changes: Sequence[Change]) -> list[Item]:
+        origins = {change.path: change.origin for change in changes}
+        items = []
+        for path, value in apply(self.tensors, changes).items():
+            origin = origins.get(path, path)
+            copies = value.key if keyed.is_own(self._by_key, value) else None
+            replaces = None if origin is None else self.tensors[origin].key
+            items.append(Item(keyed.key_at(self, path), value, copies, replaces))
+        return items
+
+    def _places(self, items: Sequence[Item]) -> dict[str, str]:
+        fates: dict[str, str | None] = dict.fromkeys(self._by_key)
+        fates |= {item.replaces: item.key for item in items if item.replaces is not None}
+        return regroup(self._hdf5.names, fates, {item.key for item in items})
+
+    def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
+        location, archive = target or self.location, self._archive_for(target)
+        patches = None if compact else self._patches(changes)
+
+        def write(sink: Sink) -> None:
+            self._contents.verify()  # damage must not get a fresh checksum, nor lose the one that shows it
+            with self._new_weights(changes, patches, location.directory) as weights:
+                if archive:
+                    _write_archive(sink, archive, weights)
+                else:
+                    for part in weights.parts:
+                        sink.copy(part)
+
+        size = (self.files[0].size if archive else self._contents.size) + self._growth(changes)
+        return Publication("written" if target else "rewritten", [Output(location.anchor, max(size, 0), write)])
+
+    def _archive_for(self, target: Location | None) -> Archive | None:
+        """An archive's weights alone are a .weights.h5."""
+        name = target.anchor.lower() if target else ""
+        if target and name.endswith(ARCHIVE_SUFFIX) and not self._archive:
+            raise Refused(f"{target.name}: only Keras can make a {ARCHIVE_SUFFIX} archive from HDF5. Name an .h5 file")
+        return None if name.endswith((".h5", ".hdf5")) else self._archive
+
+    def _growth(self, changes: Sequence[Change]) -> int:
+        """At most this much: a compressed tensor that goes may free little."""
+        gained = sum(change.value.nbytes + _DATASET_OVERHEAD for change in changes if change.value)
+        old = (self.tensors[change.origin].data for change in changes if change.origin is not None)
+        return gained - sum(data.size for data in old if isinstance(data, Range))
+
+    def _patches(self, changes: Sequence[Change]) -> list[Patch] | None:
+        """If every change is a new value that fits the old one's bytes, the rest of the file can stay as it is."""
+        patches = []
+        for change in changes:
+            old = self.tensors.get(change.path)
+            if change.op != "modified" or not old or not change.value or old.key in self._sharing_bytes:
+                return None
+            if not isinstance(old.data, Range) or change.value.describe() != old.describe():
+                return None
+            patches.append((old.data.start, change.value.data))
+        return patches
+
+    @cached_property
+    def _sharing_bytes(self) -> set[str]:
+        """Names of one dataset, or datasets that overlap in a damaged file."""
+        ranges = [(t.data.start, t.data.size, key) for key, t in self._by_key.items() if isinstance(t.data, Range)]
+        sharing: set[str] = set()
+        reached, furthest = 0, ""
+        for start, size, key in sorted(ranges):
+            if start < reached:
+                sharing |= {key, furthest}
+            reached, furthest = max((reached, furthest), (start + size, key))
+        return sharing
+
+    def _new_weights(
+        self, changes: Sequence[Change], patches: list[Patch] | None, directory: str
+    ) -> AbstractContextManager[Concatenation]:
+        if patches is not None:
+            return nullcontext(patched(self._contents, patches))
+        items = self._items(changes)
+        return rebuilt(self._hdf5, self._contents, items, self._places(items), directory)
+
+
+def _write_archive(sink: Sink, archive: Archive, weights: Source) -> None:
+    writer = ZipWriter(sink)
+    for name, member in archive.members.items():
+        if name == WEIGHTS_MEMBER:
+            writer.add(name, weights, member.is_deflated)
+        else:
+            writer.copy(member)
+    writer.finish()

@@ -1,0 +1,77 @@
+"""What Keras makes of the names in an HDF5 file.
+
+    Keras 3, and .keras   layers/dense_1/vars/0                      optimizer/vars/0
+    Keras 2 .h5           model_weights/dense/dense/kernel:0         optimizer_weights/Adam/dense/kernel/m:0
+
+Both find a weight by its position: the first by class and count, the second by the lists in `attributes`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from h5py import h5a
+
+from ckptfs.formats.interface import Role
+from ckptfs.formats.keras.attributes import LAYER_NAMES, parts_of_list
+from ckptfs.formats.keras.hdf5 import Hdf5File
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.paths import leaf
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
+
+_OPTIMIZER_SCOPES = ("optimizer", "optimizers", "optimizer_weights")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    kind: str
+    is_keras: bool = True
+    has_config: bool = False
+
+    def role(self, path: str) -> Role | None:
+        scopes = path.split("/")[:-1]
+        if not self.is_keras or not scopes:
+            return None
+        if scopes[0] in _OPTIMIZER_SCOPES:
+            return "optimizer"
+        if scopes[-1] != "vars":
+            return None
+        # A model's attribute, such as a GAN's d_optimizer. Under `layers` it would be the name of a class.
+        if any(scope.endswith(_OPTIMIZER_SCOPES) and above != "layers" for above, scope in pairwise(["", *scopes])):
+            return "optimizer"
+        return "other" if scopes[0] == "metrics" else None
+
+    def warnings(self, tensors: Mapping[str, Tensor], changes: Sequence[Change], has_config: bool) -> Iterator[str]:
+        if not self.is_keras:
+            return
+        placed = [change for change in changes if change.op != "modified"]
+        of_optimizer = {path for path in tensors if self.role(path) == "optimizer"} if placed else set()
+        if of_optimizer <= {change.path for change in placed if change.op == "deleted"}:
+            placed = [change for change in placed if change.path not in of_optimizer]  # Keras starts a new one
+        if placed:
+            yield (
+                f"Keras finds weights by position: after moving, adding or deleting {_some(placed)}, "
+                "the file may load only into a model that is changed to match"
+            )
+        reshaped = [c for c in changes if c.value and c.origin and c.value.shape != tensors[c.origin].shape]
+        if reshaped and has_config:
+            yield (
+                f"the model's config is never edited and will describe the old shape of {_some(reshaped)}: "
+                "use load_weights on a model built by your code, not load_model"
+            )
+
+
+def _some(changes: Sequence[Change]) -> str:
+    return some(change.origin or change.path for change in changes)
+
+
+def dialect_of(hdf5: Hdf5File) -> Dialect:
+    root = hdf5.open("")
+    if h5a.exists(root, b"model_config"):
+        return Dialect("Keras 2 HDF5 model", has_config=True)
+    if parts_of_list(root, LAYER_NAMES):
+        return Dialect("Keras 2 HDF5 weights")
+    if any(leaf(group) == "vars" for group in hdf5.names.groups):
+        return Dialect("Keras HDF5 weights")
+    return Dialect("HDF5", is_keras=False)

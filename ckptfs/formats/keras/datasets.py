@@ -1,0 +1,150 @@
+"""Datasets as tensors. A contiguous one of an ordinary type is a range of the file; h5py decodes any other."""
+
+import math
+from functools import cache
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5s, h5t
+
+from ckptfs.errors import Damaged
+from ckptfs.formats.keras.hdf5 import Hdf5File
+from ckptfs.storage import Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.dtypes import BY_DESCR, DTYPES, STRING, DType
+from ckptfs.tensors.layout import Array, boxes
+from ckptfs.tensors.ranges import Blocks, Range, Unreadable
+from ckptfs.tensors.strings import RecordStrings, Strings
+from ckptfs.tensors.tensor import Shape, Tensor
+
+BFLOAT16 = DTYPES["bfloat16"]
+# Records, references, and data that lies in other files. They can be moved and removed.
+_OTHER = DType("hdf5_dataset", "opaque", 0, "|V")
+
+
+def stored_as(dtype: DType) -> np.dtype[Any]:
+    """Keras stores bfloat16 as two opaque bytes."""
+    return np.dtype("V2" if dtype is BFLOAT16 else dtype.descr)
+
+
+@cache
+def file_type(dtype: DType) -> Any:
+    return h5t.py_create(stored_as(dtype), logical=True)
+
+
+def tensor_of(hdf5: Hdf5File, contents: Source, key: str, dataset: Any) -> Tensor:
+    """`contents` are the bytes of the file, checked if it has a checksum."""
+    settings = dataset.get_create_plist()
+    layout = settings.get_layout()
+    if layout == h5d.VIRTUAL or settings.get_external_count():  # even asking for its shape may open those files
+        return _unreadable(key, "its data is in other files, which ckptfs does not follow")
+    shape = dataset.shape
+    if shape is None:
+        return _unreadable(key, "it has neither a shape nor values")
+    kind = dataset.get_type()
+    limits.check_shape(f"{hdf5.label}: {key}", shape, kind.get_size())
+    element_count = math.prod(settings.get_chunk()) if layout == h5d.CHUNKED else 1
+    limits.check(f"{hdf5.label}: {key}: the size of a chunk", element_count * kind.get_size(), limits.BLOCK_BYTES * 4)
+    try:
+        stored = kind.dtype
+    except (TypeError, ValueError):
+        return _unreadable(key, "NumPy has no type for its values")
+    reader = _Reader(hdf5, contents, key, shape)
+    if h5py.check_string_dtype(stored):
+        return Tensor(STRING, shape, _strings(reader, stored), key, dataset.get_storage_size())
+    if stored.hasobject:
+        return _unreadable(key, "it holds references or ragged rows, not numbers or strings")
+    dtype = _dtype_of(stored)
+    if dtype is None:
+        return Tensor(_OTHER, shape, _Decoded(reader, stored), key)
+    size = math.prod(shape) * dtype.itemsize
+    if layout == h5d.CONTIGUOUS and kind == file_type(dtype) and dataset.get_storage_size() == size > 0:
+        start = dataset.get_offset()
+        if start is not None and start + size <= contents.size:
+            return Tensor(dtype, shape, Range(contents, start, size), key)
+    return Tensor(dtype, shape, _Decoded(reader, stored_as(dtype)), key)
+
+
+def _dtype_of(stored: np.dtype[Any]) -> DType | None:
+    return BFLOAT16 if stored == stored_as(BFLOAT16) else BY_DESCR.get(stored.newbyteorder("<").str)
+
+
+def _unreadable(key: str, reason: str) -> Tensor:
+    error = Damaged(f"{key}: {reason}. It can only be moved or removed")
+    return Tensor(_OTHER, (), Unreadable(1, error), key, stored_size=0)
+
+
+def select(dataset: Any, corner: Shape, shape: Shape) -> tuple[Any, Any]:
+    """The memory space and file space of a box."""
+    if not shape:
+        return h5s.ALL, h5s.ALL
+    space = dataset.get_space()
+    space.select_hyperslab(corner, shape)
+    return h5s.create_simple(shape), space
+
+
+class _Reader:
+    """Opens its dataset for each read: an open one holds much memory, and there may be very many."""
+
+    __slots__ = ("_contents", "_hdf5", "_key", "shape")
+
+    def __init__(self, hdf5: Hdf5File, contents: Source, key: str, shape: Shape) -> None:
+        self._hdf5, self._contents, self._key, self.shape = hdf5, contents, key, shape
+
+    def verify(self) -> None:
+        self._contents.verify()
+
+    def elements(self, start: int, stop: int, dtype: np.dtype[Any]) -> Array:
+        self.verify()
+        values, done = np.zeros(stop - start, dtype), 0
+        with self._hdf5.reading(Damaged, self._key):
+            dataset = self._hdf5.open(self._key)
+            kind = dataset.get_type()
+            # Opaque bytes have no conversion, not even to other opaque bytes.
+            memory_type = kind if kind.get_class() == h5t.OPAQUE else h5t.py_create(dtype)
+            for corner, shape in boxes(self.shape, start, stop) if self.shape else [((), ())]:
+                box = values[done : done + math.prod(shape)]
+                dataset.read(*select(dataset, corner, shape), box, memory_type)
+                done += len(box)
+        return values
+
+
+class _Decoded(Blocks):
+    def __init__(self, reader: _Reader, dtype: np.dtype[Any]) -> None:
+        super().__init__(math.prod(reader.shape) * dtype.itemsize)
+        self._reader, self._dtype = reader, dtype
+        self.block_size = max(Blocks.block_size // dtype.itemsize, 1) * dtype.itemsize
+
+    def make(self, start: int, stop: int) -> bytes:
+        itemsize = self._dtype.itemsize
+        return self._reader.elements(start // itemsize, stop // itemsize, self._dtype).tobytes()
+
+    def verify(self) -> None:
+        self._reader.verify()
+
+
+def _strings(reader: _Reader, stored: np.dtype[Any]) -> Strings:
+    if stored.hasobject:
+        return _VariableStrings(reader, stored)
+    return RecordStrings(_Decoded(reader, stored), math.prod(reader.shape), stored.str)
+
+
+class _VariableStrings(Strings):
+    def __init__(self, reader: _Reader, stored: np.dtype[Any]) -> None:
+        super().__init__(math.prod(reader.shape))
+        self._reader, self._stored = reader, stored
+        self._widest: int | None = None
+
+    def elements(self, start: int, stop: int) -> list[bytes]:
+        return list(self._reader.elements(start, stop, self._stored))
+
+    def widest(self) -> int:
+        if self._widest is None:
+            starts = range(0, self.count, step := 256)
+            batches = (self.elements(start, min(start + step, self.count)) for start in starts)
+            self._widest = max((len(value) for batch in batches for value in batch), default=0)
+        return self._widest
+
+    def verify(self) -> None:
+        self._reader.verify()

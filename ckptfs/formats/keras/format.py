@@ -1,0 +1,41 @@
+"""Keras as a Format."""
+
+from ckptfs.errors import import_extra
+from ckptfs.formats.directory import file_at
+from ckptfs.formats.interface import Checkpoint, Format, Location, Options
+from ckptfs.formats.zip import is_zip
+from ckptfs.storage import File
+
+ARCHIVE_SUFFIX = ".keras"
+WEIGHTS_MEMBER = "model.weights.h5"
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# The signature follows a user block, whose size is a power of two.
+_SIGNATURE_OFFSETS = (0, *(1 << power for power in range(9, 17)))
+
+
+class KerasFormat(Format):
+    name = "keras"
+    extensions = (ARCHIVE_SUFFIX, ".h5", ".hdf5")
+
+    def locate(self, path: str) -> Location | None:
+        file = file_at(path)
+        return self.target(path) if file and _is_keras(file) else None
+
+    def open(self, location: Location, options: Options) -> Checkpoint:
+        import_extra("h5py", "keras", f"{location.name}: reading it")
+        from ckptfs.formats.keras.checkpoint import KerasCheckpoint
+
+        return KerasCheckpoint(location, options.verify)
+
+
+def _is_keras(file: File) -> bool:
+    if is_zip(file):
+        from ckptfs.formats.zip.archive import Archive
+
+        return WEIGHTS_MEMBER in Archive(file).members
+    start = file.read(0, _SIGNATURE_OFFSETS[-1] + len(_SIGNATURE))
+    return any(start.startswith(_SIGNATURE, offset) for offset in _SIGNATURE_OFFSETS)
+
+
+FORMAT = KerasFormat()

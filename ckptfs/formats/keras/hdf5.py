@@ -1,0 +1,139 @@
+"""An HDF5 file opened over a Source, and the names in it. No link is followed, so no other file is ever opened."""
+
+import errno
+import re
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+from h5py import h5, h5g, h5l, h5o
+
+from ckptfs.errors import CkptfsError, FormatError
+from ckptfs.storage import Source
+from ckptfs.storage.stream import Stream
+from ckptfs.tensors import limits
+from ckptfs.tensors.paths import decode, encode
+
+# What h5py raises for a file that is not well-formed.
+_FAILURES = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError, SystemError)
+# Of the file that is being written meanwhile.
+_DISK_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+_TRUNCATED = re.compile(r"truncated file: eof = (\d+),.* stored_eof = (\d+)")
+# The library's default of 32 MB counts bytes as they are on disk, and takes ten times that.
+_METADATA_CACHE_SIZE = 1 << 20
+
+
+@dataclass
+class Names:
+    """By key, which is the HDF5 path without its first slash. The root group's is empty."""
+
+    # Parents come before their children.
+    groups: list[str] = field(default_factory=lambda: [""])
+    # Soft and external links, further names of a group, and named datatypes.
+    others: list[str] = field(default_factory=list)
+    # Of those, the soft and external links.
+    links: list[str] = field(default_factory=list)
+    # For each later name of a group or dataset, its first.
+    first_names: dict[str, str] = field(default_factory=dict)
+
+
+class Hdf5File:
+    def __init__(self, source: Source, label: str) -> None:
+        self.label, self.names = label, Names()
+        with self.reading():
+            self.file = h5py.File(Stream(source), "r")
+            # Left to the library's own clean-up, it would call our stream after the interpreter has gone.
+            weakref.finalize(self, _close, self.file)
+            bound_cache(self.file)
+
+    @contextmanager
+    def reading(self, kind: type[CkptfsError] = FormatError, key: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except _FAILURES as error:
+            if isinstance(error, OSError) and error.errno in _DISK_FAILURES:
+                raise
+            raise _own_cause(error) or kind(self._explain(error, key)) from None
+
+    def _explain(self, error: Exception, key: str | None) -> str:
+        detail = " ".join(str(error).split())[:200]
+        if key is not None:
+            return (
+                f"{key}: cannot be read from {self.label} ({detail}). Copy it again, or replace or remove this tensor"
+            )
+        if sizes := _TRUNCATED.search(detail):
+            return f"{self.label}: truncated at {int(sizes[1]):,} of {int(sizes[2]):,} bytes. Copy or download it again"
+        return f"{self.label}: not well-formed HDF5 ({detail}). Copy or download it again"
+
+    def open(self, key: str) -> Any:
+        """The low-level identifier of a group or dataset that `datasets` has found."""
+        return h5o.open(self.file.id, absolute(key))
+
+    def datasets(self) -> Iterator[tuple[str, Any]]:
+        """Each dataset's key and identifier, depth first. It fills in `names` on the way."""
+        names, root = self.names, self.open("")
+        seen = {h5o.get_info(root).addr: ""}
+        stack = [("", root, iter(_links_in(root)))]
+        while stack:
+            prefix, group, links = stack[-1]
+            name, address = next(links, (None, None))
+            if name is None:
+                stack.pop()
+                continue
+            key = prefix + decode(name)
+            if name in (b"", b".") or b"/" in name:  # opening it would follow links
+                raise ValueError(f"the impossible name {key!r}")
+            limits.check(f"{self.label}: the length of a name", len(key), limits.KEY_BYTES)
+            limits.check(f"{self.label}: the number of objects", len(seen), limits.TENSORS)
+            found = None if address is None else h5o.open(group, name)
+            if address is not None and seen.setdefault(address, key) != key:
+                names.first_names[key] = seen[address]
+            if isinstance(found, h5py.h5d.DatasetID):
+                yield key, found
+            elif isinstance(found, h5g.GroupID) and key not in names.first_names:
+                names.groups.append(key)
+                stack.append((key + "/", found, iter(_links_in(found))))
+            else:
+                names.others.append(key)
+                names.links += [key] if found is None else []
+
+
+def absolute(key: str) -> bytes:
+    return encode("/" + key)
+
+
+def bound_cache(file: Any) -> None:
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_SIZE
+    file.id.set_mdc_config(config)
+
+
+def tracks_order(group: Any) -> bool:
+    return bool(group.get_create_plist().get_link_creation_order())
+
+
+def _links_in(group: Any) -> list[tuple[bytes, int | None]]:
+    """Each name, with its object's address if it is a hard link."""
+    links: list[tuple[bytes, int | None]] = []
+    group.links.iterate(
+        lambda name, info: links.append((name, info.u if info.type == h5l.TYPE_HARD else None)),
+        info=True,
+        idx_type=h5.INDEX_CRT_ORDER if tracks_order(group) else h5.INDEX_NAME,
+    )
+    return links
+
+
+def _own_cause(error: BaseException | None) -> CkptfsError | None:
+    """What our stream raised, if the library wrapped that."""
+    while error is not None and not isinstance(error, CkptfsError):
+        error = error.__cause__
+    return error
+
+
+def _close(file: Any) -> None:
+    with suppress(*_FAILURES):
+        file.close()

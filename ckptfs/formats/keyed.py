@@ -1,0 +1,51 @@
+"""What the formats share in which a tensor is found by one flat key."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from ckptfs.errors import Refused
+from ckptfs.formats.interface import Checkpoint, Contents
+from ckptfs.tensors.changes import Change, apply
+from ckptfs.tensors.tensor import Tensor
+
+# Why a format cannot hold this tensor under this key, and the way out.
+Unstorable = Callable[[str, Tensor], str | None]
+
+
+def by_key(contents: Contents, separator: str, unstorable: Unstorable) -> dict[str, Tensor]:
+    """The tensors of a new checkpoint. Raises Refused for the first that it cannot hold."""
+    tensors: dict[str, Tensor] = {}
+    for components, value in contents.items():
+        key = separator.join(components)
+        if reason := "two tensors would have this key. Rename one" if key in tensors else unstorable(key, value):
+            raise Refused(f"{'/'.join(components)}: {reason}")
+        tensors[key] = value
+    return tensors
+
+
+def refusals(checkpoint: Checkpoint, changes: Iterable[Change], unstorable: Unstorable) -> list[str]:
+    return [
+        f"{change.path}: {reason}"
+        for change in changes
+        if change.value and (reason := unstorable(checkpoint.key_for(change.path), change.value))
+    ]
+
+
+def key_at(checkpoint: Checkpoint, path: str) -> str:
+    """A tensor that is already at `path` keeps its key, even one that is not valid text."""
+    tensor = checkpoint.tensors.get(path)
+    return tensor.key if tensor and tensor.key is not None else checkpoint.key_for(path)
+
+
+def after(checkpoint: Checkpoint, changes: Iterable[Change]) -> dict[str, Tensor]:
+    """The tensors by key once the changes are made, in their order."""
+    return {key_at(checkpoint, path): tensor for path, tensor in apply(checkpoint.tensors, changes).items()}
+
+
+def is_own(tensors: Mapping[str, Tensor], value: Tensor) -> bool:
+    """Whether `value` is one of `tensors`, which are by key, so that its stored bytes can be copied as they are."""
+    return value.key is not None and tensors.get(value.key) is value
+
+
+def lacks_dtype(holder: str, value: Tensor) -> str:
+    way_out = "Cast it to another dtype" if value.dtype.itemsize else "Remove it, or leave it out"
+    return f"{holder} cannot hold {value.dtype.name} values. {way_out}"

@@ -1,0 +1,1 @@
+"""NumPy's .npz: a zip archive of .npy files, stored or deflated."""

@@ -1,0 +1,79 @@
+"""An archive whose member `KEY.npy` is the tensor KEY. Other members are carried along."""
+
+from collections.abc import Sequence
+
+from ckptfs.errors import Damaged, InvalidArray
+from ckptfs.formats import keyed
+from ckptfs.formats.interface import Checkpoint, Location, Publication, Review
+from ckptfs.formats.npz.writer import Item, Style, publication, unstorable
+from ckptfs.formats.zip.archive import Archive
+from ckptfs.formats.zip.member import Member
+from ckptfs.formats.zip.writer import unfit_name
+from ckptfs.tensors import npy
+from ckptfs.tensors.changes import Change, apply
+from ckptfs.tensors.dtypes import UNNAMED_BYTE, DType
+from ckptfs.tensors.paths import SUFFIX, Naming
+from ckptfs.tensors.tensor import Tensor
+
+# Pickled objects, records, dates. The value is the bytes of the whole .npy file.
+_OTHER = DType("npy_file", "opaque", 0, "|V")
+
+
+class NpzCheckpoint(Checkpoint):
+    def __init__(self, location: Location, archive: Archive) -> None:
+        self.location, self.naming, self._archive = location, Naming("/"), archive
+        self.files, self.fingerprint = [archive.file], archive.fingerprint
+        self._members = {name.removesuffix(SUFFIX): m for name, m in archive.members.items() if name.endswith(SUFFIX)}
+        self._is_compressed = any(member.is_deflated for member in self._members.values())
+        self.kind = "NumPy .npz, compressed" if self._is_compressed else "NumPy .npz"
+        self._unicode_keys: set[str] = set()
+        # How this file spells the types that NumPy lacks. It can be given more of those, and of no others.
+        self._spellings: dict[DType, npy.Descr] = {}
+        self.damage: list[str] = []
+        self._by_key = {key: self._tensor(key, member) for key, member in self._members.items()}
+        self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
+
+    def _tensor(self, key: str, member: Member) -> Tensor:
+        try:
+            header = _header_of(member, key)
+        except Damaged as error:
+            self.damage.append(str(error))
+            header = None
+        if header is None or header.dtype is UNNAMED_BYTE:
+            return Tensor(_OTHER, (), member.data(key), key)
+        if header.dtype.is_widened:
+            self._spellings[header.dtype] = header.descr
+        if header.dtype.kind == "string" and "U" in header.descr:
+            self._unicode_keys.add(key)
+        tensor = npy.tensor_in(member.data(key), header)
+        return Tensor(tensor.dtype, tensor.shape, tensor.data, key, tensor.stored_size)
+
+    def review(self, changes: Sequence[Change]) -> Review:
+        return Review(changes, refusals=keyed.refusals(self, changes, self._unstorable))
+
+    def _unstorable(self, key: str, value: Tensor) -> str | None:
+        if keyed.is_own(self._by_key, value) or value.dtype in self._spellings:
+            return unfit_name(key + SUFFIX)
+        return unstorable(key, value)
+
+    def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
+        origins = {change.path: change.origin for change in changes}
+        items = [self._item(path, value, origins.get(path)) for path, value in apply(self.tensors, changes).items()]
+        others = [Item(name, member) for name, member in self._archive.members.items() if not name.endswith(SUFFIX)]
+        return publication(target or self.location, [*items, *others], "written" if target else "rewritten")
+
+    def _item(self, path: str, value: Tensor, origin: str | None) -> Item:
+        """A new value is stored as the one that it replaces was."""
+        name = keyed.key_at(self, path) + SUFFIX
+        if value.key is not None and keyed.is_own(self._by_key, value):
+            return Item(name, self._members[value.key])
+        old_key = None if origin is None else keyed.key_at(self, origin)
+        is_deflated = self._is_compressed if old_key is None else self._members[old_key].is_deflated
+        return Item(name, value, Style(is_deflated, old_key in self._unicode_keys, self._spellings.get(value.dtype)))
+
+
+def _header_of(member: Member, key: str) -> npy.Header | None:
+    try:
+        return npy.read_header(member.unchecked(key))
+    except InvalidArray:
+        return None

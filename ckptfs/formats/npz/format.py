@@ -1,0 +1,45 @@
+""".npz as a Format."""
+
+from ckptfs import storage
+from ckptfs.formats.directory import file_at
+from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
+from ckptfs.formats.keras.format import WEIGHTS_MEMBER
+from ckptfs.formats.zip import END_MAGIC, is_zip
+from ckptfs.tensors.paths import SUFFIX
+
+# In a local header.
+_NAME_SIZE_OFFSET, _NAME_OFFSET = 26, 30
+
+
+class NpzFormat(Format):
+    name = "npz"
+    extensions = (".npz",)
+
+    def locate(self, path: str) -> Location | None:
+        file = file_at(path)
+        return self.target(path) if file and is_zip(file) and _holds_arrays(file) else None
+
+    def open(self, location: Location, options: Options) -> Checkpoint:
+        from ckptfs.formats.npz.checkpoint import NpzCheckpoint
+        from ckptfs.formats.zip.archive import Archive
+
+        return NpzCheckpoint(location, Archive(storage.open_file(location.name), options.verify))
+
+    def create(self, target: Location, contents: Contents, max_shard_size: int | None = None) -> Publication:
+        from ckptfs.formats.npz.writer import create
+
+        return create(target, contents)
+
+
+def _holds_arrays(file: storage.File) -> bool:
+    """The first name usually tells, and spares reading the directory twice."""
+    name_size = int.from_bytes(file.read(_NAME_SIZE_OFFSET, 2), "little")
+    if file.read(0, 4) == END_MAGIC or file.read(_NAME_OFFSET, name_size).endswith(SUFFIX.encode()):
+        return True
+    from ckptfs.formats.zip.archive import Archive
+
+    names = Archive(file).members
+    return WEIGHTS_MEMBER not in names and any(name.endswith(SUFFIX) for name in names)
+
+
+FORMAT = NpzFormat()

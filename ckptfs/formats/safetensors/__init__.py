@@ -1,0 +1,1 @@
+"""safetensors: one file, or shards and the JSON index that maps tensors to them."""

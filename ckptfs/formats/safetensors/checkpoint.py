@@ -1,0 +1,213 @@
+"""A lone file or a sharded set, and which of its files a change must rewrite."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ckptfs import storage
+from ckptfs.errors import Damaged, FormatError, NotFound
+from ckptfs.formats import keyed
+from ckptfs.formats.interface import Checkpoint, Location, Publication, Review
+from ckptfs.formats.safetensors.dtypes import bits_of
+from ckptfs.formats.safetensors.filenames import SUFFIX, shard_name, stem_of
+from ckptfs.formats.safetensors.index import Index, read_index
+from ckptfs.formats.safetensors.shard import Shard
+from ckptfs.formats.safetensors.writer import (
+    Item,
+    Plan,
+    file_output,
+    unfit_key,
+    unstorable,
+    write_new,
+    write_set,
+)
+from ckptfs.tensors.changes import Change, apply
+from ckptfs.tensors.dtypes import DType
+from ckptfs.tensors.paths import Naming
+from ckptfs.tensors.ranges import Unreadable
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import counted, some
+
+# Of a tensor that the index lists and no header describes.
+_UNKNOWN = DType("unknown", "opaque", 0, "|V")
+
+# For each file, the tensors that it is to hold, by key.
+Layout = dict[str, dict[str, Tensor]]
+
+
+class SafetensorsCheckpoint(Checkpoint):
+    def __init__(self, location: Location, is_sharded: bool) -> None:
+        self.location = location
+        anchor = storage.open_file(location.name)
+        self.files: list[storage.File] = [anchor]
+        self._index = read_index(anchor) if is_sharded else None
+        self._shards: dict[str, Shard] = {} if self._index else {location.anchor: Shard(anchor)}
+        # Why each file that cannot serve all its tensors cannot.
+        self._damage: dict[str, str] = {}
+        if self._index:
+            self._open_shards(self._index)
+        self._damage |= {name: shard.damage for name, shard in self._shards.items() if shard.damage}
+        # Loaders take all that a listed shard holds, whether the index names it or not.
+        self._homes = {key: name for name, shard in self._shards.items() for key in shard.header.entries}
+        self._homes |= self._index.weight_map if self._index else {}
+        self._by_key = {key: self._tensor(key) for key in self._homes}
+        self.naming = Naming.for_dotted(self._by_key)
+        self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
+        self.kind = "safetensors, sharded" if self._index else "safetensors"
+        self.damage = list(self._damage.values())
+        self.is_wrecked = bool(self._damage) and self._damage.keys() >= self._shards.keys()
+        self.fingerprint = self._fingerprint()
+
+    def _open_shards(self, index: Index) -> None:
+        listed: dict[str, list[str]] = {name: [] for name in index.shard_names}
+        for key, name in index.weight_map.items():
+            listed[name].append(key)
+        for name, keys in listed.items():
+            path = self.location.path(name)
+            try:
+                self.files.append(file := storage.open_file(path))
+                shard = self._shards[name] = Shard(file)
+            except NotFound:
+                lost = counted(len(keys), "tensor")
+                self._damage[name] = f"{path}: this shard is missing, so {lost} cannot be read. Copy or download it"
+            except FormatError as error:
+                self._damage[name] = str(error)
+            else:
+                if absent := [key for key in keys if key not in shard.header.entries]:
+                    self._damage[name] = (
+                        f"{path}: lacks {some(absent)}, which the index puts there. Copy or download both again"
+                    )
+
+    def _shard_of(self, key: str) -> Shard | None:
+        shard = self._shards.get(self._homes[key])
+        return shard if shard and key in shard.header.entries else None
+
+    def _tensor(self, key: str) -> Tensor:
+        if shard := self._shard_of(key):
+            return shard.tensor(key)
+        error = Damaged(f"{key}: {self._damage[self._homes[key]]}")
+        return Tensor(_UNKNOWN, (), Unreadable(1, error), key, stored_size=0)
+
+    def _fingerprint(self) -> str:
+        """The format has no checksums, so only a file's version tells that its values are the same."""
+        hasher = hashlib.sha256(self._index.text if self._index else b"")
+        hasher.update(ascii([file.version for file in self.files]).encode())
+        for shard in self._shards.values():
+            hasher.update(shard.header.digest)
+        return hasher.hexdigest()
+
+    def review(self, changes: Sequence[Change]) -> Review:
+        if not changes:
+            return Review(changes)
+        refusals = keyed.refusals(self, changes, self._unstorable)
+        return Review(changes, list(self._naming_warnings(changes)), refusals, list(self._obstacles(changes)))
+
+    def _unstorable(self, key: str, value: Tensor) -> str | None:
+        if not keyed.is_own(self._by_key, value):
+            return unstorable(key, value)
+        if self._is_lost(value):
+            return "its bytes are lost, and safetensors cannot move it without them. Replace or remove it"
+        return unfit_key(key)
+
+    def _is_lost(self, value: Tensor) -> bool:
+        if value.key is None or not keyed.is_own(self._by_key, value):
+            return False
+        shard = self._shard_of(value.key)
+        return shard is None or shard.is_lost(shard.header.entries[value.key])
+
+    def _naming_warnings(self, changes: Sequence[Change]) -> Iterator[str]:
+        if any(change.op != "modified" for change in changes):
+            separator = Naming.for_dotted(keys := keyed.after(self, changes)).separator
+            if separator != self.naming.separator and any("/" in key for key in keys):
+                yield f"after the commit, keys will split into directories at {separator!r}, so paths will differ"
+
+    def _obstacles(self, changes: Sequence[Change]) -> Iterator[str]:
+        if not self._damage and (not self._index or all(name.endswith(SUFFIX) for name in self._shards)):
+            return
+        layout = self._layout(changes)
+        for name in self._outdated(layout, changes):
+            if any(map(self._is_lost, layout[name].values())):
+                yield f"{self._damage.get(name, name)}, or replace or remove its lost tensors: it must be rewritten"
+            elif self._index and not name.endswith(SUFFIX):
+                yield f"{name}: a shard is replaced only if its name ends in {SUFFIX}. Use: commit --to PATH"
+
+    def _layout(self, changes: Sequence[Change]) -> Layout:
+        """A tensor stays in its file, also when it moves or changes. New ones go to the smallest whole file."""
+        layout: Layout = {name: {} for name in sorted({*self._shards, *self._damage})}
+        whole = [name for name in self._shards if name not in self._damage]
+        fallback = next(iter(layout), shard_name(stem_of(self.location.anchor), 1, 1))
+        spare = min(whole, key=lambda name: self._shards[name].file.size, default=fallback)
+        origins = {change.path: change.origin for change in changes}
+        for path, value in apply(self.tensors, changes).items():
+            origin = origins.get(path, path)
+            name = spare if origin is None else self._homes[keyed.key_at(self, origin)]
+            layout.setdefault(name, {})[keyed.key_at(self, path)] = value
+        return layout
+
+    def _outdated(self, layout: Layout, changes: Sequence[Change]) -> list[str]:
+        """The files that hold a key that the changes touch, or are to."""
+        touched = {keyed.key_at(self, change.path) for change in changes}
+        touched |= {keyed.key_at(self, change.origin) for change in changes if change.origin is not None}
+        names = {self._homes[key] for key in touched if key in self._homes}
+        names |= {name for name, shard in self._shards.items() if not touched.isdisjoint(shard.header.entries)}
+        return [name for name, tensors in layout.items() if name in names or not touched.isdisjoint(tensors)]
+
+    def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
+        location, layout = self.location, self._layout(changes)
+        if target:
+            plans = [self._plan(name, tensors) for name, tensors in layout.items()]
+            return write_new(target, plans, self._index or Index(), self._parameters(changes))
+        if not self._index:
+            plan = self._plan(location.anchor, layout[location.anchor])
+            return Publication("rewritten", [file_output(location, location.anchor, plan)])
+        outdated = self._outdated(layout, changes)
+        if compact:
+            outdated += (name for name, shard in self._shards.items() if not shard.is_tiled() and name not in outdated)
+        rewritten = {name: self._plan(name, layout[name]) for name in outdated if layout[name]}
+        weight_map = {key: name for name, tensors in layout.items() for key in tensors}
+        totals = self._parameters(changes) | self._size(layout)
+        publication = write_set(location, rewritten, self._index, weight_map, totals)
+        return replace(publication, obsolete=[name for name in outdated if not layout[name]])
+
+    def _plan(self, name: str, tensors: dict[str, Tensor]) -> Plan:
+        items = [self._item(key, value) for key, value in tensors.items()]
+        model = self._shards.get(name) or next(iter(self._shards.values()), None)
+        return Plan(items, model.header.metadata, model.header.alignment) if model else Plan(items, None)
+
+    def _item(self, key: str, value: Tensor) -> Item:
+        if self._is_lost(value):
+            value.data.verify()  # a loss must show before anything is written
+        if value.key is not None and keyed.is_own(self._by_key, value) and (shard := self._shard_of(value.key)):
+            return Item(key, shard.header.entries[value.key], shard.stored(value.key))
+        return Item.new(key, value)
+
+    def _parameters(self, changes: Sequence[Change]) -> dict[str, int]:
+        """Writers leave buffers out of this count, so it can be adjusted but not made anew."""
+        old = self._index.total("total_parameters") if self._index else None
+        gained = sum(change.value.count for change in changes if change.value)
+        lost = sum(self.tensors[change.origin].count for change in changes if change.origin is not None)
+        return {} if old is None else {"total_parameters": max(old + gained - lost, 0)}
+
+    def _size(self, layout: Layout) -> dict[str, int]:
+        values = [value for tensors in layout.values() for value in tensors.values()]
+        if any(value.dtype is _UNKNOWN for value in values):
+            return {}
+        return {"total_size": sum(value.count * bits_of(value.dtype) // 8 or value.nbytes for value in values)}
+
+    def dead_bytes(self) -> int:
+        return sum(shard.dead_bytes() for shard in self._shards.values())
+
+    def findings(self) -> list[str]:
+        return list(self._findings())
+
+    def _findings(self) -> Iterator[str]:
+        for name, shard in self._shards.items():
+            path, keys = shard.file.path, shard.header.entries
+            if not shard.is_tiled():
+                yield f"{path}: has gaps or overlaps, so safetensors will not load it. Run: commit --compact"
+            if self._index and (unlisted := [key for key in keys if self._index.weight_map.get(key) != name]):
+                yield f"{path}: holds {some(unlisted)}, which the index does not put there"
+        if self._index:
+            for name in self.location.format.occupants(self.location):
+                if name != self.location.anchor and name not in self._shards and name not in self._damage:
+                    yield f"{self.location.path(name)}: is named like a part of this set, but is not in its index"

@@ -1,0 +1,114 @@
+"""The header of one file.
+
+    length (u64) | JSON, padded with spaces | data
+
+The JSON maps each key to its dtype, shape and data_offsets [begin, end), and `__metadata__` to a map of strings.
+The library loads a file only if those ranges tile its data exactly.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfs.errors import FormatError
+from ckptfs.formats.safetensors.dtypes import BY_CODE, bits_of
+from ckptfs.storage import Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.tensor import Shape
+from ckptfs.text import format_shape
+
+METADATA_KEY = "__metadata__"
+ALIGNMENT = 8
+
+_LARGEST_ALIGNMENT = 1 << 21
+_FIELDS = ("dtype", "shape", "data_offsets")
+
+Metadata = Mapping[str, str] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    code: str
+    shape: Shape
+    begin: int
+    end: int
+    # Fields that the format does not define, but allows.
+    extra: Mapping[str, object] | None = None
+
+
+@dataclass(frozen=True)
+class Header:
+    entries: dict[str, Entry]
+    metadata: Metadata
+    # Where the data starts, and the multiple that its writer padded that to.
+    size: int
+    alignment: int
+    digest: bytes
+
+
+def starts_as_header(file: Source) -> bool:
+    start = file.read(0, 64)
+    is_possible = int.from_bytes(start[:8], "little") <= limits.SAFETENSORS_HEADER_BYTES
+    return start[8:10] == b'{"' or (is_possible and start[8:].lstrip().startswith(b"{"))
+
+
+def read_header(file: Source) -> Header:
+    if not starts_as_header(file):
+        raise FormatError("not a safetensors file")
+    length = int.from_bytes(file.read(0, 8), "little")
+    limits.check("the size of its header", length, limits.SAFETENSORS_HEADER_BYTES)
+    size = 8 + length
+    if file.size < size:
+        raise FormatError(f"truncated at {file.size:,} bytes, inside its header of {size:,}")
+    try:
+        text = file.read(8, length).decode()
+        entries = json.loads(text, object_hook=_as_entry)
+    except (ValueError, RecursionError):
+        raise FormatError("its header is not valid JSON") from None
+    if not isinstance(entries, dict):
+        raise FormatError("its header is not a map of tensors")
+    metadata = entries.pop(METADATA_KEY, None)
+    if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
+        raise FormatError(f"its {METADATA_KEY} is not a map of strings")
+    for key, entry in entries.items():
+        _check(key, entry)
+    is_padded_further = text.endswith(" " * ALIGNMENT)
+    alignment = min(size & -size, _LARGEST_ALIGNMENT) if is_padded_further else ALIGNMENT
+    return Header(entries, metadata, size, max(alignment, ALIGNMENT), hashlib.sha256(text.encode()).digest())
+
+
+def _as_entry(fields: dict[str, Any]) -> object:
+    """Called as the parser goes, so that it never holds a dict and two lists for every tensor."""
+    code, shape, offsets = map(fields.get, _FIELDS)
+    if type(code) is not str or type(shape) is not list or type(offsets) is not list or len(offsets) != 2:
+        return fields
+    if not all(type(number) is int and 0 <= number < 1 << 64 for number in (*shape, *offsets)):
+        return fields
+    extra = {name: value for name, value in fields.items() if name not in _FIELDS} if len(fields) > 3 else None
+    return Entry(code, tuple(shape), offsets[0], offsets[1], extra)
+
+
+def _check(key: str, entry: object) -> None:
+    if not isinstance(entry, Entry) or entry.begin > entry.end:
+        raise FormatError(f"the entry of {key[:200]} is not a dtype, a shape and two ascending offsets")
+    dtype, size = BY_CODE.get(entry.code), entry.end - entry.begin
+    limits.check_shape(key, entry.shape, dtype.itemsize if dtype else 1)
+    if size > limits.TENSOR_BYTES or (dtype and math.prod(entry.shape) * bits_of(dtype) != size * 8):
+        raise FormatError(f"{key} has {size:,} bytes, which {entry.code}{format_shape(entry.shape)} does not")
+
+
+def build_header(entries: Iterable[tuple[str, Entry]], metadata: Metadata, alignment: int) -> bytes:
+    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_fields_of).encode
+    members = [] if metadata is None else [f"{encode(METADATA_KEY)}:{encode(metadata)}"]
+    members += (f"{encode(key)}:{encode(_fields_of(entry))}" for key, entry in entries)
+    # Half a surrogate pair goes back as the escape that it came from.
+    text = f"{{{','.join(members)}}}".encode(errors="backslashreplace")
+    text += b" " * (-(8 + len(text)) % alignment)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _fields_of(entry: Entry) -> dict[str, object]:
+    return {"dtype": entry.code, "shape": entry.shape, "data_offsets": (entry.begin, entry.end), **(entry.extra or {})}

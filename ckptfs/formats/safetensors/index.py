@@ -1,0 +1,75 @@
+"""The index of a sharded set: {"metadata": {"total_size": bytes}, "weight_map": {key: file}}."""
+
+import json
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptfs.errors import FormatError
+from ckptfs.formats.unrecognised import refuse_placeholder
+from ckptfs.storage import File
+from ckptfs.tensors import limits
+
+
+@dataclass(frozen=True)
+class Index:
+    document: dict[str, Any] = field(default_factory=lambda: {"metadata": {"total_size": 0}, "weight_map": {}})
+    # As it was read.
+    text: bytes = b""
+
+    @property
+    def weight_map(self) -> dict[str, str]:
+        found: dict[str, str] = self.document["weight_map"]
+        return found
+
+    @property
+    def shard_names(self) -> list[str]:
+        return sorted(set(self.weight_map.values()))
+
+    def total(self, name: str) -> int | None:
+        metadata = self.document.get("metadata")
+        value = metadata.get(name) if isinstance(metadata, dict) else None
+        return value if isinstance(value, int) else None
+
+    def updated(self, weight_map: Mapping[str, str], totals: Mapping[str, int]) -> bytes:
+        """With another map, and with those of `totals` that it has. All else is kept."""
+        document = {**self.document, "weight_map": weight_map}
+        if isinstance(metadata := document.get("metadata"), dict):
+            document["metadata"] = {name: totals.get(name, value) for name, value in metadata.items()}
+        if self.text and document == self.document:
+            return self.text
+        document["weight_map"] = dict(sorted(weight_map.items()))
+        return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def read_index(file: File) -> Index:
+    try:
+        return _parse(file)
+    except FormatError as error:
+        refuse_placeholder(file)
+        raise FormatError(f"{file.path}: {error}. Copy or download it again") from None
+
+
+def _parse(file: File) -> Index:
+    limits.check("its size", file.size, limits.SAFETENSORS_HEADER_BYTES)
+    text = file.read()
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        raise FormatError("truncated, or not valid JSON") from None
+    weight_map = document.get("weight_map") if isinstance(document, dict) else None
+    if not isinstance(weight_map, dict) or not all(type(name) is str for name in weight_map.values()):
+        raise FormatError("has no weight_map from tensors to files")
+    limits.check("the number of tensors", len(weight_map), limits.TENSORS)
+    plain = {name: _plain_name(name) for name in set(weight_map.values())}
+    limits.check("the number of shards", len(plain), limits.SHARDS)
+    document["weight_map"] = {key: plain[name] for key, name in weight_map.items()}
+    return Index(document, text)
+
+
+def _plain_name(name: str) -> str:
+    plain = posixpath.normpath(name)
+    if not name.isprintable() or plain.partition("/")[0] in ("", ".", ".."):
+        raise FormatError(f"names the shard {name[:200]!r}, which is not a file in its directory")
+    return plain

@@ -1,0 +1,63 @@
+"""Reading one file, whether it stands alone or is part of a set."""
+
+from collections.abc import Iterator
+
+from ckptfs.errors import Damaged, FormatError
+from ckptfs.formats.safetensors.dtypes import BY_CODE, unpacked
+from ckptfs.formats.safetensors.header import Entry, read_header
+from ckptfs.formats.unrecognised import refuse_placeholder
+from ckptfs.storage import File, Source
+from ckptfs.tensors.dtypes import DType
+from ckptfs.tensors.ranges import Range, Unreadable
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import counted
+
+
+class Shard:
+    def __init__(self, file: File) -> None:
+        self.file = file
+        try:
+            self.header = read_header(file)
+        except FormatError as error:
+            refuse_placeholder(file)
+            raise FormatError(f"{file.path}: {error}. Copy or download it again") from None
+        self._data_size = file.size - self.header.size
+        self.damage = self._find_damage()
+
+    def is_lost(self, entry: Entry) -> bool:
+        return entry.end > max(self._data_size, entry.begin)
+
+    def stored(self, key: str) -> Source:
+        entry = self.header.entries[key]
+        if self.is_lost(entry):
+            return Unreadable(entry.end - entry.begin, Damaged(f"{key}: {self.damage}"))
+        return Range(self.file, self.header.size + min(entry.begin, self._data_size), entry.end - entry.begin)
+
+    def tensor(self, key: str) -> Tensor:
+        entry = self.header.entries[key]
+        # A dtype from a newer library is opaque: its tensors can still be moved and removed.
+        dtype = BY_CODE.get(entry.code) or DType(f"safetensors_{entry.code}", "opaque", 0, "|V")
+        return Tensor(dtype, entry.shape, unpacked(self.stored(key), dtype), key)
+
+    def dead_bytes(self) -> int:
+        return sum(gap for gap in self._gaps() if gap > 0)
+
+    def is_tiled(self) -> bool:
+        return not any(self._gaps())
+
+    def _gaps(self) -> Iterator[int]:
+        """The distance from each range to the next. An overlap is negative."""
+        reached = 0
+        for begin, end in sorted((entry.begin, entry.end) for entry in self.header.entries.values()):
+            yield min(begin, self._data_size) - reached
+            reached = max(reached, min(end, self._data_size))
+        yield self._data_size - reached
+
+    def _find_damage(self) -> str | None:
+        ends = [entry.end for entry in self.header.entries.values() if self.is_lost(entry)]
+        if not ends:
+            return None
+        return (
+            f"{self.file.path}: truncated at {self.file.size:,} of {self.header.size + max(ends):,} bytes, "
+            f"so {counted(len(ends), 'tensor')} cannot be read. Copy or download it again"
+        )

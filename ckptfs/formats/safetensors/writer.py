@@ -1,0 +1,158 @@
+"""Writing files, and replacing a whole set of them at one stroke."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from ckptfs import storage
+from ckptfs.errors import Refused
+from ckptfs.formats.interface import Contents, Detour, Location, Output, Publication
+from ckptfs.formats.keyed import by_key, lacks_dtype
+from ckptfs.formats.safetensors.dtypes import BY_CODE, CODES, bits_of, packed
+from ckptfs.formats.safetensors.filenames import alias, shard_name, stem_of
+from ckptfs.formats.safetensors.header import ALIGNMENT, METADATA_KEY, Entry, Metadata, build_header
+from ckptfs.formats.safetensors.index import Index
+from ckptfs.storage import Sink, Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.tensor import Tensor
+
+# Older versions of transformers refuse a file without it.
+_NEW_METADATA = {"format": "pt"}
+_USUAL_SHARD_SIZE = 5_000_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A tensor as a file is to hold it. The entry's offsets are yet to be chosen."""
+
+    key: str
+    entry: Entry
+    stored: Source
+
+    @classmethod
+    def new(cls, key: str, value: Tensor) -> "Item":
+        return cls(key, Entry(CODES[value.dtype], value.shape, 0, 0), packed(value.data, value.dtype))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one file is to hold."""
+
+    items: Sequence[Item]
+    metadata: Metadata
+    alignment: int = ALIGNMENT
+
+
+def unfit_key(key: str) -> str | None:
+    if key == METADATA_KEY:
+        return "safetensors keeps this key for metadata. Rename it"
+    try:
+        key.encode()
+    except UnicodeEncodeError:
+        return "a key in safetensors must be UTF-8. Rename it"
+    return None
+
+
+def unstorable(key: str, value: Tensor) -> str | None:
+    if value.dtype not in CODES:
+        return lacks_dtype("safetensors", value)
+    if value.count * bits_of(value.dtype) % 8:
+        return f"safetensors packs {value.dtype.name}, and {value.count:,} values do not fill whole bytes. Cast it"
+    return unfit_key(key)
+
+
+def create(target: Location, contents: Contents, max_shard_size: int | None) -> Publication:
+    items = [Item.new(key, value) for key, value in by_key(contents, ".", unstorable).items()]
+    groups = _split(items, max_shard_size or _USUAL_SHARD_SIZE) if is_sharded(target) else [items]
+    return write_new(target, [Plan(group, _NEW_METADATA) for group in groups], Index(), {})
+
+
+def is_sharded(location: Location) -> bool:
+    return location.anchor.endswith(".json")
+
+
+def _split(items: Iterable[Item], most: int) -> list[list[Item]]:
+    """In order. A tensor that is larger than `most` gets a shard to itself."""
+    groups: list[list[Item]] = []
+    size = 0
+    for item in items:
+        if not groups or size + item.stored.size > most:
+            groups.append([])
+            size = 0
+        groups[-1].append(item)
+        size += item.stored.size
+    return groups
+
+
+def write_new(target: Location, plans: Sequence[Plan], index: Index, totals: Mapping[str, int]) -> Publication:
+    """A shard for each plan, or one file for them all, in place of whatever has the target's name."""
+    if is_sharded(target):
+        plans = [plan for plan in plans if plan.items]
+        if len(plans) > limits.SHARDS:
+            raise Refused(f"{target.name}: would have {len(plans):,} shards. Allow larger ones")
+        named = {shard_name(stem_of(target.anchor), n, len(plans)): plan for n, plan in enumerate(plans, 1)}
+        weight_map = {item.key: name for name, plan in named.items() for item in plan.items}
+        size = sum(item.stored.size for plan in plans for item in plan.items)
+        publication = write_set(target, named, index, weight_map, {**totals, "total_size": size})
+    else:
+        publication = Publication("", [file_output(target, target.anchor, _merged(plans))])
+    written = {output.name for output in publication.outputs}
+    obsolete = [name for name in target.format.occupants(target) if name not in written]
+    return replace(publication, method="written", obsolete=obsolete)
+
+
+def _merged(plans: Sequence[Plan]) -> Plan:
+    maps = [plan.metadata for plan in plans if plan.metadata is not None]
+    metadata = {name: value for found in maps for name, value in found.items()} if maps else None
+    alignment = max((plan.alignment for plan in plans), default=ALIGNMENT)
+    return Plan([item for plan in plans for item in plan.items], metadata, alignment)
+
+
+def write_set(
+    location: Location,
+    plans: Mapping[str, Plan],
+    index: Index,
+    weight_map: Mapping[str, str],
+    totals: Mapping[str, int],
+) -> Publication:
+    """The shards in `plans`, and an index. Shards that loaders may be using are first listed under aliases."""
+    outputs = [file_output(location, name, plan) for name, plan in plans.items()]
+    text, detour = index.updated(weight_map, totals), None
+    if plans and storage.stat(location.path(location.anchor)):
+        aliases = {name: _unused_alias(location, name) for name in plans}
+        interim = index.updated({key: aliases.get(name, name) for key, name in weight_map.items()}, totals)
+        detour = Detour({other: name for name, other in aliases.items()}, lambda sink: sink.write(interim))
+    outputs.append(Output(location.anchor, len(text), lambda sink: sink.write(text)))
+    return Publication("rewritten" if plans else "index only", outputs, detour=detour)
+
+
+def _unused_alias(location: Location, name: str) -> str:
+    aliases = (alias(name, number) for number in count(1))
+    return next(candidate for candidate in aliases if not storage.stat(location.path(candidate)))
+
+
+def file_output(location: Location, name: str, plan: Plan) -> Output:
+    # Wider types come first, which aligns every tensor without the gaps that the format forbids.
+    items = sorted(plan.items, key=lambda item: -_width(item))
+    header = build_header(_placed(items), plan.metadata, plan.alignment)
+    if len(header) - 8 > limits.SAFETENSORS_HEADER_BYTES:
+        raise Refused(f"{location.path(name)}: too many tensors for one header. Use: convert --max-shard-size")
+
+    def write(sink: Sink) -> None:
+        sink.write(header)
+        for item in items:
+            sink.copy(item.stored)
+
+    return Output(name, len(header) + sum(item.stored.size for item in items), write)
+
+
+def _width(item: Item) -> int:
+    dtype = BY_CODE.get(item.entry.code)
+    return dtype.itemsize if dtype else min(item.stored.size & -item.stored.size, ALIGNMENT)
+
+
+def _placed(items: Iterable[Item]) -> Iterable[tuple[str, Entry]]:
+    end = 0
+    for item in items:
+        begin, end = end, end + item.stored.size
+        yield item.key, Entry(item.entry.code, item.entry.shape, begin, end, item.entry.extra)
