@@ -17,10 +17,13 @@ from ckptfs.tensors.tensor import Tensor
 def to_array(tensor: Tensor) -> Array:
     """The whole tensor in its stored dtype. Strings are objects of bytes; an opaque value is its bytes."""
     if tensor.dtype is STRING:
-        values = np.empty(tensor.count, object)
-        values[:] = [value for batch in strings_of(tensor).batches() for value in batch]
-        return values.reshape(tensor.shape)
-    stored = np.empty(tensor.data.size, np.uint8)
+        values = [value for batch in strings_of(tensor).batches() for value in batch]
+        return np.array(values, object).reshape(tensor.shape)
+    try:
+        stored = np.empty(tensor.data.size, np.uint8)
+    except MemoryError:
+        tensor.data.verify()  # the size may be only what a damaged file claims
+        raise
     tensor.data.read_into(0, stored.data)
     if tensor.dtype.kind == "opaque":
         return stored

@@ -50,6 +50,10 @@ class Unreadable(Sized):
         super().__init__(size)
         self.error = error
 
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        self.verify()  # before making room for a size that is only a claim
+        return b""
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.verify()
 

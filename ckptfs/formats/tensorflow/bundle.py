@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 
 from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError, NotFound
@@ -12,6 +12,7 @@ from ckptfs.formats.tensorflow.dtypes import dtype_numbered
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name
 from ckptfs.formats.tensorflow.index import Entry, read_index
 from ckptfs.formats.tensorflow.slices import assemble, slice_key, unreadable
+from ckptfs.formats.tensorflow.table import read_varint
 from ckptfs.formats.tensorflow.variants import CheckedVariant
 from ckptfs.formats.unrecognised import refuse_placeholder
 from ckptfs.storage import File, Source
@@ -21,6 +22,8 @@ from ckptfs.tensors.paths import decode, encode
 from ckptfs.tensors.ranges import Checked, Range
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted
+
+GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 # No download or clone leaves a placeholder larger than this.
 _LARGEST_PLACEHOLDER = 1 << 20
@@ -45,11 +48,31 @@ class Bundle:
         # Why each shard that cannot serve all its entries cannot.
         self.damage = self._find_damage()
         pieces = {key for name, entry in self.entries.items() if entry.slices for key in self.slice_keys(name)}
+        self.has_graph = encode(GRAPH_KEY) in self.entries
+        # All but the graph, which most commands have no need to see as a tensor.
         self.tensors = {
             (key := decode(name)): self._tensor(key, entry)
             for name, entry in self.entries.items()
-            if name not in pieces
+            if name not in pieces and decode(name) != GRAPH_KEY
         }
+
+    @cached_property
+    def graph(self) -> Tensor:
+        return self._tensor(GRAPH_KEY, self.entries[encode(GRAPH_KEY)])
+
+    def read_graph(self) -> bytes:
+        """The graph's one string. Going through `graph` would import NumPy, and double the time to list."""
+        entry = self.entries[encode(GRAPH_KEY)]
+        if dtype_numbered(entry.dtype) is not STRING or entry.shape or entry.slices:
+            raise FormatError("it is not a single string")
+        limits.check("its size", entry.size, limits.INDEX_BYTES)
+        stored = self.stored(entry).read()
+        length, start = read_varint(stored, 0)
+        crc = checksum.extend(0, (length % 2**32).to_bytes(4, "big" if self.header.big_endian else "little"))
+        crc = checksum.mask(checksum.extend(crc, memoryview(stored)[start:]))
+        if length != len(stored) - start - 4 or (self._verify and crc != entry.masked_crc):
+            raise _checksum_failure(GRAPH_KEY, self.shards[entry.shard])
+        return stored[start + 4 :]
 
     @property
     def files(self) -> list[File]:
@@ -65,6 +88,8 @@ class Bundle:
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` is one of this bundle's own, whose bytes and checksum can be used as they are."""
+        if tensor.key == GRAPH_KEY:
+            return self.has_graph and tensor is self.graph
         return tensor.key is not None and self.tensors.get(tensor.key) is tensor
 
     def is_lost(self, entry: Entry) -> bool:

@@ -42,7 +42,7 @@ def prefix_of(path: str) -> str:
 def shards_on_disk(prefix: str, suffix: re.Pattern[str] = SHARD_SUFFIX) -> list[str]:
     """The names, within their directory, of a prefix's data files of any count."""
     directory, stem = posixpath.split(prefix)
-    names = storage.list_directory(directory)
+    names = storage.list_directory(directory or ".")
     return sorted(name for name in names if name.startswith(stem) and suffix.match(name, len(stem)))
 
 

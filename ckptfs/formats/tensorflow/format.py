@@ -9,7 +9,7 @@ from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Opt
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, STATE_FILE, is_directory, is_file
 from ckptfs.formats.tensorflow.latest import latest_in
-from ckptfs.formats.tensorflow.state_file import mentions_a_checkpoint
+from ckptfs.formats.tensorflow.state_file import is_state_file
 from ckptfs.formats.tensorflow.steps import Step, step_at
 
 
@@ -24,7 +24,7 @@ class _TensorFlowFormat(Format):
             return replace(location_of(step), remark=_rival(path, step))
         if is_directory(path):
             directory, state_name = path, STATE_FILE
-        elif _is_state_file(path):
+        elif is_state_file(path):
             directory, state_name = posixpath.split(path)
         else:
             return None
@@ -32,7 +32,8 @@ class _TensorFlowFormat(Format):
         return replace(location_of(choice.step), picked_from=directory, remark=choice.remark) if choice else None
 
     def owns(self, location: Location, name: str) -> bool:
-        return name == location.anchor or SHARD_SUFFIX.sub(INDEX_SUFFIX, name) == location.anchor
+        meta = location.anchor.removesuffix(INDEX_SUFFIX) + filenames.META_SUFFIX
+        return name in (location.anchor, meta) or SHARD_SUFFIX.sub(INDEX_SUFFIX, name) == location.anchor
 
 
 class BundleFormat(_TensorFlowFormat):
@@ -64,15 +65,25 @@ class SavedModelFormat(_TensorFlowFormat):
 
     def open(self, location: Location, options: Options) -> Checkpoint:
         from ckptfs.formats.tensorflow.opening import open_bundle
+        from ckptfs.formats.tensorflow.saved_model import SavedModel
 
-        return open_bundle(location, options)
+        return SavedModel(open_bundle(location, options))
 
     def owns(self, location: Location, name: str) -> bool:
         return name == filenames.FINGERPRINT_FILE or super().owns(location, name)
 
 
+class V1Format(_TensorFlowFormat):
+    name = "TensorFlow V1"
+
+    def open(self, location: Location, options: Options) -> Checkpoint:
+        from ckptfs.formats.tensorflow.v1.checkpoint import V1Checkpoint
+
+        return V1Checkpoint(location, options.verify)
+
+
 FORMAT = BundleFormat()
-_FORMATS = {"bundle": FORMAT, "SavedModel": SavedModelFormat(), "V1": FORMAT}
+_FORMATS = {"bundle": FORMAT, "SavedModel": SavedModelFormat(), "V1": V1Format()}
 
 
 def location_of(step: Step) -> Location:
@@ -82,13 +93,6 @@ def location_of(step: Step) -> Location:
     if is_file(directory + INDEX_SUFFIX):  # the bare name means that bundle
         name = filenames.program_in(directory) or name
     return Location(_FORMATS[step.kind], name, directory, filenames.VARIABLES_PREFIX + INDEX_SUFFIX)
-
-
-def _is_state_file(path: str) -> bool:
-    if not is_file(path):
-        return False
-    start = storage.open_file(path).read(0, 512)
-    return mentions_a_checkpoint(start) or (posixpath.basename(path) == STATE_FILE and b"\0" not in start)
 
 
 def _rival(path: str, step: Step) -> str | None:

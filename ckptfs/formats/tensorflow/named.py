@@ -13,8 +13,9 @@ from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, is_fi
 from ckptfs.formats.tensorflow.writer import Item, write_in_place, write_new
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import RESOURCE, STRING, VARIANT
-from ckptfs.tensors.paths import Naming
+from ckptfs.tensors.paths import Naming, parent
 from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
 
 _RESERVED = "this key would make TensorFlow take the checkpoint for an object-based one. Rename it"
 
@@ -151,3 +152,18 @@ class NamedCheckpoint(BundleCheckpoint):
             self.kind, tensors[GRAPH_KEY] = "TensorFlow bundle, object-based, literal keys", bundle.graph
         super().__init__(location, bundle, naming, tensors)
         self.is_raw = raw
+
+    def review(self, changes: Sequence[Change]) -> Review:
+        review = super().review(changes)
+        return replace(review, warnings=[*review.warnings, *self._warnings(changes)])
+
+    def _warnings(self, changes: Sequence[Change]) -> Iterator[str]:
+        leaving = {change.origin for change in changes if change.op in ("renamed", "deleted")}
+        if self.bundle.has_graph and any(change.op != "modified" for change in changes):
+            yield "the object graph is not kept up with literal keys, and restore goes by the graph"
+        elif slots := [
+            path
+            for path, tensor in (self.tensors.items() if leaving else ())
+            if parent(path) in leaving and path not in leaving and tensor.shape == self.tensors[parent(path)].shape
+        ]:
+            yield f"these look like optimizer slots of moved or deleted variables, and stay as they are: {some(slots)}"

@@ -25,13 +25,21 @@ def _ordered(number: int) -> bytes:
     return (number % (1 << 8 * size) ^ flipped).to_bytes(size, "big")
 
 
+def lengths_of(extents: Extents, shape: Shape) -> Shape:
+    return tuple(whole if length == -1 else length for (_, length), whole in zip(extents, shape, strict=False))
+
+
 def assemble(key: str, dtype: DType, shape: Shape, slices: Sequence[tuple[Extents, Tensor | None]]) -> Tensor:
     """One tensor from its slices. If they do not make it up exactly, it is damaged."""
     boxes = []
     for extents, tensor in slices:
         corner = tuple(start for start, _ in extents)
-        lengths = tuple(whole if length == -1 else length for (_, length), whole in zip(extents, shape, strict=False))
-        if tensor and tensor.dtype is dtype and tensor.shape == lengths and len(corner) == len(shape):
+        if (
+            tensor
+            and tensor.dtype is dtype
+            and tensor.shape == lengths_of(extents, shape)
+            and len(corner) == len(shape)
+        ):
             boxes.append((corner, tensor))
     size = math.prod(shape) * dtype.itemsize
     stored_size = None if dtype.itemsize else sum(tensor.nbytes for _, tensor in boxes)
@@ -40,7 +48,7 @@ def assemble(key: str, dtype: DType, shape: Shape, slices: Sequence[tuple[Extent
     if len(boxes) < len(slices) or dtype.kind == "opaque" or not _cover(shape, boxes):
         error = Damaged(f"{key}: its slices do not make up the whole tensor. Replace or remove it")
         data = unreadable(dtype, shape, error)
-    elif len(boxes) == 1:
+    elif len(boxes) == 1 and boxes[0][1].shape == shape:
         data = boxes[0][1].data
     elif dtype is STRING:
         from ckptfs.formats.tensorflow.strings import SlicedStrings

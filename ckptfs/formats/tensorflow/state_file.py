@@ -1,6 +1,7 @@
 """The `checkpoint` file, in which a training run lists its steps. It is a protobuf message in text form."""
 
 import codecs
+import posixpath
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -8,6 +9,7 @@ from typing import Any
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
+from ckptfs.formats.tensorflow.filenames import STATE_FILE, is_file
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import decode
 
@@ -53,9 +55,14 @@ def parse_state(data: bytes) -> State:
     )
 
 
-def mentions_a_checkpoint(start: bytes) -> bool:
-    """Whether a file that begins so is a state file, whatever it is called."""
-    return re.match(rb"(\s|#.*\n)*(all_)?model_checkpoint_path", _in_utf8(start)) is not None
+def is_state_file(path: str) -> bool:
+    """By its content, whatever it is called, or by its name unless it is binary: other programs use that name."""
+    if not is_file(path):
+        return False
+    start = _in_utf8(storage.open_file(path).read(0, 512))
+    if re.match(rb"(\s|#.*\n)*(all_)?model_checkpoint_path", start):
+        return True
+    return posixpath.basename(path) == STATE_FILE and b"\0" not in start and start[:1].isascii()
 
 
 def _in_utf8(data: bytes) -> bytes:

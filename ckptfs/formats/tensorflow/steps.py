@@ -75,7 +75,7 @@ def steps_in(directory: str) -> list[Step]:
 
     It goes by the files, not by the state file. Other subdirectories, such as backups, are never steps.
     """
-    names = sorted(storage.list_directory(directory))
+    names = sorted(storage.list_directory(directory or "."))
     with_data = {SHARD_SUFFIX.sub("", name) for name in names if SHARD_SUFFIX.search(name)}
     found: dict[str, Step] = {}
     for name in names:

@@ -13,16 +13,15 @@ from typing import Literal
 
 import numpy as np
 
-from ckptfs.errors import Damaged
+from ckptfs.errors import Damaged, FormatError
 from ckptfs.formats.tensorflow import checksum
 from ckptfs.formats.tensorflow.table import varint
+from ckptfs.formats.tensorflow.varints import varint_batches
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.layout import Array
 from ckptfs.tensors.ranges import Range
 from ckptfs.tensors.strings import Strings, strings_of
 from ckptfs.tensors.tensor import Shape, Tensor
-
-_LONGEST_VARINT = 8
 
 
 def _lengths_crc(crc: int, lengths: Array, big_endian: bool) -> int:
@@ -41,33 +40,38 @@ class StoredStrings(Strings):
     def _offsets(self) -> Array:
         """Where each element starts, and where the last ends. Getting them checks everything."""
         self._stored.verify()
-        start = np.frombuffer(self._stored.read(0, self.count * _LONGEST_VARINT), np.uint8)
-        ends = np.flatnonzero(start < 0x80)[: self.count] + 1
-        widths = np.diff(ends, prepend=0)
-        if len(ends) < self.count or widths.max(initial=0) > _LONGEST_VARINT:
+        if self.count > self._stored.size:
             raise Damaged(self._damage)
-        lengths = np.zeros(self.count, np.int64)
-        for place in range(widths.max(initial=0)):
-            longer = widths > place
-            lengths[longer] |= (start[(ends - widths)[longer] + place] & 0x7F).astype(np.int64) << 7 * place
-        after_lengths = int(widths.sum())
-        if lengths.sum(dtype=np.float64) != self._stored.size - after_lengths - 4:
+        offsets, done, after_lengths, crc = np.zeros(self.count + 1, np.int64), 1, 0, 0
+        try:
+            for lengths, after_lengths in varint_batches(self._stored, 0, self.count):
+                if lengths.sum(dtype=np.float64) > self._stored.size - after_lengths:
+                    raise Damaged(self._damage)
+                offsets[done : done + lengths.size] = lengths
+                done, crc = done + lengths.size, _lengths_crc(crc, lengths, self._big_endian)
+        except FormatError:
+            raise Damaged(self._damage) from None
+        offsets[0] = after_lengths + 4
+        if np.cumsum(offsets, out=offsets)[-1] != self._stored.size:
             raise Damaged(self._damage)
         if self._crc is not None:
-            crc = _lengths_crc(0, lengths, self._big_endian)
             for chunk in Range(self._stored, after_lengths, self._stored.size - after_lengths).chunks():
                 crc = checksum.extend(crc, chunk)
             if crc != self._crc:
                 raise Damaged(self._damage)
-        return np.cumsum(np.concatenate([[after_lengths + 4], lengths]))
+        return offsets
 
     def elements(self, start: int, stop: int) -> list[bytes]:
         offsets = self._offsets[start : stop + 1]
         data = self._stored.read(int(offsets[0]), int(offsets[-1] - offsets[0]))
         return [data[low:high] for low, high in pairwise((offsets - offsets[0]).tolist())]
 
-    def widest(self) -> int:
+    @cached_property
+    def _widest(self) -> int:
         return int(np.diff(self._offsets).max(initial=0))
+
+    def widest(self) -> int:
+        return self._widest
 
     def verify(self) -> None:
         self.widest()
@@ -93,7 +97,7 @@ class SlicedStrings(Strings):
         return found
 
     def widest(self) -> int:
-        return max(strings_of(tensor).widest() for _, tensor in self._boxes)
+        return max((strings_of(tensor).widest() for _, tensor in self._boxes), default=0)
 
     def verify(self) -> None:
         self.widest()

@@ -24,7 +24,7 @@ TRAILER_SIZE = 5
 Handle = tuple[int, int]
 Record = tuple[bytes, bytes]
 
-_PLAIN, _SNAPPY = 0, 1
+PLAIN, _SNAPPY = 0, 1
 _BLOCK_SIZE = 262_144
 _RESTART_INTERVAL = 16
 # Snappy's best: a three-byte copy that stands for 64 bytes.
@@ -73,60 +73,73 @@ def data_blocks(file: Source) -> list[tuple[bytes, Handle]]:
     if not is_table(file):
         raise FormatError("it is cut short, or is not a TensorFlow table")
     footer = file.read(file.size - FOOTER_SIZE)
-    index_handle, _ = _read_handle(footer, _read_handle(footer, 0)[1])
-    blocks, end = [], 0
+    index_handle = _read_handle(footer, read_varint(footer, read_varint(footer, 0)[1])[1], file)
+    blocks, end, key_bytes = [], 0, 0
     for key, value in block_records(read_block(file, index_handle)):
-        (offset, size), _ = _read_handle(value, 0)
+        offset, size = _read_handle(value, 0, file)
         if offset < end:
             raise FormatError("its blocks overlap")
         end = offset + size + TRAILER_SIZE
+        key_bytes += len(key)
+        limits.check("the total length of its keys", key_bytes, limits.INDEX_BYTES)
         blocks.append((key, (offset, size)))
     return blocks
 
 
-def _read_handle(data: bytes, position: int) -> tuple[Handle, int]:
+def _read_handle(data: bytes, position: int, file: Source) -> Handle:
     offset, position = read_varint(data, position)
-    size, position = read_varint(data, position)
-    return (offset, size), position
-
-
-def read_block(file: Source, handle: Handle) -> bytes:
-    offset, size = handle
+    size, _ = read_varint(data, position)
     if offset + size + TRAILER_SIZE > file.size:
         raise FormatError("a block lies past its end")
-    limits.check("the size of a block", size, limits.BLOCK_BYTES)
+    return offset, size
+
+
+def read_block(file: Source, handle: Handle, limit: int = limits.BLOCK_BYTES) -> bytes:
+    offset, size = handle
+    limits.check("the size of a block", size, limit)
     stored = file.read(offset, size + TRAILER_SIZE)
     compression, expected = struct.unpack_from("<BI", stored, size)
     if checksum.mask(checksum.extend(0, memoryview(stored)[: size + 1])) != expected:
         raise FormatError("a block fails its checksum")
-    if compression == _PLAIN:
+    if compression == PLAIN:
         return stored[:size]
     if compression != _SNAPPY:
         raise FormatError(f"a block has the unknown compression {compression}")
     import cramjam
 
     claimed, _ = read_varint(stored, 0)
-    limits.check("the size of a decompressed block", claimed, min(limits.BLOCK_BYTES, size * _SNAPPY_MOST_GROWTH))
+    limits.check("the size of a decompressed block", claimed, min(limit, size * _SNAPPY_MOST_GROWTH))
     try:
         return bytes(cramjam.snappy.decompress_raw(stored[:size]))
     except cramjam.DecompressionError:
         raise FormatError("a block does not decompress") from None
 
 
-def block_records(block: bytes) -> Iterator[Record]:
-    end = len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
+def records_end(block_size: int, last_word: bytes) -> int:
+    end = block_size - 4 - 4 * int.from_bytes(last_word, "little")
     if end < 0:
         raise FormatError("a block is too short for its restart points")
+    return end
+
+
+def read_record_sizes(data: bytes, position: int) -> tuple[int, int, int, int]:
+    """A record's three numbers, and the position after them."""
+    shared, position = read_varint(data, position)
+    fresh, position = read_varint(data, position)
+    size, position = read_varint(data, position)
+    limits.check("the length of a key", shared + fresh, _LONGEST_KEY)
+    return shared, fresh, size, position
+
+
+def block_records(block: bytes) -> Iterator[Record]:
+    end = records_end(len(block), block[-4:])
     position, key = 0, b""
     while position < end:
         shared, fresh, size = block[position : position + 3]
         if (shared | fresh | size) < 0x80:
             position += 3
         else:
-            shared, position = read_varint(block, position)
-            fresh, position = read_varint(block, position)
-            size, position = read_varint(block, position)
-            limits.check("the length of a key", shared + fresh, _LONGEST_KEY)
+            shared, fresh, size, position = read_record_sizes(block, position)
         value_start = position + fresh
         if shared > len(key) or value_start + size > end:
             raise FormatError("a record runs past its block")
@@ -156,7 +169,7 @@ class _BlockBuilder:
 
     def append_to(self, table: bytearray) -> bytes:
         """Returns the block's handle."""
-        block = self.data + struct.pack(f"<{len(self.restarts) + 1}IB", *self.restarts, len(self.restarts), _PLAIN)
+        block = self.data + struct.pack(f"<{len(self.restarts) + 1}IB", *self.restarts, len(self.restarts), PLAIN)
         handle = varint(len(table)) + varint(len(block) - 1)
         table += block + struct.pack("<I", checksum.mask(checksum.extend(0, memoryview(block))))
         return handle

@@ -10,7 +10,7 @@ from ckptfs import storage
 from ckptfs.errors import Damaged, Refused
 from ckptfs.formats.interface import Detour, Location, Output, Publication
 from ckptfs.formats.tensorflow import checksum
-from ckptfs.formats.tensorflow.bundle import Bundle
+from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name, shards_on_disk
 from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry
 from ckptfs.formats.tensorflow.slices import slice_key
@@ -22,6 +22,8 @@ from ckptfs.tensors.ranges import Range
 from ckptfs.tensors.tensor import Tensor
 
 _MOST_DEAD = 0.25
+# Each rename leaves an old object graph behind. Tensors are rewritten for that only once there is this much.
+_MOST_DEAD_GRAPHS = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +81,9 @@ def write_in_place(
         elif compact or arriving or dropped:
             dead = bundle.dead_bytes(shard, (entry for entry in kept if isinstance(entry, Entry)))
             grown = (file.size if file else 0) + sum(part.size for part in arriving)
-            must_shrink = dead > (0 if compact or (erase and dropped) else _MOST_DEAD * grown)
+            only_graph = all(part.name == encode(GRAPH_KEY) for part in arriving)
+            tolerated = max(_MOST_DEAD * grown, _MOST_DEAD_GRAPHS if arriving and only_graph else 0)
+            must_shrink = dead > (0 if compact or (erase and dropped) else tolerated)
             if must_shrink or shard in bundle.damage or (arriving and not (file and file.can_append())):
                 outputs.append(writer.output(shard, shard_count, parts))
             elif arriving:

@@ -1,0 +1,99 @@
+"""An object-based bundle as a Checkpoint."""
+
+from collections.abc import Iterator, Sequence
+
+from ckptfs.errors import Damaged, FormatError, Refused
+from ckptfs.formats.interface import Location, Review, Role
+from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
+from ckptfs.formats.tensorflow.named import BundleCheckpoint
+from ckptfs.formats.tensorflow.objects.graph import Graph
+from ckptfs.formats.tensorflow.objects.layout import Layout
+from ckptfs.formats.tensorflow.objects.names import Address, ObjectNaming
+from ckptfs.formats.tensorflow.objects.plan import Plan
+from ckptfs.formats.tensorflow.objects.rewrite import rewrite
+from ckptfs.formats.tensorflow.writer import Item
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.dtypes import STRING
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
+
+
+class ObjectCheckpoint(BundleCheckpoint):
+    kind = "TensorFlow bundle, object-based"
+    naming: ObjectNaming
+
+    def __init__(self, location: Location, bundle: Bundle) -> None:
+        naming, self._graph_damage = ObjectNaming(), None
+        try:
+            self._layout = Layout(Graph.parse(bundle.read_graph()), bundle.tensors, naming)
+        except (Damaged, FormatError) as error:
+            # The other tensors stay readable, where their keys put them.
+            self._graph_damage = f"{location.name}: its object graph cannot be read: {error}"
+            self._layout = Layout(Graph(b"", [{}], [], [], []), bundle.tensors, naming)
+        tensors = {path: bundle.tensors[key] for key, path in self._layout.paths.items()}
+        super().__init__(location, bundle, naming, tensors)
+        if self._graph_damage and not self.damage:
+            self.damage = [self._graph_damage]
+
+    def key_for(self, path: str) -> str:
+        tensor = self.tensors.get(path)
+        return tensor.key if tensor and tensor.key is not None else self.naming.key_of(path)
+
+    def role(self, path: str) -> Role | None:
+        return self._layout.role(path)
+
+    def findings(self) -> list[str]:
+        of_graph = () if self._graph_damage else self._layout.findings()
+        return [*of_graph, *super().findings()]
+
+    def review(self, changes: Sequence[Change]) -> Review:
+        if not changes:
+            return Review(changes)
+        if self._graph_damage and (paths := [change.path for change in changes if change.op != "modified"]):
+            way_out = "Undo this, or edit the literal keys with: mount --raw"
+            return Review(
+                changes, refusals=[f"{some(paths)}: the object graph is damaged and cannot follow. {way_out}"]
+            )
+        plan = Plan(self._layout, self.tensors, changes)
+        if plan.refusals:
+            return Review(plan.changes, plan.warnings, plan.refusals)
+        common = super().review(plan.changes)
+        return Review(plan.changes, [*plan.warnings, *common.warnings], [*common.refusals, *self._clashes(plan)])
+
+    def _clashes(self, plan: Plan) -> Iterator[str]:
+        """A tensor that is not edited keeps its key, even one that spells another place."""
+        leaving = {change.origin for change in plan.changes if change.op != "modified"}
+        taken = {tensor.key: path for path, tensor in self.tensors.items() if path not in leaving}
+        for change in plan.changes:
+            if change.op in ("added", "renamed"):
+                other = taken.setdefault(self._new_key(change), change.path)
+                if other != change.path:
+                    yield f"{change.path}: its key is in use by {other}. Choose another name, or rename that too"
+
+    def _new_key(self, change: Change) -> str:
+        old = self._layout.untracked.get(change.origin or "")
+        if change.op == "renamed" and old is not None and Address.of_key(old) is None:
+            literal = "/".join(self.naming.components(change.path))
+            if literal not in ("", GRAPH_KEY) and self.naming.path_of(literal) == change.path:
+                return literal
+        return self.key_for(change.path)
+
+    def _items(self, changes: Sequence[Change]) -> list[Item]:
+        items = super()._items(changes)
+        graph = self.bundle.graph
+        if any(change.op != "modified" for change in changes):
+            from ckptfs.tensors.strings import ListedStrings
+
+            plan = Plan(self._layout, self.tensors, changes)
+            encoded = rewrite(plan)
+            self._check(plan, encoded, [item.key for item in items])
+            graph = Tensor(STRING, (), ListedStrings([encoded]), stored_size=len(encoded))
+        return [*items, Item(GRAPH_KEY, graph, GRAPH_KEY)]
+
+    def _check(self, plan: Plan, encoded: bytes, keys: list[str]) -> None:
+        """The last guard against a tensor that restore would silently pass by."""
+        keys_before = {self._new_key(change) for change in plan.changes if change.origin in self._layout.untracked}
+        expected = keys_before | set(self._layout.untracked.values())
+        after = Layout(Graph.parse(encoded), keys, self.naming)
+        if lost := [path for path, key in after.untracked.items() if key not in expected]:
+            raise Refused(f"{some(lost)}: no edge of the object graph would lead there. Commit in smaller steps")

@@ -1,0 +1,114 @@
+"""A SavedModel: a bundle, and a program that repeats its keys, shapes and dtypes and is never edited."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ckptfs import storage
+from ckptfs.errors import FormatError, NotFound, Refused
+from ckptfs.formats.interface import Checkpoint, Location, Output, Publication, Review, Role
+from ckptfs.formats.tensorflow import protos
+from ckptfs.formats.tensorflow.filenames import FINGERPRINT_FILE, SAVED_MODEL_FILES, is_directory, is_file
+from ckptfs.formats.tensorflow.named import BundleCheckpoint, keeps_signature
+from ckptfs.formats.tensorflow.protos import Message
+from ckptfs.storage import Sink
+from ckptfs.storage.source import Bytes
+from ckptfs.tensors.changes import Change
+from ckptfs.text import some
+
+_Fingerprint = protos.declare({"Fingerprint": ["uint64 checkpoint_hash = 5"]})["Fingerprint"]
+_LARGEST_FINGERPRINT = 1 << 16
+_ASSET_DIRECTORIES = ("assets", "assets.extra")
+_DEEPEST_ASSET = 16
+
+
+class SavedModel(Checkpoint):
+    def __init__(self, variables: BundleCheckpoint) -> None:
+        self._variables = variables
+        self.kind = variables.kind.replace("bundle", "SavedModel")
+        self.location, self.naming, self.tensors = variables.location, variables.naming, variables.tensors
+        self.files, self.fingerprint = variables.files, variables.fingerprint
+        self.damage, self.is_wrecked = variables.damage, variables.is_wrecked
+
+    def review(self, changes: Sequence[Change]) -> Review:
+        review = self._variables.review(changes)
+        return replace(review, refusals_in_place=self._refusals_in_place(review.changes))
+
+    def _refusals_in_place(self, changes: Sequence[Change]) -> list[str]:
+        paths = [change.origin or change.path for change in changes if not keeps_signature(change, self.tensors)]
+        if not paths:
+            return []
+        return [
+            f"{some(paths)}: a SavedModel's program fixes the names, shapes and dtypes of its variables, so only "
+            "their values can change in place. Write a plain checkpoint with: commit --to PATH"
+        ]
+
+    def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
+        if target:
+            return self._variables.write(changes, target, compact)
+        if refusals := self._refusals_in_place(changes):
+            raise Refused(refusals[0])
+        publication, stored = self._variables.write(changes, None, compact), self._stored_fingerprint()
+        return publication if stored is None else self._with_fingerprint(publication, stored)
+
+    def _with_fingerprint(self, publication: Publication, fingerprint: Message) -> Publication:
+        *shards, index = publication.outputs
+
+        def write_index(sink: Sink) -> None:
+            index.write(copy := _Collector())
+            fingerprint.checkpoint_hash = _hash(bytes(copy.data))
+            sink.write(copy.data)
+
+        renewed = Output(FINGERPRINT_FILE, 100, lambda sink: sink.write(fingerprint.SerializeToString()))
+        return replace(publication, outputs=[*shards, replace(index, write=write_index), renewed])
+
+    def _stored_fingerprint(self) -> Message | None:
+        """None unless there is one that says something about the variables. TensorFlow loads without it."""
+        try:
+            data = storage.read_small(self.location.path(FINGERPRINT_FILE), _LARGEST_FINGERPRINT)
+            fingerprint = protos.parse(_Fingerprint, data, FINGERPRINT_FILE)
+        except (NotFound, FormatError):
+            return None
+        return fingerprint if fingerprint.checkpoint_hash else None
+
+    def key_for(self, path: str) -> str:
+        return self._variables.key_for(path)
+
+    def role(self, path: str) -> Role | None:
+        return self._variables.role(path)
+
+    def dead_bytes(self) -> int:
+        return self._variables.dead_bytes()
+
+    def findings(self) -> list[str]:
+        found, stored = self._variables.findings(), self._stored_fingerprint()
+        if stored is not None and stored.checkpoint_hash != _hash(self.files[0].read()):
+            found.append(f"{FINGERPRINT_FILE}: describes other variables than these. The next commit renews it")
+        return found
+
+    def companions(self) -> list[str]:
+        return [file for name in (*SAVED_MODEL_FILES, *_ASSET_DIRECTORIES) for file in self._files_at(name)]
+
+    def _files_at(self, name: str) -> Iterator[str]:
+        path = self.location.path(name)
+        if is_file(path):
+            yield name
+        elif is_directory(path) and name.count("/") < _DEEPEST_ASSET:
+            for member in sorted(storage.list_directory(path)):
+                yield from self._files_at(posixpath.join(name, member))
+
+
+def _hash(index: bytes) -> int:
+    import farmhash
+
+    result: int = farmhash.Fingerprint64(index)
+    return result
+
+
+class _Collector(Sink):
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def write(self, data: Bytes) -> None:
+        self.data += data
+        self.position += len(data)

@@ -1,0 +1,69 @@
+"""Finding tensors by what users type: a path, a file name, a stored key, a scope or a glob."""
+
+import re
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+
+from ckptfs.errors import NotFound
+from ckptfs.tensors.paths import SUFFIX, leaf
+
+_GLOB = re.compile(r"[*?\[]")
+
+
+def find(tensors: Collection[str], name: str) -> str | None:
+    """The path of the one tensor that `name` means, if any."""
+    path = name.lstrip("/")
+    for candidate in (path, path.removesuffix(SUFFIX)):
+        if candidate in tensors:
+            return candidate
+    return None
+
+
+def under(tensors: Collection[str], scope: str) -> list[str]:
+    """The paths inside a scope. The root's is empty, or `/`."""
+    prefix = scope.strip("/") + "/"
+    return [path for path in tensors if prefix == "/" or path.startswith(prefix)]
+
+
+def matching(tensors: Collection[str], pattern: str) -> list[str]:
+    """`w` means the tensor and the scope of that name, `w.npy` only the tensor, `w/` only the scope.
+
+    Failing those it is a glob. `*`, `?` and `[...]` stay within a component, and `**` is any number of components.
+    """
+    exact = find(tensors, pattern)
+    literal = ([] if exact is None else [exact]) + under(tensors, pattern)
+    if literal or not _GLOB.search(pattern):
+        return literal
+    parts = pattern.strip("/").split("/")
+    if pattern.endswith(SUFFIX):
+        return [path for path in tensors if _matches(parts, (path + SUFFIX).split("/"))]
+    parts += ["*", "**"] if pattern.endswith("/") else ["**"]
+    return [path for path in tensors if _matches(parts, path.split("/"))]
+
+
+def _matches(parts: Sequence[str], components: Sequence[str]) -> bool:
+    reached = [0]
+    for part in parts:
+        if part == "**":
+            reached = list(range(reached[0], len(components) + 1))
+        else:
+            reached = [at + 1 for at in reached if at < len(components) and fnmatchcase(components[at], part)]
+        if not reached:
+            return False
+    return reached[-1] == len(components)
+
+
+def not_found(tensors: Collection[str], name: str, what: str = "no such tensor") -> NotFound:
+    """An error with the likeliest way out."""
+    import difflib
+
+    bare = name.strip("/")
+    if under(tensors, bare) and bare:
+        advice = "It is a scope: name a tensor in it"
+    elif bare and matching(tensors, "**/" + bare):
+        advice = f"To match at any depth, use '**/{bare}'"
+    else:
+        alike = [path for path in tensors if leaf(path)[:2] == leaf(bare)[:2]] if len(tensors) > 2000 else tensors
+        close = difflib.get_close_matches(bare[:200], [path for path in alike if len(path) < 300][:2000], 1)
+        advice = f"Did you mean {close[0]}?" if close else "List them with: tensors"
+    return NotFound(f"{name}: {what}. {advice}")
