@@ -23,12 +23,16 @@ def leftovers(location: Location) -> list[str]:
     return [name for name in storage.list_directory(location.directory) if name.startswith(prefix)]
 
 
-def recover(location: Location) -> Outcome | None:
-    """Clear up after an interrupted commit, if there was one."""
-    if not leftovers(location):
+def recover(location: Location, make_durable: bool = False) -> Outcome | None:
+    """Clear up after an interrupted commit, if there was one.
+
+    A commit of one file leaves nothing after its rename, which may still need `make_durable`.
+    """
+    if not (make_durable or leftovers(location)):
         return None
     try:
         with disk.locked(location.directory):
+            sync_directories(location, [location.anchor])
             return recover_locked(location)
     except OSError as error:
         raise StorageError.of(error, advice="An interrupted commit could not be cleared up") from None

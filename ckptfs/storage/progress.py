@@ -29,10 +29,10 @@ def watched_by(progress: Progress) -> Iterator[Progress]:
         _current.reset(token)
 
 
-def start(label: str, total: int) -> None:
+def start(label: str, total: int, done: int = 0) -> None:
     """Begin a phase that will get through `total` bytes."""
     if progress := _current.get():
-        progress.label, progress.done, progress.total = label, 0, total
+        progress.label, progress.done, progress.total = label, done, total
         advance(0)
 
 

@@ -9,11 +9,11 @@ import math
 import re
 from dataclasses import dataclass
 
-from ckptfs.errors import FormatError, IncompleteArray, InvalidArray
+from ckptfs.errors import CkptfsError, FormatError, IncompleteArray, InvalidArray
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import BY_DESCR, BY_MARK, DTYPES, STRING, UNNAMED_BYTE, DType
-from ckptfs.tensors.ranges import Concatenation, Memory, Range
+from ckptfs.tensors.ranges import Concatenation, Memory, Range, Unreadable
 from ckptfs.tensors.tensor import Shape, Tensor
 
 MAGIC = b"\x93NUMPY"
@@ -42,7 +42,10 @@ def view(tensor: Tensor, raw: bool = False) -> Concatenation:
     if dtype is STRING:
         from ckptfs.tensors.strings import strings_of
 
-        start = header(strings_of(tensor).descr, tensor.shape)
+        try:
+            start = header(strings_of(tensor).descr, tensor.shape)
+        except CkptfsError as error:  # a file that cannot be read still needs a size
+            return Concatenation([Unreadable(len(header("|S1", tensor.shape)), error)])
     elif dtype.kind == "opaque":
         start = header("|u1", (data.size,))
     elif dtype.is_widened and raw:

@@ -1,0 +1,88 @@
+"""Committing a stage to its own checkpoint.
+
+The checkpoint and the stage cannot change in one step. So just before the commit point the stage notes which files
+are about to become the anchor. Whoever finds one of them there knows that the edits have landed.
+"""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ckptfs.commit.backup import back_up
+from ckptfs.commit.plan import require_current
+from ckptfs.commit.publish import file_mark, publish
+from ckptfs.commit.recover import recover_locked, sync_directories
+from ckptfs.errors import CkptfsError, Refused, StorageError
+from ckptfs.formats.interface import Checkpoint, Location, Publication
+from ckptfs.stage.content import store
+from ckptfs.stage.stage import Stage
+from ckptfs.stage.values import file_of
+from ckptfs.storage import disk
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.paths import is_tensor_file
+
+
+def has_landed(location: Location, stage: Stage) -> bool:
+    return bool(stage.committing) and file_mark(location.path(location.anchor)) in stage.committing
+
+
+def require_writable(location: Location) -> None:
+    if not os.access(location.directory, os.W_OK) and os.path.isdir(location.directory):
+        raise Refused(f"{location.directory}: cannot be written. Write a new checkpoint with: commit --to PATH")
+
+
+def commit_in_place(
+    checkpoint: Checkpoint, stage: Stage, changes: Sequence[Change], compact: bool, backup: bool
+) -> tuple[Publication, str | None]:
+    """Returns what was published, and where the backup is. The caller then starts the stage over."""
+    location, kept = checkpoint.location, None
+
+    def before_switch(marks: list[str]) -> None:
+        require_current(checkpoint)
+        stage.set_committing(marks)
+
+    require_current(checkpoint)
+    _keep_parked_files(stage)
+    try:
+        with disk.locked(location.directory):
+            recover_locked(location)
+            require_current(checkpoint)
+            try:
+                kept = back_up(checkpoint) if backup else None
+                publication = checkpoint.write(changes, None, compact)
+                publish(location, publication, before_switch)
+            except BaseException as error:
+                if not has_landed(location, stage):
+                    _take_back(location, stage, kept)
+                    raise
+                if not isinstance(error, OSError):
+                    raise
+                recover_locked(location)
+                sync_directories(location, [location.anchor])
+    except OSError as error:
+        if has_landed(location, stage):
+            advice = "The edits are written, but clearing up failed. Run commit again"
+        else:
+            advice = "The checkpoint is unchanged and the edits are still staged"
+        raise StorageError.of(error, location.name, advice) from None
+    return publication, kept
+
+
+def _take_back(location: Location, stage: Stage, backup: str | None) -> None:
+    if stage.committing:
+        stage.set_committing([])
+    with suppress(OSError, CkptfsError):
+        recover_locked(location)
+        if backup:
+            disk.remove_tree(backup)
+
+
+def _keep_parked_files(stage: Stage) -> None:
+    """A replaced tensor that still lies under a scratch name is about to lose its bytes, so it gets its own."""
+    for name, node in list(stage.overlay.items()):
+        if node and not is_tensor_file(name) and name not in stage.loose and (file := file_of(stage, name)):
+            try:
+                stage.apply({}, {name: store(stage.blobs, file)})
+            except CkptfsError as error:
+                raise Refused(f"{name}: this scratch file cannot be kept. Remove it ({error})") from None
+            stage.sync()

@@ -1,0 +1,69 @@
+"""What a commit would do, and why it could not. Status shows this; commit acts on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckptfs import storage
+from ckptfs.errors import Refused, Stale
+from ckptfs.formats.interface import Checkpoint, Review
+from ckptfs.stage.net import DtypeChoice, Net, net_difference
+from ckptfs.stage.stage import Stage
+from ckptfs.tensors.changes import Change
+from ckptfs.text import natural_order
+
+
+@dataclass(frozen=True)
+class Plan:
+    # The staged changes, and those that the format says must follow.
+    changes: Sequence[Change]
+    net: Net
+    warnings: Sequence[str]
+    blockers: Sequence[str]
+    blockers_in_place: Sequence[str]
+
+    def require_clear(self, in_place: bool) -> None:
+        drafts = [
+            f"{path}: is a draft ({reason}). Finish writing it, or: discard {path}"
+            for path, reason in self.net.drafts.items()
+        ]
+        if problems := [*drafts, *self.blockers, *(self.blockers_in_place if in_place else ())]:
+            more = f" ({len(problems) - 1:,} more in: status)" if len(problems) > 1 else ""
+            raise Refused(problems[0] + more)
+
+
+def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None) -> Plan:
+    net = net_difference(stage, dtypes)
+    changes = sorted(net.changes, key=lambda change: natural_order(change.path))
+    if stage.stale:
+        return Plan(changes, net, [], [stage.stale], [])
+    review = checkpoint.review(changes) if changes else Review([])
+    frozen = [
+        f"{change.origin}: is frozen, and would be {change.op} along with its variable. Thaw it first"
+        for change in (set(review.changes) - set(changes) if stage.frozen else ())
+        if change.origin in stage.frozen and stage.in_base(f"{change.origin}.npy") == stage.node(f"{change.origin}.npy")
+    ]
+    in_place = list(review.refusals_in_place)
+    if changes and (reason := why_not_in_place(checkpoint)):
+        in_place = [reason]
+    return Plan(review.changes, net, review.warnings, [*net.blockers, *review.refusals, *frozen], in_place)
+
+
+def why_not_in_place(checkpoint: Checkpoint) -> str | None:
+    location = checkpoint.location
+    if storage.is_remote(location.directory):
+        return f"{location.name}: a URL is never changed in place. Write a new checkpoint with: commit --to PATH"
+    if location.format.successor is not location.format:
+        return f"{location.name}: this format ({checkpoint.kind}) is only read. Use: commit --to PATH"
+    return None
+
+
+def changed_message(name: str) -> str:
+    return (
+        f"{name}: another program changed the checkpoint after these edits were staged. They are kept: copy out "
+        "the values that you need (cp on a mount, or save), then start from the new checkpoint with: discard"
+    )
+
+
+def require_current(checkpoint: Checkpoint) -> None:
+    if not all(file.is_current() for file in checkpoint.files):
+        raise Stale(changed_message(checkpoint.location.name))

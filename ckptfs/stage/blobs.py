@@ -1,0 +1,74 @@
+"""Staged bytes, in files that never change once something refers to them."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from ckptfs.errors import Damaged, StorageError
+from ckptfs.storage import disk
+
+
+class Blob:
+    """One sparse file. It is deleted once this object is gone, so whatever needs the bytes just holds on to it."""
+
+    def __init__(self, name: str, path: str) -> None:
+        self.name, self.path = name, path
+        # Made by this process, and not synced yet.
+        self.is_fresh = False
+        # The machine went down before it was synced, so it may hold other bytes than were written.
+        self.is_suspect = False
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        # Opened for each read, because there may be more blobs than a process can have descriptors.
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                while buffer and (count := os.preadv(descriptor, [buffer], offset)):
+                    buffer, offset = buffer[count:], offset + count
+            finally:
+                os.close(descriptor)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise StorageError.of(error, self.path) from None
+        if buffer:
+            raise Damaged(f"its staged bytes ({self.path}) are gone. Write it again, or discard it")
+
+
+class BlobStore:
+    def __init__(self, directory: str, prepare: Callable[[], None] | None = None) -> None:
+        """`prepare` is called before the first blob is made."""
+        self.directory, self._prepare = os.path.join(directory, "blobs"), prepare
+        self._alive: weakref.WeakValueDictionary[str, Blob] = weakref.WeakValueDictionary()
+        self._garbage: deque[str] = deque()
+
+    def named(self, name: str) -> Blob:
+        blob = self._alive.get(name)
+        if blob is None:
+            blob = self._alive[name] = Blob(name, os.path.join(self.directory, name))
+            weakref.finalize(blob, self._garbage.append, name).atexit = False
+        return blob
+
+    def create(self) -> tuple[Blob, int]:
+        """A new blob, and a descriptor to write it with."""
+        if self._prepare:
+            self._prepare()
+            self._prepare = None
+        disk.make_directories(self.directory, 0o700)
+        blob = self.named(os.urandom(8).hex())
+        blob.is_fresh = True
+        return blob, disk.open_new(blob.path, 0o600)
+
+    def find_strays(self) -> None:
+        """Count as garbage what a killed process left."""
+        if os.path.isdir(self.directory):
+            self._garbage.extend(os.listdir(self.directory))
+
+    def collect(self, make_durable: Callable[[], None]) -> None:
+        """Delete the garbage. A power loss must not bring back a journal that still refers to it."""
+        names = [self._garbage.popleft() for _ in range(len(self._garbage))]
+        if names := [name for name in names if name not in self._alive]:
+            make_durable()
+            for name in names:
+                disk.unlink(os.path.join(self.directory, name))

@@ -1,0 +1,86 @@
+"""Edits as a filesystem makes them: each changes only the names that it is given."""
+
+from ckptfs.stage.content import EMPTY, Content
+from ckptfs.stage.nodes import Node
+from ckptfs.stage.stage import Stage
+from ckptfs.stage.tree import is_marker
+from ckptfs.stage.values import own_dtype, value_of
+from ckptfs.tensors.paths import is_tensor_file, parent
+
+
+def write(stage: Stage, name: str, content: Content) -> None:
+    if not is_tensor_file(name) or content.flaw:
+        stage.apply({}, {name: content})
+        return
+    previous = stage.node(name)
+    node = Node(content, previous and previous.origin, _dtype_left_by(stage, name, previous, content))
+    stage.apply({name: node}, {name: None})
+
+
+def remove(stage: Stage, name: str) -> None:
+    """Remove a file or a marker."""
+    stage.apply({name: None}, {name: None, **_keeping_parent(name.rstrip("/"))})
+
+
+def make_directory(stage: Stage, name: str) -> None:
+    stage.apply({}, {name + "/": EMPTY})
+
+
+def rename(stage: Stage, old: str, new: str, exchange: bool = False) -> None:
+    """Move a file or directory onto `new`, which is absent, a file or an empty directory; or swap the two."""
+    moves = _moves(stage, old, new) | (_moves(stage, new, old) if exchange else {})
+    tensors: dict[str, Node | None] = dict.fromkeys(moves)
+    loose: dict[str, Content | None] = {**dict.fromkeys(moves), new + "/": None}
+    for source, target in moves.items():
+        if is_marker(source):
+            # Only an empty directory needs its marker. Any other would keep the directory after an undo.
+            loose[target] = EMPTY if stage.tree.is_empty(source[:-1]) else None
+            continue
+        previous = None if target in moves else stage.node(target)
+        tensors[target], loose[target] = _landing(stage, source, target, previous, (old, new))
+    stage.apply(tensors, loose | (_keeping_parent(old) if parent(old) != parent(new) else {}))
+
+
+def _moves(stage: Stage, old: str, new: str) -> dict[str, str]:
+    if not stage.tree.is_directory(old):
+        return {old: new}
+    return {name: new + name[len(old) :] for name in stage.tree.files_under(old)}
+
+
+def _keeping_parent(name: str) -> dict[str, Content | None]:
+    return {parent(name) + "/": EMPTY} if parent(name) else {}
+
+
+def _landing(
+    stage: Stage, source: str, target: str, previous: Node | None, renamed: tuple[str, str]
+) -> tuple[Node | None, Content | None]:
+    """Both layers at `target` once the file `source` is there."""
+    node, content = stage.node(source), stage.loose.get(source)
+    if not is_tensor_file(target):
+        return node and node._replace(parked_from=_parked_from(node, source, *renamed)), content
+    if content is not None and not content.flaw:
+        node, content = Node(content, node and node.origin, node and node.dtype), None
+    if node is None:
+        return previous, content
+    origin, dtype = node.origin or (previous and previous.origin), node.dtype
+    if previous or (dtype and stage.in_base(target) and stage.in_base(target) != Node(origin or "", origin)):
+        dtype = _dtype_left_by(stage, target, previous, node.value) or (None if stage.in_base(target) else dtype)
+    return Node(node.value, origin, dtype, node.as_written), content
+
+
+def _parked_from(node: Node, source: str, old: str, new: str) -> str:
+    if node.parked_from is None:
+        return source
+    moved_along = node.parked_from.startswith(old + "/")
+    return new + node.parked_from[len(old) :] if moved_along else node.parked_from
+
+
+def _dtype_left_by(stage: Stage, name: str, previous: Node | None, value: str | Content) -> str | None:
+    """A replaced tensor hands on a dtype that it was cast to; a new one, a dtype that .npy files cannot spell."""
+    if previous is None:
+        return None
+    if own_dtype(stage, name, previous):
+        return previous.dtype
+    dtype = value_of(stage, name, previous).dtype
+    is_widened_form = isinstance(value, Content) and dtype.is_widened and value.header.dtype is dtype.shown
+    return dtype.name if is_widened_form else None

@@ -1,0 +1,107 @@
+"""Earlier states of the staged tensors: undo steps and snapshots. They refer to staged bytes and copy none."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+from ckptfs.errors import NotFound
+from ckptfs.stage.blobs import BlobStore
+from ckptfs.stage.content import Content
+from ckptfs.stage.journal import Journal
+from ckptfs.stage.nodes import Node, decode_node, encode_node
+from ckptfs.tensors.paths import decode, encode
+
+Nodes = Mapping[str, Node | None]
+
+# Beyond this many bytes of replaced values, the oldest steps are forgotten. The newest never is.
+MOST_UNDO_BYTES = 8_000_000_000
+
+
+def _contents(nodes: Iterable[Node | None]) -> list[Content]:
+    return [node.value for node in nodes if node and isinstance(node.value, Content)]
+
+
+class History:
+    """Each step holds what stood, before it, at the names that it changed."""
+
+    def __init__(self, journal: Journal, blobs: BlobStore) -> None:
+        self._journal, self._blobs = journal, blobs
+        self.newest: int = journal.rows("SELECT coalesce(max(step), 0) FROM history")[0][0]
+        # Holding the contents keeps their blobs on disk.
+        self._held: dict[int, list[Content]] = {}
+        self._held_bytes = 0
+        for step, text in journal.rows("SELECT step, node FROM history WHERE node LIKE '[{%' ORDER BY step"):
+            self._hold(step, [decode_node(text, blobs)])
+
+    def write_step(self, before: Nodes) -> None:
+        """The journal's part of a new step. Call `stepped` once its transaction has succeeded."""
+        rows = ((self.newest + 1, encode(name), encode_node(node)) for name, node in before.items())
+        self._journal.change("INSERT INTO history VALUES (?, ?, ?)", rows)
+
+    def stepped(self, before: Nodes) -> None:
+        self.newest += 1
+        self._hold(self.newest, before.values())
+        while self._held_bytes > MOST_UNDO_BYTES and (oldest := next(iter(self._held))) < self.newest:
+            self._journal.change("DELETE FROM history WHERE step <= ?", [(oldest,)])
+            self._release(oldest)
+
+    def before(self, step: int) -> Nodes:
+        """Empty if that step is forgotten."""
+        rows = self._journal.rows("SELECT name, node FROM history WHERE step = ?", step)
+        return {decode(name): decode_node(text, self._blobs) for name, text in rows}
+
+    def write_rewind(self, step: int) -> None:
+        """The journal's part of dropping all after `step`. Call `rewound` once its transaction has succeeded."""
+        self._journal.change("DELETE FROM history WHERE step > ?", [(step,)])
+
+    def rewound(self, step: int) -> None:
+        self.newest = step
+        while self._held and (last := next(reversed(self._held))) > step:
+            self._release(last)
+
+    def _hold(self, step: int, nodes: Iterable[Node | None]) -> None:
+        if contents := _contents(nodes):
+            self._held.setdefault(step, []).extend(contents)
+            self._held_bytes += sum(content.size for content in contents)
+
+    def _release(self, step: int) -> None:
+        self._held_bytes -= sum(content.size for content in self._held.pop(step))
+
+
+class Snapshots:
+    def __init__(self, journal: Journal, blobs: BlobStore) -> None:
+        self._journal, self._blobs = journal, blobs
+        rows = journal.rows("SELECT snapshot, created FROM snapshots ORDER BY created")
+        # When each was taken, in seconds since the epoch.
+        self.created: dict[str, float] = {decode(name): created for name, created in rows}
+        self._held: dict[str, list[Content]] = {}
+        for name, text in journal.rows("SELECT snapshot, node FROM snapshot_tensors WHERE node LIKE '[{%'"):
+            self._held.setdefault(decode(name), []).extend(_contents([decode_node(text, blobs)]))
+
+    def save(self, snapshot: str, overlay: Nodes) -> None:
+        key, created = encode(snapshot), time.time()
+        with self._journal.transaction():
+            self._delete(key)
+            self._journal.change("INSERT INTO snapshots VALUES (?, ?)", [(key, created)])
+            rows = ((key, encode(name), encode_node(node)) for name, node in overlay.items())
+            self._journal.change("INSERT INTO snapshot_tensors VALUES (?, ?, ?)", rows)
+        self.created[snapshot], self._held[snapshot] = created, _contents(overlay.values())
+
+    def load(self, snapshot: str) -> Nodes:
+        self._require(snapshot)
+        rows = self._journal.rows("SELECT name, node FROM snapshot_tensors WHERE snapshot = ?", encode(snapshot))
+        return {decode(name): decode_node(text, self._blobs) for name, text in rows}
+
+    def drop(self, snapshot: str) -> None:
+        self._require(snapshot)
+        with self._journal.transaction():
+            self._delete(encode(snapshot))
+        del self.created[snapshot]
+        self._held.pop(snapshot, None)
+
+    def _delete(self, key: bytes) -> None:
+        for table in ("snapshots", "snapshot_tensors"):
+            self._journal.change(f"DELETE FROM {table} WHERE snapshot = ?", [(key,)])
+
+    def _require(self, snapshot: str) -> None:
+        if snapshot not in self.created:
+            raise NotFound(f"{snapshot}: no such snapshot. List them with: snapshots")

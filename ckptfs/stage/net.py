@@ -1,0 +1,160 @@
+"""The net difference between the stage and the checkpoint."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from ckptfs.errors import CkptfsError, InvalidArray
+from ckptfs.stage.content import Content
+from ckptfs.stage.nodes import Node
+from ckptfs.stage.stage import Stage
+from ckptfs.stage.tree import is_marker
+from ckptfs.stage.values import own_dtype, value_of, written
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.dtypes import STRING, UNNAMED_BYTE, DType
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import counted, format_shape
+
+if TYPE_CHECKING:
+    from ckptfs.tensors.convert import Loss
+
+# What to do with a write that changes a tensor's dtype. None: the user has not said.
+DtypeChoice = Literal["keep", "new"] | None
+
+
+@dataclass
+class Net:
+    changes: list[Change] = field(default_factory=list)
+    # By path, why each is not a whole array.
+    drafts: dict[str, str] = field(default_factory=dict)
+    scratch: list[str] = field(default_factory=list)
+    # The paths of tensors that were moved to scratch names and not replaced.
+    parked: list[str] = field(default_factory=list)
+    # Other reasons why this cannot be committed.
+    blockers: list[str] = field(default_factory=list)
+
+
+def net_difference(stage: Stage, dtypes: DtypeChoice = None) -> Net:
+    net = Net()
+    with stage.lock:
+        overlay, loose = dict(stage.overlay), dict(stage.loose)
+    vacated = {name[: -len(SUFFIX)] for name, node in overlay.items() if node is None}
+    for name, node in overlay.items():
+        if node and is_tensor_file(name):
+            path = name[: -len(SUFFIX)]
+            origin = path if path in stage.base else node.origin if node.origin in vacated else None
+            vacated.discard(origin or "")
+            _add_change(net, stage, name, node, origin, dtypes)
+    for name, node in overlay.items():
+        if node and node.parked_from and not stage.is_file(node.parked_from):
+            vacated.discard(node.origin or "")
+            net.parked.append(node.parked_from[: -len(SUFFIX)])
+            net.blockers.append(
+                f"{net.parked[-1]}: was moved to the scratch name {name}. Move it back, replace it or remove it"
+            )
+    net.changes += [Change("deleted", path, path, None) for path in vacated]
+    for name, content in loose.items():
+        if is_tensor_file(name):
+            net.drafts[name[: -len(SUFFIX)]] = content.flaw or "it is incomplete"
+    files = {name for name in loose if not is_marker(name)} | {name for name, node in overlay.items() if node}
+    net.scratch = sorted(name for name in files if not is_tensor_file(name))
+    return net
+
+
+def has_edits(stage: Stage) -> bool:
+    """Whether anything would be lost with the stage, scratch files aside. It stops at the first find."""
+    with stage.lock:
+        return any(map(is_tensor_file, stage.loose)) or any(
+            is_tensor_file(name) and not same_tensor(stage, name, node, stage.in_base(name))
+            for name, node in stage.overlay.items()
+        )
+
+
+def same_tensor(stage: Stage, name: str, first: Node | None, second: Node | None) -> bool:
+    """Whether putting one in place of the other makes no net difference."""
+    if first is None or second is None or first == second:
+        return first == second
+    if stage.stale or (not stage.in_base(name) and first.origin != second.origin):
+        return False
+    if own_dtype(stage, name, first) is not own_dtype(stage, name, second):
+        return False
+    memo = first.value.memo if isinstance(first.value, Content) else {}
+    question = "same", own_dtype(stage, name, first), second.value if isinstance(second.value, str) else None
+    if question not in memo or question[2] is None:
+        memo[question] = _same_values(value_of(stage, name, first), value_of(stage, name, second))
+    return bool(memo[question])
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    try:
+        return first.same_as(second)
+    except CkptfsError:
+        return False  # a damaged tensor can be replaced
+
+
+def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | None, dtypes: DtypeChoice) -> None:
+    path, old = name[: -len(SUFFIX)], None if origin is None else stage.base.get(origin)
+    value, own, notes = value_of(stage, name, node), own_dtype(stage, name, node), []
+    problems = list(_flaws(node, value))
+    if own and value.dtype is not own and dtypes != "new":
+        if dtypes == "keep" and own.itemsize and value.dtype.kind != "opaque" and value.dtype.itemsize:
+            from ckptfs.tensors.convert import converted
+
+            value = converted(written(stage, node), own)
+        else:
+            choices = "--keep-dtypes (convert it back) or --new-dtypes" if dtypes is None else "--new-dtypes"
+            problems.append(f"was {own.name} and is now {value.dtype.name}. Commit with {choices}")
+    if not problems and value.dtype is not written(stage, node).dtype and written(stage, node).dtype.kind != "opaque":
+        lost = _loss(stage, node, value.dtype)
+        notes += [f"{counted(lost.rounded, 'value')} rounded to {value.dtype.name}"] * bool(lost.rounded)
+        if lost.unfit:
+            problems.append(
+                f"{counted(lost.unfit, 'value')} cannot be held by {value.dtype.name}. "
+                "Write values that fit, or give the tensor another dtype with: cast"
+            )
+    net.blockers += [f"{path}: {problem}" for problem in problems]
+    if old is None:
+        net.changes.append(Change("added", path, None, value, tuple(notes)))
+        return
+    if value is not old and not problems and _is_unchanged(stage, node, value, origin or ""):
+        value, notes = old, []
+    if value.shape != old.shape or value.dtype is not old.dtype:
+        notes.insert(0, f"was {old.dtype.name}{format_shape(old.shape)}")
+    if origin != path:
+        net.changes.append(Change("renamed", path, origin, value, (*["new value"] * (value is not old), *notes)))
+    elif value is not old:
+        net.changes.append(Change("modified", path, origin, value, tuple(notes)))
+
+
+def _is_unchanged(stage: Stage, node: Node, value: Tensor, origin: str) -> bool:
+    memo = node.value.memo if isinstance(node.value, Content) else {}
+    if (question := ("same", value.dtype, origin)) not in memo:
+        memo[question] = not stage.stale and _same_values(value, stage.base[origin])
+    return bool(memo[question])
+
+
+def _flaws(node: Node, value: Tensor) -> Iterator[str]:
+    if not isinstance(node.value, Content):
+        return
+    if node.value.flaw:
+        yield node.value.flaw
+    elif any(blob.is_suspect for blob in node.value.blobs):
+        yield "the machine went down before this value was synced, so it may be wrong. Write it again, or undo it"
+    elif value.dtype is UNNAMED_BYTE:
+        yield "np.save does not record which one-byte type this is. Save it as float32 or int8, then use: cast"
+    elif value.dtype is STRING:
+        try:
+            _ = value.data.size
+        except InvalidArray as error:
+            yield str(error)
+
+
+def _loss(stage: Stage, node: Node, dtype: DType) -> "Loss":
+    from ckptfs.tensors.convert import loss
+
+    memo = node.value.memo if isinstance(node.value, Content) else {}
+    if (question := ("loss", dtype)) not in memo:
+        memo[question] = loss(written(stage, node), dtype)
+    found: Loss = memo[question]
+    return found

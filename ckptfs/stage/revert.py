@@ -1,0 +1,64 @@
+"""Going back: undo, discard, and restoring a saved state. Each returns the paths that it changed."""
+
+from collections.abc import Iterable
+
+from ckptfs.stage.history import Nodes
+from ckptfs.stage.net import same_tensor
+from ckptfs.stage.nodes import Node
+from ckptfs.stage.stage import Stage
+from ckptfs.stage.tree import is_marker
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file
+
+
+def undo(stage: Stage) -> list[str]:
+    """Take back the last step that made a net difference, and the later ones that made none."""
+    stage.check_writable()
+    earlier: dict[str, Node | None] = {}
+    step = stage.history.newest
+    while before := stage.history.before(step):
+        earlier.update(before)
+        step -= 1
+        if paths := _differing(stage, {name: earlier[name] for name in before}):
+            stage.apply(earlier, {}, rewind_to=step)
+            return paths
+    return []
+
+
+def restore(stage: Stage, overlay: Nodes) -> list[str]:
+    """Make the tensors what they were when `overlay` was copied from the stage. Drafts go, scratch files stay."""
+    tensors = {name: stage.in_base(name) for name in stage.overlay} | dict(overlay)
+    return _revert(stage, tensors, [name for name in stage.loose if is_tensor_file(name) or is_marker(name)])
+
+
+def discard(stage: Stage, names: Iterable[str]) -> list[str]:
+    """Put the checkpoint's tensors back at `names`. A move is taken back whole, whichever end is named."""
+    chosen = set(names)
+    homes = {node.origin + SUFFIX for name in chosen if (node := stage.overlay.get(name)) and node.origin}
+    chosen |= {name for name in homes if stage.node(name) is None}
+    for name, node in stage.overlay.items():
+        home = node.origin + SUFFIX if node and node.origin else None
+        if home in chosen and not stage.in_base(name) and stage.node(home or "") is None:
+            chosen.add(name)
+    return _revert(stage, {name: stage.in_base(name) for name in chosen if name in stage.overlay}, chosen)
+
+
+def _revert(stage: Stage, tensors: Nodes, loose: Iterable[str]) -> list[str]:
+    gone = [name for name in loose if name in stage.loose]
+    paths = {*_differing(stage, tensors), *(name.removesuffix(SUFFIX) for name in gone if not is_marker(name))}
+    stage.apply(tensors, dict.fromkeys(gone))
+    return sorted(paths)
+
+
+def _differing(stage: Stage, tensors: Nodes) -> list[str]:
+    names = set()
+    for name, node in tensors.items():
+        current = stage.node(name)
+        if is_tensor_file(name):
+            if not same_tensor(stage, name, current, node):
+                names.add(name)
+        elif (current is None) != (node is None):
+            # Under a scratch name a tensor counts only while nothing has taken its place.
+            home = next(parked.parked_from for parked in (current, node) if parked)
+            if home and stage.node(home) is None:
+                names.add(home)
+    return sorted(name[: -len(SUFFIX)] for name in names)

@@ -1,0 +1,222 @@
+"""The staged tree. It has two layers over the checkpoint, both by file name:
+
+- `overlay`, the tensors. Every change of it is an undo step.
+- `loose`, the scratch files, drafts and directory markers. A loose file hides a tensor of the same name, which is
+  how a half-written file leaves the last whole value in place.
+
+Hold `lock` to see a steady state. Only one thread at a time may make edits.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from ckptfs.errors import Busy, FormatError, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale
+from ckptfs.stage import durability
+from ckptfs.stage.blobs import BlobStore
+from ckptfs.stage.content import Content
+from ckptfs.stage.history import History, Nodes, Snapshots
+from ckptfs.stage.journal import Journal
+from ckptfs.stage.nodes import Node, decode_content, decode_node, encode_content, encode_node
+from ckptfs.stage.tree import Tree
+from ckptfs.tensors.paths import SUFFIX, Naming, ancestors, decode, encode, is_tensor_file
+from ckptfs.tensors.tensor import Tensor
+
+Loose = Mapping[str, Content | None]
+
+
+class Stage:
+    def __init__(self, journal: Journal, blobs: BlobStore) -> None:
+        self.journal, self.blobs = journal, blobs
+        self.lock = threading.RLock()
+        self.base: Mapping[str, Tensor] = {}
+        self.naming = Naming()
+        # Set when the edits were made on another checkpoint than `base`.
+        self.stale: str | None = None
+        self.read_only: str | None = None
+        # Told, just before each edit, the names of the files that it touches.
+        self.on_change: Callable[[Iterable[str]], None] | None = None
+        self._tree: Tree | None = None
+        try:
+            self._load()
+        except (ValueError, TypeError, KeyError) as error:
+            raise FormatError(f"{journal.path}: the stage is damaged ({error}). See: ckptfs stages") from None
+
+    def _load(self) -> None:
+        journal, blobs = self.journal, self.blobs
+        self.overlay = {decode(name): decode_node(text, blobs) for name, text in journal.rows("SELECT * FROM tensors")}
+        self.loose = {decode(name): decode_content(text, blobs) for name, text in journal.rows("SELECT * FROM loose")}
+        self.frozen = {decode(path) for (path,) in journal.rows("SELECT path FROM frozen")}
+        self.history, self.snapshots = History(journal, blobs), Snapshots(journal, blobs)
+        # The marks of the files that a commit is about to make the checkpoint.
+        self.committing: list[str] = journal.setting("committing") or []
+        self.changed_ns: int = journal.setting("changed_ns") or 0
+        durability.mark_suspects(journal, blobs)
+
+    def attach(self, base: Mapping[str, Tensor], naming: Naming) -> None:
+        with self.lock:
+            self.base, self.naming, self._tree = base, naming, None
+
+    # Looking
+
+    def in_base(self, name: str) -> Node | None:
+        path = name[: -len(SUFFIX)]
+        return Node(path, path) if name.endswith(SUFFIX) and path in self.base else None
+
+    def node(self, name: str) -> Node | None:
+        return self.overlay[name] if name in self.overlay else self.in_base(name)
+
+    def is_file(self, name: str) -> bool:
+        return name in self.loose or self.node(name) is not None
+
+    def tensor_names(self) -> Iterator[str]:
+        """Those under scratch names too."""
+        yield from (name for path in self.base if (name := path + SUFFIX) not in self.overlay)
+        yield from (name for name, node in self.overlay.items() if node)
+
+    @property
+    def tree(self) -> Tree:
+        with self.lock:
+            if self._tree is None:
+                self._tree = Tree([*self.tensor_names(), *self.loose])
+            return self._tree
+
+    def is_frozen(self, name: str) -> bool:
+        return name.endswith(SUFFIX) and name[: -len(SUFFIX)] in self.frozen
+
+    def is_empty(self) -> bool:
+        return not (self.overlay or self.loose or self.frozen or self.history.newest or self.snapshots.created)
+
+    # Checking
+
+    def check_writable(self) -> None:
+        if self.read_only:
+            raise ReadOnly(self.read_only)
+        if self.committing:
+            raise Busy("a commit was left unfinished. Finish it with: commit")
+
+    def check_editable(self, names: Iterable[str]) -> None:
+        """Raise if these tensors' files may not change."""
+        if self.stale:
+            raise Stale(self.stale)
+        for name in names if self.frozen else ():
+            if self.is_frozen(name):
+                raise Frozen(f"{name[: -len(SUFFIX)]}: is frozen. To edit it, first: thaw {name[: -len(SUFFIX)]}")
+
+    def check(self, tensors: Nodes, loose: Loose) -> None:
+        """Raise if this edit is not allowed."""
+        if names := [*tensors, *filter(is_tensor_file, loose)]:
+            self.check_editable(names)
+
+        def is_file_after(name: str) -> bool:
+            node = tensors[name] if name in tensors else self.node(name)
+            return node is not None or (loose[name] if name in loose else self.loose.get(name)) is not None
+
+        checked: set[str] = set()
+        for name in (name for name in (*tensors, *loose) if is_file_after(name) and not self.is_file(name)):
+            if is_tensor_file(name):
+                if not self.in_base(name):
+                    self.naming.check(name[: -len(SUFFIX)])
+            elif self.tree.is_directory(name) and any(map(is_file_after, self.tree.files_under(name))):
+                raise IsADirectory(f"{name}: a directory of that name is in the way. Move or remove it")
+            for scope in ancestors(name):
+                if scope in checked:
+                    break
+                checked.add(scope)
+                if is_file_after(scope):
+                    raise NotADirectory(f"{name}: the file {scope} is in the way. Move or remove it")
+
+    # Changing
+
+    def apply(self, tensors: Nodes, loose: Loose, rewind_to: int | None = None) -> None:
+        """Set both layers at once, as a new undo step or in place of the steps after `rewind_to`. None removes."""
+        with self.lock:
+            tensors = {name: node for name, node in tensors.items() if node != self.node(name)}
+            loose = {name: content for name, content in loose.items() if content is not self.loose.get(name)}
+            self.check_writable()
+            self.check(tensors, loose)
+            before = {name: self.node(name) for name in tensors}
+            overlay = {name: node for name, node in tensors.items() if node != self.in_base(name)}
+            now = time.time_ns()
+            with self.journal.transaction():
+                self._write(tensors, overlay, loose)
+                self.journal.set(changed_ns=now)
+                if rewind_to is not None:
+                    self.history.write_rewind(rewind_to)
+                elif before:
+                    self.history.write_step(before)
+            self.changed_ns = now
+            self._update(tensors, overlay, loose)
+            if rewind_to is not None:
+                self.history.rewound(rewind_to)
+            elif before:
+                self.history.stepped(before)
+
+    def _write(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
+        change = self.journal.change
+        gone = (name for name in tensors if name not in overlay)
+        change("DELETE FROM tensors WHERE name = ?", ((encode(name),) for name in gone))
+        change("REPLACE INTO tensors VALUES (?, ?)", ((encode(n), encode_node(node)) for n, node in overlay.items()))
+        written = {name: content for name, content in loose.items() if content is not None}
+        change("DELETE FROM loose WHERE name = ?", ((encode(name),) for name in loose if name not in written))
+        change("REPLACE INTO loose VALUES (?, ?)", ((encode(n), encode_content(file)) for n, file in written.items()))
+        values = [node.value for node in overlay.values() if node and isinstance(node.value, Content)]
+        durability.note_unsynced(self.journal, [*values, *written.values()])
+
+    def _update(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
+        names = {**tensors, **loose}
+        if self.on_change:
+            self.on_change(names)
+        for name in tensors:
+            self.overlay.pop(name, None)
+        self.overlay.update(overlay)
+        for name, content in loose.items():
+            if content is None:
+                del self.loose[name]
+            else:
+                self.loose[name] = content
+        if self._tree is not None:
+            present = {name: self.is_file(name) for name in names}
+            for name in sorted(names, key=present.__getitem__):  # removals first: a file may replace a directory
+                (self._tree.add if present[name] else self._tree.remove)(name)
+
+    def set_frozen(self, paths: Iterable[str], frozen: bool) -> None:
+        with self.lock:
+            self.check_writable()
+            paths = set(paths)
+            statement = "REPLACE INTO frozen VALUES (?)" if frozen else "DELETE FROM frozen WHERE path = ?"
+            self.journal.change(statement, [(encode(path),) for path in paths])
+            self.frozen = self.frozen | paths if frozen else self.frozen - paths
+
+    def set_committing(self, marks: list[str]) -> None:
+        with self.lock:
+            self.journal.set(committing=marks)
+            self.committing = marks
+            self.journal.sync()
+
+    def start_over(self, base: Mapping[str, Tensor], naming: Naming, **settings: object) -> None:
+        """Forget all that described a difference from the old checkpoint. Scratch files and freezes stay."""
+        with self.lock:
+            scratch = {name for name in self.loose if not name.endswith("/")}
+            with self.journal.transaction():
+                for table in ("tensors", "history", "snapshots", "snapshot_tensors"):
+                    self.journal.change(f"DELETE FROM {table}")
+                markers = [(encode(name),) for name in self.loose if name not in scratch]
+                self.journal.change("DELETE FROM loose WHERE name = ?", markers)
+                self.journal.set(committing=[], **settings)
+            if self.on_change:
+                self.on_change([*self.overlay, *(name for name in self.loose if name not in scratch)])
+            self.overlay, self.loose = {}, {name: self.loose[name] for name in scratch}
+            self.history, self.snapshots = History(self.journal, self.blobs), Snapshots(self.journal, self.blobs)
+            self.committing, self.stale = [], None
+            self.attach(base, naming)
+
+    def sync(self) -> None:
+        """Make every edit so far survive a power loss."""
+        with self.lock:
+            durability.sync_blobs(self.journal, self.blobs)
+            self.journal.sync()
+
+    def collect_garbage(self) -> None:
+        with self.lock:
+            self.blobs.collect(self.journal.sync)

@@ -1,0 +1,127 @@
+"""Writing a workspace's staged state: in place, or as a new checkpoint of any format."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ckptfs import formats, storage
+from ckptfs.commit.export import check_target, export
+from ckptfs.commit.in_place import commit_in_place, require_writable
+from ckptfs.commit.plan import Plan, require_current, why_not_in_place
+from ckptfs.commit.recover import recover
+from ckptfs.errors import Refused, Stale, UsageError
+from ckptfs.formats.interface import Location, Publication
+from ckptfs.stage.net import DtypeChoice
+from ckptfs.tensors.changes import Change, apply
+from ckptfs.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Outcome:
+    checkpoint: str
+    plan: Plan
+    # None when there was nothing to write.
+    publication: Publication | None = None
+    backup: str | None = None
+    dropped_snapshots: list[str] = field(default_factory=list)
+    # Whether only the tensors were carried over, into another format.
+    is_conversion: bool = False
+
+
+def dtype_choice(keep_dtypes: bool, new_dtypes: bool) -> DtypeChoice:
+    if keep_dtypes and new_dtypes:
+        raise UsageError("--keep-dtypes and --new-dtypes contradict each other. Choose one")
+    return "keep" if keep_dtypes else "new" if new_dtypes else None
+
+
+def _plan(workspace: Workspace, dtypes: DtypeChoice, in_place: bool) -> Plan:
+    if workspace.stage.stale:
+        raise Stale(workspace.stage.stale)
+    plan = workspace.plan(dtypes)
+    plan.require_clear(in_place)
+    return plan
+
+
+def commit(
+    workspace: Workspace, dtypes: DtypeChoice = None, compact: bool = False, backup: bool = False, dry_run: bool = False
+) -> Outcome:
+    stage, location = workspace.stage, workspace.location
+    if not dry_run:
+        _finish_interrupted(workspace)
+    plan = _plan(workspace, dtypes, in_place=True)
+    if not (plan.changes or compact):
+        if not dry_run:
+            _forget_what_made_no_difference(workspace)
+        return Outcome(location.name, plan)
+    if reason := why_not_in_place(workspace.checkpoint):
+        raise Refused(reason)
+    require_current(workspace.checkpoint)
+    require_writable(location)
+    snapshots = list(stage.snapshots.created)
+    if dry_run:
+        return Outcome(location.name, plan, workspace.checkpoint.write(plan.changes, None, compact), None, snapshots)
+    publication, kept = commit_in_place(workspace.checkpoint, stage, plan.changes, compact, backup)
+    workspace.reopen(recover=False, forget=True)
+    return Outcome(location.name, plan, publication, kept, snapshots)
+
+
+def _finish_interrupted(workspace: Workspace) -> None:
+    if workspace.stage.committing:
+        workspace.reopen()
+    workspace.stage.check_writable()
+    if not why_not_in_place(workspace.checkpoint):
+        workspace.recovered = recover(workspace.location) or workspace.recovered
+
+
+def _forget_what_made_no_difference(workspace: Workspace) -> None:
+    stage = workspace.stage
+    if not (stage.snapshots.created or any(node and node.parked_from for node in stage.overlay.values())):
+        workspace.reopen(recover=False, forget=True)
+
+
+def commit_to(
+    workspace: Workspace,
+    path: str,
+    format_name: str | None = None,
+    dtypes: DtypeChoice = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    only: Collection[str] | None = None,
+    max_shard_size: int | None = None,
+) -> Outcome:
+    """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are."""
+    checkpoint = workspace.checkpoint
+    successor = checkpoint.location.format.successor
+    chosen = formats.for_output(path, format_name, successor)
+    target = chosen.target(storage.absolute(path), max_shard_size)
+    if _same_place(target, workspace.location):
+        raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
+    plan = _plan(workspace, dtypes, in_place=False)
+    is_conversion = chosen is not successor or max_shard_size is not None
+    changes = plan.changes if only is None else _without_the_rest(workspace, plan, set(only))
+
+    def describe() -> Publication:
+        if not is_conversion:
+            return checkpoint.write(changes, target, True)
+        tensors = apply(checkpoint.tensors, changes)
+        contents = {tuple(checkpoint.naming.components(path)): tensor for path, tensor in tensors.items()}
+        return chosen.create(target, contents, max_shard_size)
+
+    if dry_run:
+        check_target(target, overwrite)
+    publication = describe() if dry_run else export(target, describe, overwrite)
+    return Outcome(target.name, plan, publication, is_conversion=chosen is not successor)
+
+
+def _same_place(first: Location, second: Location) -> bool:
+    return first.name == second.name or first.path(first.anchor) == second.path(second.anchor)
+
+
+def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:
+    """The staged changes, with every tensor that is not wanted deleted."""
+    changes = [change for change in plan.net.changes if change.value and change.path in wanted]
+    kept = {change.origin for change in changes}
+    gone = (path for path in workspace.checkpoint.tensors if path not in kept and path not in wanted)
+    review = workspace.checkpoint.review([*changes, *(Change("deleted", path, path, None) for path in gone)])
+    if review.refusals:
+        raise Refused(review.refusals[0])
+    return list(review.changes)

@@ -1,0 +1,200 @@
+"""A checkpoint and its stage, held together."""
+
+import os
+from typing import Literal
+
+from ckptfs import formats, storage
+from ckptfs.commit.plan import Plan, changed_message, make_plan
+from ckptfs.errors import Refused
+from ckptfs.formats.interface import Checkpoint, Location, Options
+from ckptfs.stage import home
+from ckptfs.stage.blobs import BlobStore
+from ckptfs.stage.edit import Edit
+from ckptfs.stage.journal import Journal
+from ckptfs.stage.net import DtypeChoice, has_edits
+from ckptfs.stage.stage import Stage
+from ckptfs.stage.values import StagedTensors
+from ckptfs.tensors import patterns
+from ckptfs.tensors.paths import SUFFIX
+
+# "look" shares the checkpoint's stage and creates nothing, "edit" holds it, "private" has one that ends with it.
+Mode = Literal["look", "edit", "private"]
+
+
+class Workspace:
+    checkpoint: Checkpoint
+
+    def __init__(
+        self, location: Location, mode: Mode, verify: bool = True, raw: bool | None = None, recover: bool = True
+    ) -> None:
+        """With `raw` None, the tree is the one that the staged edits were made in."""
+        self.location, self.mode = location, mode
+        self.hold: home.Hold | None = None
+        # What became of an interrupted commit that was found.
+        self.recovered: str | None = None
+        self.stage = self._open_stage()
+        self.tensors = StagedTensors(self.stage)
+        try:
+            self.options = Options(verify, self._choose_raw(raw))
+            self.reopen(recover)
+        except BaseException:
+            self.close()
+            raise
+        if mode == "look":
+            self.stage.read_only = "this command only looks"
+        elif mode == "edit":
+            self.stage.blobs.find_strays()
+
+    def _open_stage(self) -> Stage:
+        if self.mode == "private":
+            self.directory = home.private_directory()
+            return Stage(Journal(), BlobStore(self.directory, prepare=self._hold_private))
+        self.directory = home.stage_directory(self.location.name)
+        take = home.Hold.exclusive if self.mode == "edit" else home.Hold.shared
+        self.hold = take(self.directory, self.location.name)
+        try:
+            journal = Journal(self.directory if self.hold else None, writable=self.mode == "edit")
+            return Stage(journal if self.mode == "edit" else journal.detached(), BlobStore(self.directory))
+        except BaseException:
+            self._release(remove=False)
+            raise
+
+    def _hold_private(self) -> None:
+        home.remove_abandoned_private_stages()
+        self.hold = home.Hold.exclusive(self.directory, self.location.name)
+
+    def _choose_raw(self, raw: bool | None) -> bool:
+        staged_raw = bool(self.stage.journal.setting("raw"))
+        if not (self.stage.overlay or self.stage.snapshots.created):
+            return bool(raw)
+        if raw not in (None, staged_raw):
+            how = "with" if staged_raw else "without"
+            raise Refused(f"{self.location.name}: its edits were staged {how} --raw. Commit or discard them first")
+        return staged_raw
+
+    def reopen(self, recover: bool = True, forget: bool = False) -> None:
+        """Open the checkpoint as it now is on disk. Edits that have landed are forgotten; with `forget`, all."""
+        stage, location = self.stage, self.location
+        landed = self._settle_commit(recover and self.mode == "edit")
+        checkpoint = formats.open_checkpoint(location, self.options)
+        settings = {"fingerprint": checkpoint.fingerprint, "raw": self.options.raw}
+        is_same = all(stage.journal.setting(key) == value for key, value in settings.items())
+        with stage.lock:
+            self.checkpoint = checkpoint
+            if forget or landed or not (is_same or stage.overlay or stage.snapshots.created):
+                anchor = location.path(location.anchor)
+                stage.start_over(
+                    checkpoint.tensors, checkpoint.naming, checkpoint=location.name, anchor=anchor, **settings
+                )
+            else:
+                stage.attach(checkpoint.tensors, checkpoint.naming)
+                stage.stale = None if is_same else changed_message(location.name)
+
+    def _settle_commit(self, may_write: bool) -> bool:
+        """Whether a commit of this stage has passed its commit point."""
+        if storage.is_remote(self.location.directory) or not (may_write or self.stage.committing):
+            return False
+        from ckptfs.commit.in_place import has_landed
+        from ckptfs.commit.recover import recover
+
+        landed = has_landed(self.location, self.stage)
+        if may_write and os.access(self.location.directory, os.W_OK):
+            self.recovered = recover(self.location, make_durable=landed) or self.recovered
+        if self.stage.committing and not landed:
+            self.stage.set_committing([])
+        return landed
+
+    def is_current(self) -> bool:
+        return all(file.is_current() for file in self.checkpoint.files)
+
+    def has_edits(self) -> bool:
+        return has_edits(self.stage)
+
+    def plan(self, dtypes: DtypeChoice = None) -> Plan:
+        return make_plan(self.checkpoint, self.stage, dtypes)
+
+    def edit(self) -> Edit:
+        return Edit(self.stage)
+
+    def key_of(self, path: str) -> str:
+        """The key that the tensor at `path` has, or will have once committed."""
+        stored = self.checkpoint.tensors.get(path)
+        return stored.key if stored and stored.key is not None else self.checkpoint.key_for(path)
+
+    def origin_of(self, path: str) -> str | None:
+        """The path in the checkpoint of the tensor that is now at `path`; None for a new one."""
+        if path in self.checkpoint.tensors:
+            return path
+        node = self.stage.node(path + SUFFIX)
+        return node.origin if node and node.origin in self.checkpoint.tensors else None
+
+    def find(self, name: str) -> str | None:
+        """The path of the tensor that a path, file name or stored key names."""
+        found = patterns.find(self.tensors, name)
+        if found is None:
+            by_key = (path for path, tensor in self.checkpoint.tensors.items() if tensor.key == name)
+            found = next((path for path in by_key if path in self.tensors), None)
+        return found
+
+    def resolve(self, name: str) -> str:
+        if (path := self.find(name)) is None:
+            raise patterns.not_found(self.tensors, name)
+        return path
+
+    def select(self, pattern: str | None) -> list[str]:
+        """The paths that a tensor's name, a scope or a glob matches, which must be some. None is all."""
+        if pattern is None:
+            return list(self.tensors)
+        if paths := patterns.matching(self.tensors, pattern) or list(filter(None, [self.find(pattern)])):
+            return paths
+        raise patterns.not_found(self.tensors, pattern, "matches no tensor")
+
+    def close(self) -> None:
+        is_kept = self.mode == "edit" and not self.stage.is_empty()
+        try:
+            if is_kept:
+                self.stage.sync()
+                self.stage.collect_garbage()
+        finally:
+            self.stage.journal.close()
+            self._release(remove=self.mode != "look" and not is_kept)
+
+    def _release(self, remove: bool) -> None:
+        if self.hold:
+            self.hold.release(remove)
+            self.hold = None
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def locate(path: str) -> Location:
+    """The checkpoint that `path` names. A directory means its latest step, unless that would hide staged edits."""
+    location = formats.locate(path)
+    if location.picked_from is not None and home.stage_directories():
+        from ckptfs.stage.inventory import summaries
+
+        for summary in summaries():
+            name = summary.checkpoint or location.name
+            is_sibling = name != location.name and os.path.dirname(name) == os.path.dirname(location.name)
+            if is_sibling and summary.entries and storage.stat(summary.anchor or name) and is_staged_upon(name):
+                raise Refused(
+                    f"{path}: its latest step is {os.path.basename(location.name)}, but edits are staged on {name}. "
+                    "Name the step that you mean"
+                )
+    return location
+
+
+def is_staged_upon(checkpoint: str) -> bool:
+    directory = home.stage_directory(checkpoint)
+    if not os.path.isdir(directory):
+        return False
+    if home.mounted_at(directory):
+        from ckptfs.stage.inventory import summarise
+
+        return summarise(directory).entries > 0
+    with Workspace(formats.locate(checkpoint), "look") as workspace:
+        return workspace.has_edits()
