@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import mounting
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 settings.register_profile(
@@ -42,3 +44,18 @@ def corpus(tmp_path):
         return target
 
     return copy
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """`mount(checkpoint, *flags)` is a real kernel mount, which is gone after the test."""
+    if reason := mounting.why_unavailable():
+        skip_unless_ci(reason)
+    with mounting.Mounts(tmp_path) as mounts:
+        yield mounts
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "mount" in item.fixturenames:
+            item.add_marker("mount")

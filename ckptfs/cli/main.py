@@ -1,0 +1,99 @@
+"""The `ckptfs` program."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from ckptfs import __version__
+from ckptfs.cli import terminal
+from ckptfs.commands import table
+from ckptfs.commands.verb import Verb, example_text
+from ckptfs.errors import CkptfsError, StorageError
+
+# Commands that only the command line has. Heading -> name -> module:attribute.
+_OWN_SECTIONS = {
+    "Mount": {"mount": "mounting:mount", "umount": "mounting:umount", "doctor": "mounting:doctor"},
+}
+_OWN = {name: place for section in _OWN_SECTIONS.values() for name, place in section.items()}
+
+
+class _Program(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*_OWN, *table.VERBS]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _OWN:
+            module, attribute = _OWN[cmd_name].split(":")
+            command: click.Command = getattr(importlib.import_module(f"ckptfs.cli.{module}"), attribute)
+            return command
+        return _command_for(table.find_verb(cmd_name)) if cmd_name in table.VERBS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, names in (*_OWN_SECTIONS.items(), *table.SECTIONS.items()):
+            commands = ((name, self.get_command(ctx, name)) for name in names)
+            with formatter.section(heading):
+                formatter.write_dl([(name, found.get_short_help_str(200)) for name, found in commands if found])
+
+
+def _command_for(verb: Verb) -> click.Command:
+    def run(as_json: bool, target: str | None = None, **arguments: Any) -> int:
+        from ckptfs.cli.target import run_on
+        from ckptfs.commands.request import Request
+
+        request = Request(verb, arguments, as_json)
+        with terminal.showing_progress():
+            reply = run_on(target, request)
+        terminal.show(request, reply)
+        return int(verb.is_finding(reply.data))
+
+    target = click.Argument(["target"], shell_complete=click.Path().shell_complete)
+    return verb.command(*[target] * verb.takes_target, callback=run)
+
+
+@click.group(
+    cls=_Program,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog=example_text("mount runs/bert mnt\nstatus mnt\ncommit mnt\numount mnt"),
+)
+@click.version_option(__version__, prog_name="ckptfs", message="%(prog)s %(version)s")
+def program() -> None:
+    """Mount a model checkpoint as directories and .npy files, edit it with ordinary tools, and commit.
+
+    Most commands take a TARGET: a checkpoint (its directory, its prefix or one of its files) or a mount point.
+    Edits are staged, and nothing touches the checkpoint until `commit`.
+    """
+
+
+def run(words: Sequence[str]) -> int:
+    """The exit status: 0 done, 1 a finding, 2 a usage error or a failure."""
+    try:
+        status = program.main(list(words), prog_name="ckptfs", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        print(error.format_message(), file=sys.stderr)
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        terminal.complain(f"{error.format_message()} See: {context.command_path if context else 'ckptfs'} --help")
+    except CkptfsError as error:
+        terminal.complain(str(error))
+    except (click.Abort, KeyboardInterrupt):
+        terminal.complain("interrupted")
+        return 130
+    except OSError as error:
+        terminal.complain(str(StorageError.of(error)))
+    else:
+        return int(status or 0)
+    return 2
+
+
+def main() -> None:
+    # No command multiplies matrices, and starting BLAS's threads takes time and memory.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

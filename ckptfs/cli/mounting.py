@@ -1,0 +1,93 @@
+"""mount, umount and doctor."""
+
+import json
+import os
+import shlex
+
+import click
+
+from ckptfs.cli import terminal
+from ckptfs.commands.verb import DISK_PATH, example_text
+from ckptfs.mount import launch, wire
+from ckptfs.text import counted, format_size, parse_size
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+@click.command(epilog=example_text("mount runs/bert mnt"))
+@click.argument("checkpoint", type=DISK_PATH)
+@click.argument("directory", metavar="DIR", type=click.Path(readable=False))
+@click.option("--foreground", "-f", is_flag=True, help="Stay in the foreground. Ctrl-C unmounts.")
+@click.option("--read-only", is_flag=True, help="Refuse every edit.")
+@click.option("--raw", is_flag=True, help="Show literal keys and stored bytes, and leave an object graph alone.")
+@click.option("--no-verify", is_flag=True, help="Serve tensors without checking their checksums.")
+@click.option("--cache-size", metavar="SIZE", help="Memory for decoded and downloaded blocks.  [default: 32MB]")
+def mount(
+    checkpoint: str,
+    directory: str,
+    foreground: bool,
+    read_only: bool,
+    raw: bool,
+    no_verify: bool,
+    cache_size: str | None,
+) -> None:
+    """Show a checkpoint as directories and .npy files.
+
+    DIR is made if it is missing. The command returns when the mount is ready.
+    """
+    size = None if cache_size is None else parse_size(cache_size)
+    settings = launch.MountSettings(checkpoint, os.path.abspath(directory), read_only, raw, not no_verify, size)
+
+    def announce(account: wire.Message) -> None:
+        contents = f"{counted(account['tensors'], 'tensor')}, {format_size(account['bytes'])}"
+        terminal.say(
+            f"Mounted {terminal.short(account['checkpoint'])} ({contents}) at {directory}" + ", read-only" * read_only
+        )
+        if account["staged"]:
+            terminal.say(
+                f"Resumed {counted(account['staged'], 'staged edit')}. See: ckptfs status {shlex.quote(directory)}"
+            )
+        if not read_only:
+            control = shlex.quote(os.path.join(directory, ".ckptfs/control"))
+            terminal.say(f"Edits are staged. To write them: echo commit > {control}")
+        terminal.notify(*account["notices"])
+
+    if foreground:
+        from ckptfs.mount import daemon
+
+        daemon.serve(settings, announce)
+    else:
+        announce(launch.start(settings))
+
+
+@click.command(epilog=example_text("umount mnt"))
+@click.argument("directory", metavar="DIR", type=click.Path(readable=False))
+def umount(directory: str) -> None:
+    """Unmount, keeping staged edits. It commits nothing."""
+    account = launch.stop(directory)
+    if account["was_dead"]:
+        terminal.say(f"Cleared the dead mount at {directory}. Any edits remain staged: see ckptfs stages")
+    elif staged := account.get("staged"):
+        checkpoint = shlex.quote(terminal.short(account["checkpoint"]))
+        remain = f"{counted(staged, 'edit remains', 'edits remain')} staged"
+        terminal.say(f"Unmounted {directory}. {remain}: ckptfs commit {checkpoint}, or ckptfs discard {checkpoint}")
+    else:
+        terminal.say(f"Unmounted {directory}." + " No edits remain staged." * ("staged" in account))
+
+
+@click.command(epilog=example_text("doctor"))
+@_json_option
+def doctor(as_json: bool) -> int:
+    """Say whether this machine can mount, and if not, how to fix that."""
+    from ckptfs.mount.doctor import examine
+
+    findings = examine()
+    can_mount = all(finding.ok for finding in findings)
+    if as_json:
+        terminal.say(json.dumps({"can_mount": can_mount, "checks": [finding._asdict() for finding in findings]}))
+    else:
+        terminal.say(*(f"{'ok' if ok else 'FAILED':6}  {subject:9}  {detail}" for subject, ok, detail in findings))
+        terminal.say(
+            "This machine can mount." if can_mount else "This machine cannot mount. Other commands still work."
+        )
+    return 0 if can_mount else 1

@@ -1,0 +1,47 @@
+"""Running a request where its target's stage is held: in a mount, or else here."""
+
+import os
+
+from ckptfs.cli import terminal
+from ckptfs.commands.request import Reply, Request, execute
+from ckptfs.errors import Unavailable, UsageError
+from ckptfs.formats.interface import Location
+from ckptfs.mount import mounts
+from ckptfs.stage import home
+from ckptfs.workspace import Workspace, locate
+
+
+def find_target(target: str) -> mounts.Mount | Location:
+    """Says on standard error which checkpoint was chosen, if there was a choice."""
+    if ours := [mount for mount in mounts.mounts() if mount.home]:
+        path = os.path.realpath(target)
+        for mount in ours:
+            if path == mount.point:
+                return mount
+            if path.startswith(mount.point + "/"):
+                raise UsageError(f"{target}: is inside a mount. Name {mount.point}, and then a path in it")
+    location = locate(target)
+    if location.picked_from is not None:
+        terminal.notify(f"Using {terminal.short(location.name)}")
+    if location.remark:
+        terminal.notify(location.remark)
+    return location
+
+
+def run_at(place: mounts.Mount | Location, request: Request) -> Reply:
+    directory = home.stage_directory(place.name) if isinstance(place, Location) else place.home
+    if directory and (not isinstance(place, Location) or home.mounted_at(directory)):
+        from ckptfs.mount import client
+
+        if reply := client.ask(directory, request):
+            return reply
+    if not isinstance(place, Location):
+        raise Unavailable(
+            f"{place.point}: its process has ended. Staged edits are kept. Run: ckptfs umount {place.point}"
+        )
+    with Workspace(place, "edit" if request.edits else "look") as workspace:
+        return execute(request, workspace)
+
+
+def run_on(target: str | None, request: Request) -> Reply:
+    return execute(request, None) if target is None else run_at(find_target(target), request)

@@ -1,0 +1,79 @@
+"""Everything that is printed. Names are users' text, so nothing in them may reach the terminal as a command."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ckptfs.storage import progress
+from ckptfs.text import printable
+
+if TYPE_CHECKING:
+    from ckptfs.commands.request import Reply, Request
+
+_QUIET_SECONDS = 0.3
+
+
+def write(lines: Iterable[str]) -> None:
+    try:
+        sys.stdout.writelines(lines)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as with `| head`: the reader has what it wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def say(*lines: str) -> None:
+    write(printable(line) + "\n" for line in lines)
+
+
+def notify(*notices: str) -> None:
+    for notice in notices:
+        print(printable(notice), file=sys.stderr)
+
+
+def complain(message: str) -> None:
+    notify(f"ckptfs: {message}")
+
+
+def show(request: "Request", reply: "Reply") -> None:
+    from ckptfs.commands.request import output_lines
+
+    write(output_lines(request, reply.data))
+    notify(*reply.notices)
+
+
+def short(path: str) -> str:
+    """Relative to the working directory, if it is in there."""
+    return path.removeprefix(os.getcwd().rstrip("/") + "/")
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """A bar on standard error, if that is a terminal and the command takes a while."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    due, bar = time.monotonic() + _QUIET_SECONDS, None
+
+    def update(state: progress.Progress) -> None:
+        nonlocal due, bar
+        if time.monotonic() >= due and state.label:
+            due = time.monotonic() + 0.1
+            bar = bar or stack.enter_context(_bar())
+            task = bar.task_ids[0] if bar.task_ids else bar.add_task("")
+            done = min(state.done, state.total)
+            bar.update(task, description=printable(state.label), completed=done, total=state.total, refresh=True)
+
+    with ExitStack() as stack, progress.watched_by(progress.Progress(on_change=update)):
+        yield
+
+
+def _bar() -> Any:
+    from rich import console
+    from rich import progress as bars
+
+    label = bars.TextColumn("{task.description}", markup=False)
+    columns = label, bars.BarColumn(), bars.DownloadColumn(), bars.TimeRemainingColumn()
+    return bars.Progress(*columns, console=console.Console(stderr=True), transient=True, auto_refresh=False)

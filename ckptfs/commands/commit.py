@@ -1,0 +1,101 @@
+"""Writing the staged edits."""
+
+from collections.abc import Iterator
+
+import click
+
+from ckptfs.commands.render import columns
+from ckptfs.commands.status import change_data, change_rows
+from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
+from ckptfs.errors import UsageError
+from ckptfs.surgery import committing
+from ckptfs.text import counted, format_size, some
+from ckptfs.workspace import Workspace
+
+CONVERSION_CAVEAT = (
+    "only tensors are carried over, bit for bit and under the same paths: no kernel is transposed, and no layer "
+    "gets the name that another framework would give it"
+)
+
+format_option = click.option(
+    "--format",
+    "format_name",
+    metavar="NAME",
+    help="tensorflow, safetensors, pytorch or npz, where the new path's extension does not say.",
+)
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace a checkpoint that is at the new path.")
+
+
+def outcome_data(outcome: committing.Outcome, dry_run: bool) -> Data:
+    publication = outcome.publication
+    return {
+        "checkpoint": outcome.checkpoint,
+        "changes": [change_data(change) for change in outcome.plan.changes],
+        "method": publication and publication.method,
+        "bytes": publication.size if publication else 0,
+        "dry_run": dry_run,
+        "backup": outcome.backup,
+        "dropped_snapshots": outcome.dropped_snapshots,
+        "warnings": [CONVERSION_CAVEAT] if outcome.is_conversion else list(outcome.plan.warnings),
+    }
+
+
+def _render(data: Data) -> Iterator[str]:
+    if data["method"] is None:
+        yield "Nothing to commit."
+        return
+    changes, size = counted(len(data["changes"]), "change"), format_size(data["bytes"])
+    if data["dry_run"]:
+        yield from columns((op.ljust(8), *rest) for op, *rest in change_rows(data["changes"]))
+    if data["in_place"]:
+        action = "Would commit" if data["dry_run"] else "Committed"
+        yield f"{action} {changes} to {data['checkpoint']} ({data['method']}, {size})"
+    else:
+        yield f"{'Would write' if data['dry_run'] else 'Wrote'} {data['checkpoint']} ({size}) with {changes}"
+        if data["changes"]:
+            yield "The original is unchanged, and its edits are still staged."
+    if data["backup"]:
+        yield f"The old checkpoint is in {data['backup']}"
+    if dropped := data["dropped_snapshots"]:
+        yield f"{'Would drop' if data['dry_run'] else 'Dropped'} {counted(len(dropped), 'snapshot')}: {some(dropped)}"
+    yield from (f"warning: {warning}" for warning in data["warnings"])
+
+
+def _edits(arguments: Arguments) -> bool:
+    return not (arguments.get("dry_run") or arguments.get("to"))
+
+
+@verb("commit", render=_render, example="commit runs/bert\ncommit runs/bert --to edited/model.ckpt", edits=_edits)
+@click.option("--to", type=DISK_PATH, metavar="PATH", help="Write a new checkpoint, and leave this one and its edits.")
+@format_option
+@overwrite_option
+@dry_run_option
+@click.option("--backup", is_flag=True, help="Keep the old checkpoint beside it, in the directory NAME.bak.")
+@click.option("--compact", is_flag=True, help="Leave no dead bytes, overwritten values included.")
+@click.option("--keep-dtypes", is_flag=True, help="Convert values that were written in another dtype back.")
+@click.option("--new-dtypes", is_flag=True, help="Store values that were written in another dtype as they are.")
+def commit(
+    workspace: Workspace,
+    to: str | None = None,
+    format_name: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    backup: bool = False,
+    compact: bool = False,
+    keep_dtypes: bool = False,
+    new_dtypes: bool = False,
+) -> Data:
+    """Write the staged edits to the checkpoint, all or none.
+
+    With nothing staged, it finishes a commit that was interrupted.
+    """
+    dtypes = committing.dtype_choice(keep_dtypes, new_dtypes)
+    if to is None:
+        if format_name or overwrite:
+            raise UsageError("--format and --overwrite are about a new checkpoint. Add --to PATH")
+        outcome = committing.commit(workspace, dtypes, compact, backup, dry_run)
+    elif backup:
+        raise UsageError("--to leaves the checkpoint as it is, so there is nothing for --backup to keep")
+    else:
+        outcome = committing.commit_to(workspace, to, format_name, dtypes, overwrite, dry_run)
+    return outcome_data(outcome, dry_run) | {"in_place": to is None}

@@ -1,0 +1,46 @@
+"""From one format to another."""
+
+from collections.abc import Iterator
+
+import click
+
+from ckptfs.commands.commit import format_option, outcome_data, overwrite_option
+from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, verb
+from ckptfs.surgery import committing
+from ckptfs.text import counted, format_size, parse_size
+from ckptfs.workspace import Workspace
+
+
+def _render(data: Data) -> Iterator[str]:
+    action = "Would write" if data["dry_run"] else "Wrote"
+    yield f"{action} {data['checkpoint']} ({counted(data['tensors'], 'tensor')}, {format_size(data['bytes'])})"
+    yield from (f"note: {warning}" for warning in data["warnings"])
+
+
+@verb("convert", render=_render, example="convert runs/bert bert.safetensors --role weight --max-shard-size 5GB")
+@click.argument("dest", type=DISK_PATH)
+@click.argument("pattern", required=False, type=TREE_PATH)
+@format_option
+@click.option("--max-shard-size", metavar="SIZE", help="Split safetensors into files of at most this size.")
+@overwrite_option
+@dry_run_option
+def convert(
+    workspace: Workspace,
+    dest: str,
+    pattern: str | None = None,
+    format_name: str | None = None,
+    max_shard_size: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+) -> Data:
+    """Write the tensors, or those that PATTERN matches, in another format.
+
+    Paths are kept (enc/w becomes enc.w), and values bit for bit. It neither transposes kernels nor maps one
+    framework's layer names to another's.
+    """
+    paths = workspace.select(pattern)
+    only = None if len(paths) == len(workspace.tensors) else paths
+    shard_size = None if max_shard_size is None else parse_size(max_shard_size)
+    outcome = committing.commit_to(workspace, dest, format_name, None, overwrite, dry_run, only, shard_size)
+    data = outcome_data(outcome, dry_run)
+    return {key: data[key] for key in ("checkpoint", "bytes", "dry_run", "warnings")} | {"tensors": len(paths)}

@@ -1,0 +1,97 @@
+"""One use of a verb: from words to a Request, to a Reply, to text."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import click
+
+from ckptfs.commands.table import find_verb
+from ckptfs.commands.verb import Arguments, Data, Place, Verb
+from ckptfs.errors import StorageError, UsageError
+from ckptfs.text import printable
+
+if TYPE_CHECKING:
+    from ckptfs.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Request:
+    verb: Verb
+    arguments: Arguments = field(default_factory=dict)
+    as_json: bool = False
+
+    @property
+    def edits(self) -> bool:
+        return self.verb.edits(self.arguments)
+
+
+@dataclass(frozen=True)
+class Reply:
+    data: Data
+    # For standard error.
+    notices: Sequence[str] = ()
+
+
+class HelpWanted(Exception):
+    """Its message is the help."""
+
+
+def split_words(line: str) -> list[str]:
+    """Quoted as in a shell. A word that starts with # begins a comment; one inside a word is text."""
+    lexer, words = shlex.shlex(line, posix=True), []
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        while not line[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
+            if (word := lexer.get_token()) is None:
+                break
+            words.append(word)
+    except ValueError as error:
+        raise UsageError(f"{line.strip()}: {str(error).lower()}") from None
+    return words
+
+
+def parse(words: Sequence[str], place: Place) -> Request:
+    """A command as the control file and the shell take it: with no target."""
+    verb = find_verb(words[0])
+    if not verb.takes_target:
+        raise UsageError(f"{verb.name} is not about one checkpoint. Run it on the command line: ckptfs {verb.name}")
+    command = verb.command()
+    if {"-h", "--help"} & set(words[1 : words.index("--") if "--" in words else None]):
+        raise HelpWanted(command.get_help(click.Context(command, info_name=verb.name, **command.context_settings)))
+    try:
+        arguments = command.make_context(verb.name, list(words[1:]), obj=place).params
+    except click.ClickException as error:
+        raise UsageError(f"{verb.name}: {error.format_message()} See: {verb.name} --help") from None
+    return Request(verb, arguments, arguments.pop("as_json"))
+
+
+def execute(request: Request, workspace: "Workspace | None") -> Reply:
+    try:
+        if workspace is None:
+            return Reply(request.verb.run(**request.arguments))
+        data = request.verb.run(workspace, **request.arguments)
+    except OSError as error:
+        raise StorageError.of(error) from None
+    notices = []
+    if workspace.recovered:
+        notices.append(f"An interrupted commit was {workspace.recovered}.")
+        workspace.recovered = None
+    if request.verb.name != "status":
+        notices += workspace.checkpoint.damage
+        if workspace.stage.stale:
+            notices.append(workspace.stage.stale)
+        elif request.verb.name != "commit" and workspace.has_edits():
+            notices.append("Edits are staged and not yet committed. See: status")
+    return Reply(data, notices)
+
+
+def output_lines(request: Request, data: Data) -> Iterator[str]:
+    """Each ends in a newline, and holds no other control character but the tabs between cells."""
+    if request.as_json:
+        yield json.dumps(data, allow_nan=False) + "\n"
+        return
+    for line in request.verb.render(data):
+        yield (printable(line) if isinstance(line, str) else "\t".join(map(printable, line))) + "\n"

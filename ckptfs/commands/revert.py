@@ -1,0 +1,65 @@
+"""Taking edits back."""
+
+from collections.abc import Iterator
+
+import click
+
+from ckptfs.commands.verb import TREE_PATH, Data, unless_dry_run, verb
+from ckptfs.errors import NotFound, Refused
+from ckptfs.stage import revert
+from ckptfs.tensors import patterns
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file, is_within
+from ckptfs.text import counted, some
+from ckptfs.workspace import Workspace
+
+
+@verb(
+    "undo",
+    render=lambda data: [f"Undid the last edit: {some(data['paths'])}"],
+    example="undo runs/bert",
+    edits=unless_dry_run,
+)
+def undo(workspace: Workspace) -> Data:
+    """Take back the last staged edit."""
+    if paths := revert.undo(workspace.stage):
+        return {"paths": paths}
+    raise Refused("there is nothing to undo. Only edits that are staged can be undone, not commits")
+
+
+def _render_discard(data: Data) -> Iterator[str]:
+    if data["reopened"]:
+        yield "Discarded the edits and snapshots, and opened the checkpoint as it now is."
+    elif data["paths"]:
+        yield f"Discarded the edits to {counted(len(data['paths']), 'path')}: {some(data['paths'])}"
+    else:
+        yield "Nothing to discard."
+
+
+@verb("discard", render=_render_discard, example="discard runs/bert bert/pooler", edits=unless_dry_run)
+@click.argument("path", required=False, type=TREE_PATH)
+def discard(workspace: Workspace, path: str | None = None) -> Data:
+    """Take back all staged edits, or those of one tensor, scope or pattern.
+
+    `undo` brings the tensors' edits back. A scratch file goes only when PATH is its own name.
+    """
+    stage = workspace.stage
+    stage.check_writable()
+    if path is None and (stage.stale or not workspace.is_current()):
+        workspace.reopen(forget=True)
+        revert.restore(stage, {})
+        return {"paths": [], "reopened": True}
+    paths = revert.restore(stage, {}) if path is None else revert.discard(stage, _files_named(workspace, path))
+    return {"paths": paths, "reopened": False}
+
+
+def _files_named(workspace: Workspace, pattern: str) -> list[str]:
+    stage, bare = workspace.stage, pattern.strip("/")
+    if stage.is_file(bare) and not is_tensor_file(bare):
+        return [bare]
+    staged = (name[: -len(SUFFIX)] for name in (*stage.overlay, *stage.loose) if is_tensor_file(name))
+    known = dict.fromkeys([*stage.base, *staged])
+    paths = patterns.matching(known, pattern) or [path for path, tensor in stage.base.items() if tensor.key == pattern]
+    markers = [name for name in stage.loose if name.endswith("/") and is_within(name[:-1], bare)]
+    if not (paths or markers):
+        raise NotFound(f"{pattern}: matches nothing, staged or in the checkpoint. See: status")
+    return [*(path + SUFFIX for path in paths), *markers]

@@ -1,0 +1,84 @@
+"""What is staged."""
+
+from collections.abc import Iterator, Sequence
+
+from ckptfs.commands.render import columns
+from ckptfs.commands.verb import Data, verb
+from ckptfs.commit.plan import changed_message
+from ckptfs.commit.recover import leftovers
+from ckptfs.tensors.changes import Change
+from ckptfs.text import counted, format_shape, format_size
+from ckptfs.workspace import Workspace
+
+
+def change_data(change: Change) -> Data:
+    data: Data = {"op": change.op, "path": change.path}
+    if change.op == "renamed":
+        data["from"] = change.origin
+    if change.value:
+        data |= {"dtype": change.value.dtype.name, "shape": list(change.value.shape)}
+    return data | {"notes": list(change.notes)}
+
+
+def change_rows(changes: Sequence[Data]) -> Iterator[tuple[str, str, str]]:
+    """Tensors that moved together are one row."""
+    groups: dict[object, list[Data]] = {}
+    for change in changes:
+        is_plain_move = change["op"] == "renamed" and not change["notes"]
+        groups.setdefault(_moved_scopes(change) if is_plain_move else id(change), []).append(change)
+    for scopes, (change, *others) in groups.items():
+        if others and isinstance(scopes, tuple):
+            yield "renamed", f"{scopes[0]}/ -> {scopes[1]}/", counted(len(others) + 1, "tensor")
+            continue
+        name = f"{change['from']} -> {change['path']}" if "from" in change else change["path"]
+        has_new_value = change["op"] in ("added", "modified") or "new value" in change["notes"]
+        described = [change["dtype"] + format_shape(change["shape"])] if has_new_value else []
+        yield change["op"], name, ", ".join([*described, *change["notes"]])
+
+
+def _moved_scopes(change: Data) -> object:
+    old, new = change["from"].split("/"), change["path"].split("/")
+    if old[-1] != new[-1]:
+        return id(change)
+    while old and new and old[-1] == new[-1]:
+        del old[-1], new[-1]
+    return "/".join(old), "/".join(new)
+
+
+def _render(data: Data) -> Iterator[str]:
+    rows = [*change_rows(data["changes"])]
+    rows += [("draft", draft["path"], f"blocks commit: {draft['reason']}") for draft in data["drafts"]]
+    rows += [("scratch", name, "never committed") for name in data["scratch"]]
+    if not (data["changes"] or data["drafts"] or data["blockers"]):
+        yield "Nothing is staged."
+    yield from columns((op.ljust(8), *rest) for op, *rest in rows)
+    yield from (f"blocked   {reason}" for reason in data["blockers"])
+    yield from (f"warning   {warning}" for warning in data["warnings"])
+    if refused := data.get("refused"):
+        yield f"refused   {refused['call']}: {refused['reason']}"
+    if running := data.get("running"):
+        amount = f", {format_size(running['done'])} of {format_size(running['total'])}" if running["total"] else ""
+        yield f"running   {running['command']}{amount}"
+
+
+@verb("status", render=_render, example="status runs/bert")
+def status(workspace: Workspace, is_busy: bool = False) -> Data:
+    """Show the staged changes, and whatever would stop a commit."""
+    plan, location = workspace.plan(), workspace.location
+    blockers, warnings = [*plan.blockers, *plan.blockers_in_place], [*workspace.checkpoint.damage, *plan.warnings]
+    # While a command is running, what is on disk may be its own work.
+    if not is_busy:
+        if leftovers(location) or workspace.stage.committing:
+            warnings.append("a commit is running or was interrupted. To finish it or roll it back: commit")
+        elif not workspace.is_current() and not workspace.stage.stale:
+            warnings.append(changed_message(location.name))
+    if workspace.stage.stale:
+        warnings, blockers = [*warnings, *blockers], []
+    return {
+        "checkpoint": location.name,
+        "changes": [change_data(change) for change in plan.changes],
+        "drafts": [{"path": path, "reason": reason} for path, reason in sorted(plan.net.drafts.items())],
+        "scratch": plan.net.scratch,
+        "blockers": blockers,
+        "warnings": warnings,
+    }

@@ -1,0 +1,123 @@
+"""What a verb is: click parameters, a function that returns data, and one that renders the data for people."""
+
+import os
+import posixpath
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from ckptfs import storage
+
+# Arguments and data are plain JSON values, because they may cross the mount's socket.
+Arguments = Mapping[str, Any]
+Data = Any
+# A line of text, or cells to be joined by tabs. Whoever prints them escapes what is not printable.
+Line = str | tuple[str, ...]
+Render = Callable[[Data], Iterable[Line]]
+
+
+@dataclass(frozen=True)
+class Place:
+    """What relative paths in a command are relative to. It is click's `obj`."""
+
+    scope: str = ""
+    # False in the control file, whose reader cannot know the writer's working directory.
+    has_working_directory: bool = True
+
+
+class _TreePath(click.ParamType[str]):
+    """A path, scope or pattern in the checkpoint. In the root it is left as typed, since it may be a stored key."""
+
+    name = "path"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        scope = _place(ctx).scope
+        if not scope and not {".", ".."} & set(value.split("/")):
+            return value
+        path = posixpath.normpath(posixpath.join("/", scope, value)).lstrip("/")
+        return path + "/" if not path or value.endswith(("/", "/.", "..")) or value == "." else path
+
+
+class _DiskPath(click.ParamType[str]):
+    """A file, directory, checkpoint or URL."""
+
+    name = "file"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not value or "\0" in value:
+            self.fail(f"{value!r} is not a path", param, ctx)
+        if storage.is_remote(value) or os.path.isabs(value):
+            return value
+        if not _place(ctx).has_working_directory:
+            self.fail(f"{value} must be an absolute path in the control file", param, ctx)
+        return os.path.join(os.getcwd(), os.path.expanduser(value))
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        return click.Path().shell_complete(ctx, param, incomplete)
+
+
+TREE_PATH = _TreePath()
+DISK_PATH = _DiskPath()
+
+
+def _place(ctx: click.Context | None) -> Place:
+    return ctx.obj if ctx and isinstance(ctx.obj, Place) else Place()
+
+
+def _never(_: Any) -> bool:
+    return False
+
+
+def unless_dry_run(arguments: Arguments) -> bool:
+    return not arguments.get("dry_run")
+
+
+@dataclass(frozen=True)
+class Verb:
+    name: str
+    # Called with a Workspace, if it takes a target, and then the arguments by keyword. Its docstring is the help.
+    run: Callable[..., Data]
+    render: Render
+    parameters: Sequence[click.Parameter]
+    # What follows `ckptfs` in one or more lines that would work.
+    example: str
+    # Whether, with these arguments, it changes the stage or the checkpoint.
+    edits: Callable[[Arguments], bool] = _never
+    # Whether this data means exit status 1.
+    is_finding: Callable[[Data], bool] = _never
+    takes_target: bool = True
+    # For arguments such as -1.
+    allows_dashes: bool = False
+
+    def command(self, *leading: click.Parameter, callback: Callable[..., int] | None = None) -> click.Command:
+        as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
+        return click.Command(
+            self.name,
+            params=[*leading, *self.parameters, as_json],
+            callback=callback,
+            help=self.run.__doc__,
+            epilog=example_text(self.example),
+            context_settings={"ignore_unknown_options": self.allows_dashes, "help_option_names": ["-h", "--help"]},
+        )
+
+    def disk_paths(self, arguments: Arguments) -> list[str]:
+        values = [arguments.get(parameter.name or "") for parameter in self.parameters if parameter.type is DISK_PATH]
+        return [path for value in values if value for path in ([value] if isinstance(value, str) else value)]
+
+
+def example_text(example: str) -> str:
+    return "\b\nExample:\n" + "\n".join(f"  ckptfs {line}" for line in example.splitlines())
+
+
+def verb(name: str, *, render: Render, example: str, **traits: Any) -> Callable[[Callable[..., Data]], Verb]:
+    """Goes above `click.argument` and `click.option`."""
+
+    def define(run: Callable[..., Data]) -> Verb:
+        return Verb(name, run, render, getattr(run, "__click_params__", [])[::-1], example, **traits)
+
+    return define
+
+
+dry_run_option = click.option("--dry-run", "-n", is_flag=True, help="Say what would be done, and change nothing.")

@@ -1,0 +1,131 @@
+"""The one module that knows libfuse 3 from libfuse 2, and mfusepy from fusepy.
+
+Either binding declares the C structures and runs the loop. Its Python wrappers copy every buffer, and lose rename
+flags and truncate's handle, so the raw callbacks of `Callbacks` take their place.
+"""
+
+import ctypes
+import importlib.util
+import os
+import subprocess
+import threading
+from collections.abc import Callable, Collection
+from types import SimpleNamespace
+from typing import Any
+
+from ckptfs.errors import Unavailable
+from ckptfs.mount.callbacks import Callbacks
+from ckptfs.tensors.paths import encode
+from ckptfs.vfs.interface import Filesystem, Kernel
+
+INSTALL_ADVICE = "Install it: sudo apt install fuse3, or sudo dnf install fuse3 fuse3-libs"
+
+_LIBFUSE_3 = ("libfuse3.so.3", "libfuse3.so.4")
+_LIBFUSE_2 = ("libfuse.so.2",)
+_CALLS = """
+    access chmod chown create flush fsync fsyncdir getattr getxattr link listxattr mkdir mknod open opendir read
+    readdir readlink release releasedir removexattr rename rmdir setxattr statfs symlink truncate unlink utimens write
+"""
+
+
+def _import_binding() -> Any:
+    names = [chosen] if (chosen := os.environ.get("CKPTFS_FUSE_BINDING")) else ["mfusepy", "fusepy"]
+    for name in names:
+        if name not in ("mfusepy", "fusepy"):
+            raise Unavailable(f"CKPTFS_FUSE_BINDING is {name}. Set it to mfusepy or fusepy, or unset it")
+        module = "fuse" if name == "fusepy" else name
+        if importlib.util.find_spec(module):
+            only_2 = name == "fusepy" or os.environ.get("FUSE_LIBRARY_NAME") == "fuse"
+            # Naming the library also saves the binding a slow search.
+            os.environ["FUSE_LIBRARY_PATH"] = _find_library(_LIBFUSE_2 if only_2 else _LIBFUSE_3 + _LIBFUSE_2)
+            return importlib.import_module(module)
+    raise Unavailable(f"the Python package {names[0]} is missing. Run: pip install {names[0]}")
+
+
+def _find_library(candidates: tuple[str, ...]) -> str:
+    if chosen := os.environ.get("FUSE_LIBRARY_PATH"):
+        candidates = (chosen,)
+    for candidate in candidates:
+        try:
+            ctypes.CDLL(candidate).fuse_version()
+        except (OSError, AttributeError):
+            continue
+        return candidate
+    raise Unavailable(f"libfuse is missing (looked for {', '.join(candidates)}). {INSTALL_ADVICE}")
+
+
+class Fuse(Kernel):
+    def __init__(self) -> None:
+        self._module = _import_binding()
+        self._library = self._module._libfuse
+        number = self._library.fuse_version()
+        self.version: tuple[int, int] = divmod(number, 100 if number >= 100 else 10)
+        self._is_3 = self.version[0] >= 3
+        # libfuse 2 cannot be told to forget, so the kernel must not remember.
+        self.entry_timeout = 0.1 if self._is_3 else 0.0
+        self._session: ctypes.c_void_p | None = None
+        self._mount_point = ""
+        self.was_mounted = False
+
+    def describe(self) -> str:
+        binding = "fusepy" if self._module.__name__ == "fuse" else "mfusepy"
+        return f"libfuse {self.version[0]}.{self.version[1]} through {binding}"
+
+    def caller(self) -> int:
+        context = self._library.fuse_get_context()
+        return int(context.contents.pid) if context and context.contents.fuse else -threading.get_ident()
+
+    def is_interrupted(self) -> bool:
+        return bool(self._library.fuse_interrupted())
+
+    def invalidate(self, names: Collection[str], open_names: Collection[str]) -> None:
+        if self._is_3:
+            for name in names:
+                if session := self._session:
+                    self._library.fuse_invalidate_path(session, b"/" + encode(name))
+        elif open_names and self._session:
+            # Opening a changed file drops its pages, and closing any file writes them back. Another process does it.
+            paths = [os.path.join(self._mount_point, name) for name in open_names]
+            script = 'for path; do true < "$path"; done'
+            subprocess.run(["sh", "-c", script, "sh", *paths], stderr=subprocess.DEVNULL, check=False)
+
+    def serve(
+        self, filesystem: Filesystem, mount_point: str, space: str, on_ready: Callable[[], None], **options: object
+    ) -> None:
+        """Returns once unmounted. `space` is the directory whose disk statfs reports. Raises RuntimeError."""
+        self._mount_point = mount_point
+        callbacks = Callbacks(filesystem, space, self._module.c_stat, filler_flags=(0,) if self._is_3 else ())
+
+        def init(_connection: Any, config: Any = None) -> None:
+            if config:
+                config.contents.nullpath_ok = True
+            self._session = ctypes.c_void_p(self._library.fuse_get_context().contents.fuse)
+            self.was_mounted = True
+            on_ready()
+
+        def destroy(_: Any) -> None:
+            self._session = None
+
+        calls: dict[str, Any] = {name: getattr(callbacks, name) for name in _CALLS.split()}
+        calls |= {"init": init, "destroy": destroy}
+        # With no paths for calls on handles, they work even after the file's directory is removed.
+        declared = SimpleNamespace(use_ns=True, flag_nullpath_ok=1, flag_nopath=1, **calls)
+        calls |= {"fgetattr": callbacks.getattr, "ftruncate": callbacks.truncate}
+        members = {self._method_name(name): staticmethod(call) for name, call in calls.items()}
+        raw = type("RawFuse", (self._module.FUSE,), {**members, "_wrapper": staticmethod(callbacks.guarded)})
+        try:
+            raw(declared, encode(mount_point).decode("latin-1"), encoding="latin-1", **self._options(), **options)
+        finally:
+            self._session = None
+
+    def _method_name(self, call: str) -> str:
+        versioned = f"{call}_fuse_{self.version[0]}"
+        return versioned if hasattr(self._module.FUSE, versioned) else call
+
+    def _options(self) -> dict[str, object]:
+        options = {"foreground": True, "entry_timeout": self.entry_timeout, "negative_timeout": 0}
+        if not self._is_3:
+            return {**options, "attr_timeout": 0, "big_writes": True, "atomic_o_trunc": True}
+        # Calls that wait for a commit must leave threads for those that the commit waits for.
+        threads = {"max_threads": 1000} if self.version >= (3, 12) else {}
+        return {**options, "attr_timeout": 60, "max_idle_threads": 10, **threads}

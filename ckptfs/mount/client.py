@@ -1,0 +1,54 @@
+"""Sending a command to the mount that holds a stage."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from ckptfs.commands.request import Reply, Request
+from ckptfs.errors import StorageError
+from ckptfs.mount import wire
+from ckptfs.storage import progress
+
+
+@contextmanager
+def connected(home: str) -> Iterator[IO[bytes] | None]:
+    """None if no mount is listening."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            with wire.address(home) as address:
+                connection.connect(address)
+        except (FileNotFoundError, ConnectionRefusedError):
+            yield None
+            return
+        except OSError as error:
+            raise StorageError.of(error, home, "Only the user who made a mount can send it commands") from None
+        with connection.makefile("rwb") as stream:
+            yield stream  # type: ignore[misc]
+
+
+def send(stream: IO[bytes], **message: object) -> None:
+    stream.write(wire.pack(**message))
+    stream.flush()
+
+
+def receive(stream: IO[bytes]) -> wire.Message:
+    try:
+        line = stream.readline()
+    except ConnectionError:
+        line = b""
+    if not line.endswith(b"\n"):
+        raise StorageError("the mount's process ended without answering. Staged edits are kept: see status")
+    return wire.unpack(line)
+
+
+def ask(home: str, request: Request) -> Reply | None:
+    """None if no mount is listening."""
+    with connected(home) as stream:
+        if stream is None:
+            return None
+        send(stream, verb=request.verb.name, arguments=request.arguments)
+        while "progress" in (message := receive(stream)):
+            label, done, total = message["progress"]
+            progress.start(label, total, done)
+        return Reply(message["data"], message["notices"])

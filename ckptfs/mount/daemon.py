@@ -1,0 +1,154 @@
+"""The process that serves a mount."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from ckptfs import storage
+from ckptfs.errors import Busy, CkptfsError, Damaged, Refused, StorageError, Unavailable
+from ckptfs.mount import doctor, mounts, wire
+from ckptfs.mount.binding import Fuse
+from ckptfs.mount.launch import MountSettings
+from ckptfs.mount.server import Server
+from ckptfs.stage import home
+from ckptfs.storage import cache
+from ckptfs.vfs.interface import Filesystem
+from ckptfs.vfs.mounted import MountedCheckpoint
+from ckptfs.workspace import Workspace, locate
+
+LOG_NAME = "daemon.log"
+
+Announce = Callable[[wire.Message], None]
+
+
+def main() -> None:
+    """In the background: one line on standard output tells the launcher how mounting went."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    with open(os.dup(1), "wb", buffering=0) as launcher:
+
+        def announce(account: wire.Message) -> None:
+            with suppress(OSError):
+                launcher.write(b"\n" + wire.pack(**account))
+
+        try:
+            serve(MountSettings(**json.loads(sys.argv[2])), announce, keep_log=True)
+        except Exception as error:
+            with suppress(OSError):
+                launcher.write(b"\n" + wire.pack_error(StorageError.of(error) if isinstance(error, OSError) else error))
+
+
+def serve(settings: MountSettings, announce: Announce, keep_log: bool = False) -> None:
+    """Returns once unmounted."""
+    doctor.check_device()
+    fuse = Fuse()
+    doctor.check_privilege()
+    if settings.cache_size is not None:
+        cache.resize(settings.cache_size)
+    location = locate(settings.checkpoint)
+    point = _usable_mount_point(settings.mount_point, [location.path(location.anchor), home.state_directory()])
+    server, ending = None, b""
+    try:
+        with Workspace(location, "edit", settings.verify, settings.raw, recover=not settings.read_only) as workspace:
+            filesystem = _filesystem(workspace, settings, fuse, point)
+            account = _account(workspace)
+            server = Server(workspace.directory, filesystem.runner.run)
+            try:
+                log = _start_log(workspace.directory) if keep_log else None
+                _mount(fuse, filesystem, point, workspace.directory, settings, lambda: announce(account), log)
+            finally:
+                server.stop()
+            filesystem.stage_open_files()
+            ending = wire.pack(checkpoint=location.name, staged=_staged(workspace))
+    except CkptfsError as error:
+        ending = wire.pack_error(error)
+        raise
+    finally:
+        if server:
+            server.announce_end(ending)
+
+
+def _filesystem(workspace: Workspace, settings: MountSettings, fuse: Fuse, point: str) -> MountedCheckpoint:
+    if workspace.checkpoint.is_wrecked and not settings.read_only:
+        raise Damaged(f"{workspace.checkpoint.damage[0]}. To look at what is left, mount it with --read-only")
+    if settings.read_only:
+        workspace.stage.read_only = f"{point}: is mounted read-only. To edit, mount it without --read-only"
+    assert workspace.hold
+    workspace.hold.name_mount_point(point)
+    return MountedCheckpoint(workspace, fuse, point)
+
+
+def _staged(workspace: Workspace) -> int:
+    plan = workspace.plan()
+    return len({*(change.path for change in plan.changes), *plan.net.drafts, *plan.net.parked})
+
+
+def _account(workspace: Workspace) -> wire.Message:
+    checkpoint = workspace.checkpoint
+    notices = [workspace.location.remark, *checkpoint.damage, workspace.stage.stale]
+    if workspace.recovered:
+        notices.append(f"An interrupted commit was {workspace.recovered}.")
+        workspace.recovered = None
+    return {
+        "checkpoint": workspace.location.name,
+        "tensors": len(checkpoint.tensors),
+        "bytes": sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
+        "staged": _staged(workspace),
+        "notices": [notice for notice in notices if notice],
+    }
+
+
+def _usable_mount_point(path: str, needed: list[str]) -> str:
+    mount = mounts.mount_at(path)
+    if mount and mount.home and mount.is_dead():
+        mounts.detach(mount.point, lazily=True)
+        mount = mounts.mount_at(path)
+    point = os.path.realpath(path)
+    for other in needed:
+        if not storage.is_remote(other) and os.path.commonpath([point, os.path.realpath(other)]) == point:
+            raise Refused(f"{path}: mounting here would hide {other}. Choose another directory")
+    if mount:
+        advice = f"Run: ckptfs umount {path}" if mount.home else "Choose another directory"
+        raise Busy(f"{path}: something is already mounted here. {advice}")
+    if os.path.lexists(point) and not (os.path.isdir(point) and not os.listdir(point)):
+        raise Refused(f"{path}: is not an empty directory. Choose an empty or a new one")
+    return point
+
+
+def _start_log(directory: str) -> str:
+    """In the background, what libfuse and we print goes to a file in the stage."""
+    path = os.path.join(directory, LOG_NAME)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    os.close(descriptor)
+    return path
+
+
+def _mount(
+    fuse: Fuse,
+    filesystem: Filesystem,
+    point: str,
+    directory: str,
+    settings: MountSettings,
+    on_ready: Callable[[], None],
+    log: str | None,
+) -> None:
+    with ExitStack() as on_failure:
+        if not os.path.isdir(point):
+            os.makedirs(point)
+            on_failure.callback(os.rmdir, point)
+
+        def ready() -> None:
+            on_failure.pop_all()
+            on_ready()
+
+        options = {"fsname": mounts.source_for(directory), "subtype": mounts.SUBTYPE, "ro": settings.read_only}
+        try:
+            fuse.serve(filesystem, point, directory, ready, **options)
+        except RuntimeError:
+            if fuse.was_mounted:  # libfuse takes a signal for a failure
+                return
+            said = storage.read_small(log, 1 << 20).decode(errors="replace").strip() if log else "see above"
+            raise Unavailable(f"{point}: mounting failed ({said}). Try: ckptfs doctor") from None

@@ -1,0 +1,91 @@
+"""Starting a mount's daemon, and ending it."""
+
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass
+
+from ckptfs.errors import NotFound, Unavailable
+from ckptfs.mount import mounts, wire
+from ckptfs.tensors.paths import decode
+
+# A new interpreter, because forking is unsafe once there are threads. It must import this very package.
+_START = """
+import sys
+sys.path[0] = sys.argv[1]
+import ckptfs
+del sys.path[0]
+from ckptfs.mount import daemon
+daemon.main()
+"""
+
+
+@dataclass(frozen=True)
+class MountSettings:
+    """Paths are absolute."""
+
+    checkpoint: str
+    mount_point: str
+    read_only: bool = False
+    raw: bool = False
+    verify: bool = True
+    cache_size: int | None = None
+
+
+def start(settings: MountSettings) -> wire.Message:
+    """Mount in the background. Returns, once the mount is ready, the daemon's account of it."""
+    import subprocess
+
+    environment = dict(os.environ)
+    if chosen := environment.get("CKPTFS_STATE_DIR"):
+        environment["CKPTFS_STATE_DIR"] = os.path.abspath(os.path.expanduser(chosen))
+    package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    reader, writer = os.pipe()
+    with open(reader, "rb") as news:
+        try:
+            # The shell ends at once, which leaves the daemon no parent to wait for it.
+            subprocess.run(
+                [
+                    "/bin/sh",
+                    "-c",
+                    '"$@" &',
+                    "sh",
+                    sys.executable,
+                    "-c",
+                    _START,
+                    package_parent,
+                    json.dumps(asdict(settings)),
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=writer,
+                stderr=writer,
+                cwd="/",
+                env=environment,
+                start_new_session=True,
+                check=True,
+            )
+        finally:
+            os.close(writer)
+        line = b""
+        for line in news:
+            if line.startswith(b'{"'):
+                return wire.unpack(line)
+    raise Unavailable(f"the mount's process ended while starting ({decode(line).strip()}). Try: ckptfs doctor")
+
+
+def stop(directory: str) -> wire.Message:
+    """Unmount, and wait for the daemon. Returns its account of what is still staged."""
+    from ckptfs.mount import client
+
+    mount = mounts.mount_at(directory)
+    if mount is None or mount.home is None:
+        raise NotFound(f"{directory}: no ckptfs mount is there. List them with: findmnt -t fuse.ckptfs")
+    if mount.is_dead():
+        mounts.detach(mount.point, lazily=True)
+        return {"was_dead": True}
+    with client.connected(mount.home) as stream:
+        if stream:
+            client.send(stream)
+            client.receive(stream)
+        mounts.detach(mount.point)
+        return {"was_dead": False, **(client.receive(stream) if stream else {})}

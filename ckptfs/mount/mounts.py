@@ -1,0 +1,74 @@
+"""The machine's mounts, read from the kernel's table: asking a stuck filesystem would hang."""
+
+import errno
+import os
+import re
+from typing import NamedTuple
+
+from ckptfs.errors import Busy, Unavailable
+from ckptfs.tensors.paths import decode, encode
+
+SUBTYPE = "ckptfs"
+
+
+class Mount(NamedTuple):
+    point: str
+    # For a mount of ours, the directory with its socket. It travels as the mount's source.
+    home: str | None
+
+    def is_dead(self) -> bool:
+        try:
+            os.statvfs(self.point)
+        except OSError as error:
+            return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+        return False
+
+
+def source_for(home: str) -> str:
+    """Mount options have an escaping of their own, so nothing that needs it is left."""
+    return re.sub(rb"[^\w/.-]", lambda match: b"%%%02X" % match[0][0], encode(home)).decode()
+
+
+def _unescaped(field: bytes, escape: bytes, base: int) -> str:
+    return decode(re.sub(escape, lambda match: bytes([int(match[1], base)]), field))
+
+
+def mounts() -> list[Mount]:
+    try:
+        with open("/proc/self/mountinfo", "rb") as table:
+            lines = table.read().splitlines()
+    except OSError:
+        return []
+    found = []
+    for line in lines:
+        kind, source, *_ = line.partition(b" - ")[2].split(b" ")
+        home = _unescaped(source, rb"%([0-9A-F]{2})", 16) if kind == f"fuse.{SUBTYPE}".encode() else None
+        found.append(Mount(_unescaped(line.split(b" ")[4], rb"\\([0-7]{3})", 8), home))
+    return found
+
+
+def mount_at(path: str) -> Mount | None:
+    table = {mount.point: mount for mount in mounts()}
+    return table.get(os.path.abspath(path)) or table.get(os.path.realpath(path))
+
+
+def helper_program() -> str | None:
+    import shutil
+
+    return shutil.which("fusermount3") or shutil.which("fusermount")
+
+
+def detach(point: str, lazily: bool = False) -> None:
+    import subprocess
+
+    if os.geteuid() == 0:
+        command = ["umount", *["-l"] * lazily, point]
+    elif helper := helper_program():
+        command = [helper, "-uz" if lazily else "-u", point]
+    else:
+        raise Unavailable(f"{point}: unmounting needs fusermount3. Install the fuse3 package")
+    result = subprocess.run(command, capture_output=True, env={**os.environ, "LC_ALL": "C"}, check=False)
+    if result.returncode:
+        if b"busy" in result.stderr:
+            raise Busy(f"{point}: is in use. Close its files and leave its directories, then try again")
+        raise Unavailable(f"{point}: cannot be unmounted ({decode(result.stderr).strip()})")

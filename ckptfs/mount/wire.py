@@ -1,0 +1,41 @@
+"""Messages between the daemon and its clients: one JSON object a line, over a socket in the stage's directory."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ckptfs import errors
+from ckptfs.errors import CkptfsError
+
+SOCKET_NAME = "socket"
+Message = dict[str, Any]
+
+
+@contextmanager
+def address(home: str) -> Iterator[str]:
+    """A socket's address has room for 107 bytes, so it goes by a descriptor of its directory."""
+    descriptor = os.open(home, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{SOCKET_NAME}"
+    finally:
+        os.close(descriptor)
+
+
+def pack(**message: object) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+def pack_error(error: Exception) -> bytes:
+    if isinstance(error, CkptfsError):
+        return pack(error=str(error), kind=type(error).__name__)
+    return pack(error=f"the mount failed unexpectedly: {error!r}", kind=CkptfsError.__name__)
+
+
+def unpack(line: bytes) -> Message:
+    """Raises the error that the line carries, if any."""
+    message: Message = json.loads(line)
+    if "error" in message:
+        raise getattr(errors, message["kind"], CkptfsError)(message["error"])
+    return message

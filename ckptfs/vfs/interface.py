@@ -1,0 +1,147 @@
+"""What the FUSE binding calls, and what it offers in return. Any thread may call anything at any time."""
+
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from ckptfs.errors import NotFound, ReadOnly
+from ckptfs.storage import Source
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import format_shape
+
+DIRECTORY = stat.S_IFDIR | 0o755
+WRITABLE = stat.S_IFREG | 0o644
+READ_ONLY = stat.S_IFREG | 0o444
+
+
+class Attributes(NamedTuple):
+    mode: int
+    size: int
+    mtime_ns: int
+
+
+class Kernel:
+    """This one caches nothing, which is what a caller in the same process needs."""
+
+    # How long, in seconds, it goes on believing that a name exists.
+    entry_timeout = 0.0
+
+    def invalidate(self, names: Collection[str], open_names: Collection[str]) -> None:
+        """Make it hand over dirty pages of these files and forget what it knows of them. Hold no lock."""
+
+    def caller(self) -> int:
+        """The thread that made the current call."""
+        return 0
+
+    def is_interrupted(self) -> bool:
+        return False
+
+
+def wants_to_write(flags: int) -> bool:
+    return flags & os.O_ACCMODE != os.O_RDONLY or bool(flags & os.O_TRUNC)
+
+
+def no_such_file(name: str) -> NotFound:
+    return NotFound(f"{name}: no such file or directory")
+
+
+def describing(tensor: Tensor, key: str) -> dict[str, str]:
+    """A tensor's extended attributes."""
+    values = {"key": key, "dtype": tensor.dtype.name, "shape": format_shape(tensor.shape)}
+    return {f"user.ckptfs.{name}": value for name, value in values.items()}
+
+
+def read_from(source: Source, offset: int, buffer: memoryview) -> int:
+    count = max(min(len(buffer), source.size - offset), 0)
+    if count:
+        source.read_into(offset, buffer[:count])
+    return count
+
+
+class Handle(ABC):
+    """An open file."""
+
+    # Whether calls bypass the page cache, and whether pages cached before this open are still good.
+    direct_io = False
+    keep_cache = False
+
+    @abstractmethod
+    def attributes(self) -> Attributes: ...
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> int: ...
+
+    def write(self, offset: int, data: memoryview) -> None:
+        raise ReadOnly("this file is read-only")
+
+    def truncate(self, size: int) -> None:
+        raise ReadOnly("this file is read-only")
+
+    def flush(self) -> None:  # noqa: B027
+        """At every close of a descriptor, so perhaps many times."""
+
+    def sync(self) -> None:  # noqa: B027
+        pass
+
+    def release(self) -> None:  # noqa: B027
+        """Some time after the last close. Nobody hears of its errors."""
+
+
+class FixedHandle(Handle):
+    def __init__(self, source: Source, attributes: Attributes, direct_io: bool = False) -> None:
+        self._source, self._attributes, self.direct_io = source, attributes, direct_io
+
+    def attributes(self) -> Attributes:
+        return self._attributes
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        return read_from(self._source, offset, buffer)
+
+
+class Filesystem(ABC):
+    """Read-only, unless a subclass says otherwise."""
+
+    @abstractmethod
+    def attributes(self, name: str) -> Attributes: ...
+
+    @abstractmethod
+    def listing(self, name: str) -> Mapping[str, int]:
+        """The names in a directory, each with its type: one of stat's S_IF values."""
+
+    @abstractmethod
+    def open(self, name: str, flags: int) -> Handle: ...
+
+    def extended_attributes(self, name: str) -> Mapping[str, str]:
+        return {}
+
+    def read_link(self, name: str) -> str:
+        raise no_such_file(name)
+
+    def create(self, name: str, flags: int) -> Handle:
+        raise self.read_only(name)
+
+    def truncate(self, name: str, size: int) -> None:
+        raise self.read_only(name)
+
+    def unlink(self, name: str) -> None:
+        raise self.read_only(name)
+
+    def make_directory(self, name: str) -> None:
+        raise self.read_only(name)
+
+    def remove_directory(self, name: str) -> None:
+        raise self.read_only(name)
+
+    def rename(self, old: str, new: str, exchange: bool = False) -> None:
+        raise self.read_only(old)
+
+    def sync(self) -> None:  # noqa: B027
+        """Make all names durable."""
+
+    def note_refusal(self, call: str, error: Exception) -> None:  # noqa: B027
+        """The caller gets only a number. This is the chance to keep the reason."""
+
+    def read_only(self, name: str) -> ReadOnly:
+        return ReadOnly(f"{name}: is read-only")

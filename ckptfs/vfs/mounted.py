@@ -1,0 +1,75 @@
+"""A mounted checkpoint: the staged tree, with the control directory unlisted at its root."""
+
+from collections.abc import Mapping
+
+from ckptfs.tensors.paths import CONTROL_DIRECTORY
+from ckptfs.vfs.control import ControlDirectory
+from ckptfs.vfs.interface import Attributes, Filesystem, Handle, Kernel
+from ckptfs.vfs.runner import Runner
+from ckptfs.vfs.staged import StagedTree
+from ckptfs.workspace import Workspace
+
+
+class MountedCheckpoint(Filesystem):
+    def __init__(self, workspace: Workspace, kernel: Kernel | None = None, mount_point: str | None = None) -> None:
+        kernel = kernel or Kernel()
+        self._tree = StagedTree(workspace, kernel)
+        self.runner = Runner(self._tree, mount_point)
+        self._control = ControlDirectory(workspace, self.runner, kernel)
+
+    def _route(self, name: str) -> tuple[Filesystem, str]:
+        first, _, rest = name.partition("/")
+        return (self._control, rest) if first == CONTROL_DIRECTORY else (self._tree, name)
+
+    def attributes(self, name: str) -> Attributes:
+        part, name = self._route(name)
+        return part.attributes(name)
+
+    def listing(self, name: str) -> Mapping[str, int]:
+        part, name = self._route(name)
+        return part.listing(name)
+
+    def extended_attributes(self, name: str) -> Mapping[str, str]:
+        part, name = self._route(name)
+        return part.extended_attributes(name)
+
+    def open(self, name: str, flags: int) -> Handle:
+        part, name = self._route(name)
+        return part.open(name, flags)
+
+    def create(self, name: str, flags: int) -> Handle:
+        part, name = self._route(name)
+        return part.create(name, flags)
+
+    def truncate(self, name: str, size: int) -> None:
+        part, name = self._route(name)
+        part.truncate(name, size)
+
+    def unlink(self, name: str) -> None:
+        self._editable(name).unlink(name)
+
+    def make_directory(self, name: str) -> None:
+        self._editable(name).make_directory(name)
+
+    def remove_directory(self, name: str) -> None:
+        self._editable(name).remove_directory(name)
+
+    def rename(self, old: str, new: str, exchange: bool = False) -> None:
+        self._editable(new)
+        self._editable(old).rename(old, new, exchange)
+
+    def sync(self) -> None:
+        self._tree.sync()
+
+    def note_refusal(self, call: str, error: Exception) -> None:
+        self.runner.last_refusal = {"call": call, "reason": str(error)}
+
+    def stage_open_files(self) -> None:
+        """For the end of the mount, when no more flushes will come."""
+        for file in list(self._tree.open_files.values()):
+            self._tree.flush(file)
+
+    def _editable(self, name: str) -> Filesystem:
+        if self._route(name)[0] is self._control:
+            raise self.read_only(name)
+        return self._tree

@@ -1,0 +1,176 @@
+"""Running a command on a mounted workspace, and keeping the kernel's caches true to the result.
+
+1. Have the kernel hand over pages written through open maps, and stage them.
+2. Run the command, inside the gate.
+3. Have the kernel forget each file that changed.
+4. If a name went away, wait until the kernel stops believing in it: it cannot be told.
+
+Steps 1 and 3 make the kernel call us, so they hold no lock.
+"""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+from ckptfs.commands.request import Reply, Request, execute
+from ckptfs.commands.verb import Data
+from ckptfs.errors import CkptfsError, IncompleteArray, Refused
+from ckptfs.formats.interface import Checkpoint
+from ckptfs.storage import Source, progress
+from ckptfs.storage.progress import Progress
+from ckptfs.tensors import npy
+from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, ancestors, is_tensor_file
+from ckptfs.vfs.outside import leads_into
+from ckptfs.vfs.staged import StagedTree
+
+BASE_DIRECTORY = f"{CONTROL_DIRECTORY}/base"
+# A file's release comes a little after its close has returned.
+_RELEASE_DELAY = 0.03
+
+
+class Runner:
+    def __init__(self, tree: StagedTree, mount_point: str | None) -> None:
+        self._tree, self._workspace, self._mount_point = tree, tree.workspace, mount_point
+        self._running: tuple[str, Progress] | None = None
+        self.last_refusal: dict[str, str] | None = None
+        # The names under BASE_DIRECTORY that the kernel has asked about.
+        self.base_names: set[str] = set()
+
+    def run(self, request: Request, watcher: Progress | None = None) -> Reply:
+        self._refuse_own_paths(request)
+        watcher = watcher or Progress()
+        if request.verb.name == "status":
+            return self._status(request)
+        with progress.watched_by(watcher):
+            return self._run(request, watcher)
+
+    def _status(self, request: Request) -> Reply:
+        if running := self._running:
+            with self._tree.stage.lock:
+                reply = Reply(request.verb.run(self._workspace, is_busy=True))
+        else:
+            reply = self._run(request, None)
+        deadline = time.monotonic() + _RELEASE_DELAY
+        while (writing := self._open_names(writers=True)) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        warnings = [f"{name}: is open for writing, so more may follow" for name in writing]
+        extra: Data = {"warnings": [*reply.data["warnings"], *warnings], "refused": self.last_refusal, "running": None}
+        if running:
+            extra["running"] = {"command": running[0], "done": running[1].done, "total": running[1].total}
+        return replace(reply, data=reply.data | extra)
+
+    def _run(self, request: Request, watcher: Progress | None) -> Reply:
+        tree, stage = self._tree, self._tree.stage
+        mapped = [file.name for file in list(tree.open_files.values()) if file.mappers]
+        tree.kernel.invalidate(mapped, mapped)
+        # Each name that changed, and whether it existed before.
+        changed: dict[str, bool] = {}
+
+        def note(names: Iterable[str]) -> None:
+            changed.update({name: changed.get(name, stage.is_file(name)) for name in names})
+            tree.touch(names)
+
+        reply = None
+        try:
+            with tree.gate.entered(while_waiting=lambda: progress.advance(0)):
+                self._collect()
+                before, frozen = self._workspace.checkpoint, stage.frozen
+                self._running, stage.on_change = (request.verb.name, watcher) if watcher else None, note
+                try:
+                    reply = execute(request, self._workspace)
+                finally:
+                    self._running, stage.on_change = None, tree.touch
+                    changed.update({path + SUFFIX: False for path in frozen ^ stage.frozen})
+                    is_commit = reply is not None and request.verb.name == "commit" and bool(reply.data["method"])
+                    if self._workspace.checkpoint is not before:
+                        self._note_reopening(before, reply.data["changes"] if reply and is_commit else None, changed)
+                    self._refresh_open_files(changed, is_commit, self._workspace.checkpoint is not before)
+                    if request.edits:
+                        stage.collect_garbage()
+        finally:
+            self._tell_kernel(changed)
+        if is_commit:
+            self.last_refusal = None
+        return reply
+
+    def _collect(self) -> None:
+        for file in list(self._tree.open_files.values()):
+            if not self._tree.stage.committing:
+                file.stage()
+            with suppress(CkptfsError):
+                file.source()  # while its name still leads there
+
+    def _note_reopening(self, old: Checkpoint, committed: Data | None, changed: dict[str, bool]) -> None:
+        """A commit can change more than was staged, such as a moved variable's slots. Anything else, everything."""
+        new = self._workspace.checkpoint
+        paths = old.tensors.keys() ^ new.tensors.keys()
+        if committed is not None:
+            paths |= {change["path"] for change in committed}
+        elif new.fingerprint != old.fingerprint:
+            paths |= old.tensors.keys()
+        names = {path + SUFFIX: changed.get(path + SUFFIX, path in old.tensors) for path in paths}
+        with self._tree.stage.lock:
+            self._tree.touch(names)
+        changed.update(names)
+        changed.update(dict.fromkeys(self.base_names.copy(), True))
+        self.base_names.clear()
+
+    def _refresh_open_files(self, changed: dict[str, bool], is_commit: bool, reopened: bool) -> None:
+        tree = self._tree
+        for name, file in list(tree.open_files.items()):
+            if not (name in changed or reopened) or file.is_dirty or self._is_half_written(name):
+                continue
+            if not tree.stage.is_file(name):
+                tree.detach(name)
+            elif is_commit and _header(file.source()) != _header(tree.source(name)):
+                file.is_pinned = True  # otherwise a reader or writer in mid-file would find the data shifted
+            else:
+                file.follow_name(tree.source(name))
+
+    def _is_half_written(self, name: str) -> bool:
+        """The rest of its writer's bytes must not land on another value."""
+        file = self._tree.open_files.get(name)
+        if file is None or not file.writers or not is_tensor_file(name):
+            return False
+        try:
+            npy.read_header(file.source())
+        except IncompleteArray:
+            file.is_pinned = True
+            return True
+        except CkptfsError:
+            pass
+        return False
+
+    def _tell_kernel(self, changed: dict[str, bool]) -> None:
+        if not changed:
+            return
+        tree, started = self._tree, time.monotonic()
+        names = {name.rstrip("/") for name in changed}
+        tree.kernel.invalidate(
+            names | {scope for name in names for scope in ancestors(name)}, names & {*self._open_names()}
+        )
+        with tree.stage.lock:
+            went_away = any(existed and not self._exists(name) for name, existed in changed.items())
+        if went_away:
+            time.sleep(max(started + tree.kernel.entry_timeout * 1.1 - time.monotonic(), 0))
+
+    def _exists(self, name: str) -> bool:
+        stage = self._tree.stage
+        return stage.tree.is_directory(name[:-1]) if name.endswith("/") else stage.is_file(name)
+
+    def _open_names(self, writers: bool = False) -> list[str]:
+        with self._tree.stage.lock:
+            return [name for name, file in self._tree.open_files.items() if file.writers or not writers]
+
+    def _refuse_own_paths(self, request: Request) -> None:
+        for path in request.verb.disk_paths(request.arguments):
+            if self._mount_point and leads_into(path, self._mount_point):
+                raise Refused(f"{path}: is inside this mount. Name a place outside it, or use cp")
+
+
+def _header(file: Source) -> bytes:
+    with suppress(CkptfsError):
+        start = file.read(0, 12)
+        return file.read(0, 10 + int.from_bytes(start[8:10], "little"))
+    return b""
