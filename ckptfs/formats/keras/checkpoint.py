@@ -3,19 +3,17 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 
 from ckptfs import storage
-from ckptfs.errors import FormatError, Refused
+from ckptfs.errors import Refused
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint, Location, Output, Publication, Review, Role
 from ckptfs.formats.keras import conventions
-from ckptfs.formats.keras.datasets import BFLOAT16, tensor_of
+from ckptfs.formats.keras.datasets import BFLOAT16
 from ckptfs.formats.keras.format import ARCHIVE_SUFFIX, WEIGHTS_MEMBER
-from ckptfs.formats.keras.hdf5 import Hdf5File
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
 from ckptfs.formats.keras.regroup import regroup
-from ckptfs.formats.zip import is_zip
+from ckptfs.formats.keras.weights import Weights
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
 from ckptfs.storage import Sink, Source
@@ -33,18 +31,10 @@ class KerasCheckpoint(Checkpoint):
     def __init__(self, location: Location, verify: bool) -> None:
         self.location, self.naming = location, Naming("/")
         file = storage.open_file(location.name)
-        self.files, self._archive = [file], Archive(file, verify) if is_zip(file) else None
-        member = self._archive.members.get(WEIGHTS_MEMBER) if self._archive else None
-        # One checksum covers all of an archive's weights. Listing them does not wait for it.
-        self._contents = member.data() if member else file
-        try:
-            self._hdf5 = hdf5 = Hdf5File(member.unchecked() if member else file, file.path)
-            with hdf5.reading():
-                self._by_key = {key: tensor_of(hdf5, self._contents, key, found) for key, found in hdf5.datasets()}
-                self._dialect = conventions.dialect_of(hdf5)
-        except FormatError:
-            self._contents.verify()
-            raise
+        self.files, self._weights = [file], Weights(file, verify)
+        self._archive, self._hdf5, self._by_key = self._weights.archive, self._weights.hdf5, self._weights.tensors
+        with self._hdf5.reading():
+            self._dialect = conventions.dialect_of(self._hdf5)
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
         self.kind = "Keras archive" if self._archive else self._dialect.kind
         listing = ascii([file.version, *((key, tensor.describe()) for key, tensor in self._by_key.items())])
@@ -106,7 +96,7 @@ class KerasCheckpoint(Checkpoint):
         patches = None if compact else self._patches(changes)
 
         def write(sink: Sink) -> None:
-            self._contents.verify()  # damage must not get a fresh checksum, nor lose the one that shows it
+            self._weights.contents.verify()  # damage must not get a fresh checksum, nor lose the one that shows it
             with self._new_weights(changes, patches, location.directory) as weights:
                 if archive:
                     _write_archive(sink, archive, weights)
@@ -114,7 +104,7 @@ class KerasCheckpoint(Checkpoint):
                     for part in weights.parts:
                         sink.copy(part)
 
-        size = (self.files[0].size if archive else self._contents.size) + self._growth(changes)
+        size = (self.files[0].size if archive else self._weights.contents.size) + self._growth(changes)
         return Publication("written" if target else "rewritten", [Output(location.anchor, max(size, 0), write)])
 
     def _archive_for(self, target: Location | None) -> Archive | None:
@@ -135,32 +125,20 @@ class KerasCheckpoint(Checkpoint):
         patches = []
         for change in changes:
             old = self.tensors.get(change.path)
-            if change.op != "modified" or not old or not change.value or old.key in self._sharing_bytes:
+            if change.op != "modified" or not old or not change.value or old.key in self._weights.sharing_bytes:
                 return None
             if not isinstance(old.data, Range) or change.value.describe() != old.describe():
                 return None
             patches.append((old.data.start, change.value.data))
         return patches
 
-    @cached_property
-    def _sharing_bytes(self) -> set[str]:
-        """Names of one dataset, or datasets that overlap in a damaged file."""
-        ranges = [(t.data.start, t.data.size, key) for key, t in self._by_key.items() if isinstance(t.data, Range)]
-        sharing: set[str] = set()
-        reached, furthest = 0, ""
-        for start, size, key in sorted(ranges):
-            if start < reached:
-                sharing |= {key, furthest}
-            reached, furthest = max((reached, furthest), (start + size, key))
-        return sharing
-
     def _new_weights(
         self, changes: Sequence[Change], patches: list[Patch] | None, directory: str
     ) -> AbstractContextManager[Concatenation]:
         if patches is not None:
-            return nullcontext(patched(self._contents, patches))
+            return nullcontext(patched(self._weights.contents, patches))
         items = self._items(changes)
-        return rebuilt(self._hdf5, self._contents, items, self._places(items), directory)
+        return rebuilt(self._weights, items, self._places(items), directory)
 
 
 def _write_archive(sink: Sink, archive: Archive, weights: Source) -> None:

@@ -43,9 +43,9 @@ def tensor_of(hdf5: Hdf5File, contents: Source, key: str, dataset: Any) -> Tenso
     if shape is None:
         return _unreadable(key, "it has neither a shape nor values")
     kind = dataset.get_type()
-    limits.check_shape(f"{hdf5.label}: {key}", shape, kind.get_size())
+    limits.check_shape(f"{hdf5.path}: {key}", shape, kind.get_size())
     element_count = math.prod(settings.get_chunk()) if layout == h5d.CHUNKED else 1
-    limits.check(f"{hdf5.label}: {key}: the size of a chunk", element_count * kind.get_size(), limits.BLOCK_BYTES * 4)
+    limits.check(f"{hdf5.path}: {key}: the size of a chunk", element_count * kind.get_size(), limits.BLOCK_BYTES * 4)
     try:
         stored = kind.dtype
     except (TypeError, ValueError):
@@ -59,9 +59,12 @@ def tensor_of(hdf5: Hdf5File, contents: Source, key: str, dataset: Any) -> Tenso
     if dtype is None:
         return Tensor(_OTHER, shape, _Decoded(reader, stored), key)
     size = math.prod(shape) * dtype.itemsize
-    if layout == h5d.CONTIGUOUS and kind == file_type(dtype) and dataset.get_storage_size() == size > 0:
+    if layout == h5d.CONTIGUOUS and (stored_size := dataset.get_storage_size()):
         start = dataset.get_offset()
-        if start is not None and start + size <= contents.size:
+        if start is None or start + stored_size > contents.size or stored_size < math.prod(shape) * kind.get_size():
+            error = Damaged(f"{key}: {hdf5.path} lacks its bytes. Copy it again, or replace or remove this tensor")
+            return Tensor(dtype, shape, Unreadable(size, error), key)
+        if kind == file_type(dtype):
             return Tensor(dtype, shape, Range(contents, start, size), key)
     return Tensor(dtype, shape, _Decoded(reader, stored_as(dtype)), key)
 
@@ -94,6 +97,9 @@ class _Reader:
 
     def verify(self) -> None:
         self._contents.verify()
+
+    def rehearse_strings(self) -> None:
+        self._hdf5.rehearse({"strings": self._key})
 
     def elements(self, start: int, stop: int, dtype: np.dtype[Any]) -> Array:
         self.verify()
@@ -135,8 +141,12 @@ class _VariableStrings(Strings):
         super().__init__(math.prod(reader.shape))
         self._reader, self._stored = reader, stored
         self._widest: int | None = None
+        self._is_rehearsed = False
 
     def elements(self, start: int, stop: int) -> list[bytes]:
+        if not self._is_rehearsed:
+            self._reader.rehearse_strings()
+            self._is_rehearsed = True
         return list(self._reader.elements(start, stop, self._stored))
 
     def widest(self) -> int:

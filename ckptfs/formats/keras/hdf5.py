@@ -3,7 +3,7 @@
 import errno
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,8 +41,8 @@ class Names:
 
 
 class Hdf5File:
-    def __init__(self, source: Source, label: str) -> None:
-        self.label, self.names = label, Names()
+    def __init__(self, source: Source, path: str, rehearses: bool) -> None:
+        self.path, self.names, self._rehearses = path, Names(), rehearses
         with self.reading():
             self.file = h5py.File(Stream(source), "r")
             # Left to the library's own clean-up, it would call our stream after the interpreter has gone.
@@ -61,12 +61,16 @@ class Hdf5File:
     def _explain(self, error: Exception, key: str | None) -> str:
         detail = " ".join(str(error).split())[:200]
         if key is not None:
-            return (
-                f"{key}: cannot be read from {self.label} ({detail}). Copy it again, or replace or remove this tensor"
-            )
+            return f"{key}: cannot be read from {self.path} ({detail}). Copy it again, or replace or remove this tensor"
         if sizes := _TRUNCATED.search(detail):
-            return f"{self.label}: truncated at {int(sizes[1]):,} of {int(sizes[2]):,} bytes. Copy or download it again"
-        return f"{self.label}: not well-formed HDF5 ({detail}). Copy or download it again"
+            return f"{self.path}: truncated at {int(sizes[1]):,} of {int(sizes[2]):,} bytes. Copy or download it again"
+        return f"{self.path}: not well-formed HDF5 ({detail}). Copy or download it again"
+
+    def rehearse(self, part: Mapping[str, object]) -> None:
+        if self._rehearses:
+            from ckptfs.formats.keras.rehearsal import rehearse
+
+            rehearse(self.path, part)
 
     def open(self, key: str) -> Any:
         """The low-level identifier of a group or dataset that `datasets` has found."""
@@ -86,8 +90,8 @@ class Hdf5File:
             key = prefix + decode(name)
             if name in (b"", b".") or b"/" in name:  # opening it would follow links
                 raise ValueError(f"the impossible name {key!r}")
-            limits.check(f"{self.label}: the length of a name", len(key), limits.KEY_BYTES)
-            limits.check(f"{self.label}: the number of objects", len(seen), limits.TENSORS)
+            limits.check(f"{self.path}: the length of a name", len(key), limits.KEY_BYTES)
+            limits.check(f"{self.path}: the number of objects", len(seen), limits.TENSORS)
             found = None if address is None else h5o.open(group, name)
             if address is not None and seen.setdefault(address, key) != key:
                 names.first_names[key] = seen[address]

@@ -12,14 +12,15 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import h5py
-from h5py import h5d, h5g, h5l, h5o, h5p
+from h5py import h5a, h5d, h5g, h5l, h5o, h5p
 
 from ckptfs.formats.keras import attributes, values
 from ckptfs.formats.keras.attributes import LAYER_NAMES, WEIGHT_NAMES
 from ckptfs.formats.keras.hdf5 import Hdf5File, absolute, bound_cache, tracks_order
+from ckptfs.formats.keras.weights import Weights
 from ckptfs.storage import Source
 from ckptfs.tensors.paths import ancestors, is_within, join, parent
-from ckptfs.tensors.ranges import Concatenation, Range, Sized
+from ckptfs.tensors.ranges import Concatenation, Range, Sized, Unreadable
 from ckptfs.tensors.tensor import Tensor
 
 # Bytes, and the offset in a file at which they take the place of as many others.
@@ -48,9 +49,14 @@ def patched(file: Source, patches: Iterable[Patch]) -> Concatenation:
 
 @contextmanager
 def rebuilt(
-    old: Hdf5File, contents: Source, items: Sequence[Item], places: Mapping[str, str], directory: str
+    weights: Weights, items: Sequence[Item], places: Mapping[str, str], directory: str
 ) -> Iterator[Concatenation]:
     """The new file. Its scratch file is on the disk of `directory`, and has no name that a crash could leave."""
+    old, contents = weights.hdf5, weights.contents
+    with old.reading():
+        if _is_risky(old, items):
+            layout = [(item.key, item.copies, item.replaces) for item in items]
+            old.rehearse({"items": layout, "places": places, "directory": directory})
     settings = old.file.id.get_create_plist()
     user_block, is_modern = settings.get_userblock(), settings.get_version()[0] >= 2
     with tempfile.TemporaryFile(dir=directory) as scratch:
@@ -68,6 +74,14 @@ def rebuilt(
             patches = _Builder(old, file.id, items, places).build()
         scratch.flush()
         yield patched(_Scratch(scratch), [(0, Range(contents, 0, user_block)), *patches])
+
+
+def _is_risky(old: Hdf5File, items: Sequence[Item]) -> bool:
+    """Whether there is more to carry over than names and plain ranges."""
+    if old.names.others or any(item.copies is not None and not isinstance(item.value.data, Range) for item in items):
+        return True
+    keys = (*old.names.groups, *(key for item in items for key in {item.copies, item.replaces} if key is not None))
+    return any(h5a.get_num_attrs(old.open(key)) for key in keys)
 
 
 class _Scratch(Sized):
@@ -137,6 +151,8 @@ class _Builder:
         model_key = item.copies if item.replaces is None else item.replaces
         model = None if model_key is None else self._old.open(model_key)
         is_plain = isinstance(item.value.data, Range)
+        if isinstance(item.value.data, Unreadable) and item.value.dtype.itemsize:
+            item.value.data.verify()
         if item.copies is not None and not is_plain and (item.copies == model_key or not item.value.dtype.itemsize):
             self._copy(item.copies, item.key)
             return
@@ -148,7 +164,7 @@ class _Builder:
         old = self._old.open(old_key)
         attributes.refuse_references(old.get_type() if isinstance(old, h5d.DatasetID) else old, old_key)
         for name in attributes.names_of(old):
-            attributes.refuse_references(h5py.h5a.open(old, name).get_type(), old_key)
+            attributes.refuse_references(h5a.open(old, name).get_type(), old_key)
         h5o.copy(self._old.file.id, absolute(old_key), self._new, absolute(key), lcpl=values.link_settings(key))
 
     def _add_other(self, old_key: str, key: str) -> None:

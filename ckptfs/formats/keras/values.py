@@ -6,7 +6,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5p, h5s, h5t, h5z
+from h5py import h5d, h5p, h5s, h5t, h5z
 
 from ckptfs.errors import Refused
 from ckptfs.formats.keras.attributes import copy_attributes
@@ -70,10 +70,10 @@ def _take_chunking(settings: Any, old: Any | None, value: Tensor) -> tuple[int, 
 def _describe(dataset: Any, key: str, value: Tensor, model: Any | None) -> None:
     """The old attributes, but for the one by which Keras knows bfloat16."""
     is_bfloat16 = value.dtype is BFLOAT16
+    was_bfloat16 = model is not None and model.get_type().get_class() == h5t.OPAQUE
     if model is not None:
-        was_bfloat16 = model.get_type().get_class() == h5t.OPAQUE
         copy_attributes(model, dataset, key, [_DTYPE_ATTRIBUTE] if is_bfloat16 != was_bfloat16 else [])
-    if is_bfloat16 and not h5a.exists(dataset, _DTYPE_ATTRIBUTE.encode()):
+    if is_bfloat16 and not was_bfloat16:
         h5py.Dataset(dataset).attrs[_DTYPE_ATTRIBUTE] = BFLOAT16.name
 
 

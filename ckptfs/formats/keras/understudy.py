@@ -1,0 +1,57 @@
+"""The process that `rehearsal` starts."""
+
+import json
+import os
+import resource
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+from ckptfs import storage
+from ckptfs.errors import Damaged, FormatError
+from ckptfs.formats.keras.rebuild import Item, rebuilt
+from ckptfs.formats.keras.rehearsal import FOUND_DAMAGE
+from ckptfs.formats.keras.weights import Weights
+from ckptfs.tensors.dtypes import DTYPES
+from ckptfs.tensors.ranges import Zeros
+from ckptfs.tensors.strings import strings_of
+from ckptfs.tensors.tensor import Tensor
+
+# Of processor time inside one call of the library that reads and writes nothing.
+_PATIENCE_SECONDS = 3
+_MEMORY_BYTES = 2 << 30
+_NEW_VALUE = Tensor(DTYPES["uint8"], (0,), Zeros(0))
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    _set_limits()
+    try:
+        _perform(Weights(storage.open_file(request["path"]), verify=False, rehearses=False), request)
+    except (Damaged, FormatError) as error:
+        print(json.dumps(str(error)), flush=True)
+        os._exit(FOUND_DAMAGE)
+    os._exit(0)
+
+
+def _perform(weights: Weights, request: dict[str, Any]) -> None:
+    if "strings" in request:
+        strings_of(weights.tensors[request["strings"]]).widest()
+        return
+    items = [
+        Item(key, _NEW_VALUE if copies is None else weights.tensors[copies], copies, replaces)
+        for key, copies, replaces in request["items"]
+    ]
+    with rebuilt(weights, items, request["places"], request["directory"]):
+        pass
+
+
+def _set_limits() -> None:
+    """Python runs a signal handler only between calls, so a call that spins lets the fatal timer run out."""
+    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(limit, (most, most))
+    signal.signal(signal.SIGALRM, lambda *_: signal.setitimer(signal.ITIMER_PROF, _PATIENCE_SECONDS))
+    signal.setitimer(signal.ITIMER_PROF, _PATIENCE_SECONDS)
+    signal.setitimer(signal.ITIMER_REAL, 0.2, 0.2)

@@ -1,0 +1,39 @@
+"""An HDF5 file's datasets as tensors by key. The file stands alone, or is the weights of a .keras archive."""
+
+from functools import cached_property
+
+from ckptfs.errors import FormatError
+from ckptfs.formats.keras.datasets import tensor_of
+from ckptfs.formats.keras.format import WEIGHTS_MEMBER
+from ckptfs.formats.keras.hdf5 import Hdf5File
+from ckptfs.formats.zip import is_zip
+from ckptfs.formats.zip.archive import Archive
+from ckptfs.storage import File
+from ckptfs.tensors.ranges import Range
+
+
+class Weights:
+    def __init__(self, file: File, verify: bool, rehearses: bool = True) -> None:
+        self.archive = Archive(file, verify) if is_zip(file) else None
+        member = self.archive.members.get(WEIGHTS_MEMBER) if self.archive else None
+        # One checksum covers all of an archive's weights. Listing them does not wait for it.
+        self.contents = member.data() if member else file
+        try:
+            self.hdf5 = hdf5 = Hdf5File(member.unchecked() if member else file, file.path, rehearses)
+            with hdf5.reading():
+                self.tensors = {key: tensor_of(hdf5, self.contents, key, found) for key, found in hdf5.datasets()}
+        except FormatError:
+            self.contents.verify()
+            raise
+
+    @cached_property
+    def sharing_bytes(self) -> set[str]:
+        """Names of one dataset, or datasets that overlap in a damaged file."""
+        ranges = [(t.data.start, t.data.size, key) for key, t in self.tensors.items() if isinstance(t.data, Range)]
+        sharing: set[str] = set()
+        reached, furthest = 0, ""
+        for start, size, key in sorted(ranges):
+            if start < reached:
+                sharing |= {key, furthest}
+            reached, furthest = max((reached, furthest), (start + size, key))
+        return sharing
