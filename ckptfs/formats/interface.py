@@ -160,6 +160,10 @@ class Format(ABC):
         """What `--to` writes when nothing else is asked for."""
         return self
 
+    @property
+    def commits_in_place(self) -> bool:
+        return self.successor is self
+
     @abstractmethod
     def locate(self, path: str) -> Location | None:
         """The checkpoint that an absolute `path` names, judged by content; None if it is not of this format."""

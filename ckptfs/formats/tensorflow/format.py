@@ -54,6 +54,12 @@ class BundleFormat(_TensorFlowFormat):
             raise UsageError(f"{path}: belongs to a SavedModel. Commit to that in place, or name another prefix")
         return location_of(Step("bundle", prefix, prefix + INDEX_SUFFIX))
 
+    def occupants(self, target: Location) -> list[str]:
+        """A V1 checkpoint of the same prefix counts, because TensorFlow would no longer see it."""
+        step = step_at(target.name)
+        hidden = [posixpath.basename(step.anchor)] if step and step.kind == "V1" else []
+        return [*super().occupants(target), *hidden]
+
     def create(self, target: Location, contents: Contents, max_shard_size: int | None = None) -> Publication:
         from ckptfs.formats.tensorflow.named import create
 
@@ -62,6 +68,10 @@ class BundleFormat(_TensorFlowFormat):
 
 class SavedModelFormat(_TensorFlowFormat):
     name = "SavedModel"
+
+    @property
+    def commits_in_place(self) -> bool:
+        return True
 
     def open(self, location: Location, options: Options) -> Checkpoint:
         from ckptfs.formats.tensorflow.opening import open_bundle

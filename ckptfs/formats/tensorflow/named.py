@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs import storage
-from ckptfs.errors import Refused
 from ckptfs.formats.interface import Checkpoint, Contents, Location, Output, Publication, Review
+from ckptfs.formats.keyed import by_key, lacks_dtype
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.dtypes import NUMBERS
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, is_file, shards_on_disk
@@ -21,14 +21,10 @@ _RESERVED = "this key would make TensorFlow take the checkpoint for an object-ba
 
 
 def create(target: Location, contents: Contents) -> Publication:
-    items: dict[str, Item] = {}
-    for components, value in contents.items():
-        key = "/".join(components)
-        reason = _unnameable(key, may_be_graph=value.dtype is STRING and not value.shape) or _unstorable(value)
-        if reason := "two tensors would have this key. Rename one" if key in items else reason:
-            raise Refused(f"{key}: {reason}")
-        items[key] = Item(key, value)
-    return write_new(target, items.values())
+    def unstorable(key: str, value: Tensor) -> str | None:
+        return _unnameable(key, may_be_graph=value.dtype is STRING and not value.shape) or _unstorable(value)
+
+    return write_new(target, [Item(key, value) for key, value in by_key(contents, "/", unstorable).items()])
 
 
 def _unnameable(key: str, may_be_graph: bool) -> str | None:
@@ -38,11 +34,7 @@ def _unnameable(key: str, may_be_graph: bool) -> str | None:
 
 
 def _unstorable(value: Tensor) -> str | None:
-    if value.dtype in NUMBERS and value.dtype is not RESOURCE:
-        return None
-    if value.dtype.itemsize:
-        return f"TensorFlow has no {value.dtype.name}. Cast it to another dtype"
-    return f"a {value.dtype.name} cannot be copied from another checkpoint. Remove it"
+    return None if value.dtype in NUMBERS and value.dtype is not RESOURCE else lacks_dtype("TensorFlow", value)
 
 
 def keeps_signature(change: Change, tensors: Mapping[str, Tensor]) -> bool:
