@@ -1,10 +1,12 @@
 """From one format to another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import click
 
+from ckptfs.analysis.roles import select
 from ckptfs.commands.commit import format_option, outcome_data, overwrite_option
+from ckptfs.commands.selection import role_option
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, verb
 from ckptfs.surgery import committing
 from ckptfs.text import counted, format_size, parse_size
@@ -20,6 +22,7 @@ def _render(data: Data) -> Iterator[str]:
 @verb("convert", render=_render, example="convert runs/bert bert.safetensors --role weight --max-shard-size 5GB")
 @click.argument("dest", type=DISK_PATH)
 @click.argument("pattern", required=False, type=TREE_PATH)
+@role_option
 @format_option
 @click.option("--max-shard-size", metavar="SIZE", help="Split safetensors into files of at most this size.")
 @overwrite_option
@@ -28,6 +31,7 @@ def convert(
     workspace: Workspace,
     dest: str,
     pattern: str | None = None,
+    roles: Sequence[str] = (),
     format_name: str | None = None,
     max_shard_size: str | None = None,
     overwrite: bool = False,
@@ -38,7 +42,7 @@ def convert(
     Paths are kept (enc/w becomes enc.w), and values bit for bit. It neither transposes kernels nor maps one
     framework's layer names to another's.
     """
-    paths = workspace.select(pattern)
+    paths = select(workspace, pattern, roles)
     only = None if len(paths) == len(workspace.tensors) else paths
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
     outcome = committing.commit_to(workspace, dest, format_name, None, overwrite, dry_run, only, shard_size)

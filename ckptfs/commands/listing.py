@@ -1,9 +1,11 @@
 """Verbs that list tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import click
 
+from ckptfs.analysis.roles import Roles, select
+from ckptfs.commands.selection import role_option
 from ckptfs.commands.verb import TREE_PATH, Data, Line, verb
 from ckptfs.text import format_shape, natural_order
 from ckptfs.workspace import Workspace
@@ -16,11 +18,13 @@ def _render_tensors(rows: Data) -> Iterator[Line]:
 
 @verb("tensors", render=_render_tensors, example="tensors runs/bert '**/kernel'")
 @click.argument("pattern", required=False, type=TREE_PATH)
-def tensors(workspace: Workspace, pattern: str | None = None) -> Data:
+@role_option
+def tensors(workspace: Workspace, pattern: str | None = None, roles: Sequence[str] = ()) -> Data:
     """List tensors: path, dtype, shape and bytes, separated by tabs."""
-    rows = []
-    for path in sorted(workspace.select(pattern), key=natural_order):
+    rows, role_of = [], Roles(workspace).of
+    for path in sorted(select(workspace, pattern, roles), key=natural_order):
         tensor = workspace.tensors[path]
         key, dtype, shape = workspace.key_of(path), tensor.dtype.name, list(tensor.shape)
-        rows.append({"path": path, "key": key, "dtype": dtype, "shape": shape, "bytes": tensor.nbytes})
+        row = {"path": path, "key": key, "dtype": dtype, "shape": shape, "bytes": tensor.nbytes}
+        rows.append(row | {"role": role_of(path)})
     return rows

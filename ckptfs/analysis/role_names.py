@@ -1,0 +1,62 @@
+"""What a tensor's name says about its role. Names count only as whole components: `Adamant/w` is a weight."""
+
+import re
+
+from ckptfs.formats.interface import Role
+from ckptfs.tensors.tensor import Tensor
+
+GRAPH_SLOTS = ".OPTIMIZER_SLOT"
+
+
+def _any_of(names: str) -> re.Pattern[str]:
+    """TensorFlow numbers a repeated name (`Adam_1`), and Keras files add the output (`m:0`)."""
+    return re.compile(f"(?:{'|'.join(names.split())})(?:_\\d+)*(?::0)?")
+
+
+# These name an optimizer, or its state, wherever they stand.
+_OPTIMIZER = _any_of(r"""
+    (?:Lazy|N|R|Rectified)?Adam(?:W|ax|WeightDecay|Optimizer)? Nadam Momentum(?:W|Optimizer)? RMS[Pp]rop SGDW? Ftrl
+    (?:Proximal)?Adagrad(?:DA)? Adadelta Ada[fF]actor(?:_\w+)? LAMB LARS(?:Optimizer)? Lion Yogi AddSign PowerSign
+    (?:adam|lamb)_[mv] adafactor_\w+ beta[12]_power OptimizeLoss current_loss_scale good_steps
+    (?:max_)?exp_avg(?:_sq(?:_row|_col)?)? exp_inf momentum_buffer square_avg grad_avg acc_delta
+    (?:\w+_)?optimizers?(?:_[A-Za-z]|_states?|_state_dict|_weights)? optim(?:_state|_state_dict)? opt_state
+    lr_schedulers? \.OPTIMIZER_SLOT
+""")
+# These are too common to tell by themselves: they are slots only right under a variable.
+_PLAIN_SLOT = _any_of("m v vhat vr vc momentum velocity rms mg accum accumulator linear accum_grad accum_var")
+_AVERAGE = _any_of("ExponentialMovingAverage")
+_PLAIN_AVERAGE = _any_of("average ema EMA shadow")
+_AVERAGED_MODEL = re.compile(r"(?:\w+_)?(?:ema|EMA)(?:_(?:model|params|state|state_dict|weights))?")
+_COUNTER = _any_of(r"(?:global_|train_)?(?:steps?|epochs?) iter iterations? save_counter num_batches_tracked")
+_BOOKKEEPING = _any_of(r"keras_api _?metrics (?:\w+_)?rng_states? _?seed_generator position_ids")
+# Mesh TensorFlow puts a slot beside its variable.
+MESH_SLOT = re.compile(r"(.+)(_slot_(?:m|v|vr|vc))")
+
+
+def role_by_name(path: str, tensor: Tensor, is_in_model: bool = False) -> Role:
+    """With `is_in_model`, no optimizer holds the tensor. Scalars may still belong to one that has no slots."""
+    names = path.split("/")
+    if any(map(_AVERAGE.fullmatch, names)) or (GRAPH_SLOTS in names and is_plain_average(names[-1])):
+        return "ema"
+    if not (is_in_model and tensor.shape) and (any(map(_OPTIMIZER.fullmatch, names)) or MESH_SLOT.fullmatch(path)):
+        return "optimizer"
+    if tensor.dtype.kind in ("string", "opaque", "bool") or any(map(_BOOKKEEPING.fullmatch, names)):
+        return "other"
+    if tensor.count == 1 and (_COUNTER.fullmatch(names[-1]) or (tensor.dtype.kind == "int" and not tensor.shape)):
+        return "counter"
+    return "weight"
+
+
+def is_plain_slot(name: str) -> bool:
+    return _PLAIN_SLOT.fullmatch(name) is not None
+
+
+def is_plain_average(name: str) -> bool:
+    return _PLAIN_AVERAGE.fullmatch(name) is not None
+
+
+def averaged_model(path: str) -> str | None:
+    """The scope, such as `model_ema`, that holds this tensor in an averaged copy of a whole model."""
+    outer = "state_dict/" if path.startswith("state_dict/") else ""
+    scope, separator, _ = path[len(outer) :].partition("/")
+    return outer + scope if separator and _AVERAGED_MODEL.fullmatch(scope) else None
