@@ -10,7 +10,7 @@ from ckptfs.formats.interface import Checkpoint, Format, Location, Options
 from ckptfs.formats.unrecognised import explain, refuse_placeholder
 
 # Each has a FORMAT. They are imported, and asked, in this order until one knows the path.
-_MODULES = ("tensorflow.format", "safetensors.format", "npz.format", "keras.format")
+_MODULES = ("tensorflow.format", "safetensors.format", "pytorch.format", "npz.format", "keras.format")
 
 
 def every_format() -> Iterator[Format]:

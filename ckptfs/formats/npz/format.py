@@ -4,11 +4,8 @@ from ckptfs import storage
 from ckptfs.formats.directory import file_at
 from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
 from ckptfs.formats.keras.format import WEIGHTS_MEMBER
-from ckptfs.formats.zip import END_MAGIC, is_zip
+from ckptfs.formats.zip import END_MAGIC, first_name, is_zip
 from ckptfs.tensors.paths import SUFFIX
-
-# In a local header.
-_NAME_SIZE_OFFSET, _NAME_OFFSET = 26, 30
 
 
 class NpzFormat(Format):
@@ -33,8 +30,7 @@ class NpzFormat(Format):
 
 def _holds_arrays(file: storage.File) -> bool:
     """The first name usually tells, and spares reading the directory twice."""
-    name_size = int.from_bytes(file.read(_NAME_SIZE_OFFSET, 2), "little")
-    if file.read(0, 4) == END_MAGIC or file.read(_NAME_OFFSET, name_size).endswith(SUFFIX.encode()):
+    if file.read(0, 4) == END_MAGIC or first_name(file).endswith(SUFFIX.encode()):
         return True
     from ckptfs.formats.zip.archive import Archive
 

@@ -1,0 +1,90 @@
+"""A saved file's tensors, by path."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ckptfs.formats.pytorch.nodes import Document, Value
+from ckptfs.formats.pytorch.rebuild import interpret
+from ckptfs.formats.pytorch.storages import Storage, pickled
+from ckptfs.formats.pytorch.tree import Tree
+from ckptfs.formats.pytorch.views import View
+from ckptfs.formats.zip.member import Member
+from ckptfs.storage import Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.ranges import Concatenation
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
+
+# Of the pickle of one opaque tensor, not counting long strings.
+_LARGEST_DESCRIPTION = 1 << 18
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a zip file is laid out, and what it holds besides the pickle and the storages."""
+
+    root: str = "archive"
+    alignment: int = 64
+    is_big_endian: bool = False
+    # By name under the root. None for a new file.
+    records: dict[str, Member] | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A file of either format, read but not yet understood."""
+
+    document: Document
+    storages: list[Storage]
+    fingerprint: str
+    packing: Packing = field(default_factory=Packing)
+    # Of storages that nothing refers to.
+    unused_bytes: int = 0
+
+
+class Contents:
+    def __init__(self, document: Document) -> None:
+        self.tree = Tree(document)
+        # Opaque tensors have none.
+        self.views: dict[str, View] = {}
+        # The paths of the tensors that have bytes in each storage.
+        self.users: dict[Storage, list[str]] = defaultdict(list)
+        self._described = 0
+        opaque = {}
+        for path, leaf in self.tree.leaves.items():
+            found = interpret(leaf.value, path)
+            if isinstance(found, View):
+                self.views[path] = found
+                self.users[found.storage].append(path)
+            else:
+                opaque[path] = found, self._describe(path, leaf.value)
+        for storage, paths in self.users.items():
+            storage.users = some(paths)
+        self.tensors: dict[str, Tensor] = {}
+        for path, leaf in self.tree.leaves.items():
+            if view := self.views.get(path):
+                self.tensors[path] = Tensor(view.dtype, view.shape, view.values(path), leaf.key)
+            else:
+                (dtype, shape), (description, storages) = opaque[path]
+                data = Concatenation([description, *(storage.data() for storage in storages)])
+                self.tensors[path] = Tensor(dtype, shape, data, leaf.key)
+
+    @cached_property
+    def pinned(self) -> set[Storage]:
+        """The storages that something without a path refers to."""
+        return self.tree.unshown_storages()
+
+    def path_of(self, tensor: Tensor) -> str | None:
+        """Where `tensor` is, if it is one of these."""
+        path = None if tensor.key is None else self.tree.naming.path_of(tensor.key)
+        return path if path is not None and self.tensors.get(path) is tensor else None
+
+    def _describe(self, path: str, value: Value) -> tuple[Source, list[Storage]]:
+        """An opaque tensor's bytes are its own pickle, which has such things as a scale, and then its storages."""
+        description, storages = pickled(Document(value), _LARGEST_DESCRIPTION)
+        self._described += min(description.size, _LARGEST_DESCRIPTION)
+        limits.check("the size of its opaque tensors' pickles", self._described, limits.BLOCK_BYTES)
+        for storage in storages:
+            self.users[storage].append(path)
+        return description, storages

@@ -1,0 +1,166 @@
+"""Applying a change set to the pickled object."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from ckptfs.formats.pytorch.contents import Contents
+from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
+from ckptfs.formats.pytorch.modules import follow_modules
+from ckptfs.formats.pytorch.nodes import Call, Value
+from ckptfs.formats.pytorch.placement import Placer, Spot, Unplaceable
+from ckptfs.formats.pytorch.sharing import Sharing
+from ckptfs.formats.pytorch.styles import body, is_optimizer_state
+from ckptfs.formats.pytorch.tree import Branch, Leaf, Mode, Tree, lineage
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.paths import ancestors
+from ckptfs.text import some
+
+
+class Edit:
+    """`document` is the result, unless there are `refusals`."""
+
+    def __init__(self, contents: Contents, changes: Sequence[Change], sharing: Sharing) -> None:
+        self.refusals: list[str] = []
+        self.warnings: list[str] = []
+        self._contents, self._tree, self._changes = contents, contents.tree, changes
+        self._drafts = Drafts(self._tree)
+        self._placer = Placer(self._drafts)
+        self._calls = {change.path: sharing.call_for(change) for change in changes if change.value}
+        self._moves: list[tuple[Leaf | Branch, Spot]] = []
+        # The tensors that leave their entries, and how many leave each branch.
+        self._leaving = {c.origin: c for c in changes if c.origin is not None and c.op != "modified"}
+        self._losses: Counter[Branch] = Counter()
+        displaced = dict(sharing.displaced())
+        for path, value in displaced.items():
+            self._set(self._tree.leaves[path], value)
+        self._take_out()
+        self._move_containers()
+        self._drop_emptied()
+        self._put_in()
+        if self._leaving or self._moves:
+            self.warnings += follow_modules(self._drafts, self._moves)
+            self._drop_emptied()
+            self._check_gaps()
+        self.document = self._drafts.document([*self._calls.values(), *displaced.values()])
+
+    def check_paths(self) -> None:
+        """Name the result as the next reader will: the separator, for one, depends on all the keys."""
+        if self.refusals or all(change.op == "modified" for change in self._changes):
+            return
+        if self._tree.is_lone:
+            self.warnings.append("the file holds a bare tensor now, and will hold a dict")
+        after = Tree(self.document).leaves
+        arrivals = [change.path for change in self._changes if change.op in ("added", "renamed")]
+        self.refusals += [
+            f"{path}: among this file's other keys, its key would be read as another path. Choose another name"
+            for path in arrivals
+            if path not in after
+        ]
+        shifted = [path for path in self._tree.leaves if path not in after and path not in self._leaving]
+        if shifted and not self.refusals:
+            self.warnings.append(f"{some(shifted)}: will keep the same key, but be shown at another path")
+
+    def _set(self, place: Leaf | Branch, value: Value) -> None:
+        assert place.parent is not None
+        self._drafts.of(place.parent).values[place.index] = value
+
+    def _take_out(self) -> None:
+        for change in self._changes:
+            if change.origin is not None:
+                leaf = self._tree.leaves[change.origin]
+                self._set(leaf, self._calls[change.path] if change.op == "modified" else VACANT)
+                if change.op != "modified":
+                    self._losses.update(lineage(leaf))
+
+    def _move_containers(self) -> None:
+        """A renamed directory takes along all that is not a tensor: an optimizer's param_groups, say."""
+        waiting = sorted(self._container_moves(), key=lambda move: len(move[0].prefix))
+        for _ in range(2):  # one may be waiting for another's name
+            waiting = [(branch, key) for branch, key in waiting if not self._move_container(branch, key)]
+
+    def _container_moves(self) -> Iterator[tuple[Branch, str]]:
+        separator = self._tree.separator
+        votes: dict[Branch, Counter[str]] = defaultdict(Counter)
+        for origin, change in self._leaving.items():
+            if change.op != "renamed":
+                continue
+            leaf, key = self._tree.leaves[origin], self._tree.naming.key_of(change.path)
+            for branch in lineage(leaf):
+                ending = separator + leaf.key[len(branch.prefix) :]
+                if branch.label is not None and self._losses[branch] == branch.count and key.endswith(ending):
+                    votes[branch][key.removesuffix(ending)] += 1
+        for branch, keys in votes.items():
+            key = keys.most_common(1)[0][0]
+            if not (key + separator).startswith(branch.prefix):
+                yield branch, key
+
+    def _move_container(self, branch: Branch, key: str) -> bool:
+        if self._placer.is_container(key):
+            return False
+        draft = self._drafts.of(branch)
+        self._set(branch, VACANT)
+        try:
+            self._moves.append((branch, self._placer.place(key, draft, branch)))
+        except Unplaceable:
+            self._set(branch, draft)
+            return False
+        return True
+
+    def _drop_emptied(self) -> None:
+        """Remove the containers that the edit leaves with no purpose."""
+        naming, separator = self._tree.naming, self._tree.separator
+        arrivals = (change.path for change in self._changes if change.op in ("added", "renamed"))
+        wanted = {naming.key_of(scope) + separator for scope in {s for path in arrivals for s in ancestors(path)}}
+        moved = {origin for origin, _ in self._moves}
+        for draft in reversed(self._drafts.reachable()):
+            for index, inner in enumerate(draft.values):
+                branch = inner.branch if isinstance(inner, Draft) else None
+                if not branch or branch.label is None or draft.mode is not Mode.FREE or branch.prefix in wanted:
+                    continue
+                is_bereft = 0 < branch.count == self._losses[branch]
+                if is_bereft and moved.isdisjoint((branch, *lineage(branch))) and self._is_spent(branch, inner):
+                    draft.values[index] = VACANT
+
+    def _is_spent(self, branch: Branch, draft: Draft) -> bool:
+        """Whether a container whose tensors have all gone should go too."""
+        if is_optimizer_state(branch):
+            return False  # an optimizer loads an empty state, but not a missing one
+        if branch.parent and is_optimizer_state(branch.parent):
+            return True  # nor one that has only a step count left
+        parts = list(self._drafts.parts(draft))
+        if any(part.mode is Mode.SEALED for part in parts):
+            return True
+        if (draft.kind is Call and body(branch) is branch) or any(up.mode is Mode.FIXED for up in lineage(branch)):
+            return False  # it is an object, or part of one
+        return all(value is VACANT for value in parts[0].values)
+
+    def _put_in(self) -> None:
+        for change in self._changes:
+            if change.op in ("added", "renamed") and change.value:
+                source = self._contents.path_of(change.value) if change.origin is None else change.origin
+                origin = None if source is None else self._tree.leaves[source]
+                key, value = self._tree.naming.key_of(change.path), self._calls[change.path]
+                try:
+                    spot = self._placer.place(key, value, None if change.origin is None else origin)
+                except Unplaceable as reason:
+                    self.refusals.append(f"{change.path}: {reason}")
+                    continue
+                if origin:
+                    self._moves.append((origin, spot))
+
+    def _check_gaps(self) -> None:
+        ends, nones = {draft: draft.end() for draft in self._drafts.reachable()}, []
+        for path in self._leaving:
+            leaf = self._tree.leaves[path]
+            draft = self._drafts.of(leaf.parent)
+            if draft not in ends or draft.values[leaf.index] is not VACANT:
+                continue
+            if draft.mode is Mode.SEALED:
+                self.refusals.append(
+                    f"{path}: a pickled object is made from it. Put it back, or move or remove that object's "
+                    "whole directory"
+                )
+            elif not draft.is_open_dict and leaf.index < ends[draft]:
+                nones.append(path)
+        if nones:
+            self.warnings.append(f"{some(nones)}: None will take its place in the list, tuple or object that holds it")

@@ -1,0 +1,119 @@
+"""What a state dict has for a module besides tensors, which follows when the module's tensors move or go.
+
+That is its version, in `_metadata`, and entries such as `encoder._extra_state`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
+from ckptfs.formats.pytorch.nodes import Call, Dict, Value
+from ckptfs.formats.pytorch.placement import Spot
+from ckptfs.formats.pytorch.styles import metadata_of
+from ckptfs.formats.pytorch.tree import Branch, Leaf, holds_tensors, is_tensor
+from ckptfs.text import some
+
+
+def follow_modules(drafts: Drafts, moves: Iterable[tuple[Leaf | Branch, Spot]]) -> list[str]:
+    """Returns warnings."""
+    return _Follower(drafts, moves).warnings if drafts.tree.separator == "." else []
+
+
+def _modules(name: str) -> Iterator[str]:
+    """`a.b.c` is in `a.b`, in `a` and in the root module, whose name is empty."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def _join(module: str, rest: str) -> str:
+    return f"{module}.{rest}" if module and rest else module or rest
+
+
+def _versions(branch: Branch | None) -> dict[str, Value] | None:
+    table = metadata_of(branch) if branch else None
+    if table is None:
+        return None
+    pairs = (table.pairs or Dict() if type(table) is Call else table).pairs()
+    return {name: version for name, version in pairs if isinstance(name, str)}
+
+
+class _Follower:
+    def __init__(self, drafts: Drafts, moves: Iterable[tuple[Leaf | Branch, Spot]]) -> None:
+        self.warnings: list[str] = []
+        # For each dict, where each of its modules has gone.
+        self._targets: dict[Branch | None, dict[str, Spot]] = defaultdict(dict)
+        self._before: dict[Draft, set[str]] = {}
+        self._arrivals: list[tuple[Spot, Value]] = []
+        for origin, spot in moves:
+            self._note(origin, spot)
+        for branch, draft in list(drafts.made.items()):
+            if draft.is_open_dict and draft.style.is_flat:
+                self._follow(branch, draft)
+        for (draft, name), version in self._arrivals:
+            if draft.metadata is None:
+                draft.metadata = _versions(draft.branch) if draft.branch else {}
+            if draft.metadata is not None and name not in self._modules_before(draft):
+                draft.metadata[name] = version
+
+    def _note(self, origin: Leaf | Branch, spot: Spot) -> None:
+        """Modules correspond from the tensor upward, as far as the first whose own name differs."""
+        for old, new in zip(_modules(origin.label or ""), _modules(spot.label), strict=False):
+            self._targets[origin.parent].setdefault(old, Spot(spot.draft, new))
+            if old.rpartition(".")[2] != new.rpartition(".")[2]:
+                break
+
+    def _modules_before(self, draft: Draft) -> set[str]:
+        if draft not in self._before:
+            filled = filter(holds_tensors, draft.branch.children.values()) if draft.branch else ()
+            self._before[draft] = {module for child in filled for module in _modules(child.label or "")}
+        return self._before[draft]
+
+    def _follow(self, branch: Branch, draft: Draft) -> None:
+        inhabited, others = {""}, []
+        for label, index in draft.by_label.items():
+            value, child = draft.values[index], branch.children.get(index)
+            if value is VACANT:
+                continue
+            if isinstance(value, Draft) or (child and holds_tensors(child)) or is_tensor(value):
+                inhabited.update(_modules(label))
+            else:
+                others.append(label)
+        vacated, versions = self._modules_before(draft) - inhabited, _versions(branch)
+        if versions is not None:
+            self._carry_versions(draft, vacated, versions)
+        dropped = [label for label in others if not self._carry_entry(draft, vacated, label)]
+        if dropped and versions is not None:
+            for label in dropped:
+                draft.values[draft.by_label[label]] = VACANT
+            names = some(branch.prefix + label for label in dropped)
+            self.warnings.append(f"{names}: not a tensor, but will be removed with the rest of its module")
+
+    def _carry_versions(self, draft: Draft, vacated: set[str], versions: dict[str, Value]) -> None:
+        kept: dict[str, Value] = {}
+        for name, version in versions.items():
+            if self._owner(draft, name) not in vacated:
+                kept[name] = version
+            if spot := self._targets[draft.branch].get(name) or self._destination(draft, vacated, name):
+                self._arrivals.append((spot, version))
+                if spot.draft is draft and spot.label not in versions:
+                    kept[spot.label] = version  # here, to keep the order
+        draft.metadata = kept
+
+    def _carry_entry(self, draft: Draft, vacated: set[str], label: str) -> bool:
+        """Returns whether the entry still has a module."""
+        index, spot = draft.by_label[label], self._destination(draft, vacated, label)
+        if spot and spot.draft.is_open_dict and spot.draft.is_free(spot.label):
+            value, draft.values[index] = draft.values[index], VACANT
+            spot.draft.put(spot.label, value, index if spot.draft is draft else None)
+        return spot is not None or self._owner(draft, label) not in vacated
+
+    def _owner(self, draft: Draft, name: str) -> str:
+        """The nearest module that had tensors."""
+        before = self._modules_before(draft)
+        return next((module for module in (name, *_modules(name)) if module in before), "")
+
+    def _destination(self, draft: Draft, vacated: set[str], name: str) -> Spot | None:
+        owner = self._owner(draft, name)
+        spot = self._targets[draft.branch].get(owner) if owner in vacated else None
+        return spot and Spot(spot.draft, _join(spot.label, name[len(owner) + 1 :]))

@@ -1,0 +1,291 @@
+"""Interpreting a pickle's opcodes into inert nodes. Only the opcodes' names come from the `pickle` module."""
+
+import pickle as op
+import struct
+from collections.abc import Callable
+from functools import partial
+
+from ckptfs.errors import FormatError
+from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Global, OldString, Value, Verbatim
+from ckptfs.storage import CHUNK, Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.paths import decode
+from ckptfs.tensors.ranges import Range
+
+# A longer argument is left in the file.
+_LONGEST_ARGUMENT = limits.KEY_BYTES
+_LOOKAHEAD = 2 * _LONGEST_ARGUMENT + 16
+_NEWEST_PROTOCOL = 5
+_UNSET = object()
+
+Resolve = Callable[[Value], Value]
+
+
+def read_pickle(source: Source, start: int = 0, resolve: Resolve | None = None) -> tuple[Document, int]:
+    """The pickle at `start`, and where it ends. `resolve` says what a persistent id stands for."""
+    reader = _Reader(source, start, resolve)
+    try:
+        return reader.run(), reader.position
+    except (IndexError, ValueError, struct.error):
+        if reader.position >= source.size:
+            raise FormatError("its pickle is truncated") from None
+        raise FormatError(f"its pickle is malformed near byte {reader.position:,}") from None
+
+
+class _Reader:
+    def __init__(self, source: Source, start: int, resolve: Resolve | None) -> None:
+        self.source, self.resolve = source, resolve
+        # A window on the source, where it starts, and the place in it.
+        self.data, self.base, self.at = b"", start, 0
+        self.interpreted = 0
+        self.stack: list[Value] = []
+        self.marked: list[list[Value]] = []
+        self.memo: list[Value] = []
+        self.document = Document(None)
+
+    @property
+    def position(self) -> int:
+        return self.base + self.at
+
+    def run(self) -> Document:
+        stop, refill_at = op.STOP[0], -1
+        while True:
+            if self.at > refill_at:
+                refill_at = self._refill()
+            code = self.data[self.at]
+            self.at += 1
+            if code == stop:
+                self.document.root = self.stack.pop()
+                self.document.effects += [left for left in self.stack if type(left) is Call]
+                return self.document
+            _ACTIONS[code](self)
+
+    def _refill(self) -> int:
+        """Move the window on. Returns the last place in it from which any opcode can be read whole."""
+        self.interpreted += min(self.at, len(self.data))
+        limits.check("the size of its pickle", self.interpreted, limits.BLOCK_BYTES)
+        self.base, self.at = self.position, 0
+        self.data = self.source.read(self.base, CHUNK)
+        return len(self.data) - (_LOOKAHEAD if len(self.data) == CHUNK else 0)
+
+    def take(self, size: int) -> bytes:
+        start = self.at
+        self.at = end = start + size
+        if end > len(self.data):
+            raise IndexError
+        return self.data[start:end]
+
+    def number(self, width: int) -> int:
+        return int.from_bytes(self.take(width), "little")
+
+    def line(self) -> bytes:
+        return self.take(self.data.index(b"\n", self.at, self.at + _LONGEST_ARGUMENT) + 1 - self.at)[:-1]
+
+    def pop_many(self, count: int) -> tuple[Value, ...]:
+        values = tuple(self.stack[-count:])
+        if len(values) < count:
+            raise ValueError
+        del self.stack[-count:]
+        return values
+
+    def mark(self) -> None:
+        self.marked.append(self.stack)
+        self.stack = []
+
+    def pop_marked(self) -> list[Value]:
+        values, self.stack = self.stack, self.marked.pop()
+        return values
+
+    def collect(self, make: Callable[[list[Value]], Value]) -> None:
+        value = make(self.pop_marked())
+        self.stack.append(value)
+
+    def sized(self, width: int, convert: Callable[[bytes], Value] | None) -> None:
+        start, size = self.at - 1, self.number(width)
+        if convert and size <= _LONGEST_ARGUMENT:
+            self.stack.append(convert(self.take(size)))
+        else:
+            self.verbatim(start, size)
+
+    def verbatim(self, start: int, size: int) -> None:
+        self.stack.append(Verbatim(self.data[start : self.at], Range(self.source, self.position, size)))
+        self.at += size
+
+    def put(self, index: int) -> None:
+        memo = self.memo
+        if index == len(memo):
+            memo.append(self.stack[-1])
+            return
+        # No pickler numbers faster than it writes, so the memo cannot outgrow the pickle.
+        limits.check("an index in its pickle's memo", index, self.interpreted + len(self.data))
+        memo += [_UNSET] * (index + 1 - len(memo))
+        memo[index] = self.stack[-1]
+
+    def again(self, value: Value) -> None:
+        if value is _UNSET:
+            raise ValueError
+        self.document.shared[id(value)] = value
+        self.stack.append(value)
+
+    def name(self, module: Value, name: Value) -> None:
+        if type(module) is not str or type(name) is not str:
+            raise ValueError
+        self.stack.append(Global(module, name))
+
+    def reduce(self) -> None:
+        node = Call(op.REDUCE, self.pop_many(2))
+        arguments = node.operands[1]
+        if type(arguments) is tuple and len(arguments) == 1 and node.function == ORDERED_DICT:
+            # Python 2 passes the contents as a list of pairs.
+            listed = arguments[0]
+            is_own = type(listed) is list and not {id(listed), id(arguments)} & self.document.shared.keys()
+            if is_own and all(type(pair) in (list, tuple) and len(pair) == 2 for pair in listed):
+                node = Call(op.REDUCE, (ORDERED_DICT, ()), pairs=Dict.of(listed))
+        self.stack.append(node)
+
+    def append(self, values: list[Value]) -> None:
+        target = self.stack[-1]
+        if type(target) is Call:
+            target.items = target.items or []
+            target = target.items
+        if type(target) is not list:
+            raise ValueError
+        target += values
+
+    def set_items(self, values: list[Value]) -> None:
+        target = self.stack[-1]
+        if type(target) is Call:
+            target.pairs = target.pairs or Dict()
+            target = target.pairs
+        if type(target) is not Dict or len(values) % 2:
+            raise ValueError
+        target += values
+
+    def build(self) -> None:
+        state, target = self.stack.pop(), self.stack[-1]
+        if type(target) is not Call:
+            raise ValueError
+        if target.state is None and state is not None and not target.later:
+            target.state = state
+        else:
+            _do_later(target, op.BUILD, state)
+
+    def discard(self, values: list[Value]) -> None:
+        """A call whose result is thrown away was made for its effect, which must not be lost."""
+        for value in values:
+            if type(value) is Call and self.stack and type(self.stack[-1]) is Call:
+                _do_later(self.stack[-1], op.POP, value)
+            elif type(value) is Call:
+                self.document.effects.append(value)
+
+    def persistent(self) -> None:
+        if self.resolve is None:
+            raise ValueError
+        self.stack.append(self.resolve(self.stack.pop()))
+
+    def protocol(self) -> None:
+        version = self.number(1)
+        limits.check("the protocol of its pickle", version, _NEWEST_PROTOCOL)
+        self.document.protocol = max(version, 2)
+
+    def extension(self, width: int) -> None:
+        self.take(width)
+        self.verbatim(self.at - width - 1, 0)
+
+    def unknown(self) -> None:
+        raise ValueError
+
+
+def _do_later(target: Call, opcode: bytes, operand: Value) -> None:
+    target.later = target.later or []
+    target.later.append((opcode, operand))
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def _old_string(data: bytes) -> OldString:
+    return OldString(decode(data))
+
+
+def _signed(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
+def _decimal(line: bytes) -> int:
+    return line == b"01" if line in (b"00", b"01") else int(line.removesuffix(b"L"))
+
+
+def _pairs(values: list[Value]) -> Dict:
+    if len(values) % 2:
+        raise ValueError
+    return Dict(values)
+
+
+def _marked_call(opcode: bytes, operands: list[Value]) -> Call:
+    return Call(opcode, tuple(operands))
+
+
+# Protocol 0, which is all text, cannot hold a tensor.
+_BY_OPCODE: dict[bytes, Callable[[_Reader], object]] = {
+    op.PROTO: _Reader.protocol,
+    op.FRAME: lambda r: r.take(8),
+    op.MARK: _Reader.mark,
+    op.POP: lambda r: r.discard([r.stack.pop()] if r.stack else r.pop_marked()),
+    op.POP_MARK: lambda r: r.discard(r.pop_marked()),
+    op.DUP: lambda r: r.again(r.stack[-1]),
+    op.BINPUT: lambda r: r.put(r.number(1)),
+    op.LONG_BINPUT: lambda r: r.put(r.number(4)),
+    op.MEMOIZE: lambda r: r.put(len(r.memo)),
+    op.BINGET: lambda r: r.again(r.memo[r.take(1)[0]]),
+    op.LONG_BINGET: lambda r: r.again(r.memo[r.number(4)]),
+    op.NONE: lambda r: r.stack.append(None),
+    op.NEWTRUE: lambda r: r.stack.append(True),
+    op.NEWFALSE: lambda r: r.stack.append(False),
+    op.INT: lambda r: r.stack.append(_decimal(r.line())),
+    op.LONG: lambda r: r.stack.append(_decimal(r.line())),
+    op.BININT: lambda r: r.stack.append(_signed(r.take(4))),
+    op.BININT1: lambda r: r.stack.append(r.take(1)[0]),
+    op.BININT2: lambda r: r.stack.append(r.number(2)),
+    op.LONG1: lambda r: r.sized(1, _signed),
+    op.LONG4: lambda r: r.sized(4, None),
+    op.BINFLOAT: lambda r: r.stack.extend(struct.unpack(">d", r.take(8))),
+    op.SHORT_BINUNICODE: lambda r: r.sized(1, _text),
+    op.BINUNICODE: lambda r: r.sized(4, _text),
+    op.BINUNICODE8: lambda r: r.sized(8, _text),
+    op.SHORT_BINSTRING: lambda r: r.sized(1, _old_string),
+    op.BINSTRING: lambda r: r.sized(4, _old_string),
+    op.SHORT_BINBYTES: lambda r: r.sized(1, bytes),
+    op.BINBYTES: lambda r: r.sized(4, bytes),
+    op.BINBYTES8: lambda r: r.sized(8, bytes),
+    op.BYTEARRAY8: lambda r: r.sized(8, None),
+    op.EMPTY_TUPLE: lambda r: r.stack.append(()),
+    op.TUPLE1: lambda r: r.stack.append((r.stack.pop(),)),
+    op.TUPLE2: lambda r: r.stack.append(r.pop_many(2)),
+    op.TUPLE3: lambda r: r.stack.append(r.pop_many(3)),
+    op.TUPLE: lambda r: r.collect(tuple),
+    op.EMPTY_LIST: lambda r: r.stack.append([]),
+    op.LIST: lambda r: r.collect(list),
+    op.APPEND: lambda r: r.append([r.stack.pop()]),
+    op.APPENDS: lambda r: r.append(r.pop_marked()),
+    op.EMPTY_DICT: lambda r: r.stack.append(Dict()),
+    op.DICT: lambda r: r.collect(_pairs),
+    op.SETITEM: lambda r: r.set_items(list(r.pop_many(2))),
+    op.SETITEMS: lambda r: r.set_items(r.pop_marked()),
+    op.EMPTY_SET: lambda r: r.stack.append(Call(op.EMPTY_SET, ())),
+    op.ADDITEMS: lambda r: r.append(r.pop_marked()),
+    op.FROZENSET: lambda r: r.collect(partial(_marked_call, op.FROZENSET)),
+    op.GLOBAL: lambda r: r.name(_text(r.line()), _text(r.line())),
+    op.STACK_GLOBAL: lambda r: r.name(*r.pop_many(2)),
+    op.EXT1: lambda r: r.extension(1),
+    op.EXT2: lambda r: r.extension(2),
+    op.EXT4: lambda r: r.extension(4),
+    op.REDUCE: _Reader.reduce,
+    op.NEWOBJ: lambda r: r.stack.append(Call(op.NEWOBJ, r.pop_many(2))),
+    op.NEWOBJ_EX: lambda r: r.stack.append(Call(op.NEWOBJ_EX, r.pop_many(3))),
+    op.OBJ: lambda r: r.collect(partial(_marked_call, op.OBJ)),
+    op.BUILD: _Reader.build,
+    op.BINPERSID: _Reader.persistent,
+}
+_ACTIONS = [_BY_OPCODE.get(bytes([code]), _Reader.unknown) for code in range(256)]

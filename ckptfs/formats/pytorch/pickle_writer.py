@@ -1,0 +1,160 @@
+"""Emitting inert nodes as a pickle. Plain data takes only opcodes that `torch.load(weights_only=True)` knows."""
+
+import pickle as op
+import struct
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+from ckptfs.formats.pytorch.nodes import Call, Dict, Document, External, Global, OldString, Value, Verbatim
+from ckptfs.storage import Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.paths import encode
+from ckptfs.tensors.ranges import Concatenation, Memory
+
+_CONSTANTS = {None: op.NONE, True: op.NEWTRUE, False: op.NEWFALSE}
+_SHORT_TUPLES = {0: op.EMPTY_TUPLE, 1: op.TUPLE1, 2: op.TUPLE2, 3: op.TUPLE3}
+_TAKE_A_MARK = (op.TUPLE, op.OBJ, op.FROZENSET)
+
+Identify = Callable[[Value], Value]
+
+
+def write_pickle(document: Document, identify: Identify, limit: int = limits.INDEX_BYTES) -> Source:
+    """`identify` gives the persistent id of each External that is met."""
+    writer = _Writer(document, identify)
+    # Each yields the values to be written at that point, so that depth costs no recursion.
+    pending = [writer.whole()]
+    while pending:
+        for value in pending[-1]:
+            if inner := writer.write(value):
+                pending.append(inner)
+                break
+        else:
+            pending.pop()
+        if writer.flushed + len(writer.out) > limit:
+            limits.check("the size of the pickle to be written", writer.flushed + len(writer.out), limit)
+    return Concatenation([*writer.parts, Memory(writer.out)])
+
+
+class _Writer:
+    def __init__(self, document: Document, identify: Identify) -> None:
+        self.document, self.identify = document, identify
+        self.parts: list[Source] = []
+        self.out, self.flushed = bytearray(), 0
+        # The opcode that fetches each value that has been remembered.
+        self.memo: dict[Hashable, bytes] = {}
+
+    def whole(self) -> Iterator[Value]:
+        self.out += op.PROTO + bytes([self.document.protocol])
+        yield self.document.root
+        yield from self._steps((op.POP, effect) for effect in self.document.effects)
+        self.out += op.STOP
+
+    def write(self, value: Value) -> Iterator[Value] | None:
+        """Write `value`, or return what will."""
+        kind = type(value)
+        if kind is int:
+            self.out += _integer(value)
+        elif kind is bool or value is None:
+            self.out += _CONSTANTS[value]
+        elif kind is float:
+            self.out += op.BINFLOAT + struct.pack(">d", value)
+        elif isinstance(value, External):
+            return self._steps([(op.BINPERSID, self.identify(value))])
+        else:
+            return self._write_object(self.document.replaced.get(id(value), value))
+        return None
+
+    def _write_object(self, value: Value) -> Iterator[Value] | None:
+        kind = type(value)
+        if fetch := self.memo.get(value if kind is Global else id(value)):
+            self.out += fetch
+        elif kind is Call:
+            return self._make(value, value.operands, value.opcode)
+        elif kind is tuple:
+            return self._make(value, value, _SHORT_TUPLES.get(len(value), op.TUPLE))
+        elif kind is list or kind is Dict:
+            self.out += op.EMPTY_LIST if kind is list else op.EMPTY_DICT
+            self._remember_if_shared(value)
+            return self._batch(value, op.APPENDS if kind is list else op.SETITEMS)
+        elif kind is Global:
+            self.out += _name(value, self.document.protocol)
+            self._remember(value)
+        else:
+            self._literal(value)
+            self._remember_if_shared(value)
+        return None
+
+    def _literal(self, value: str | bytes | Verbatim) -> None:
+        if isinstance(value, Verbatim):
+            self.parts += [Memory(self.out + value.head), value.body]
+            self.out, self.flushed = bytearray(), self.flushed + len(self.out) + len(value.head)
+        elif isinstance(value, OldString):
+            self.out += _sized(op.BINSTRING, encode(value), op.SHORT_BINSTRING)
+        else:
+            self.out += _text(value) if isinstance(value, str) else _sized(op.BINBYTES, value)
+
+    def _make(self, value: Value, operands: tuple[Value, ...], opcode: bytes) -> Iterator[Value]:
+        is_marked = opcode in _TAKE_A_MARK
+        self.out += op.MARK * is_marked
+        yield from operands
+        if fetch := self.memo.get(id(value)):  # it is part of its own operands, and was made on the way
+            self.out += (op.POP_MARK if is_marked else op.POP * len(operands)) + fetch
+            return
+        self.out += opcode
+        self._remember_if_shared(value)
+        if type(value) is Call:
+            yield from self._fill(value)
+
+    def _fill(self, node: Call) -> Iterator[Value]:
+        if node.items:
+            yield from self._batch(node.items, op.ADDITEMS if node.opcode == op.EMPTY_SET else op.APPENDS)
+        if node.pairs:
+            yield from self._batch(node.pairs, op.SETITEMS)
+        if node.state is not None:
+            yield from self._steps([(op.BUILD, node.state)])
+        if node.later:
+            yield from self._steps(node.later)
+
+    def _batch(self, values: list[Value], opcode: bytes) -> Iterator[Value]:
+        if values:
+            self.out += op.MARK
+            yield from values
+            self.out += opcode
+
+    def _steps(self, steps: Iterable[tuple[bytes, Value]]) -> Iterator[Value]:
+        for opcode, operand in steps:
+            yield operand
+            self.out += opcode
+
+    def _remember_if_shared(self, value: Value) -> None:
+        if id(value) in self.document.shared:
+            self._remember(id(value))
+
+    def _remember(self, key: Hashable) -> None:
+        index = len(self.memo)
+        put, get, width = (op.BINPUT, op.BINGET, 1) if index < 256 else (op.LONG_BINPUT, op.LONG_BINGET, 4)
+        self.out += put + index.to_bytes(width, "little")
+        self.memo[key] = get + index.to_bytes(width, "little")
+
+
+def _integer(value: int) -> bytes:
+    if 0 <= value < 256:
+        return op.BININT1 + bytes([value])
+    if -(1 << 31) <= value < 1 << 31:
+        return op.BININT + value.to_bytes(4, "little", signed=True)
+    return _sized(op.LONG4, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True), op.LONG1)
+
+
+def _text(value: str) -> bytes:
+    return _sized(op.BINUNICODE, value.encode("utf-8", "surrogatepass"))
+
+
+def _name(value: Global, protocol: int) -> bytes:
+    if protocol >= 4 or "\n" in value.module + value.name:
+        return _text(value.module) + _text(value.name) + op.STACK_GLOBAL
+    return op.GLOBAL + f"{value.module}\n{value.name}\n".encode("utf-8", "surrogatepass")
+
+
+def _sized(opcode: bytes, data: bytes, short_opcode: bytes | None = None) -> bytes:
+    if short_opcode and len(data) < 256:
+        return short_opcode + bytes([len(data)]) + data
+    return opcode + len(data).to_bytes(4, "little") + data

@@ -1,0 +1,97 @@
+"""Storages: the runs of bytes that tensors are views of.
+
+The pickle refers to one as ("storage", class, key, device, count of elements).
+"""
+
+from dataclasses import dataclass
+
+from ckptfs.errors import Damaged, FormatError
+from ckptfs.formats.pytorch.dtypes import ELEMENTS
+from ckptfs.formats.pytorch.nodes import Document, External, Global, Value
+from ckptfs.formats.pytorch.pickle_writer import write_pickle
+from ckptfs.formats.zip.member import Member
+from ckptfs.storage import Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.dtypes import DType
+from ckptfs.tensors.ranges import Range, Unreadable, Zeros
+
+_LONGEST_DEVICE = 256
+
+
+@dataclass(eq=False, slots=True)
+class Storage(External):
+    kind: Global
+    device: str
+    count: int
+    # Where the bytes are, or why they are lost.
+    origin: Member | Source | str
+    is_big_endian: bool = False
+    # Whose bytes they are, for errors.
+    users: str | None = None
+    _data: Source | None = None
+
+    @property
+    def element(self) -> DType:
+        return ELEMENTS[self.kind.name]
+
+    @property
+    def size(self) -> int:
+        return self.count * self.element.itemsize
+
+    def data(self) -> Source:
+        """Little-endian and checked. All its tensors share it, so that it is checked once."""
+        if self._data is None:
+            origin = self.origin
+            if isinstance(origin, str):
+                origin = Unreadable(self.size, Damaged(f"{self.users or 'a storage'}: {origin}"))
+            elif isinstance(origin, Member):
+                origin = origin.data(self.users)
+            self._data = in_byte_order(part_of(origin, 0, self.size), self.element, self.is_big_endian)
+        return self._data
+
+
+def part_of(source: Source, start: int, size: int) -> Source:
+    return source if size == source.size else Range(source, start, size)
+
+
+def in_byte_order(data: Source, element: DType, is_big_endian: bool) -> Source:
+    if not is_big_endian:
+        return data
+    from ckptfs.tensors.layout import byte_swapped
+
+    return byte_swapped(data, element)
+
+
+def is_count(value: Value) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+class StorageTable:
+    """The storages that a pickle refers to, by key. Each is lost for the reason `missing` until it is found."""
+
+    def __init__(self, missing: str) -> None:
+        self.by_key: dict[str, Storage] = {}
+        self._missing = missing
+
+    def resolve(self, identifier: Value) -> Storage:
+        match identifier:
+            case ("storage", Global() as kind, str(key), str(device), count) if is_count(count):
+                if kind.name not in ELEMENTS:
+                    raise FormatError(f"it has a storage of the unknown class {kind.name[:80]}")
+                limits.check("the length of a device's name", len(device), _LONGEST_DEVICE)
+                storage = Storage(kind, device, count, self._missing if count else Zeros(0))
+                limits.check("the size of a storage", storage.size, limits.TENSOR_BYTES)
+                first = self.by_key.setdefault(key, storage)
+                # Only an empty storage can be of several types.
+                return first if count else storage
+        raise FormatError("its pickle refers to something outside itself that is not a storage")
+
+
+def pickled(document: Document, limit: int = limits.INDEX_BYTES) -> tuple[Source, list[Storage]]:
+    """The pickle, and the storages that it refers to. The key of each is its place in the list."""
+    keys: dict[Storage, int] = {}
+
+    def identify(storage: Storage) -> Value:
+        return "storage", storage.kind, str(keys.setdefault(storage, len(keys))), storage.device, storage.count
+
+    return write_pickle(document, identify, limit), list(keys)

@@ -1,0 +1,246 @@
+"""Finding the tensors in a pickled object, and naming each by the way to it.
+
+A dict's keys, a sequence's positions and an object's attributes are labels; a tensor's key is its labels, joined.
+A dict, list or tuple is shown wherever it is referred to. Any other object is shown at the first such place only:
+objects refer to each other in cycles, with no end of ways through them.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from pickle import NEWOBJ, REDUCE
+
+from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Global, Value, parts
+from ckptfs.formats.pytorch.rebuild import attributes, layers
+from ckptfs.formats.pytorch.storages import Storage
+from ckptfs.tensors import limits
+from ckptfs.tensors.paths import Naming, decode
+
+# The label of a tensor that is all there is in its file.
+LONE = "tensor"
+# The parts of a Call, in the order of `entries`.
+ARGUMENTS, ITEMS, PAIRS, STATE = range(4)
+
+_PLAIN_DICTS = (ORDERED_DICT, Global("collections", "defaultdict"))
+# Leaving these out gives a whole pickled module the names of its state dict.
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_WALKED = {Call, Dict, list, tuple, Storage}
+# Entries that may be met again by way of shared containers: so many, and so many more for each met once.
+_REPEATS, _REPEATS_PER_ENTRY = 100_000, 16
+
+
+class Mode(Enum):
+    FREE = "takes any entry"
+    FIXED = "the fields of an object, which its class expects to find"
+    SEALED = "what some function makes an object from"
+
+
+@dataclass(eq=False, slots=True)
+class Leaf:
+    value: Value
+    parent: "Branch"
+    # Its place in the parent's entries.
+    index: int
+    label: str
+    key: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    value: Value
+    parent: "Branch | None"
+    index: int
+    # None for the root, and for a part of an object, which adds nothing to keys.
+    label: str | None
+    mode: Mode = Mode.FREE
+    children: "dict[int, Branch | Leaf]" = field(default_factory=dict)
+    # Of the tensors in and under it.
+    count: int = 0
+    # What all their keys start with.
+    prefix: str = ""
+    # Whether it is what an optimizer's state_dict() returns.
+    is_optimizer: bool = False
+
+
+def lineage(place: Leaf | Branch) -> Iterator[Branch]:
+    """The branches above `place`, nearest first."""
+    branch = place.parent
+    while branch:
+        yield branch
+        branch = branch.parent
+
+
+def is_tensor(value: Value) -> bool:
+    return type(value) is Storage or bool(layers(value))
+
+
+def entries(value: Value) -> list[tuple[Value, Value]]:
+    if type(value) is Dict:
+        return value.pairs()
+    if type(value) is Call:
+        arguments = value.operands[1] if value.opcode in (REDUCE, NEWOBJ) else None
+        pairs = Dict() if value.pairs is None and value.function in _PLAIN_DICTS else value.pairs
+        return list(enumerate((arguments, value.items, pairs, value.state)))
+    return list(enumerate(value)) if type(value) in (list, tuple) else []
+
+
+def label_of(key: Value, index: int) -> str:
+    if isinstance(key, str):
+        return str(key)
+    if type(key) is bytes:
+        return decode(key)
+    plain = key if type(key) is tuple and len(key) <= 16 else (key,)
+    if all(part is None or isinstance(part, str | float) or _is_small_integer(part) for part in plain):
+        return repr(key)
+    return f"#{index}"
+
+
+def _is_small_integer(value: Value) -> bool:
+    return isinstance(value, int) and value.bit_length() <= 128
+
+
+class Tree:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.is_lone = is_tensor(document.root)
+        self.root = Branch(Dict([LONE, document.root]) if self.is_lone else document.root, None, 0, None)
+        # By id, how many places each shared container is shown at.
+        self.places: Counter[int] = Counter()
+        self._found: list[Leaf] = []
+        self._unshown: list[Value] = [document.effects]
+        self._open: set[int] = set()
+        self._barren: set[int] = set()
+        self._allowance = _REPEATS
+        self._walk()
+        self.naming = Naming.for_dotted(place.label or "" for place in self._descend() if holds_tensors(place))
+        self.separator = self.naming.separator or "."
+        self.leaves = self._name_leaves()
+
+    def unshown_storages(self) -> set[Storage]:
+        """Those of tensors that have no place of their own, such as the keys of a dict."""
+        found, seen, pending = set(), set(self.places), list(self._unshown)
+        while pending:
+            value = pending.pop()
+            if type(value) is Storage:
+                found.add(value)
+            elif id(value) not in seen:
+                seen.add(id(value))
+                pending.extend(parts(value))
+        return found
+
+    def _walk(self) -> None:
+        self._admit(self.root.value)
+        stack = [(self.root, self._visit(self.root, False), False)]
+        while stack:
+            _, visit, is_repeat = stack[-1]
+            if child := next(visit, None):
+                limits.check("the depth of its contents", len(stack), limits.DEPTH)
+                is_repeat = is_repeat or self.places[id(child.value)] > 1
+                stack.append((child, self._visit(child, is_repeat), is_repeat))
+            else:
+                self._close(stack.pop()[0])
+
+    def _visit(self, branch: Branch, is_repeat: bool) -> Iterator[Branch]:
+        """Note the tensors in `branch`, and yield the containers in it."""
+        container, found = branch.value, entries(branch.value)
+        self._allowance += -len(found) - 1 if is_repeat else _REPEATS_PER_ENTRY * len(found)
+        limits.check("the number of times that its contents repeat", _REPEATS - self._allowance, _REPEATS)
+        if type(container) is Dict:
+            self._unshown += [key for key, _ in found if type(key) in _WALKED]
+            branch.is_optimizer = {"state", "param_groups"} <= {key for key, _ in found if isinstance(key, str)}
+        elif type(container) is Call:
+            operands = container.operands
+            self._unshown += [part for part in (*operands[:1], *operands[2:], container.later) if type(part) in _WALKED]
+            if found[ARGUMENTS][1] is None:
+                self._unshown.append(operands)
+        for index, (key, value) in enumerate(found):
+            if type(value) not in _WALKED:
+                continue
+            value = self.document.replaced.get(id(value), value)
+            if (tensor := layers(value)) or type(value) is Storage:
+                self._add_leaf(Leaf(value, branch, index, label_of(key, index)), tensor)
+            elif self._admit(value):
+                yield Branch(value, branch, index, *_label_and_mode(branch, index, key, value))
+
+    def _add_leaf(self, leaf: Leaf, tensor: list[Call]) -> None:
+        self._found.append(leaf)
+        limits.check("the number of its tensors", len(self._found), limits.TENSORS)
+        self._unshown += attributes(tensor)
+        leaf.parent.children[leaf.index] = leaf
+        leaf.parent.count += 1
+
+    def _admit(self, value: Value) -> bool:
+        identity = id(value)
+        if identity not in self.document.shared:
+            return True
+        is_object = type(value) is Call and value.function not in _PLAIN_DICTS
+        if identity in self._open or (is_object and identity in self.places):
+            return False
+        self.places[identity] += 1
+        if identity in self._barren:
+            return False
+        self._open.add(identity)
+        return True
+
+    def _close(self, branch: Branch) -> None:
+        identity, parent = id(branch.value), branch.parent
+        if identity in self._open:
+            self._open.remove(identity)
+            if not branch.count:
+                self._barren.add(identity)
+        if not branch.count and type(branch.value) in (list, tuple):
+            branch.children.clear()  # logs and histories can be long
+        if parent and (branch.count or branch.mode is Mode.FREE):
+            parent.children[branch.index] = branch
+            parent.count += branch.count
+
+    def _descend(self) -> Iterator[Branch | Leaf]:
+        pending: list[Branch | Leaf] = [self.root]
+        while pending:
+            place = pending.pop()
+            yield place
+            if isinstance(place, Branch):
+                pending += place.children.values()
+
+    def _name_leaves(self) -> dict[str, Leaf]:
+        """By path. Where two would share a key, as with 1 and "1", the later gets a number: 1~2."""
+        total = 0
+        for place in self._descend():
+            name = (place.parent.prefix if place.parent else "") + (place.label or "")
+            total += len(name)
+            limits.check("the length of all its names together", total, limits.BLOCK_BYTES)
+            if isinstance(place, Leaf):
+                place.key = name
+            else:
+                place.prefix = name if place.label is None else name + self.separator
+        taken, uses = {leaf.key for leaf in self._found}, Counter[str]()
+        for leaf in self._found:
+            key = leaf.key
+            uses[key] += 1
+            if uses[key] > 1:
+                while f"{key}~{uses[key]}" in taken:
+                    uses[key] += 1
+                leaf.key = f"{key}~{uses[key]}"
+        return {self.naming.path_of(leaf.key): leaf for leaf in self._found}
+
+
+def holds_tensors(place: Branch | Leaf) -> bool:
+    return isinstance(place, Leaf) or place.count > 0
+
+
+def _label_and_mode(parent: Branch, index: int, key: Value, value: Value) -> tuple[str | None, Mode]:
+    container, label, mode = parent.value, None, Mode.FREE
+    if type(container) is not Call:
+        if parent.mode is Mode.FIXED and type(key) is str and key in _MODULE_TABLES:
+            mode = Mode.FIXED
+        else:
+            label = label_of(key, index)
+    elif index == ARGUMENTS:
+        mode = Mode.FIXED if container.opcode == NEWOBJ else Mode.SEALED
+    elif index == STATE:
+        label = "__dict__" if container.pairs or container.items else None
+        mode = Mode.FIXED if type(value) is Dict else Mode.SEALED
+    else:
+        mode = parent.mode
+    return label, Mode.SEALED if parent.mode is Mode.SEALED else mode

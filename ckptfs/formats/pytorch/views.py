@@ -1,0 +1,96 @@
+"""A dense tensor as a view of a storage."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ckptfs.errors import Damaged
+from ckptfs.formats.pytorch.dtypes import STORAGE_CLASSES, UNTYPED_STORAGE
+from ckptfs.formats.pytorch.storages import Storage, part_of
+from ckptfs.storage import Source
+from ckptfs.tensors.dtypes import DType
+from ckptfs.tensors.ranges import Unreadable, Zeros
+from ckptfs.tensors.tensor import Shape, Tensor
+
+if TYPE_CHECKING:
+    from ckptfs.tensors.layout import Array
+
+# Operations that PyTorch has put off: the values are the conjugates, or the negatives, of what is stored.
+FLAGS = ("conj", "neg")
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    storage: Storage
+    dtype: DType
+    shape: Shape
+    # These two count elements.
+    offset: int
+    strides: Shape
+    flags: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, tensor: Tensor, device: str = "cpu", flags: tuple[str, ...] = ()) -> "View":
+        """`tensor` in a storage of its own."""
+        kind = STORAGE_CLASSES.get(tensor.dtype)
+        storage = Storage(kind or UNTYPED_STORAGE, device, tensor.count if kind else tensor.nbytes, tensor.data)
+        return cls(storage, tensor.dtype, tensor.shape, 0, _packed_strides(tensor.shape), flags)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """From its first byte in the storage to just after its last."""
+        if 0 in self.shape:
+            return 0, 0
+        reach = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset * self.dtype.itemsize, (self.offset + reach + 1) * self.dtype.itemsize
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether its span holds bytes that are not its own."""
+        covered = 1
+        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
+            if length > 1 and stride > covered:
+                return 0 not in self.shape
+            covered += (length - 1) * stride
+        return False
+
+    def stored(self, name: str) -> Source:
+        """Its elements in C order, before `flags`."""
+        (start, stop), size = self.span, math.prod(self.shape) * self.dtype.itemsize
+        if not size:
+            return Zeros(0)
+        if stop > self.storage.size:
+            return Unreadable(size, Damaged(f"{name}: reaches past the end of its storage. Replace or remove it"))
+        data, packed = part_of(self.storage.data(), start, stop - start), _packed_strides(self.shape)
+        if self.strides == packed:
+            return data
+        from ckptfs.tensors.layout import strided
+
+        return strided(data, self.shape, self.strides, self.dtype.itemsize)
+
+    def values(self, name: str) -> Source:
+        if not self.flags:
+            return self.stored(name)
+        from ckptfs.tensors.layout import Translated
+
+        return Translated(self.stored(name), self.dtype.itemsize, self.dtype.itemsize, self._apply_flags)
+
+    def _apply_flags(self, stored: "Array") -> "Array":
+        size = self.dtype.itemsize
+        if self.dtype.kind == "int":
+            return -stored.view(self.dtype.descr) if "neg" in self.flags else stored
+        # A float's sign is the top bit of its last byte.
+        if "neg" in self.flags:
+            step = size // 2 if self.dtype.kind == "complex" else size
+            stored[step - 1 :: step] ^= 0x80
+        if "conj" in self.flags and self.dtype.kind == "complex":
+            stored[size - 1 :: size] ^= 0x80
+        return stored
+
+
+def _packed_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for length in reversed(shape):
+        strides.append(step)
+        step *= length or 1
+    return tuple(reversed(strides))

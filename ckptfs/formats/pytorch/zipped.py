@@ -1,0 +1,102 @@
+"""The zip format. Under one root directory: data.pkl, data/KEY for each storage, and a few small records."""
+
+from functools import partial
+
+from ckptfs.errors import FormatError, Refused
+from ckptfs.formats.interface import Contents, Location, Output, Publication
+from ckptfs.formats.keyed import by_key
+from ckptfs.formats.pytorch.contents import Packing, Saved
+from ckptfs.formats.pytorch.dtypes import unstorable
+from ckptfs.formats.pytorch.nodes import Dict, Document
+from ckptfs.formats.pytorch.pickle_reader import read_pickle
+from ckptfs.formats.pytorch.rebuild import rebuilt
+from ckptfs.formats.pytorch.storages import Storage, StorageTable, in_byte_order, pickled
+from ckptfs.formats.pytorch.views import View
+from ckptfs.formats.zip.archive import Archive
+from ckptfs.formats.zip.member import Member
+from ckptfs.formats.zip.writer import ZipWriter, estimate
+from ckptfs.storage import Sink, Source
+from ckptfs.tensors.ranges import Memory
+
+_PICKLE, _STORAGES = "data.pkl", "data/"
+# The first would let a loader compute offsets as if PyTorch had laid the file out. The second names the old bytes.
+_NOT_KEPT = (".format_version", ".data/serialization_id", _PICKLE)
+_NEW_RECORDS = {"byteorder": b"little", "version": b"3\n"}
+_LARGEST_ALIGNMENT = 1 << 15
+
+
+def read_zipped(archive: Archive) -> Saved:
+    path, root = archive.file.path, next(iter(archive.members), "").partition("/")[0]
+    members = {
+        name[len(root) + 1 :]: member
+        for name, member in archive.members.items()
+        if name.startswith(root + "/") and not name.endswith("/")
+    }
+    if "constants.pkl" in members:
+        raise Refused(
+            f"{path}: a TorchScript program, not a checkpoint. Save its weights with: "
+            "torch.save(torch.jit.load(PATH).state_dict(), NEW_PATH)"
+        )
+    if _PICKLE not in members:
+        raise FormatError(f"it has no {_PICKLE}")
+    records = {name: member for name, member in members.items() if not name.startswith(_STORAGES)}
+    packing = Packing(root, _alignment(records), _small_record(records, "byteorder") == b"big", records)
+    table = StorageTable(f"its storage is missing from {path}, or cut short. Replace or remove it")
+    document, _ = read_pickle(members[_PICKLE].data(), resolve=table.resolve)
+    for key, storage in table.by_key.items():
+        member = members.pop(_STORAGES + key, None)
+        if member and member.size >= storage.size:
+            storage.origin, storage.is_big_endian = member, packing.is_big_endian
+    unused = sum(member.stored_size for name, member in members.items() if name not in records)
+    return Saved(document, list(table.by_key.values()), archive.fingerprint, packing, unused)
+
+
+def _small_record(records: dict[str, Member], name: str) -> bytes:
+    return records[name].data().read(0, 16) if name in records else b""
+
+
+def _alignment(records: dict[str, Member]) -> int:
+    text = _small_record(records, ".storage_alignment")
+    return int(text) if text.isdigit() and 0 < int(text) <= _LARGEST_ALIGNMENT else Packing.alignment
+
+
+def create(target: Location, contents: Contents) -> Publication:
+    """One dict with dotted keys."""
+    tensors = by_key(contents, ".", lambda key, value: unstorable(value))
+    root = Dict.of((key, rebuilt(View.of(value))) for key, value in tensors.items())
+    return write_zipped(target, Document(root), Packing(), "written")
+
+
+def write_zipped(target: Location, document: Document, packing: Packing, method: str) -> Publication:
+    try:
+        pickle, storages = pickled(document)
+    except FormatError as error:
+        raise Refused(f"{target.name}: {error}. Write only its tensors, with: ckptfs convert") from None
+    members: list[tuple[str, Member | Source | Storage]] = [(_PICKLE, pickle)]
+    for key, storage in enumerate(storages):
+        if isinstance(storage.origin, str) and packing.records is not None:
+            continue  # it was missing from the archive, and stays so
+        if isinstance(storage.origin, str):
+            storage.data().verify()
+        members.append((f"{_STORAGES}{key}", storage))
+    if packing.records is None:
+        members += [(name, Memory(data)) for name, data in _NEW_RECORDS.items()]
+    else:
+        members += [(name, member) for name, member in packing.records.items() if name not in _NOT_KEPT]
+    members = [(f"{packing.root}/{name}", content) for name, content in members]
+    size = estimate(((name, content.size) for name, content in members), packing.alignment)
+    return Publication(method, [Output(target.anchor, size, partial(_write, members, packing))])
+
+
+def _write(members: list[tuple[str, Member | Source | Storage]], packing: Packing, sink: Sink) -> None:
+    writer = ZipWriter(sink, packing.alignment)
+    for name, content in members:
+        if isinstance(content, Member):
+            writer.copy(content, name)
+        elif isinstance(content, Source):
+            writer.add(name, content)
+        elif isinstance(content.origin, Member):
+            writer.copy(content.origin, name, content.users)
+        else:
+            writer.add(name, in_byte_order(content.data(), content.element, packing.is_big_endian))
+    writer.finish()
