@@ -10,6 +10,10 @@ SECTIONS = {
     "Look": {
         "tensors": "listing:tensors",
     },
+    "Inspect": {
+        "stats": "stats:stats",
+        "plot": "plot:plot",
+    },
     "Stage and commit": {
         "status": "status:status",
         "mutations": "status:status",

@@ -1,0 +1,75 @@
+"""Statistics along some axes of a tensor, as NumPy's `axis` gives them, in one pass."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ckptfs.analysis.scan import reals
+from ckptfs.errors import UsageError
+from ckptfs.tensors.layout import Array, boxes
+from ckptfs.tensors.tensor import Shape, Tensor
+
+
+def axis_of(path: str, tensor: Tensor, axis: int) -> int:
+    """`axis` counted from the front."""
+    rank = len(tensor.shape)
+    if not -rank <= axis < rank:
+        way_out = f"Use {-rank} to {rank - 1}" if rank else "Name a tensor that is not a scalar"
+        raise UsageError(f"{path}: is {tensor.describe()}, which has no axis {axis}. {way_out}")
+    return axis % rank
+
+
+def real_boxes(tensor: Tensor, shape: Shape) -> Iterator[tuple[Shape, Array]]:
+    """The tensor, taken to have `shape`, as (corner, values) in C order."""
+    start = 0
+    for block in reals(tensor):
+        done = 0
+        for corner, extent in boxes(shape, start, start + block.size):
+            yield corner, block[done : done + math.prod(extent)].reshape(extent)
+            done += math.prod(extent)
+        start += done
+
+
+class AxisStatistics:
+    """The fields of `Statistics` as arrays over the axes that are left. `argmax` is into the flattened others."""
+
+    def __init__(self, tensor: Tensor, axes: Sequence[int]) -> None:
+        self._axes = sorted(set(axes))
+        self._kept = [axis for axis in range(len(tensor.shape)) if axis not in self._axes]
+        self._reduced_shape = [tensor.shape[axis] for axis in self._axes]
+        self.count = math.prod(self._reduced_shape)
+        shape = [tensor.shape[axis] for axis in self._kept]
+        self.finite, self.zeros, self.nan, self.argmax = (np.zeros(shape, np.int64) for _ in range(4))
+        is_whole = tensor.dtype.kind in ("int", "bool")
+        exact = np.dtype(tensor.dtype.descr.replace("b", "u") if is_whole else np.float64)
+        self._least, self._most = (np.iinfo(exact).min, np.iinfo(exact).max) if is_whole else (-np.inf, np.inf)
+        self.min, self.max = np.full(shape, self._most, exact), np.full(shape, self._least, exact)
+        self.mean, self._squares = np.zeros(shape), np.zeros(shape)
+        with np.errstate(all="ignore"):
+            for corner, box in real_boxes(tensor, tensor.shape):
+                self._add(corner, box)
+            self.inf = self.count - self.finite - self.nan
+            self.std = np.sqrt(self._squares / self.finite)
+            self.norm = np.hypot(self.mean, self.std) * np.sqrt(self.finite)
+
+    def _add(self, corner: Shape, box: Array) -> None:
+        at = (*(slice(corner[axis], corner[axis] + box.shape[axis]) for axis in self._kept), ...)
+        rows = box.transpose(*self._kept, *self._axes).reshape(*self.min[at].shape, -1)
+        good = np.isfinite(rows)
+        self.nan[at] += np.isnan(rows).sum(-1)
+        self.zeros[at] += (rows == 0).sum(-1)
+        self.min[at] = np.minimum(self.min[at], np.where(good, rows, rows.dtype.type(self._most)).min(-1))
+        candidates = np.where(good, rows, rows.dtype.type(self._least))
+        # A box is a run in C order, so what it has of each row is a run too.
+        first = np.ravel_multi_index([corner[axis] for axis in self._axes], self._reduced_shape)
+        self.argmax[at] = np.where(candidates.max(-1) > self.max[at], first + candidates.argmax(-1), self.argmax[at])
+        self.max[at] = np.maximum(self.max[at], candidates.max(-1))
+
+        wide, count = np.where(good, rows, 0).astype(np.float64), good.sum(-1)
+        mean = wide.sum(-1) / np.maximum(count, 1)
+        shift, share = mean - self.mean[at], count / np.maximum(self.finite[at] + count, 1)
+        within = np.square(np.where(good, wide - mean[..., None], 0)).sum(-1)
+        self._squares[at] += within + self.finite[at] * share * shift * shift
+        self.mean[at] += shift * share
+        self.finite[at] += count
