@@ -52,7 +52,7 @@ def why_not_in_place(checkpoint: Checkpoint) -> str | None:
     location = checkpoint.location
     if storage.is_remote(location.directory):
         return f"{location.name}: a URL is never changed in place. Write a new checkpoint with: commit --to PATH"
-    if location.format.successor is not location.format:
+    if not location.format.commits_in_place:
         return f"{location.name}: this format ({checkpoint.kind}) is only read. Use: commit --to PATH"
     return None
 
