@@ -106,11 +106,9 @@ def loss(tensor: Tensor, dtype: DType) -> Loss:
             changed = (before != after) & ((before == before) | (after == after))
             if tensor.dtype.kind in ("float", "complex") and dtype.kind in ("float", "complex"):
                 lost = changed & _out_of_range(before, after, dtype)
-            elif dtype.kind == "complex":
-                lost = changed
             else:
                 # Comparing a 64-bit integer with a float rounds it, so also make the trip back.
-                lost = changed | (after.astype(before.dtype) != before)
+                lost = changed | (after.real.astype(before.dtype) != before)
         unfit += int(np.count_nonzero(lost))
         rounded += int(np.count_nonzero(changed & ~lost))
         progress.advance(len(chunk))

@@ -31,6 +31,15 @@ class _TensorFlowFormat(Format):
         choice = latest_in(directory, state_name)
         return replace(location_of(choice.step), picked_from=directory, remark=choice.remark) if choice else None
 
+    def target(self, path: str, max_shard_size: int | None = None) -> Location:
+        if is_directory(path) and not is_file(path + INDEX_SUFFIX):
+            raise UsageError(f"{path}: is a directory. Name a prefix in it, such as {path}/model.ckpt")
+        prefix = path.removesuffix(INDEX_SUFFIX)
+        step = step_at(prefix) if is_file(prefix + INDEX_SUFFIX) else None
+        if step and step.kind == "SavedModel":
+            raise UsageError(f"{path}: belongs to a SavedModel. Commit to that in place, or name another prefix")
+        return location_of(Step("bundle", prefix, prefix + INDEX_SUFFIX))
+
     def owns(self, location: Location, name: str) -> bool:
         meta = location.anchor.removesuffix(INDEX_SUFFIX) + filenames.META_SUFFIX
         return name in (location.anchor, meta) or SHARD_SUFFIX.sub(INDEX_SUFFIX, name) == location.anchor
@@ -44,15 +53,6 @@ class BundleFormat(_TensorFlowFormat):
         from ckptfs.formats.tensorflow.opening import open_bundle
 
         return open_bundle(location, options)
-
-    def target(self, path: str, max_shard_size: int | None = None) -> Location:
-        if is_directory(path) and not is_file(path + INDEX_SUFFIX):
-            raise UsageError(f"{path}: is a directory. Name a prefix in it, such as {path}/model.ckpt")
-        prefix = path.removesuffix(INDEX_SUFFIX)
-        step = step_at(prefix) if is_file(prefix + INDEX_SUFFIX) else None
-        if step and step.kind == "SavedModel":
-            raise UsageError(f"{path}: belongs to a SavedModel. Commit to that in place, or name another prefix")
-        return location_of(Step("bundle", prefix, prefix + INDEX_SUFFIX))
 
     def occupants(self, target: Location) -> list[str]:
         """A V1 checkpoint of the same prefix counts, because TensorFlow would no longer see it."""

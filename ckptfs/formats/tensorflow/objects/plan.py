@@ -59,7 +59,7 @@ class Plan:
     def _follow(self) -> None:
         places = self.layout.places
         variables = {
-            places[path].address.position: address
+            places[path].address.position: address if address and _is_variable(address) else None
             for path, address in self.addresses.items()
             if _is_variable(places[path].address)
         }
