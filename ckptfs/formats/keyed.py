@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from ckptfs.errors import Refused
 from ckptfs.formats.interface import Checkpoint, Contents
 from ckptfs.tensors.changes import Change, apply
+from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 
 # Why a format cannot hold this tensor under this key, and the way out.
@@ -15,6 +16,8 @@ def by_key(contents: Contents, separator: str, unstorable: Unstorable) -> dict[s
     """The tensors of a new checkpoint. Raises Refused for the first that it cannot hold."""
     tensors: dict[str, Tensor] = {}
     for components, value in contents.items():
+        if isinstance(value.data, Unreadable):
+            value.data.verify()  # a loss must show before anything is written
         key = separator.join(components)
         if reason := "two tensors would have this key. Rename one" if key in tensors else unstorable(key, value):
             raise Refused(f"{'/'.join(components)}: {reason}")

@@ -8,6 +8,7 @@ A widened tensor's header is padded to 2048 + 64 * `DType.mark` bytes, so a copy
 import math
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ckptfs.errors import CkptfsError, FormatError, IncompleteArray, InvalidArray
 from ckptfs.storage import Source
@@ -101,6 +102,7 @@ def parse_header(start: bytes) -> Header:
     return Header(descr, dtype, itemsize, shape, fortran_order, size)
 
 
+@lru_cache(maxsize=256)  # an archive of many arrays repeats a few headers
 def _fields(text: str) -> tuple[Descr, bool, Shape]:
     import ast
 

@@ -96,7 +96,7 @@ class KerasCheckpoint(Checkpoint):
         patches = None if compact else self._patches(changes)
 
         def write(sink: Sink) -> None:
-            self._weights.contents.verify()  # damage must not get a fresh checksum, nor lose the one that shows it
+            self._weights.verify()
             with self._new_weights(changes, patches, location.directory) as weights:
                 if archive:
                     _write_archive(sink, archive, weights)

@@ -18,7 +18,9 @@ FOUND_DAMAGE = 3
 
 def rehearse(path: str, part: Mapping[str, object]) -> None:
     """Raises Damaged if the file at `path` cannot stand `part`. Any other failure is left to the real thing."""
-    program = f"import sys; sys.path[:] = {sys.path!a}; from {__package__}.understudy import main; main()"
+    program = (
+        f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; from {__package__}.understudy import main; main()"
+    )
     request = json.dumps({"path": path, **part}).encode()
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread would count against its memory
     result = subprocess.run([sys.executable, "-I", "-c", program], input=request, capture_output=True, env=environment)

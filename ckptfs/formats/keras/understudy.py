@@ -20,15 +20,17 @@ from ckptfs.tensors.tensor import Tensor
 
 # Of processor time inside one call of the library that reads and writes nothing.
 _PATIENCE_SECONDS = 3
-_MEMORY_BYTES = 2 << 30
+# Beyond a few times the size of the file.
+_MEMORY_BYTES = 512 << 20
 _NEW_VALUE = Tensor(DTYPES["uint8"], (0,), Zeros(0))
 
 
 def main() -> None:
     request = json.load(sys.stdin)
-    _set_limits()
+    file = storage.open_file(request["path"])
+    _set_limits(_MEMORY_BYTES + 4 * file.size)
     try:
-        _perform(Weights(storage.open_file(request["path"]), verify=False, rehearses=False), request)
+        _perform(Weights(file, verify=False, rehearses=False), request)
     except (Damaged, FormatError) as error:
         print(json.dumps(str(error)), flush=True)
         os._exit(FOUND_DAMAGE)
@@ -47,9 +49,9 @@ def _perform(weights: Weights, request: dict[str, Any]) -> None:
         pass
 
 
-def _set_limits() -> None:
+def _set_limits(memory: int) -> None:
     """Python runs a signal handler only between calls, so a call that spins lets the fatal timer run out."""
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
+    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, memory)):
         with suppress(ValueError, OSError):
             resource.setrlimit(limit, (most, most))
     signal.signal(signal.SIGALRM, lambda *_: signal.setitimer(signal.ITIMER_PROF, _PATIENCE_SECONDS))

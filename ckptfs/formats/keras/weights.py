@@ -1,5 +1,6 @@
 """An HDF5 file's datasets as tensors by key. The file stands alone, or is the weights of a .keras archive."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from ckptfs.errors import FormatError
@@ -25,6 +26,11 @@ class Weights:
         except FormatError:
             self.contents.verify()
             raise
+
+    def verify(self) -> None:
+        """For a rewrite, which would give damage a fresh checksum. So it checks even if reads do not."""
+        member = self.archive.members.get(WEIGHTS_MEMBER) if self.archive else None
+        (replace(member, verify=True).data() if member and not member.verify else self.contents).verify()
 
     @cached_property
     def sharing_bytes(self) -> set[str]:

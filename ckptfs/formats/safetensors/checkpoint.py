@@ -36,8 +36,8 @@ Layout = dict[str, dict[str, Tensor]]
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    def __init__(self, location: Location, is_sharded: bool) -> None:
-        self.location = location
+    def __init__(self, location: Location, is_sharded: bool, raw: bool) -> None:
+        self.location, self._raw = location, raw
         anchor = storage.open_file(location.name)
         self.files: list[storage.File] = [anchor]
         self._index = read_index(anchor) if is_sharded else None
@@ -51,7 +51,7 @@ class SafetensorsCheckpoint(Checkpoint):
         self._homes = {key: name for name, shard in self._shards.items() for key in shard.header.entries}
         self._homes |= self._index.weight_map if self._index else {}
         self._by_key = {key: self._tensor(key) for key in self._homes}
-        self.naming = Naming.for_dotted(self._by_key)
+        self.naming = Naming("/") if raw else Naming.for_dotted(self._by_key)
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
         self.kind = "safetensors, sharded" if self._index else "safetensors"
         self.damage = list(self._damage.values())
@@ -116,7 +116,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return shard is None or shard.is_lost(shard.header.entries[value.key])
 
     def _naming_warnings(self, changes: Sequence[Change]) -> Iterator[str]:
-        if any(change.op != "modified" for change in changes):
+        if not self._raw and any(change.op != "modified" for change in changes):
             separator = Naming.for_dotted(keys := keyed.after(self, changes)).separator
             if separator != self.naming.separator and any("/" in key for key in keys):
                 yield f"after the commit, keys will split into directories at {separator!r}, so paths will differ"

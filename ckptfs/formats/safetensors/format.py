@@ -53,7 +53,7 @@ class SafetensorsFormat(Format):
         from ckptfs.formats.safetensors.checkpoint import SafetensorsCheckpoint
 
         is_sharded = location.name.endswith(".json") and not starts_as_header(storage.open_file(location.name))
-        return SafetensorsCheckpoint(location, is_sharded)
+        return SafetensorsCheckpoint(location, is_sharded, options.raw)
 
     def target(self, path: str, max_shard_size: int | None = None) -> Location:
         status, is_sharded = storage.stat(path), max_shard_size is not None

@@ -1,3 +1,6 @@
+import contextlib
+import itertools
+import random
 import sys
 import zipfile
 
@@ -6,7 +9,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from ckptfs import formats
+from ckptfs.commit.publish import publish
 from ckptfs.errors import Damaged, FormatError, Refused, Stale, Unavailable
+from ckptfs.formats.interface import Options
 from ckptfs.tensors.arrays import to_array
 from tests.support import keras_oracle as oracle
 from tests.support.direct import arrays, commit, create, mutants, names_in, opened, review, survives
@@ -107,6 +113,25 @@ def test_attributes_are_kept_exactly_and_follow_a_moved_scope(path, track_order)
         assert sorted(file) == ["b", "y"]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_any_moves_among_colliding_names_give_those_tensors_or_a_refusal(path, seed):
+    chance, model = random.Random(seed), {"a/a": ONES}
+    names = ["/".join(parts) for depth in (1, 2, 3) for parts in itertools.product("abc", repeat=depth)]
+    oracle.save(path, model)
+    for step in range(60):
+        with h5py.File(path, "r+") as file, contextlib.suppress(ValueError, TypeError):
+            file.require_group(chance.choice(names))
+        old = chance.sample(sorted(model), min(len(model), 3))
+        added, *new = chance.sample([name for name in names if name not in model], 3)
+        move, delete = dict(zip(old, new[: step % 3], strict=False)), old[2:]
+        wanted = {move.get(key, key): value for key, value in model.items() if key not in delete} | {added: ONES * step}
+        collides = any(other.startswith(key + "/") for key in wanted for other in wanted)
+        with pytest.raises(Refused) if collides else contextlib.nullcontext():
+            commit(path, put={added: ONES * step}, move=move, delete=delete)
+            model = wanted
+        assert bits(oracle.load(path)) == bits(model)
+
+
 def test_a_changed_dtype_updates_the_mark_of_bfloat16(path):
     half = ONES.astype(ml_dtypes.bfloat16)
     commit(oracle.save(path, {"a": half, "b": ONES}), put={"a": ONES, "b": half})
@@ -199,6 +224,10 @@ def test_a_damaged_archive_serves_no_data_and_gets_no_fresh_checksum(tmp_path):
         to_array(opened(path).tensors["a"])
     with pytest.raises(Damaged, match="fails its checksum"):
         commit(path, put={"b": ONES * 2})
+    unverified = formats.open_checkpoint(formats.locate(str(path)), Options(verify=False))
+    assert to_array(unverified.tensors["a"])[0] == 4
+    with pytest.raises(Damaged, match="fails its checksum"):
+        publish(unverified.location, unverified.write([], None, compact=True))
     assert path.read_bytes() == damaged
 
 

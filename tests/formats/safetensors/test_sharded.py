@@ -115,6 +115,9 @@ def test_a_lost_shard_spoils_only_its_own_tensors(model, tmp_path, spoil, messag
         to_array(checkpoint.tensors["layers/1/w"])
     with pytest.raises(Damaged, match=message):
         commit(model, to=tmp_path / "out.safetensors")
+    npz = formats.for_output("out.npz", None)
+    with pytest.raises(Damaged, match=message):
+        npz.create(npz.target(str(tmp_path / "out.npz")), {("w",): checkpoint.tensors["layers/1/w"]})
     with pytest.raises(Refused, match="remove its lost tensors"):
         commit(model, delete=["layers/1/w"])
     commit(model, put={"layers/0/w": NEW, "added": NEW})

@@ -8,6 +8,7 @@ import safetensors
 
 from ckptfs import formats
 from ckptfs.errors import Damaged, FormatError, Refused
+from ckptfs.formats.interface import Options
 from ckptfs.tensors.arrays import to_array
 from tests.support import safetensors_oracle as oracle
 from tests.support.direct import arrays, commit, create, mutants, names_in, opened, review, survives
@@ -51,6 +52,11 @@ def test_every_dtype_reads_as_the_library_reads_it_whatever_the_file_is_called(t
     path = oracle.save(tmp_path / "weights.bin", TENSORS)
     assert bits(arrays(path)) == bits(TENSORS)
     assert "all/float32" in opened(path).tensors
+
+
+def test_raw_paths_are_the_literal_keys(path):
+    location = formats.locate(oracle.save(path, {"a.b": ONES}))
+    assert list(formats.open_checkpoint(location, Options(raw=True)).tensors) == ["a.b"]
 
 
 def test_a_new_value_gives_the_very_file_that_the_library_would_write(path, tmp_path):
