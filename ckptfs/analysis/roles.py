@@ -73,6 +73,8 @@ class Roles:
         key = "" if origin is None else self._workspace.checkpoint.tensors[origin].key or ""
         is_in_model = key.endswith(_GRAPH_VARIABLE) and not path.endswith(_GRAPH_VARIABLE)
         role = role_names.role_by_name(path, self._tensors[path], is_in_model)
+        if role == "optimizer" and origin is not None and self._workspace.checkpoint.is_in_model(origin):
+            return "weight"
         if role == "weight" and parent(path) in self._tensors:
             if role_names.is_plain_average(leaf(path)):
                 return "ema"

@@ -2,7 +2,7 @@
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -100,6 +100,56 @@ class Publication:
         return sum(output.size for output in (*self.appends, *self.outputs))
 
 
+@dataclass(frozen=True)
+class Save:
+    """The files of one checkpoint among a directory's, told by their names. All names are relative to it."""
+
+    # None if the name does not suggest one.
+    format: "Format | None"
+    name: str
+    # The anchor first.
+    files: tuple[str, ...]
+    # Given if the names leave no doubt of it.
+    location: Location | None = None
+    # The anchor, if that is not there.
+    lacks: str | None = None
+    # What its writer makes on the way and removes at the end.
+    unfinished: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Mention:
+    """One path in a run's state file."""
+
+    written: str
+    # The name in the run's directory that it stands for, if there is one.
+    step: str | None = None
+    # What leads there, if `written` leads a loader elsewhere.
+    corrected: str | None = None
+    # Seconds since the epoch.
+    time: float | None = None
+
+
+class RunState(ABC):
+    """The file in which a trainer lists its steps."""
+
+    file: File
+    # Oldest first. The last is the one to resume from. There are none if the file cannot be read.
+    mentions: Sequence[Mention]
+    # What is wrong with its form.
+    flaw: str | None
+    # Steps that another such file resumes from, each with the name of that file.
+    named_elsewhere: Mapping[str, str]
+
+    @abstractmethod
+    def mention_of(self, name: str) -> Mention | None:
+        """How it would list the save called `name`, if it can."""
+
+    @abstractmethod
+    def listing(self, mentions: Sequence[Mention]) -> bytes:
+        """The file with these mentions, corrected, in place of its own."""
+
+
 class Checkpoint(ABC):
     """One checkpoint as it was when opened. Opening reads only its index; its files close when it is dropped."""
 
@@ -137,6 +187,10 @@ class Checkpoint(ABC):
         """What the checkpoint's structure, as opposed to the name, says that one of its tensors is."""
         return None
 
+    def is_in_model(self, path: str) -> bool:
+        """Whether the structure says that no optimizer holds the tensor, whatever its name suggests."""
+        return False
+
     def companions(self) -> list[str]:
         """Files that belong to the checkpoint but hold no tensors, relative to its directory."""
         return []
@@ -154,6 +208,8 @@ class Format(ABC):
     name: str
     # Of an output path, to choose this format.
     extensions: tuple[str, ...] = ()
+    # In a directory with numbered files of several formats, only those of the lowest rank are steps.
+    step_rank = 1
 
     @property
     def successor(self) -> "Format":
@@ -186,3 +242,14 @@ class Format(ABC):
     def owns(self, location: Location, name: str) -> bool:
         """Whether a commit to `location` may replace or delete the file `name`. Recovery touches no other."""
         return name == location.anchor
+
+    def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
+        """The checkpoints that some of `names` seem to make up, whole or not."""
+        return [Save(self, name, (name,)) for name in names if name.lower().endswith(self.extensions)]
+
+    def stray_files(self, location: Location, save: Save) -> list[str]:
+        """The files of a whole checkpoint's `save` that nothing reads."""
+        return []
+
+    def state_in(self, directory: str, names: Collection[str], saves: Collection[Save]) -> RunState | None:
+        return None

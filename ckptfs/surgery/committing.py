@@ -1,15 +1,17 @@
 """Writing a workspace's staged state: in place, or as a new checkpoint of any format."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ckptfs import formats, storage
 from ckptfs.commit.export import check_target, export
 from ckptfs.commit.in_place import commit_in_place, require_writable
 from ckptfs.commit.plan import Plan, require_current, why_not_in_place
+from ckptfs.commit.publish import NOT_CLEARED, touched_names
 from ckptfs.commit.recover import recover
-from ckptfs.errors import Refused, Stale, UsageError
-from ckptfs.formats.interface import Location, Publication
+from ckptfs.errors import Refused, Stale, StorageError, UsageError
+from ckptfs.formats.interface import Checkpoint, Location, Publication
 from ckptfs.stage.net import DtypeChoice
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.workspace import Workspace
@@ -60,7 +62,10 @@ def commit(
     if dry_run:
         return Outcome(location.name, plan, workspace.checkpoint.write(plan.changes, None, compact), None, snapshots)
     publication, kept = commit_in_place(workspace.checkpoint, stage, plan.changes, compact, backup)
-    workspace.reopen(recover=False, forget=True)
+    try:
+        workspace.reopen(recover=False, forget=True)
+    except StorageError as error:
+        raise StorageError(f"{error}. {NOT_CLEARED}", error.errno) from None
     return Outcome(location.name, plan, publication, kept, snapshots)
 
 
@@ -91,7 +96,9 @@ def commit_to(
     """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are."""
     checkpoint = workspace.checkpoint
     successor = checkpoint.location.format.successor
-    chosen = formats.for_output(path, format_name, successor)
+    # .ckpt means TensorFlow, but is also what Lightning calls its PyTorch files.
+    is_alike = format_name is None and all(name.endswith(".ckpt") for name in (path, checkpoint.location.anchor))
+    chosen = successor if is_alike else formats.for_output(path, format_name, successor)
     target = chosen.target(storage.absolute(path), max_shard_size)
     if _same_place(target, workspace.location):
         raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
@@ -100,11 +107,14 @@ def commit_to(
     changes = plan.changes if only is None else _without_the_rest(workspace, plan, set(only))
 
     def describe() -> Publication:
-        if not is_conversion:
-            return checkpoint.write(changes, target, True)
-        tensors = apply(checkpoint.tensors, changes)
-        contents = {tuple(checkpoint.naming.components(path)): tensor for path, tensor in tensors.items()}
-        return chosen.create(target, contents, max_shard_size)
+        if is_conversion:
+            tensors = apply(checkpoint.tensors, changes)
+            contents = {tuple(checkpoint.naming.components(path)): tensor for path, tensor in tensors.items()}
+            publication = chosen.create(target, contents, max_shard_size)
+        else:
+            publication = checkpoint.write(changes, target, True)
+        _spare_the_source(checkpoint, map(target.path, touched_names(publication)))
+        return publication
 
     if dry_run:
         check_target(target, overwrite)
@@ -114,6 +124,14 @@ def commit_to(
 
 def _same_place(first: Location, second: Location) -> bool:
     return first.name == second.name or first.path(first.anchor) == second.path(second.anchor)
+
+
+def _spare_the_source(checkpoint: Checkpoint, touched: Iterable[str]) -> None:
+    """Another name can still mean one of its shards, or the file that it links to."""
+    paths = [*(file.path for file in checkpoint.files), *map(checkpoint.location.path, checkpoint.companions())]
+    own = {*paths, *map(os.path.realpath, paths)}
+    if clash := next((path for path in touched if path in own), None):
+        raise Refused(f"{clash}: belongs to the checkpoint that is being read, and would be lost. Choose another name")
 
 
 def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:

@@ -10,6 +10,7 @@ from ckptfs.formats.pytorch.dtypes import unstorable
 from ckptfs.formats.pytorch.edit import Edit
 from ckptfs.formats.pytorch.legacy import read_legacy
 from ckptfs.formats.pytorch.sharing import Sharing, cut_down
+from ckptfs.formats.pytorch.styles import metadata_of
 from ckptfs.formats.pytorch.tree import Branch, lineage
 from ckptfs.formats.pytorch.zipped import read_zipped, write_zipped
 from ckptfs.formats.zip.archive import Archive
@@ -20,12 +21,12 @@ from ckptfs.text import counted
 class TorchCheckpoint(Checkpoint):
     def __init__(self, location: Location, options: Options, is_legacy: bool) -> None:
         self.location, self._is_legacy = location, is_legacy
-        self.kind = "PyTorch, legacy format" if is_legacy else "PyTorch zip"
+        self.kind = "legacy PyTorch" if is_legacy else "PyTorch zip"
         file = storage.open_file(location.name)
         archive = None if is_legacy else Archive(file, options.verify)
         try:
             self._saved = read_zipped(archive) if archive else read_legacy(file)
-            self._contents = Contents(self._saved.document)
+            self._contents = Contents(self._saved.document, options.raw)
         except FormatError as error:
             raise FormatError(f"{file.path}: {error}. Copy or download it again") from None
         self.files, self.fingerprint = [file], self._saved.fingerprint
@@ -38,21 +39,20 @@ class TorchCheckpoint(Checkpoint):
             self.is_wrecked = len(lost) == len(self._saved.storages)
 
     def review(self, changes: Sequence[Change]) -> Review:
-        in_place = [self._why_not_in_place()] if self._is_legacy and changes else []
         refusals = self._unstorable(changes)
         if refusals or not changes:
-            return Review(changes, (), refusals, in_place)
+            return Review(changes, (), refusals)
         sharing = Sharing(self._contents, changes, compact=False, may_read=False)
         edit = Edit(self._contents, changes, sharing)
         try:
             edit.check_paths()
         except FormatError as error:
             edit.refusals.append(f"{self.location.name}: after these edits, {error}. Undo some of them")
-        return Review(changes, [*sharing.warnings(), *edit.warnings], edit.refusals, in_place)
+        return Review(changes, [*sharing.warnings(), *edit.warnings], edit.refusals)
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         if self._is_legacy and target is None:
-            raise Refused(self._why_not_in_place())
+            raise Refused(f"{self.location.name}: the legacy format is only read. Use: commit --to PATH")
         document = self._saved.document
         if changes or compact:
             edit = Edit(self._contents, changes, Sharing(self._contents, changes, compact, may_read=True))
@@ -68,15 +68,16 @@ class TorchCheckpoint(Checkpoint):
         branches = lineage(leaf) if leaf else ()
         return "optimizer" if any(map(_is_part_of_optimizer, branches)) else None
 
+    def is_in_model(self, path: str) -> bool:
+        leaf = self._contents.tree.leaves.get(path)
+        return leaf is not None and metadata_of(leaf.parent) is not None
+
     def dead_bytes(self) -> int:
         dead = self._saved.unused_bytes
         for found, paths in self._contents.users.items():
             if cut := cut_down(self._contents, found, paths):
                 dead += max(found.size - sum(piece.size for piece in {view.storage for view in cut.values()}), 0)
         return dead
-
-    def _why_not_in_place(self) -> str:
-        return f"{self.location.name}: PyTorch's legacy format is only read. Write a new file with: commit --to PATH"
 
     def _unstorable(self, changes: Sequence[Change]) -> list[str]:
         return [

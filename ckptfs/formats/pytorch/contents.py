@@ -44,8 +44,8 @@ class Saved:
 
 
 class Contents:
-    def __init__(self, document: Document) -> None:
-        self.tree = Tree(document)
+    def __init__(self, document: Document, raw: bool) -> None:
+        self.tree = Tree(document, raw)
         # Opaque tensors have none.
         self.views: dict[str, View] = {}
         # The paths of the tensors that have bytes in each storage.

@@ -49,7 +49,7 @@ class Edit:
             return
         if self._tree.is_lone:
             self.warnings.append("the file holds a bare tensor now, and will hold a dict")
-        after = Tree(self.document).leaves
+        after = Tree(self.document, self._tree.raw).leaves
         arrivals = [change.path for change in self._changes if change.op in ("added", "renamed")]
         self.refusals += [
             f"{path}: among this file's other keys, its key would be read as another path. Choose another name"

@@ -67,7 +67,10 @@ class Sharing:
             paths = [path for path in contents.users[storage] if path in contents.views]
             for _, _, group in _overlapping((*contents.views[path].span, path) for path in paths):
                 yield from self._untying(group)
-            if storage in contents.pinned and (lost := list(filter(self._is_lost, paths))):
+            is_held = storage in contents.pinned or any(
+                path not in contents.views and not self._is_lost(path) for path in contents.users[storage]
+            )
+            if is_held and (lost := list(filter(self._is_lost, paths))):
                 yield f"{some(lost)}: the old values stay in the file, because an object in it also refers to them"
 
     def _untying(self, group: list[str]) -> Iterator[str]:

@@ -101,8 +101,10 @@ def _is_small_integer(value: Value) -> bool:
 
 
 class Tree:
-    def __init__(self, document: Document) -> None:
-        self.document = document
+    """With `raw`, a dot does not make a scope."""
+
+    def __init__(self, document: Document, raw: bool) -> None:
+        self.document, self.raw = document, raw
         self.is_lone = is_tensor(document.root)
         self.root = Branch(Dict([LONE, document.root]) if self.is_lone else document.root, None, 0, None)
         # By id, how many places each shared container is shown at.
@@ -113,7 +115,8 @@ class Tree:
         self._barren: set[int] = set()
         self._allowance = _REPEATS
         self._walk()
-        self.naming = Naming.for_dotted(place.label or "" for place in self._descend() if holds_tensors(place))
+        labels = (place.label or "" for place in self._descend() if holds_tensors(place))
+        self.naming = Naming("/") if raw else Naming.for_dotted(labels)
         self.separator = self.naming.separator or "."
         self.leaves = self._name_leaves()
 

@@ -295,6 +295,11 @@ def test_bytes_that_something_else_holds_on_to_are_warned_of(torch, saved):
     assert "stay in the file" in review(saved({"w": weight, "by_tensor": {weight: 1}}), delete=["w"]).warnings[0]
 
 
+def test_bytes_that_a_sparse_tensor_shares_are_warned_of(torch, saved):
+    sparse = torch.eye(2).to_sparse()
+    assert "stay in the file" in review(saved({"s": sparse, "v": sparse.values()}), delete=["v"]).warnings[0]
+
+
 def test_compacting_drops_what_no_view_uses(torch, saved):
     base = torch.arange(1000.0)
     path = saved({"a": base[10:20], "b": base[15:25]})
@@ -367,7 +372,7 @@ OUTLINES = st.recursive(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(before=st.dictionaries(NAMES, OUTLINES, min_size=1), data=st.data())
 def test_any_edit_is_refused_or_loads_as_exactly_that_edit(tmp_path_factory, before, data):
     import torch

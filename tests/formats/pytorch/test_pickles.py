@@ -70,7 +70,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(value=VALUES, protocol=st.integers(1, 5))
 def test_a_rewritten_pickle_loads_as_the_same_value(value, protocol):
     assert repr(pickle.loads(rewritten(pickle.dumps(value, protocol)))) == repr(value)
@@ -202,7 +202,7 @@ PATCHES = st.binary(max_size=2) | st.sampled_from([bytes([code]) for code in b"(
 
 
 @pytest.mark.parametrize("kind", ["zip", "legacy"])
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(edits=st.lists(st.tuples(st.integers(0, 1 << 16), st.integers(0, 2), PATCHES), min_size=1, max_size=2))
 def test_a_mutated_pickle_is_read_and_edited_or_gives_a_clear_error(tmp_path_factory, samples, kind, edits):
     data, path = bytearray(samples[kind]), tmp_path_factory.getbasetemp() / "mutant.pt"

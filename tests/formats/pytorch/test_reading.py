@@ -92,6 +92,11 @@ def test_keys_positions_and_dots_become_paths(torch, saved):
     assert not opened(saved({"epoch": 1})).tensors
 
 
+def test_raw_keys_are_not_split_at_dots(torch, saved):
+    location = formats.locate(str(saved({"m": {"a.b": torch.ones(1)}})))
+    assert list(formats.open_checkpoint(location, Options(raw=True)).tensors) == ["m/a.b"]
+
+
 def test_tensors_whose_keys_read_alike_are_all_shown(torch, saved):
     a, b, c, d = map(torch.tensor, range(4))
     path = saved({"a.1": a, "a": {1: b, "1": c}, "a.1~2": d})
@@ -243,7 +248,8 @@ def test_the_tar_format_is_refused_with_the_way_out(tmp_path):
 def test_a_legacy_file_is_written_only_as_a_new_zip(saved, network, tmp_path):
     model = network()
     path = saved(model, legacy=True)
-    assert "--to" in review(path, put={"head/bias": ONES}).refusals_in_place[0]
+    with pytest.raises(Refused, match="--to"):
+        commit(path, put={"head/bias": ONES})
     commit(path, to=tmp_path / "new.pt", put={"head/bias": ONES})
     loaded = load_object(tmp_path / "new.pt", weights_only=False, mmap=True)
     assert loaded.head.bias.tolist() == [1, 1, 1]
