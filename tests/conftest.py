@@ -46,12 +46,17 @@ def corpus(tmp_path):
     return copy
 
 
-@pytest.fixture
-def mount(tmp_path):
-    """`mount(checkpoint, *flags)` is a real kernel mount, which is gone after the test."""
-    if reason := mounting.why_unavailable():
+@pytest.fixture(params=["mfusepy", "fusepy"])
+def mount(request, tmp_path, monkeypatch):
+    """`mount(checkpoint, *flags)` is a real kernel mount, which is gone after the test.
+
+    The test runs twice: on libfuse 3 through mfusepy, and on libfuse 2 through fusepy.
+    """
+    monkeypatch.setenv("CKPTFS_FUSE_BINDING", request.param)
+    if reason := mounting.why_unavailable(request.param):
         skip_unless_ci(reason)
     with mounting.Mounts(tmp_path) as mounts:
+        mounts.is_libfuse_3 = request.param == "mfusepy"
         yield mounts
 
 

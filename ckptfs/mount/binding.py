@@ -7,6 +7,7 @@ flags and truncate's handle, so the raw callbacks of `Callbacks` take their plac
 import ctypes
 import importlib.util
 import os
+import signal
 import subprocess
 import threading
 from collections.abc import Callable, Collection
@@ -117,6 +118,7 @@ class Fuse(Kernel):
             raw(declared, encode(mount_point).decode("latin-1"), encoding="latin-1", **self._options(), **options)
         finally:
             self._session = None
+            signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # libfuse 2 leaves it fatal
 
     def _method_name(self, call: str) -> str:
         versioned = f"{call}_fuse_{self.version[0]}"

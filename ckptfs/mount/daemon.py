@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from ckptfs import storage
-from ckptfs.errors import Busy, CkptfsError, Damaged, Refused, StorageError, Unavailable
+from ckptfs.errors import Busy, Damaged, Refused, StorageError, Unavailable
 from ckptfs.mount import doctor, mounts, wire
 from ckptfs.mount.binding import Fuse
 from ckptfs.mount.launch import MountSettings
@@ -61,7 +61,7 @@ def serve(settings: MountSettings, announce: Announce, keep_log: bool = False) -
                 server.stop()
             filesystem.stage_open_files()
             ending = wire.pack(checkpoint=location.name, staged=_staged(workspace))
-    except CkptfsError as error:
+    except Exception as error:
         ending = wire.pack_error(error)
         raise
     finally:

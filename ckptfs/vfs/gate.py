@@ -67,7 +67,7 @@ class Gate:
         self._hiding = Hiding(name, hidden_as, self._caller(), put_back)
 
     def await_name(self, name: str) -> None:
-        """Before looking a name up."""
+        """Before saying that a name is missing."""
         hiding = self._hiding
         if hiding and hiding.name == name:
             if hiding.caller == self._caller():

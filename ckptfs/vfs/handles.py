@@ -18,6 +18,7 @@ class StagedHandle(Handle):
         # Direct writes are much faster, but cannot be mapped.
         self.direct_io = flags & os.O_ACCMODE == os.O_WRONLY
         self.keep_cache = keep_cache
+        self._version = tree.version_of(file.name)
         self._has_written = False
         self._failure: CkptfsError | None = None
         self._count(1)
@@ -51,6 +52,8 @@ class StagedHandle(Handle):
             self._failure = None
 
     def flush(self) -> None:
+        if not self.direct_io:
+            self._tree.note_cached(self._version)
         if wants_to_write(self._flags):
             self._tree.flush(self._file)
         # np.save overlooks a failed small write and a failed first close, so every close repeats the refusal.

@@ -86,6 +86,8 @@ class Runner:
                     if self._workspace.checkpoint is not before:
                         self._note_reopening(before, reply.data["changes"] if reply and is_commit else None, changed)
                     self._refresh_open_files(changed, is_commit, self._workspace.checkpoint is not before)
+                    with stage.lock:
+                        tree.touch(changed)  # again, for whoever opened one before it was refreshed
                     if request.edits:
                         stage.collect_garbage()
         finally:
@@ -110,8 +112,6 @@ class Runner:
         elif new.fingerprint != old.fingerprint:
             paths |= old.tensors.keys()
         names = {path + SUFFIX: changed.get(path + SUFFIX, path in old.tensors) for path in paths}
-        with self._tree.stage.lock:
-            self._tree.touch(names)
         changed.update(names)
         changed.update(dict.fromkeys(self.base_names.copy(), True))
         self.base_names.clear()

@@ -14,6 +14,7 @@ from ckptfs.errors import (
     IsADirectory,
     NotADirectory,
     NotEmpty,
+    NotFound,
 )
 from ckptfs.stage import files
 from ckptfs.stage.content import EMPTY
@@ -67,7 +68,13 @@ class StagedTree(Filesystem):
     # Looking
 
     def attributes(self, name: str) -> Attributes:
-        self.gate.await_name(name)
+        try:
+            return self._attributes(name)
+        except NotFound:
+            self.gate.await_name(name)
+            return self._attributes(name)
+
+    def _attributes(self, name: str) -> Attributes:
         with self.stage.lock:
             if self.stage.tree.is_directory(name):
                 return Attributes(DIRECTORY, 0, self._mtimes.get(name, self._default_mtime))
@@ -106,8 +113,6 @@ class StagedTree(Filesystem):
                     raise no_such_file(name)
                 file = self.open_files[name] = OpenFile(self.stage, name, self.source)
             handle = StagedHandle(self, file, flags, keep_cache=name in self._cached)
-            if not handle.direct_io:
-                self._cached.add(name)
         if flags & os.O_TRUNC:
             handle.truncate(0)
         return handle
@@ -140,6 +145,15 @@ class StagedTree(Filesystem):
             with self.gate.entered():
                 file.stage()
                 self.stage.collect_garbage()
+
+    def version_of(self, name: str) -> tuple[str, int | None]:
+        return name, self._mtimes.get(name)
+
+    def note_cached(self, version: tuple[str, int | None]) -> None:
+        """An open of that version has returned, so the kernel has dropped any older pages."""
+        with self.stage.lock:
+            if version == self.version_of(version[0]):
+                self._cached.add(version[0])
 
     def closed(self, file: OpenFile) -> None:
         """One of its handles is released."""

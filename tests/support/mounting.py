@@ -1,20 +1,30 @@
 """Real mounts for tests."""
 
+import json
 import os
+import socket
+import struct
 import subprocess
 import sys
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 from ckptfs.errors import Busy
-from ckptfs.mount import launch, mounts
+from ckptfs.mount import launch, mounts, wire
 from tests.support import cli
 
 
 @cache
-def why_unavailable():
+def why_unavailable(binding):
     doctor = subprocess.run([sys.executable, "-m", "ckptfs", "doctor"], capture_output=True, text=True, check=False)
-    return doctor.stdout + doctor.stderr if doctor.returncode else None
+    wanted = {"mfusepy": "libfuse 3", "fusepy": "libfuse 2"}[binding]
+    if doctor.returncode or wanted not in doctor.stdout:
+        return f"needs {wanted} through {binding}: {doctor.stdout}{doctor.stderr}"
+    return None
 
 
 class Mounts:
@@ -55,11 +65,31 @@ def control(point, command):
 
 def daemon_pid(point):
     """The process that serves the mount at `point`."""
-    import socket
-    import struct
-
-    from ckptfs.mount import wire
-
     with socket.socket(socket.AF_UNIX) as connection, wire.address(mounts.mount_at(str(point)).home) as address:
         connection.connect(address)
         return struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+@contextmanager
+def refused(number):
+    with pytest.raises(OSError) as caught:
+        yield
+    assert caught.value.errno == number, caught.value
+
+
+def status(point):
+    return json.loads((point / ".ckptfs/status.json").read_text())
+
+
+def shell(script, cwd):
+    """What a script that must succeed, and print no complaint, prints."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    result = subprocess.run(
+        ["bash", "-ec", script], cwd=cwd, env={**os.environ, "PATH": path}, capture_output=True, text=True, timeout=120
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def arrays_in(directory):
+    return {str(path.relative_to(directory))[:-4]: np.load(path) for path in directory.rglob("*.npy")}
