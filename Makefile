@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint check-install bench bench-growth
+
+demo: $(VENV)/.runtime
+	@scripts/system-packages.sh fuse3
+	@scripts/demo.sh
+
+# Without the system packages, the tests that need them skip.
+test: $(VENV)/.test
+	-@scripts/system-packages.sh fuse3 libfuse2 rsync vim zsh fish
+	$(BIN)/pytest -n 2 $(PYTEST_FLAGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-install: $(VENV)/.test
+	@scripts/system-packages.sh fuse3
+	scripts/check-install.sh
+
+bench: $(VENV)/.test
+	@scripts/system-packages.sh fuse3
+	$(BIN)/python -m scripts.bench.speed $(BENCH_FLAGS)
+
+bench-growth: $(VENV)/.test
+	@scripts/system-packages.sh fuse3
+	$(BIN)/python -m scripts.bench.growth $(BENCH_FLAGS)
+
+$(VENV)/.created:
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages.sh python3-venv
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.runtime: pyproject.toml | $(VENV)/.created
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.test: pyproject.toml | $(VENV)/.created
+	$(BIN)/pip install --quiet --editable '.[test]'
+	@touch $@
