@@ -1,11 +1,12 @@
 """A checkpoint and its stage, held together."""
 
 import os
+from contextlib import nullcontext, suppress
 from typing import Literal
 
 from ckptfs import formats, storage
 from ckptfs.commit.plan import Plan, changed_message, make_plan
-from ckptfs.errors import Refused
+from ckptfs.errors import CkptfsError, Refused
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.stage import home
 from ckptfs.stage.blobs import BlobStore
@@ -81,6 +82,7 @@ class Workspace:
         is_same = all(stage.journal.setting(key) == value for key, value in settings.items())
         with stage.lock:
             self.checkpoint = checkpoint
+            self._paths_by_key: dict[str | None, str] | None = None
             if forget or landed or not (is_same or stage.overlay or stage.snapshots.created):
                 anchor = location.path(location.anchor)
                 stage.start_over(
@@ -130,11 +132,18 @@ class Workspace:
 
     def find(self, name: str) -> str | None:
         """The path of the tensor that a path, file name or stored key names."""
-        found = patterns.find(self.tensors, name)
-        if found is None:
-            by_key = (path for path, tensor in self.checkpoint.tensors.items() if tensor.key == name)
-            found = next((path for path in by_key if path in self.tensors), None)
-        return found
+        if found := patterns.find(self.tensors, name):
+            return found
+        if self._paths_by_key is None:
+            self._paths_by_key = {tensor.key: path for path, tensor in self.checkpoint.tensors.items()}
+        by_key = self._paths_by_key.get(name)
+        return by_key if by_key and by_key in self.tensors else patterns.find(self.tensors, self.as_path(name))
+
+    def as_path(self, name: str) -> str:
+        """Where keys are split at dots, no path has one. So `layers.0` can only mean `layers/0`."""
+        if self.checkpoint.naming.separator != ".":
+            return name
+        return name.removesuffix(SUFFIX).replace(".", "/") + SUFFIX * name.endswith(SUFFIX)
 
     def resolve(self, name: str) -> str:
         if (path := self.find(name)) is None:
@@ -145,7 +154,7 @@ class Workspace:
         """The paths that a tensor's name, a scope or a glob matches, which must be some. None is all."""
         if pattern is None:
             return list(self.tensors)
-        if paths := patterns.matching(self.tensors, pattern) or list(filter(None, [self.find(pattern)])):
+        if paths := patterns.matching(self.tensors, self.as_path(pattern)) or list(filter(None, [self.find(pattern)])):
             return paths
         raise patterns.not_found(self.tensors, pattern, "matches no tensor")
 
@@ -167,12 +176,16 @@ class Workspace:
     def __enter__(self) -> "Workspace":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A failing disk must not replace the first error, which says what became of the edits.
+        with suppress(CkptfsError, OSError) if kind else nullcontext():
+            self.close()
 
 
 def locate(path: str) -> Location:
     """The checkpoint that `path` names. A directory means its latest step, unless that would hide staged edits."""
+    path = storage.name_of(path)
+    storage.look_afresh(path)
     location = formats.locate(path)
     if location.picked_from is not None and home.stage_directories():
         from ckptfs.stage.inventory import summaries

@@ -4,7 +4,7 @@ import os
 from itertools import count
 
 from ckptfs.commit.record import temporary_prefix
-from ckptfs.formats.interface import Checkpoint
+from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.storage import disk
 
 
@@ -14,7 +14,7 @@ def back_up(checkpoint: Checkpoint) -> str:
     Links cost no space, and a commit never writes through one.
     """
     location = checkpoint.location
-    temporary = location.path(temporary_prefix(location) + "backup")
+    temporary = _temporary(location)
     names = [os.path.relpath(file.path, location.directory) for file in checkpoint.files]
     copies = {name: os.path.join(temporary, name) for name in (*names, *checkpoint.companions())}
     for name, copy in copies.items():
@@ -25,5 +25,18 @@ def back_up(checkpoint: Checkpoint) -> str:
     candidates = (f"{location.name}.bak{number if number > 1 else ''}" for number in count(1))
     backup = next(candidate for candidate in candidates if not os.path.lexists(candidate))
     disk.rename(temporary, backup)
-    disk.sync_path(os.path.dirname(backup))
+    try:
+        disk.sync_path(os.path.dirname(backup))
+    except OSError:
+        withdraw(location, backup)
+        raise
     return backup
+
+
+def withdraw(location: Location, backup: str) -> None:
+    """Leave it for recovery to remove. Half a backup must never stand under a backup's name."""
+    disk.rename(backup, _temporary(location))
+
+
+def _temporary(location: Location) -> str:
+    return location.path(temporary_prefix(location) + "backup")

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
 
 from ckptfs import storage
 from ckptfs.commit.publish import publish
-from ckptfs.commit.recover import recover_locked
+from ckptfs.commit.recover import recover, recover_locked
 from ckptfs.errors import AlreadyExists, StorageError
 from ckptfs.formats.interface import Location, Publication
 from ckptfs.storage import disk
+from ckptfs.tensors.paths import ancestors
 
 
 def check_target(target: Location, overwrite: bool) -> None:
@@ -20,13 +23,25 @@ def check_target(target: Location, overwrite: bool) -> None:
         raise AlreadyExists(f"{name}: already exists. Choose another name, or add --overwrite")
 
 
-def export(target: Location, describe: Callable[[], Publication], overwrite: bool = False) -> Publication:
-    """Publish what `describe` returns at `target`. It may be called twice: what is there can change it."""
+def preview(target: Location, describe: Callable[[], Publication], overwrite: bool = False) -> Publication:
+    """What `export` would publish, or its refusal."""
     check_target(target, overwrite)
+    publication = describe()
+    if storage.is_remote(target.name):
+        from ckptfs.commit.upload import check_upload
+
+        check_upload(target, publication, overwrite)
+    return publication
+
+
+def export(target: Location, describe: Callable[[], Publication], overwrite: bool = False) -> Publication:
+    """Publish what `describe` returns at `target`. It is called with the directory locked."""
+    recover(target)  # an earlier attempt may have left files that look like a checkpoint
+    check_target(target, overwrite)
+    directory = os.path.dirname(target.path(target.anchor))
+    missing = list(takewhile(lambda path: not os.path.lexists(path), [directory, *ancestors(directory)]))
     try:
-        if not os.path.isdir(target.directory):
-            describe()  # a refusal must not leave a directory behind
-        disk.make_directories(os.path.dirname(target.path(target.anchor)))
+        disk.make_directories(directory)
         with disk.locked(target.directory):
             recover_locked(target)
             check_target(target, overwrite)
@@ -34,4 +49,8 @@ def export(target: Location, describe: Callable[[], Publication], overwrite: boo
             publish(target, publication)
     except OSError as error:
         raise StorageError.of(error, target.name, "Writing the new checkpoint failed") from None
+    finally:
+        for path in missing:
+            with suppress(OSError):  # only a failure leaves them empty
+                os.rmdir(path)
     return publication

@@ -8,10 +8,10 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ckptfs.commit.backup import back_up
+from ckptfs.commit.backup import back_up, withdraw
 from ckptfs.commit.plan import require_current
 from ckptfs.commit.publish import file_mark, publish
-from ckptfs.commit.recover import recover_locked, sync_directories
+from ckptfs.commit.recover import recover_locked
 from ckptfs.errors import CkptfsError, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint, Location, Publication
 from ckptfs.stage.content import store
@@ -51,30 +51,25 @@ def commit_in_place(
                 kept = back_up(checkpoint) if backup else None
                 publication = checkpoint.write(changes, None, compact)
                 publish(location, publication, before_switch)
-            except BaseException as error:
+            except BaseException:
                 if not has_landed(location, stage):
                     _take_back(location, stage, kept)
-                    raise
-                if not isinstance(error, OSError):
-                    raise
-                recover_locked(location)
-                sync_directories(location, [location.anchor])
+                raise
     except OSError as error:
-        if has_landed(location, stage):
-            advice = "The edits are written, but clearing up failed. Run commit again"
-        else:
-            advice = "The checkpoint is unchanged and the edits are still staged"
+        advice = "The checkpoint is unchanged and the edits are still staged"
         raise StorageError.of(error, location.name, advice) from None
     return publication, kept
 
 
 def _take_back(location: Location, stage: Stage, backup: str | None) -> None:
-    if stage.committing:
-        stage.set_committing([])
+    """What fails here is done by the next command that writes."""
     with suppress(OSError, CkptfsError):
-        recover_locked(location)
         if backup:
-            disk.remove_tree(backup)
+            withdraw(location, backup)
+        recover_locked(location)
+    if stage.committing:
+        with suppress(CkptfsError):
+            stage.set_committing([])
 
 
 def _keep_parked_files(stage: Stage) -> None:

@@ -11,7 +11,7 @@ Each step is synced before the next. Up to 3 a loader finds the old checkpoint, 
 import errno
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from ckptfs.commit import record as records
 from ckptfs.commit.record import Record
@@ -23,6 +23,8 @@ from ckptfs.storage.local import own_append
 from ckptfs.text import format_size
 
 BeforeSwitch = Callable[[list[str]], None]
+
+NOT_CLEARED = "The edits are written, but clearing up failed. Finish that with: commit"
 
 
 def file_mark(path: str) -> str | None:
@@ -38,18 +40,36 @@ def publish(location: Location, publication: Publication, before_switch: BeforeS
     """Carry out `publication`. The caller holds `disk.locked(location.directory)` and has recovered.
 
     `before_switch` gets the marks of the files that will be the anchor, and can still stop it all by raising.
+    An OSError means that the old checkpoint stands.
     """
     check_space(location.directory, publication.size)
-    for output in (*publication.outputs, *publication.appends):
-        if not records.is_inside(location, output.name):
-            raise Refused(f"{location.path(output.name)}: lies behind a link. Use: commit --to PATH")
+    for name in touched_names(publication):
+        if not records.is_inside(location, name):
+            raise Refused(f"{location.path(name)}: lies behind a link. Use: commit --to PATH")
     progress.start("Writing", publication.size)
+    publisher = _Publisher(location, publication)
     try:
-        _Publisher(location, publication).run(before_switch)
-    except BaseException:
+        publisher.run(before_switch)
+    except BaseException as error:
+        if isinstance(error, OSError) and file_mark(location.path(location.anchor)) in publisher.marks:
+            _finish(location)
+            return
         with suppress(OSError, CkptfsError):  # then the next command that writes does it
             recover_locked(location)
         raise
+
+
+def touched_names(publication: Publication) -> list[str]:
+    """The files that it writes, replaces or removes."""
+    return [*(output.name for output in (*publication.outputs, *publication.appends)), *publication.obsolete]
+
+
+def _finish(location: Location) -> None:
+    try:
+        sync_directories(location, [location.anchor])
+        recover_locked(location)
+    except OSError as error:
+        raise StorageError.of(error, location.name, NOT_CLEARED) from None
 
 
 def check_space(directory: str, needed: int) -> None:
@@ -67,6 +87,7 @@ class _Publisher:
         self.location, self.publication = location, publication
         self.temporaries: dict[str, str] = {}
         self.count = 0
+        self.marks: list[str] = []
         # A lone file needs no record: either its rename happened, or there is only a temporary file to delete.
         self.is_recorded = bool(
             len(publication.outputs) > 1 or publication.appends or publication.detour or publication.obsolete
@@ -82,8 +103,9 @@ class _Publisher:
         if detour:
             anchors.insert(0, self._write(detour.write_anchor, like=location.anchor))
         progress.advance(0)
+        self.marks = [mark for name in anchors if (mark := file_mark(location.path(name)))]
         if before_switch:
-            before_switch([mark for name in anchors if (mark := file_mark(location.path(name)))])
+            before_switch(self.marks)
         if self.is_recorded:
             self._record_and_place(anchors)
         disk.rename(location.path(anchors[0]), location.path(location.anchor))
@@ -97,9 +119,8 @@ class _Publisher:
         if self.record.appended:
             records.save(self.location, self.record)
         for output, (name, _, size) in zip(self.publication.appends, self.record.appended, strict=True):
-            with ExitStack() as stack:
-                stack.enter_context(own_append(self.location.path(name)))
-                output.write(stack.enter_context(disk.append(self.location.path(name), size)))
+            with own_append(self.location.path(name)), disk.append(self.location.path(name), size) as sink:
+                output.write(sink)
 
     def _write(self, write: Callable[[Sink], None], like: str) -> str:
         self.count += 1
@@ -123,6 +144,7 @@ class _Publisher:
         record.created = [*early, *aliases]
         record.renames = [(temporary, name) for name, temporary in self.temporaries.items() if name not in early]
         record.obsolete = [*aliases, *self.publication.obsolete]
+        disk.sync_path(location.directory)  # recovery takes a missing temporary file for one that was renamed
         records.save(location, record)
         for name in early:
             disk.rename(location.path(self.temporaries[name]), location.path(name))

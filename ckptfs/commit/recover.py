@@ -45,14 +45,19 @@ def recover_locked(location: Location) -> Outcome | None:
     outcome: Outcome = "rolled back"
     if record is not None:
         anchor = records.digest(location.path(location.anchor))
-        if anchor == record.old:
-            _roll_back(location, record)
-        elif anchor in record.new:
+        # The new anchor can have the old one's bytes. Then it has arrived if its temporary name is gone.
+        if anchor in record.new and (anchor != record.old or not _anchor_is_waiting(location, record)):
             go_forward(location, record)
             outcome = "finished"
+        elif anchor == record.old:
+            _roll_back(location, record)
         # Otherwise another program has written the checkpoint since, and the files that it may use must stay.
     clear(location)
     return outcome
+
+
+def _anchor_is_waiting(location: Location, record: Record) -> bool:
+    return any(final == location.anchor and os.path.lexists(location.path(name)) for name, final in record.renames)
 
 
 def go_forward(location: Location, record: Record) -> None:
@@ -81,7 +86,7 @@ def _roll_back(location: Location, record: Record) -> None:
 def clear(location: Location) -> None:
     """Remove the record, and then the temporary files."""
     names = leftovers(location)
-    if records.record_name(location) in names:
+    if names:
         _remove(location, [records.record_name(location)])
     for path in map(location.path, names):
         if os.path.isdir(path) and not os.path.islink(path):

@@ -83,12 +83,12 @@ class Hold:
     def _take(cls, directory: str, subject: str, kind: int, patience: float) -> "Hold | None":
         path, deadline = os.path.join(directory, "lock"), time.monotonic() + patience
         try:
+            if os.lstat(directory).st_uid != os.geteuid():
+                raise Busy(f"{directory}: this stage is another user's. Set CKPTFS_STATE_DIR to your own directory")
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT if kind == fcntl.LOCK_EX else os.O_RDONLY, 0o600)
         except (FileNotFoundError, NotADirectoryError):
             return None
         try:
-            if os.fstat(descriptor).st_uid != os.geteuid():
-                raise Busy(f"{directory}: this stage is another user's. Set CKPTFS_STATE_DIR to your own directory")
             while not _try_lock(descriptor, kind):
                 if mount_point := mounted_at(directory):
                     raise Busy(f"{subject}: is mounted at {mount_point}. Use that mount, or unmount it first")
@@ -111,7 +111,8 @@ class Hold:
     def release(self, remove: bool = False) -> None:
         try:
             if remove:
-                self._remove()
+                with suppress(OSError):  # what is left holds no edits, and the next holder removes it
+                    self._remove()
         finally:
             os.close(self._descriptor)
 
@@ -123,8 +124,7 @@ class Hold:
                 disk.remove_tree(path)
             else:
                 disk.unlink(path)
-        with suppress(OSError):
-            os.rmdir(self.directory)
+        os.rmdir(self.directory)
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

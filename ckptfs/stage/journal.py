@@ -5,16 +5,18 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from ckptfs.errors import FormatError, StorageError
+from ckptfs.storage import disk
 
 VERSION = 1
 FILE_NAME = "stage.db"
 
 # Names are bytes. Nodes and contents are JSON (see nodes.py); a NULL node is an absent tensor.
 _SCHEMA = f"""
+PRAGMA synchronous = OFF;
 BEGIN;
 CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 CREATE TABLE tensors (name BLOB PRIMARY KEY, node TEXT) WITHOUT ROWID;
@@ -26,7 +28,26 @@ CREATE TABLE frozen (path BLOB PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE unsynced (blob TEXT PRIMARY KEY, boot TEXT NOT NULL) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 COMMIT;
+PRAGMA journal_mode = WAL;
 """
+
+
+class NewerStage(FormatError):
+    """Its edits cannot even be counted."""
+
+
+def _create(path: str) -> None:
+    """It is synced before it gets its name: SQLite drops the log of a database that a power loss left empty."""
+    try:
+        for remnant in ("-new", "-new-journal", "-wal", "-shm"):
+            disk.unlink(path + remnant)
+        os.close(disk.open_new(path + "-new", 0o600))
+        with closing(sqlite3.connect(path + "-new", isolation_level=None)) as database:
+            database.executescript(_SCHEMA)
+        disk.sync_path(path + "-new")
+        disk.rename(path + "-new", path)
+    except OSError as error:
+        raise StorageError.of(error, path, "Set CKPTFS_STATE_DIR to a directory for staged edits") from None
 
 
 class Journal:
@@ -36,20 +57,28 @@ class Journal:
         """With no directory it is in memory. One that is not `writable` creates nothing."""
         self.path = os.path.join(directory, FILE_NAME) if directory else ":memory:"
         self._depth = 0
-        self._is_synced = False
+        self._is_synced, self._unsynced_directory = False, directory
         with self._errors():
-            self._connect(self.path if writable or os.path.exists(self.path) else ":memory:")
-            version = self.rows("PRAGMA user_version")[0][0]
-            if version > VERSION:
-                self.close()
-                raise FormatError(f"{self.path}: a newer ckptfs staged these edits (format {version}). Upgrade ckptfs")
-            if not version and not writable:
-                self.close()
+            if directory and writable and not os.path.exists(self.path):
+                _create(self.path)
+            if directory and os.path.exists(self.path):
+                self._connect(self.path)
+            else:
                 self._connect(":memory:")
-            if not version:
-                # Until the first sync there is nothing to lose, and a new stage should cost no waiting.
-                self._database.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;" + _SCHEMA)
-            self._database.execute("PRAGMA synchronous = NORMAL")
+                self._database.executescript(_SCHEMA)
+            try:
+                self._check_version()
+                self._database.execute("PRAGMA synchronous = NORMAL")
+            except BaseException:
+                self.close()
+                raise
+
+    def _check_version(self) -> None:
+        version = self.rows("PRAGMA user_version")[0][0]
+        if version > VERSION:
+            raise NewerStage(f"{self.path}: a newer ckptfs staged these edits (format {version}). Upgrade ckptfs")
+        if version < 1:
+            raise sqlite3.DatabaseError("it has no version")
 
     def _connect(self, path: str) -> None:
         self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
@@ -100,12 +129,21 @@ class Journal:
 
     def sync(self) -> None:
         if not self._is_synced:
+            self._sync_name()
             self.rows("PRAGMA synchronous = FULL")
             try:
                 self.set(synced=os.urandom(4).hex())  # only a transaction that changes something syncs the log
             finally:
                 self.rows("PRAGMA synchronous = NORMAL")
             self._is_synced = True
+
+    def _sync_name(self) -> None:
+        if self._unsynced_directory:
+            try:
+                disk.sync_path(self._unsynced_directory)
+            except OSError as error:
+                raise StorageError.of(error, self.path, "Staged edits could not be synced") from None
+            self._unsynced_directory = None
 
     def detached(self) -> "Journal":
         """From now on, changes go nowhere."""

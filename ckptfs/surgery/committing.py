@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ckptfs import formats, storage
-from ckptfs.commit.export import check_target, export
+from ckptfs.commit.export import export, preview
 from ckptfs.commit.in_place import commit_in_place, require_writable
 from ckptfs.commit.plan import Plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED, touched_names
@@ -94,7 +94,7 @@ def commit_to(
     max_shard_size: int | None = None,
 ) -> Outcome:
     """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are."""
-    checkpoint = workspace.checkpoint
+    checkpoint, path = workspace.checkpoint, storage.name_of(path)
     successor = checkpoint.location.format.successor
     # .ckpt means TensorFlow, but is also what Lightning calls its PyTorch files.
     is_alike = format_name is None and all(name.endswith(".ckpt") for name in (path, checkpoint.location.anchor))
@@ -116,9 +116,7 @@ def commit_to(
         _spare_the_source(checkpoint, map(target.path, touched_names(publication)))
         return publication
 
-    if dry_run:
-        check_target(target, overwrite)
-    publication = describe() if dry_run else export(target, describe, overwrite)
+    publication = (preview if dry_run else export)(target, describe, overwrite)
     return Outcome(target.name, plan, publication, is_conversion=chosen is not successor)
 
 

@@ -1,0 +1,130 @@
+"""Promises 3 and 4: every kind of commit, stopped or failed at every durable call."""
+
+import errno
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import cli, staging
+from tests.support.crashing import SimulatedDisk
+from tests.support.kinds import KINDS, SAVED_MODEL, Kind
+from tests.support.tf_oracle import bits
+
+# Each would give another result if it were applied twice.
+RENAME = {"move": {"a": "z", "b": "a"}, "delete": ["s/d"]}
+SWAP = {"move": {"a": "b", "b": "a"}}
+VALUES = {"move": {"a": "b", "b": "a"}, "put": {"s/c": np.arange(6, dtype=np.float32)}}
+
+
+@dataclass
+class Scenario:
+    kind: Kind
+    edits: dict
+    method: str | None = None
+    flags: tuple = ()
+    # For --to: whether a checkpoint is there already.
+    to: str | None = None
+    hard_links: bool = True
+    old: dict = field(default_factory=staging.values)
+
+
+TENSORFLOW, SHARDS = KINDS["tensorflow"], KINDS["tensorflow-shards"]
+SCENARIOS = {
+    **{name: Scenario(kind, RENAME | {"put": VALUES["put"]}) for name, kind in KINDS.items()},
+    "index only": Scenario(TENSORFLOW, SWAP, "index only"),
+    "append": Scenario(TENSORFLOW, VALUES, "appended"),
+    "append to shards": Scenario(SHARDS, {"put": {"a": np.ones(4, "f4"), "b": np.ones(4, "f4")}}, "appended"),
+    "no hard links": Scenario(TENSORFLOW, RENAME, "rewritten", hard_links=False),
+    "backup": Scenario(TENSORFLOW, SWAP, "index only", ("--backup",)),
+    "backup by copying": Scenario(KINDS["npz"], SWAP, flags=("--backup",), hard_links=False),
+    "same index": Scenario(KINDS["safetensors-shards"], {"put": VALUES["put"]}, "rewritten"),
+    "SavedModel append": Scenario(SAVED_MODEL, VALUES, "appended"),
+    "SavedModel rewrite": Scenario(SAVED_MODEL, VALUES, "rewritten", ("--compact",)),
+    "to": Scenario(TENSORFLOW, VALUES, to="new"),
+    "to shards": Scenario(KINDS["safetensors-shards"], VALUES, to="new"),
+    "to one file": Scenario(KINDS["npz"], VALUES, to="new"),
+    "overwrite": Scenario(SHARDS, VALUES, flags=("--overwrite",), to="taken"),
+    "overwrite shards": Scenario(KINDS["safetensors-shards"], VALUES, flags=("--overwrite",), to="taken"),
+}
+
+
+class Commit:
+    """One scenario on disk, and what must hold after anything that happens to it."""
+
+    def __init__(self, scenario, root):
+        self.scenario, self.kind, self.root = scenario, scenario.kind, root
+        self.source = self.target = self.kind.save(root / "source", scenario.old)
+        self.old, self.new = bits(scenario.old), bits(staging.edited(scenario.old, **scenario.edits))
+        self.words = ["commit", self.source, *scenario.flags]
+        if scenario.to:
+            self.target, self.old = str(root / "out" / self.kind.file_name), None
+            self.words += ["--to", self.target]
+        if scenario.to == "taken":
+            self.old = self.kind.bits(self.kind.save(root / "out", staging.values(seed=1)))
+        staging.stage(self.source, **scenario.edits)
+        self.changes = cli.changes(self.source)
+
+    def run_undisturbed(self):
+        method = cli.data(*self.words)["method"]
+        assert self.scenario.method in (None, method)
+        self.names = self.names_on_disk()
+
+    def names_on_disk(self):
+        return [name for name in staging.names_under(self.root) if ".bak" not in name]
+
+    def on_disk(self):
+        anchors = (Path(self.target), Path(self.target + ".index"))
+        return self.kind.bits(self.target) if any(anchor.exists() for anchor in anchors) else None
+
+    def recover(self):
+        if self.scenario.to:
+            cli.run(*self.words)
+        else:
+            staging.workspace(self.source).close()
+
+    def check(self, has_landed=None):
+        found = self.on_disk()
+        assert found in (self.old, self.new)
+        assert has_landed in (None, found == self.new)
+        is_spent = found == self.new and not self.scenario.to
+        assert cli.changes(self.source) == (set() if is_spent else self.changes)
+        result = cli.run(*self.words)
+        assert result.status == 0 or (found == self.new and "already exists" in result.err), result
+        assert self.on_disk() == self.new
+        assert self.names_on_disk() == self.names
+        self.check_backups()
+
+    def check_backups(self):
+        backups = list(self.root.glob("source/*.bak*"))
+        assert bool(backups) == ("--backup" in self.words)
+        for backup in backups:
+            assert self.kind.bits(backup / self.kind.file_name) == self.old
+
+    def check_done(self):
+        self.check(has_landed=True)
+
+    def check_result(self, result):
+        assert result.status in (0, 2) and "Traceback" not in result.err
+        self.check(has_landed=result.status == 0 or " written, but " in result.err)
+
+
+@pytest.fixture(params=SCENARIOS.values(), ids=SCENARIOS)
+def rig(request, tmp_path, state_dir):
+    commit = Commit(request.param, tmp_path)
+    with SimulatedDisk(tmp_path, state_dir, hard_links=request.param.hard_links) as simulated:
+        commit.run_undisturbed()
+        yield simulated, commit
+
+
+def test_a_crash_at_any_point_of_a_commit_or_its_recovery_leaves_all_old_or_all_new(rig):
+    simulated, commit = rig
+    states = simulated.crash_everywhere(lambda: cli.ok(*commit.words), commit.check, commit.recover, commit.check_done)
+    assert states > 4
+
+
+@pytest.mark.parametrize(("code", "lasting"), [(errno.ENOSPC, False), (errno.EIO, True)], ids=["once", "from then on"])
+def test_a_disk_error_at_any_point_says_truly_whether_the_commit_happened(rig, code, lasting):
+    simulated, commit = rig
+    assert simulated.fail_everywhere(lambda: cli.run(*commit.words), commit.check_result, code, lasting) > 4
