@@ -8,13 +8,14 @@ import click
 
 from ckptfs.cli import terminal
 from ckptfs.commands.verb import DISK_PATH, example_text
+from ckptfs.errors import UsageError
 from ckptfs.mount import launch, wire
 from ckptfs.text import counted, format_size, parse_size
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
-@click.command(epilog=example_text("mount runs/bert mnt"))
+@click.command(epilog=example_text("mount runs/bert mnt\nmount runs/bert mnt --all-steps"))
 @click.argument("checkpoint", type=DISK_PATH)
 @click.argument("directory", metavar="DIR", type=click.Path(readable=False))
 @click.option("--foreground", "-f", is_flag=True, help="Stay in the foreground. Ctrl-C unmounts.")
@@ -22,6 +23,8 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print the r
 @click.option("--raw", is_flag=True, help="Show literal keys and stored bytes, and leave an object graph alone.")
 @click.option("--no-verify", is_flag=True, help="Serve tensors without checking their checksums.")
 @click.option("--cache-size", metavar="SIZE", help="Memory for decoded and downloaded blocks.  [default: 32MB]")
+@click.option("--all-steps", is_flag=True, help="Show each step of a run as a read-only directory, beside `latest`.")
+@click.option("--step-pattern", metavar="REGEX", help="With --all-steps: its first group finds the number in a name.")
 def mount(
     checkpoint: str,
     directory: str,
@@ -30,16 +33,22 @@ def mount(
     raw: bool,
     no_verify: bool,
     cache_size: str | None,
+    all_steps: bool,
+    step_pattern: str | None,
 ) -> None:
     """Show a checkpoint as directories and .npy files.
 
     DIR is made if it is missing. The command returns when the mount is ready.
     """
     size = None if cache_size is None else parse_size(cache_size)
-    settings = launch.MountSettings(checkpoint, os.path.abspath(directory), read_only, raw, not no_verify, size)
+    if step_pattern is not None and not all_steps:
+        raise UsageError("--step-pattern is about the steps of a run. Add --all-steps")
+    point, read_only = os.path.abspath(directory), read_only or all_steps
+    settings = launch.MountSettings(checkpoint, point, read_only, raw, not no_verify, size, all_steps, step_pattern)
 
     def announce(account: wire.Message) -> None:
-        contents = f"{counted(account['tensors'], 'tensor')}, {format_size(account['bytes'])}"
+        count = counted(account["steps"], "step") if all_steps else counted(account["tensors"], "tensor")
+        contents = f"{count}, {format_size(account['bytes'])}"
         terminal.say(
             f"Mounted {terminal.short(account['checkpoint'])} ({contents}) at {directory}" + ", read-only" * read_only
         )

@@ -23,6 +23,12 @@ SECTIONS = {
         "convert": "convert:convert",
         "stages": "stages:stages",
     },
+    "Training runs": {
+        "steps": "steps:steps",
+        "average": "average:average",
+        "gc": "upkeep:gc",
+        "repair": "upkeep:repair",
+    },
 }
 VERBS = {name: place for section in SECTIONS.values() for name, place in section.items()}
 

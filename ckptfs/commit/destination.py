@@ -1,19 +1,20 @@
 """Where a changed copy of a checkpoint goes, and what is written there."""
 
-import posixpath
+import os
 from collections.abc import Sequence
 
 from ckptfs import formats, storage
+from ckptfs.commit.publish import touched_names
+from ckptfs.errors import Refused
 from ckptfs.formats.interface import Checkpoint, Location, Publication
 from ckptfs.tensors.changes import Change, apply
 
 
 def destination(source: Location, path: str, format_name: str | None, max_shard_size: int | None = None) -> Location:
     """It is in the source's format, unless `format_name` or the extension of `path` says otherwise."""
-    successor = source.format.successor
-    # An extension can mean two formats: .ckpt is also what Lightning calls its PyTorch files.
-    extension = posixpath.splitext(source.anchor)[1]
-    is_alike = format_name is None and extension and path.endswith(extension)
+    path, successor = storage.name_of(path), source.format.successor
+    # .ckpt means TensorFlow, but is also what Lightning calls its PyTorch files.
+    is_alike = format_name is None and all(name.endswith(".ckpt") for name in (path, source.anchor))
     chosen = successor if is_alike else formats.for_output(path, format_name, successor)
     return chosen.target(storage.absolute(path), max_shard_size)
 
@@ -27,11 +28,27 @@ def is_conversion(source: Location, target: Location) -> bool:
 
 
 def changed_copy(
-    checkpoint: Checkpoint, changes: Sequence[Change], target: Location, max_shard_size: int | None = None
+    checkpoint: Checkpoint,
+    changes: Sequence[Change],
+    target: Location,
+    max_shard_size: int | None = None,
+    also_read: Sequence[Checkpoint] = (),
 ) -> Publication:
     """Another format, or another sharding, gets nothing but the tensors."""
-    if not is_conversion(checkpoint.location, target) and max_shard_size is None:
-        return checkpoint.write(changes, target, True)
-    tensors = apply(checkpoint.tensors, changes)
-    contents = {tuple(checkpoint.naming.components(path)): tensor for path, tensor in tensors.items()}
-    return target.format.create(target, contents, max_shard_size)
+    if is_conversion(checkpoint.location, target) or max_shard_size is not None:
+        tensors = apply(checkpoint.tensors, changes)
+        contents = {tuple(checkpoint.naming.components(path)): tensor for path, tensor in tensors.items()}
+        publication = target.format.create(target, contents, max_shard_size)
+    else:
+        publication = checkpoint.write(changes, target, True)
+    for source in (checkpoint, *also_read):
+        _spare(source, [target.path(name) for name in touched_names(publication)])
+    return publication
+
+
+def _spare(checkpoint: Checkpoint, touched: Sequence[str]) -> None:
+    """Another name can still mean one of its shards, or the file that it links to."""
+    paths = [*(file.path for file in checkpoint.files), *map(checkpoint.location.path, checkpoint.companions())]
+    own = {*paths, *map(os.path.realpath, paths)}
+    if clash := next((path for path in touched if path in own), None):
+        raise Refused(f"{clash}: belongs to the checkpoint that is being read, and would be lost. Choose another name")

@@ -10,7 +10,7 @@ from ckptfs import storage
 from ckptfs.errors import Busy, Damaged, Refused, StorageError, Unavailable
 from ckptfs.mount import doctor, mounts, wire
 from ckptfs.mount.binding import Fuse
-from ckptfs.mount.launch import MountSettings
+from ckptfs.mount.launch import CHECKPOINT_VARIABLE, MountSettings
 from ckptfs.mount.server import Server
 from ckptfs.stage import home
 from ckptfs.storage import cache
@@ -33,6 +33,7 @@ def main() -> None:
                 launcher.write(b"\n" + wire.pack(**account))
 
         try:
+            storage.name_of(os.environ.pop(CHECKPOINT_VARIABLE))  # which keeps a URL's secrets
             serve(MountSettings(**json.loads(sys.argv[2])), announce, keep_log=True)
         except Exception as error:
             with suppress(OSError):
@@ -46,6 +47,25 @@ def serve(settings: MountSettings, announce: Announce, keep_log: bool = False) -
     doctor.check_privilege()
     if settings.cache_size is not None:
         cache.resize(settings.cache_size)
+    (_serve_run if settings.all_steps else _serve_checkpoint)(fuse, settings, announce, keep_log)
+
+
+def _serve_run(fuse: Fuse, settings: MountSettings, announce: Announce, keep_log: bool) -> None:
+    from ckptfs.mount.run_daemon import RunMount
+
+    mounted = RunMount(settings)
+    point = _usable_mount_point(settings.mount_point, [mounted.run.directory, home.state_directory()])
+    with ExitStack() as at_the_end, mounted.held(point) as filesystem:
+        server = Server(mounted.directory, mounted.refuse)
+        at_the_end.callback(server.announce_end, wire.pack())
+        try:
+            log = _start_log(mounted.directory) if keep_log else None
+            _mount(fuse, filesystem, point, mounted.directory, settings, lambda: announce(mounted.account()), log)
+        finally:
+            server.stop()
+
+
+def _serve_checkpoint(fuse: Fuse, settings: MountSettings, announce: Announce, keep_log: bool) -> None:
     location = locate(settings.checkpoint)
     point = _usable_mount_point(settings.mount_point, [location.path(location.anchor), home.state_directory()])
     server, ending = None, b""

@@ -5,6 +5,7 @@ import os
 import sys
 from dataclasses import asdict, dataclass
 
+from ckptfs import storage
 from ckptfs.errors import NotFound, Unavailable
 from ckptfs.mount import mounts, wire
 from ckptfs.tensors.paths import decode
@@ -18,6 +19,21 @@ del sys.path[0]
 from ckptfs.mount import daemon
 daemon.main()
 """
+# A URL's secrets go this way, because every user can read a command line.
+CHECKPOINT_VARIABLE = "_CKPTFS_CHECKPOINT"
+# The daemon's working directory is /.
+_PATH_VARIABLES = (
+    "CKPTFS_STATE_DIR",
+    "AWS_CA_BUNDLE",
+    "AWS_CONFIG_FILE",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "FSSPEC_CONFIG_DIR",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "HF_HOME",
+    "NETRC",
+    "SSL_CERT_FILE",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,9 @@ class MountSettings:
     raw: bool = False
     verify: bool = True
     cache_size: int | None = None
+    # Then `checkpoint` is a directory of steps.
+    all_steps: bool = False
+    step_pattern: str | None = None
 
 
 def start(settings: MountSettings) -> wire.Message:
@@ -37,8 +56,9 @@ def start(settings: MountSettings) -> wire.Message:
     import subprocess
 
     environment = dict(os.environ)
-    if chosen := environment.get("CKPTFS_STATE_DIR"):
-        environment["CKPTFS_STATE_DIR"] = os.path.abspath(os.path.expanduser(chosen))
+    for variable in filter(environment.get, _PATH_VARIABLES):
+        environment[variable] = os.path.abspath(os.path.expanduser(environment[variable]))
+    environment[CHECKPOINT_VARIABLE] = storage.with_secrets(settings.checkpoint)
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     reader, writer = os.pipe()
     with open(reader, "rb") as news:

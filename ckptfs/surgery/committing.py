@@ -1,19 +1,20 @@
 """Writing a workspace's staged state: in place, or as a new checkpoint of any format."""
 
-import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
 
-from ckptfs import formats, storage
+from ckptfs import storage
+from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export, preview
 from ckptfs.commit.in_place import commit_in_place, require_writable
 from ckptfs.commit.plan import Plan, require_current, why_not_in_place
-from ckptfs.commit.publish import NOT_CLEARED, touched_names
+from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
 from ckptfs.errors import Refused, Stale, StorageError, UsageError
-from ckptfs.formats.interface import Checkpoint, Location, Publication
+from ckptfs.formats.interface import Publication
 from ckptfs.stage.net import DtypeChoice
-from ckptfs.tensors.changes import Change, apply
+from ckptfs.tensors.changes import Change
 from ckptfs.workspace import Workspace
 
 
@@ -95,41 +96,14 @@ def commit_to(
 ) -> Outcome:
     """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are."""
     checkpoint, path = workspace.checkpoint, storage.name_of(path)
-    successor = checkpoint.location.format.successor
-    # .ckpt means TensorFlow, but is also what Lightning calls its PyTorch files.
-    is_alike = format_name is None and all(name.endswith(".ckpt") for name in (path, checkpoint.location.anchor))
-    chosen = successor if is_alike else formats.for_output(path, format_name, successor)
-    target = chosen.target(storage.absolute(path), max_shard_size)
-    if _same_place(target, workspace.location):
+    target = destination(workspace.location, path, format_name, max_shard_size)
+    if is_same_place(target, workspace.location):
         raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
     plan = _plan(workspace, dtypes, in_place=False)
-    is_conversion = chosen is not successor or max_shard_size is not None
     changes = plan.changes if only is None else _without_the_rest(workspace, plan, set(only))
-
-    def describe() -> Publication:
-        if is_conversion:
-            tensors = apply(checkpoint.tensors, changes)
-            contents = {tuple(checkpoint.naming.components(path)): tensor for path, tensor in tensors.items()}
-            publication = chosen.create(target, contents, max_shard_size)
-        else:
-            publication = checkpoint.write(changes, target, True)
-        _spare_the_source(checkpoint, map(target.path, touched_names(publication)))
-        return publication
-
+    describe = partial(changed_copy, checkpoint, changes, target, max_shard_size)
     publication = (preview if dry_run else export)(target, describe, overwrite)
-    return Outcome(target.name, plan, publication, is_conversion=chosen is not successor)
-
-
-def _same_place(first: Location, second: Location) -> bool:
-    return first.name == second.name or first.path(first.anchor) == second.path(second.anchor)
-
-
-def _spare_the_source(checkpoint: Checkpoint, touched: Iterable[str]) -> None:
-    """Another name can still mean one of its shards, or the file that it links to."""
-    paths = [*(file.path for file in checkpoint.files), *map(checkpoint.location.path, checkpoint.companions())]
-    own = {*paths, *map(os.path.realpath, paths)}
-    if clash := next((path for path in touched if path in own), None):
-        raise Refused(f"{clash}: belongs to the checkpoint that is being read, and would be lost. Choose another name")
+    return Outcome(target.name, plan, publication, is_conversion=is_conversion(workspace.location, target))
 
 
 def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:

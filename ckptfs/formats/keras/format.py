@@ -1,14 +1,19 @@
 """Keras as a Format."""
 
+import re
+from collections.abc import Collection
+
 from ckptfs.errors import import_extra
 from ckptfs.formats.directory import file_at
-from ckptfs.formats.interface import Checkpoint, Format, Location, Options
+from ckptfs.formats.interface import Checkpoint, Format, Location, Options, Save
 from ckptfs.formats.zip import is_zip
 from ckptfs.storage import File
 
 ARCHIVE_SUFFIX = ".keras"
 WEIGHTS_MEMBER = "model.weights.h5"
 
+# One of the files that STEM.weights.json lists.
+_SHARD = re.compile(r"_[0-9]{5}\.weights\.h5\Z")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # The signature follows a user block, whose size is a power of two.
 _SIGNATURE_OFFSETS = (0, *(1 << power for power in range(9, 17)))
@@ -27,6 +32,11 @@ class KerasFormat(Format):
         from ckptfs.formats.keras.checkpoint import KerasCheckpoint
 
         return KerasCheckpoint(location, options.verify)
+
+    def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
+        """A shard's number is not a step's."""
+        shards = {name for name in names if _SHARD.search(name) and _SHARD.sub(".weights.json", name) in names}
+        return super().saves_in(directory, set(names) - shards)
 
 
 def _is_keras(file: File) -> bool:

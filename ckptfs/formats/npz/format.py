@@ -11,6 +11,8 @@ from ckptfs.tensors.paths import SUFFIX
 class NpzFormat(Format):
     name = "npz"
     extensions = (".npz",)
+    # Beside checkpoints of another format these are samples or predictions.
+    step_rank = 2
 
     def locate(self, path: str) -> Location | None:
         file = file_at(path)

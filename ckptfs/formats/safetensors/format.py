@@ -1,11 +1,13 @@
 """safetensors as a Format: telling which checkpoint a file or directory names."""
 
 import posixpath
+from collections import defaultdict
+from collections.abc import Collection
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
 from ckptfs.formats.directory import files_in, only_one
-from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
+from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication, Save
 from ckptfs.formats.safetensors.filenames import INDEX_MARK, INDEX_SUFFIX, SUFFIX, shard_stem, stem_of, unaliased
 from ckptfs.formats.safetensors.header import starts_as_header
 from ckptfs.formats.safetensors.index import read_index
@@ -45,7 +47,10 @@ class SafetensorsFormat(Format):
         directory, name = posixpath.split(path)
         if not name.endswith(SUFFIX):
             return None
-        indexes = [index for index in files_in(directory, (".json",)) if _is_index(index) and name in _shards_in(index)]
+        candidates = files_in(directory, (".json",))
+        if not candidates and (stem := shard_stem(path)) and storage.stat(stem + INDEX_SUFFIX):
+            candidates = [stem + INDEX_SUFFIX]  # on a server that cannot list
+        indexes = [index for index in candidates if _is_index(index) and name in _shards_in(index)]
         own = [index for index in indexes if stem_of(index) == shard_stem(path)]
         return only_one(directory, map(self._at, own or indexes))
 
@@ -76,6 +81,27 @@ class SafetensorsFormat(Format):
     def owns(self, location: Location, name: str) -> bool:
         is_possible_shard = location.anchor.endswith(".json") and name.endswith(SUFFIX)
         return name == location.anchor or is_possible_shard or _shares_stem(location, name)
+
+    def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
+        saves = []
+        for name in names:
+            if _is_index(path := posixpath.join(directory, name)):
+                shards = sorted(shard for shard in _shards_in(path) if shard in names)
+                title = name if stem_of(name) + SUFFIX in names else stem_of(name) + SUFFIX
+                saves.append(Save(self, title, (name, *shards), self._at(path)))
+        listed = {name for save in saves for name in save.files}
+        unindexed: dict[str, list[str]] = defaultdict(list)
+        for name in sorted(name for name in names if name.endswith(SUFFIX) and name not in listed):
+            if stem := shard_stem(name):
+                unindexed[stem].append(name)
+            else:
+                saves.append(Save(self, name, (name,), self._at(posixpath.join(directory, name))))
+        taken = {save.name for save in saves}
+        return saves + [
+            Save(self, stem + SUFFIX, tuple(shards), lacks=stem + INDEX_SUFFIX)
+            for stem, shards in unindexed.items()
+            if stem + SUFFIX not in taken
+        ]
 
     def _at(self, path: str) -> Location:
         return Location(self, path, *posixpath.split(path))

@@ -1,11 +1,12 @@
 """TensorFlow's three formats. Every path is offered to them first, so readers are imported only to open one."""
 
 import posixpath
+from collections.abc import Collection
 from dataclasses import replace
 
 from ckptfs import storage
 from ckptfs.errors import UsageError
-from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
+from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication, RunState, Save
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, STATE_FILE, is_directory, is_file
 from ckptfs.formats.tensorflow.latest import latest_in
@@ -48,6 +49,8 @@ class _TensorFlowFormat(Format):
 class BundleFormat(_TensorFlowFormat):
     name = "tensorflow"
     extensions = (".ckpt", INDEX_SUFFIX)
+    # What lies beside its prefixes is exports and samples.
+    step_rank = 0
 
     def open(self, location: Location, options: Options) -> Checkpoint:
         from ckptfs.formats.tensorflow.opening import open_bundle
@@ -64,6 +67,21 @@ class BundleFormat(_TensorFlowFormat):
         from ckptfs.formats.tensorflow.named import create
 
         return create(target, contents)
+
+    def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
+        from ckptfs.formats.tensorflow.saves import saves_in
+
+        return saves_in(self, directory, names)
+
+    def stray_files(self, location: Location, save: Save) -> list[str]:
+        from ckptfs.formats.tensorflow.saves import stray_shards
+
+        return stray_shards(location, save)
+
+    def state_in(self, directory: str, names: Collection[str], saves: Collection[Save]) -> RunState | None:
+        from ckptfs.formats.tensorflow.run_state import state_in
+
+        return state_in(self, directory, names, saves)
 
 
 class SavedModelFormat(_TensorFlowFormat):
@@ -98,8 +116,9 @@ _FORMATS = {"bundle": FORMAT, "SavedModel": SavedModelFormat(), "V1": V1Format()
 
 def location_of(step: Step) -> Location:
     if step.kind != "SavedModel":
-        return Location(_FORMATS[step.kind], step.prefix, *posixpath.split(step.anchor))
-    directory = name = storage.absolute(step.prefix)
+        name = step.anchor if step.prefix.endswith("/") else step.prefix
+        return Location(_FORMATS[step.kind], name, *posixpath.split(step.anchor))
+    directory = name = storage.resolved(step.prefix)
     if is_file(directory + INDEX_SUFFIX):  # the bare name means that bundle
         name = filenames.program_in(directory) or name
     return Location(_FORMATS[step.kind], name, directory, filenames.VARIABLES_PREFIX + INDEX_SUFFIX)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ckptfs import storage
-from ckptfs.errors import CkptfsError
+from ckptfs.errors import Cancelled, CkptfsError, Unreachable
+from ckptfs.formats.numbering import number_match
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, VARIABLES_PREFIX, is_file
 from ckptfs.formats.tensorflow.table import is_table
@@ -14,12 +15,6 @@ from ckptfs.text import natural_order
 
 Kind = Literal["bundle", "SavedModel", "V1"]
 
-# TensorFlow appends `-STEP`. Keras callbacks put the epoch anywhere, often before a loss: weights.05-0.23.ckpt.
-_STEP_NUMBERS = (
-    re.compile(r"-([0-9]{1,30})\Z"),
-    re.compile(r"(?:epoch|step|iter|ckpt)[-_=.]?([0-9]{1,30})(?![0-9])", re.IGNORECASE),
-    re.compile(r"(?<![^\W_])(?<![0-9]\.)([0-9]{1,30})(?![^\W_]|\.[0-9])"),
-)
 # A V1 file can have any name, so it takes a read to know one. These are not worth it, or are tables of other kinds.
 _NOT_V1 = re.compile(
     r"\A\.|\.index|\.data-|tempstate|tfevents"
@@ -37,22 +32,20 @@ class Step:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.prefix)
+        """Saving to `run/` gives an empty prefix, whose index is `run/.index`."""
+        return posixpath.basename(self.prefix) or posixpath.basename(self.anchor)
 
     @property
     def number(self) -> int | None:
         """The step, epoch or version in its name."""
-        match = self._number_match()
+        match = number_match(self.name)
         return int(match[1]) if match else None
 
     @property
     def series(self) -> str:
         """Its name up to that number. Only numbers of one series can be compared."""
-        match = self._number_match()
+        match = number_match(self.name)
         return self.name[: match.start(1)] if match else self.name
-
-    def _number_match(self) -> re.Match[str] | None:
-        return next(filter(None, (pattern.search(self.name) for pattern in _STEP_NUMBERS)), None)
 
 
 def step_at(path: str) -> Step | None:
@@ -67,6 +60,8 @@ def step_at(path: str) -> Step | None:
         return _saved_model(path) or _saved_model(directory)
     if filenames.is_directory(path):
         return _saved_model(path)
+    if storage.is_remote(path) and not is_file(path) and (step := _saved_model(path)):  # a web server has only files
+        return step
     return None if path.endswith(INDEX_SUFFIX) else _v1_at(path)
 
 
@@ -123,5 +118,7 @@ def _is_index(prefix: str) -> bool:
 def _is_table(path: str) -> bool:
     try:
         return is_file(path) and is_table(storage.open_file(path))
+    except (Cancelled, Unreachable):
+        raise
     except CkptfsError:  # a stranger's unreadable file must not stop the search
         return False

@@ -1,0 +1,84 @@
+"""Mending a run's state file, and removing stray shards."""
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+from ckptfs.errors import Refused
+from ckptfs.formats.interface import Mention, RunState
+from ckptfs.runs.model import Run, Step
+from ckptfs.runs.upkeep import maintain, unsettled, write_state
+from ckptfs.storage import disk
+
+# `fix` is "rewrite" (the file), "relocate" (a path in it), "drop" (a path from it) or "delete" (the file).
+Fault = dict[str, Any]
+
+
+def repair(path: str, apply: bool, step_pattern: str | None = None) -> dict[str, Any]:
+    def act(run: Run) -> dict[str, Any]:
+        faults = list(state_faults(run))
+        mentions = _mended(run, run.state) if run.state and faults else None
+        strays = [name for step in run.whole.values() for name in _strays(run, step)]
+        faults += (_fault(name, "is left over from another shard count", "delete") for name in strays)
+        if apply and mentions:
+            write_state(run, mentions)
+        if apply and strays:
+            for name in strays:
+                disk.unlink(run.path(name))
+            disk.sync_path(run.directory)
+        latest = mentions[-1].step if mentions else run.latest and run.latest.name
+        warnings = [warning for step in run.steps if (warning := _beyond_repair(run, step))]
+        return {"directory": run.directory, "faults": faults, "latest": latest, "applied": apply, "warnings": warnings}
+
+    return maintain("repair", path, step_pattern, apply, act)
+
+
+def _fault(file: str, problem: str, fix: str) -> Fault:
+    return {"file": file, "problem": problem, "fix": fix}
+
+
+def state_faults(run: Run) -> Iterator[Fault]:
+    if run.state is None:
+        return
+    file = posixpath.basename(run.state.file.path)
+    if run.state.flaw:
+        yield _fault(file, run.state.flaw, "rewrite")
+    for mention in run.state.mentions:
+        if loss := _loss(run, mention):
+            yield _fault(file, f"names {mention.written}, which is {loss}", "drop")
+        elif mention.corrected:
+            yield _fault(file, f"names {mention.written}, which here is {mention.corrected}", "relocate")
+
+
+def _loss(run: Run, mention: Mention) -> str | None:
+    """What it names may be there without being one of the steps: deeper down, say."""
+    if mention.step is None:
+        return "not here"
+    return "incomplete" if mention.step in run.incomplete else None
+
+
+def _mended(run: Run, state: RunState) -> list[Mention]:
+    mentions = [mention for mention in state.mentions if not _loss(run, mention)]
+    if not mentions:
+        steps = run.main_series or filter(None, [run.latest])
+        mentions = [mention for step in steps if (mention := state.mention_of(step.name))]
+    if not mentions:
+        raise Refused(f"{state.file.path}: there is no whole step for it to name. Copy one here. See: steps")
+    # Two paths may have become one.
+    last = {mention.corrected or mention.written: mention for mention in mentions}
+    return [mention for mention in mentions if last[mention.corrected or mention.written] is mention]
+
+
+def _strays(run: Run, step: Step) -> list[str]:
+    """While a save or a commit is under way, shards of another count may be the ones that are about to be read."""
+    if unsettled(run, step):
+        return []
+    return step.save.format.stray_files(step.checkpoint, step.save) if step.save.format else []
+
+
+def _beyond_repair(run: Run, step: Step) -> str | None:
+    if step.problem:
+        return f"{step.name} is incomplete and is left as it is: {step.problem}"
+    reason = unsettled(run, step)
+    advice = "" if step.save.unfinished else f". Finish that with: commit {step.checkpoint.name}"
+    return reason and f"{step.name} has an {reason} and is left as it is{advice}"
