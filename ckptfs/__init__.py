@@ -1,3 +1,40 @@
 """Mount a model checkpoint as directories and .npy files, edit it, commit."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ckptfs.api.checkpoint import Checkpoint, open
+    from ckptfs.api.editing import Change
+    from ckptfs.api.mounting import mounted
+    from ckptfs.api.scope import Scope, TensorInfo
+    from ckptfs.api.writing import create
+    from ckptfs.errors import CkptfsError
+    from ckptfs.surgery.guarding import Report
+
 __version__ = "0.1.0"
+__all__ = ["Change", "Checkpoint", "CkptfsError", "Report", "Scope", "TensorInfo", "create", "mounted", "open"]
+
+# The command line imports this package too, so a name's module is imported only when the name is used.
+_MODULES = {
+    "Change": "api.editing",
+    "Checkpoint": "api.checkpoint",
+    "CkptfsError": "errors",
+    "Report": "surgery.guarding",
+    "Scope": "api.scope",
+    "TensorInfo": "api.scope",
+    "create": "api.writing",
+    "mounted": "api.mounting",
+    "open": "api.checkpoint",
+}
+
+# Hidden from type checkers, which would otherwise accept any name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

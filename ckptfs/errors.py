@@ -17,6 +17,12 @@ class NotFound(CkptfsError):
     """No such checkpoint, tensor, scope or file."""
 
 
+class NoSuchTensor(NotFound, KeyError):
+    """A path or pattern that names nothing. To a mapping, it is a missing key."""
+
+    __str__ = Exception.__str__  # KeyError's would quote the message
+
+
 class AlreadyExists(CkptfsError):
     """The name is taken."""
 
@@ -93,6 +99,10 @@ class StorageError(CkptfsError):
         name = path or error.filename
         place = f"{os.fsdecode(name)}: " if isinstance(name, str | bytes) else ""
         return cls(f"{place}{error.strerror or error}{'. ' + advice if advice else ''}", error.errno)
+
+
+class Unreachable(StorageError):
+    """A server that keeps failing. It says nothing about the file that was asked for."""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

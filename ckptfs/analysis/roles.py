@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple, get_args
 
 from ckptfs.analysis import role_names
-from ckptfs.errors import NotFound, UsageError
+from ckptfs.errors import NoSuchTensor, UsageError
 from ckptfs.formats.interface import Role
 from ckptfs.tensors.paths import ancestors, leaf, parent
 from ckptfs.workspace import Workspace
@@ -138,7 +138,7 @@ def select(workspace: Workspace, pattern: str | None = None, roles: Collection[s
     """The paths that match the pattern, if given, and have one of the roles, if given. Matching none is an error."""
     if unknown := [role for role in roles if role not in ROLES]:
         raise UsageError(f"{unknown[0]} is not a role. Use one of: {', '.join(ROLES)}")
-    paths = workspace.select(pattern)
+    paths = workspace.select(None if pattern == "/" else pattern)
     if not roles:
         return paths
     role_of = Roles(workspace).of
@@ -146,4 +146,4 @@ def select(workspace: Workspace, pattern: str | None = None, roles: Collection[s
         return chosen
     present = [role for role in ROLES if role in map(role_of, paths)]
     way_out = f". The roles there are: {', '.join(present)}" if present else ""
-    raise NotFound(f"{pattern or workspace.location.name}: no tensor has the role {' or '.join(roles)}{way_out}")
+    raise NoSuchTensor(f"{pattern or workspace.location.name}: no tensor has the role {' or '.join(roles)}{way_out}")

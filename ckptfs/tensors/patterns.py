@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
-from ckptfs.errors import NotFound
+from ckptfs.errors import NoSuchTensor
 from ckptfs.tensors.paths import SUFFIX, leaf
 
 _GLOB = re.compile(r"[*?\[]")
@@ -53,7 +53,7 @@ def _matches(parts: Sequence[str], components: Sequence[str]) -> bool:
     return reached[-1] == len(components)
 
 
-def not_found(tensors: Collection[str], name: str, what: str = "no such tensor") -> NotFound:
+def not_found(tensors: Collection[str], name: str, what: str = "no such tensor") -> NoSuchTensor:
     """An error with the likeliest way out."""
     import difflib
 
@@ -66,4 +66,4 @@ def not_found(tensors: Collection[str], name: str, what: str = "no such tensor")
         alike = [path for path in tensors if leaf(path)[:2] == leaf(bare)[:2]] if len(tensors) > 2000 else tensors
         close = difflib.get_close_matches(bare[:200], [path for path in alike if len(path) < 300][:2000], 1)
         advice = f"Did you mean {close[0]}?" if close else "List them with: tensors"
-    return NotFound(f"{name}: {what}. {advice}")
+    return NoSuchTensor(f"{name}: {what}. {advice}")

@@ -1,0 +1,50 @@
+"""An open checkpoint."""
+
+import os
+import warnings
+
+from ckptfs import formats
+from ckptfs.api import editing, writing
+from ckptfs.api.access import Access, PathLike, python_errors
+from ckptfs.api.scope import Scope
+from ckptfs.workspace import Workspace
+
+
+class Checkpoint(Scope):
+    """A mutable mapping of path to read-only array. Edits go to a private stage, and `commit` writes them."""
+
+    move = editing.move
+    copy = editing.copy
+    rename = editing.rename
+    changes = editing.changes
+    discard = editing.discard
+    snapshot = editing.snapshot
+    restore = editing.restore
+    guard = editing.guard
+
+    commit = writing.commit
+    convert = writing.convert
+
+    @property
+    def path(self) -> str:
+        """The absolute path of the checkpoint that was opened. For a directory of steps, that of the latest."""
+        return self._access.name
+
+    def close(self) -> None:
+        """End the stage. Warns if it has edits that were written nowhere."""
+        self._access.close()
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._access.close(warn=failure is None)
+
+
+def open(path: PathLike, *, verify: bool = True) -> Checkpoint:
+    """Open a checkpoint by its directory, its prefix or one of its files. Only its index is read."""
+    with python_errors():
+        location = formats.locate(os.fspath(path))
+        if location.remark:
+            warnings.warn(location.remark, stacklevel=2)
+        return Checkpoint(Access(Workspace(location, "private", verify)))

@@ -1,0 +1,45 @@
+"""A mount that lasts for a `with` block."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ckptfs import storage
+from ckptfs.api.access import PathLike, python_errors
+from ckptfs.errors import Busy, NotFound
+from ckptfs.mount import launch, mounts
+from ckptfs.text import counted
+
+
+@contextmanager
+def mounted(path: PathLike, at: PathLike | None = None, *, read_only: bool = False) -> Iterator[Path]:
+    """Mount a checkpoint, by default on a temporary directory. Leaving unmounts, and commits nothing."""
+    with ExitStack() as stack:
+        with python_errors():
+            point = os.path.realpath(tempfile.mkdtemp(prefix="ckptfs-") if at is None else at)
+            if at is None:
+                stack.callback(_remove, point)
+            launch.start(launch.MountSettings(storage.absolute(os.fspath(path)), point, read_only))
+        stack.callback(_unmount, point, read_only)
+        yield Path(point)
+
+
+def _unmount(point: str, read_only: bool) -> None:
+    with python_errors(), suppress(NotFound):
+        try:
+            account = launch.stop(point)
+        except Busy:
+            # An array from np.load(mmap_mode=...) may outlive the block. The mount ends when it does.
+            mounts.detach(point, lazily=True)
+            return
+        if account.get("staged") and not read_only:
+            remain = counted(account["staged"], "edit remains", "edits remain")
+            warnings.warn(f"{account['checkpoint']}: {remain} staged. See: ckptfs status", stacklevel=5)
+
+
+def _remove(directory: str) -> None:
+    with suppress(OSError):
+        os.rmdir(directory)

@@ -1,0 +1,128 @@
+"""Tensors as a mutable mapping."""
+
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfs.analysis import lookup
+from ckptfs.analysis.roles import Roles, select
+from ckptfs.api.access import Access, Names, listed
+from ckptfs.errors import InvalidArray, NoSuchTensor
+from ckptfs.surgery import filling, moving
+from ckptfs.tensors import arrays, patterns
+from ckptfs.tensors.layout import Array
+from ckptfs.tensors.paths import SUFFIX
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import natural_order
+from ckptfs.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    path: str
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+    role: str
+
+
+class Scope(MutableMapping[str, Array]):
+    """The staged tensors under one scope, by their paths within it. Values are read-only arrays."""
+
+    # Mapping's own would read every tensor, and then fail to compare arrays.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, access: Access, path: str = "") -> None:
+        self._access, self._path = access, path
+
+    def __getitem__(self, name: str) -> Array:
+        with self._access() as workspace:
+            array = arrays.to_array(workspace.tensors[workspace.resolve(self._full(name))])
+        array.flags.writeable = False
+        return array
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """The value is copied to the stage at once, so the caller may go on using its array."""
+        with self._access() as workspace:
+            path, edit = lookup.path_for(workspace, self._full(name)), workspace.edit()
+            edit.write(path, _new_value(workspace, path, value))
+            edit.apply()
+            workspace.stage.collect_garbage()
+
+    def __delitem__(self, name: str) -> None:
+        with self._access() as workspace:
+            moving.remove(workspace, [workspace.resolve(self._full(name)) + SUFFIX])
+
+    def __contains__(self, name: object) -> bool:
+        with self._access() as workspace:
+            return isinstance(name, str) and workspace.find(self._full(name)) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._relative(self._members()))
+
+    def __len__(self) -> int:
+        return len(self._members())
+
+    def __repr__(self) -> str:
+        return f"<ckptfs.{type(self).__name__} {self._access.name!r}{f' {self._path!r}' if self._path else ''}>"
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (a miss would look for names to suggest)
+
+    def clear(self) -> None:
+        """Remove every tensor, without reading any."""
+        with self._access() as workspace:
+            if self:
+                moving.remove(workspace, [self._path + "/"], recursive=True)
+
+    def scope(self, name: str) -> "Scope":
+        """A live view of one scope."""
+        with self._access() as workspace:
+            return Scope(self._access, lookup.existing_scope(workspace, self._full(name)))
+
+    def select(self, pattern: str | None = None, *, role: Names | None = None) -> list[str]:
+        """The paths that match a name, scope or glob, and have the role or one of the roles. There may be none."""
+        with self._access() as workspace:
+            try:
+                paths = select(workspace, None, listed(role))
+            except NoSuchTensor:
+                return []
+            inside = self._relative(patterns.under(paths, self._path))
+            return inside if pattern is None else patterns.matching(inside, workspace.as_path(pattern))
+
+    def describe(self, name: str) -> TensorInfo:
+        """What a tensor is, without reading it."""
+        with self._access() as workspace:
+            path = workspace.resolve(self._full(name))
+            tensor, role = workspace.tensors[path], Roles(workspace).of(path)
+            return TensorInfo(path, workspace.key_of(path), tensor.dtype.name, tensor.shape, tensor.nbytes, role)
+
+    def _full(self, name: str) -> str:
+        if not isinstance(name, str):
+            raise NoSuchTensor(f"{name!r}: a tensor's path is a str")
+        return f"{self._path}/{name}" if self._path else name
+
+    def _members(self) -> list[str]:
+        with self._access() as workspace:
+            return patterns.under(workspace.tensors, self._path)
+
+    def _relative(self, paths: list[str]) -> list[str]:
+        start = len(self._path) + 1 if self._path else 0
+        return sorted((path[start:] for path in paths), key=natural_order)
+
+
+def _new_value(workspace: Workspace, path: str, value: Any) -> Tensor:
+    """Python's numbers have no dtype, so they take the tensor's."""
+    is_plain = isinstance(value, int | float | complex | list | tuple) and not hasattr(value, "dtype")
+    if is_plain and path in workspace.tensors and (dtype := filling.dtype_of(workspace, path)).itemsize:
+        return filling.in_dtype(path, value, dtype)
+    return tensor_from(path, value)
+
+
+def tensor_from(path: str, value: Any) -> Tensor:
+    try:
+        return arrays.from_array(value)
+    except (InvalidArray, RuntimeError) as error:  # PyTorch raises the latter for a tensor that has a gradient
+        raise InvalidArray(f"{path}: {error}") from None

@@ -1,0 +1,110 @@
+"""Giving tensors plain values, in the dtypes that they have."""
+
+import ast
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ckptfs.errors import InvalidArray, Refused
+from ckptfs.stage.values import own_dtype
+from ckptfs.tensors import arrays, convert
+from ckptfs.tensors.dtypes import STRING, DType
+from ckptfs.tensors.layout import c_strides, strided
+from ckptfs.tensors.paths import SUFFIX, encode
+from ckptfs.tensors.ranges import Zeros
+from ckptfs.tensors.strings import ListedStrings
+from ckptfs.tensors.tensor import Shape, Tensor
+from ckptfs.text import format_shape
+from ckptfs.workspace import Workspace
+
+# Its values are powers of two.
+_WITHOUT_ZERO = "float8_e8m0fnu"
+_WORD = re.compile(r"[^\[\](),\s]+")
+
+
+def dtype_of(workspace: Workspace, path: str) -> DType:
+    """The dtype that the tensor is stored in, even while a value of another is staged."""
+    node = workspace.stage.node(path + SUFFIX)
+    return (node and own_dtype(workspace.stage, path + SUFFIX, node)) or workspace.tensors[path].dtype
+
+
+def zero(workspace: Workspace, paths: Sequence[str]) -> list[str]:
+    """Returns those of `paths` that were zeroed: the ones that hold numbers."""
+    edit, zeroed = workspace.edit(), []
+    for path in paths:
+        tensor, dtype = workspace.tensors[path], dtype_of(workspace, path)
+        if dtype.itemsize and dtype.name != _WITHOUT_ZERO:
+            edit.write(path, Tensor(dtype, tensor.shape, Zeros(tensor.count * dtype.itemsize)))
+            zeroed.append(path)
+    if paths and not zeroed:
+        raise Refused(f"{paths[0]}: a {dtype_of(workspace, paths[0]).name} has no zero. Give it a value with: set")
+    edit.apply()
+    return zeroed
+
+
+def fill(workspace: Workspace, path: str, text: str) -> None:
+    """Set a tensor from typed text: a string, a number, or a list that broadcasts to its shape."""
+    old, dtype = workspace.tensors[path], dtype_of(workspace, path)
+    if dtype is STRING:
+        value = Tensor(STRING, old.shape, ListedStrings([encode(text)] * old.count))
+    elif dtype.itemsize:
+        value = _broadcast(path, in_dtype(path, _parse(path, text), dtype), old.shape)
+    else:
+        raise Refused(f"{path}: a {dtype.name} cannot be written, only moved, copied or removed")
+    edit = workspace.edit()
+    edit.write(path, value)
+    edit.apply()
+
+
+def in_dtype(path: str, numbers: Any, dtype: DType) -> Tensor:
+    """Python numbers, or lists of them, as `dtype`. Floats round; any other loss is refused."""
+    try:
+        array = np.asarray(numbers)
+        if dtype.kind in ("float", "complex") and array.dtype.kind in "iuO":
+            array = array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidArray(f"{path}: the value must be numbers, in lists of equal length") from None
+    given = arrays.from_array(array) if array.dtype.kind in "biufc" else None
+    if given is None or convert.loss(given, dtype).unfit:
+        raise Refused(f"{path}: is {dtype.name}, which cannot hold that value. Give one that fits, or first: cast")
+    return convert.converted(given, dtype)
+
+
+def _parse(path: str, text: str) -> Any:
+    """NumPy prints lists without commas, and people write true, nan and 007."""
+
+    def numbers(words: Any) -> Any:
+        return _number(words) if isinstance(words, str) else [numbers(word) for word in words]
+
+    quoted = _WORD.sub(lambda word: repr(word[0]), text.strip())
+    try:
+        words = ast.literal_eval(re.sub(r"(?<=['\])])\s+(?=['\[(])", ",", quoted))
+        if isinstance(words, str) or text.lstrip().startswith(("[", "(")):  # 1,000 is not a list
+            return numbers(words)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        pass
+    raise InvalidArray(f"{path}: {text[:40]!r} is not a number. Write it like 7, -0.5, 1e-3, nan, true or [1, 2]")
+
+
+def _number(word: str) -> complex:
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    if re.fullmatch(r"[+-]?[\d_]+", word):
+        return int(word)
+    number = complex(word) if word.lower().endswith("j") else float(word)
+    if np.isinf(number) and "inf" not in word.lower():
+        raise ValueError(word)
+    return number
+
+
+def _broadcast(path: str, value: Tensor, shape: Shape) -> Tensor:
+    given = (1,) * (len(shape) - len(value.shape)) + value.shape
+    if len(given) != len(shape) or any(length not in (1, wanted) for length, wanted in zip(given, shape, strict=True)):
+        raise Refused(
+            f"{path}: has the shape {format_shape(shape)}, and the value {format_shape(value.shape)}. "
+            "To change a shape, use: load"
+        )
+    strides = tuple(0 if length == 1 else stride for length, stride in zip(given, c_strides(given), strict=True))
+    return Tensor(value.dtype, shape, strided(value.data, shape, strides, value.dtype.itemsize))
