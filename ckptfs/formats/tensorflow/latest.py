@@ -44,7 +44,7 @@ def resolve(directory: str, written: str) -> Step | None:
     an absolute path, which in a copied directory would have us edit the original."""
     for tail in _tails(written):
         parent, name = posixpath.split(posixpath.join(directory, tail))
-        if step := step_at(posixpath.join(storage.absolute(parent), name)):
+        if step := step_at(posixpath.join(storage.resolved(parent), name)):
             return step
     return None
 
@@ -53,6 +53,8 @@ def _tails(written: str) -> Iterator[str]:
     """Where a path may lie under the state file's directory, likeliest first."""
     if "\0" in written:
         return
+    if re.search(r"(\A|[/\\])\.?\Z", written):
+        yield ""
     for separators in ("/", r"[/\\]") if "\\" in written else ("/",):
         parts = [part for part in re.split(separators, written) if part not in ("", ".")]
         if parts and not _is_absolute(written) and ".." not in parts:
@@ -92,7 +94,7 @@ def _later_steps(state_path: str, chosen: Step, steps: Sequence[Step]) -> str | 
 
 def _other_place(state_path: str, state: State, chosen: Step) -> str | None:
     followed = posixpath.join(posixpath.dirname(state_path), state.latest)
-    if chosen.prefix in (state.latest, storage.absolute(prefix_of(followed))):
+    if chosen.prefix.rstrip("/") in (state.latest, storage.resolved(prefix_of(followed))):
         return None
     return (
         f"{state_path} points to {state.latest}; took the {chosen.name} in this directory. "

@@ -11,7 +11,7 @@ from ckptfs.errors import CkptfsError
 from ckptfs.formats.tensorflow.state_file import State, read_state
 from ckptfs.formats.tensorflow.steps import Step, steps_in
 from tests.support import tf_oracle
-from tests.support.direct import arrays, opened
+from tests.support.direct import arrays, commit, opened
 
 
 def steps(directory, *names, state=None):
@@ -107,6 +107,17 @@ def test_a_state_file_may_have_another_name_and_lead_into_a_subdirectory(tmp_pat
     run = steps(tmp_path / "run", "m-1", "best/m-1")
     (run / "checkpoint_best").write_text('model_checkpoint_path: "best/m-1"')
     assert locate(run / "checkpoint_best").name == f"{run}/best/m-1"
+
+
+def test_a_checkpoint_that_was_saved_to_a_directory_with_an_empty_prefix_can_be_edited(tmp_path):
+    import tf_keras
+
+    model = tf_keras.Sequential([tf_keras.layers.Dense(1, input_shape=(1,))])
+    model.save_weights(f"{tmp_path}/")
+    assert (locate(tmp_path).anchor, locate(tmp_path).remark) == (".index", None)
+    commit(tmp_path, put={"layer_with_weights-0/bias": np.float32([7])}, compact=True)
+    model.load_weights(f"{tmp_path}/").assert_consumed()
+    assert model.weights[1].numpy().tolist() == [7]
 
 
 def test_every_field_of_a_managers_state_file_is_read(tmp_path):

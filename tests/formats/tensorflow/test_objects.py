@@ -4,9 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptfs import formats
+from ckptfs.commit.publish import publish
 from ckptfs.errors import InvalidName, Refused
 from ckptfs.formats.interface import Options
 from ckptfs.tensors.arrays import to_array
+from ckptfs.tensors.changes import Change
 from tests.support import tf_oracle
 from tests.support.direct import changes_for, commit, opened, review
 from tests.support.tf_objects import GRAPH_KEY, VALUE, assert_restores, attach, moving, program, read_graph, save, under
@@ -212,6 +214,15 @@ class TestOtherState:
         assert [int(table.lookup(tf.constant("x"))) for table in tables] == [5, 5]
         assert int(next(iterator)) == 1
 
+    def test_they_can_be_brought_into_a_checkpoint_that_has_none(self, prefix, tmp_path):
+        tf, other = tensorflow(), save(tmp_path / "other", {})
+        checkpoint = opened(other)
+        changes = [Change("added", path, None, tensor) for path, tensor in opened(prefix).tensors.items()]
+        publish(checkpoint.location, checkpoint.write(checkpoint.review(changes).changes, None, False))
+        table, iterator = self.table(), iter(tf.data.Dataset.range(9))
+        tf.train.Checkpoint(t=table, it=iterator).read(other).assert_consumed()
+        assert (int(table.lookup(tf.constant("x"))), int(next(iterator))) == (5, 1)
+
     def test_they_can_be_removed(self, prefix):
         commit(prefix, delete=under(prefix, "t") + under(prefix, "it"), put={"w": ONE})
         assert_restores(prefix, {"w": ONE})
@@ -284,6 +295,20 @@ class TestInconsistentGraphs:
         assert "restore ignores it" in review(prefix, move={"untracked/a": "x/y"}).changes[0].notes[0]
         commit(prefix, move={"untracked/a": "x/y"})
         assert tf_oracle.load(prefix)["x/y"].tolist() == [3, 3]
+
+
+def test_the_keys_of_a_registered_saver_are_kept_and_cannot_be_renamed(prefix):
+    save(prefix, {"w": ONE})
+    graph = read_graph(prefix)
+    graph.nodes[0].children.add(local_name="own", node_id=len(graph.nodes))
+    graph.nodes.add().registered_saver.name = "Custom.Saver"
+    resave(prefix, lambda tensors: tensors.update({GRAPH_KEY: graph.SerializeToString(), "own/table": TWO}))
+    with pytest.raises(Refused, match="program's own saver"):
+        commit(prefix, move={"own/table": "other"})
+    commit(prefix, delete=["w"])
+    (edge,) = read_graph(prefix).nodes[0].children
+    assert read_graph(prefix).nodes[edge.node_id].registered_saver.name == "Custom.Saver"
+    assert shown(prefix) == {"own/table": [2, 2]} and opened(prefix).findings() == []
 
 
 def test_a_damaged_graph_leaves_values_readable_and_replaceable(prefix, tmp_path):

@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ckptfs.errors import Refused
+from ckptfs.tensors.paths import ancestors, is_within, leaf
 from tests.support import tf_oracle
 from tests.support.direct import commit, opened, review
 from tests.support.tf_objects import assert_restores, attach, moving, program, slot_optimizer, under
@@ -90,6 +93,31 @@ class TestSlots:
     def test_a_new_shape_warns_of_those_that_keep_the_old(self, prefix):
         assert SLOT("net/a", "net/solver") in review(prefix, put={"net/a": np.float32([1])}).warnings[0]
         assert not review(prefix, put=dict.fromkeys(under(prefix, "net/a"), np.float32([1]))).warnings
+
+
+SCOPES = st.lists(st.sampled_from("abc"), min_size=1, max_size=3).map("/".join)
+
+
+@settings(max_examples=25)
+@given(st.sets(SCOPES, min_size=1, max_size=4), st.lists(st.tuples(st.integers(0, 99), st.none() | SCOPES), max_size=4))
+def test_slots_restore_after_random_moves_and_deletions(tmp_path_factory, scopes, edits):
+    paths = [f"{scope}/w{number}" for number, scope in enumerate(sorted(scopes))]
+    root, variables = program(dict.fromkeys(paths, ONE))
+    attach(root, "a/b/opt", slot_optimizer([variables[path] for path in paths], start=10))
+    prefix = root.write(str(tmp_path_factory.mktemp("slots") / "ckpt"))
+    now = {path: path for path in [*paths, "a/b/opt"]}
+    for pick, new in edits:
+        choices = sorted({name for path in now.values() for name in (path, *ancestors(path))})
+        old = choices[pick % len(choices)]
+        inside = {origin: path for origin, path in now.items() if is_within(path, old)}
+        if new:
+            now |= {origin: f"{new}/{leaf(old)}{path[len(old) :]}" for origin, path in inside.items()}
+        else:
+            now = {origin: path for origin, path in now.items() if origin not in inside or origin == "a/b/opt"}
+    moves = moving(prefix, "a/b/opt", now["a/b/opt"]) | {path: now[path] for path in paths if path in now}
+    commit(prefix, move={old: new for old, new in moves.items() if old != new}, delete=set(paths) - set(now))
+    kept = {now[path]: 10 + number for number, path in enumerate(paths) if path in now}
+    assert TestSlots.restored_slots(prefix, list(kept), now["a/b/opt"]) == list(kept.values())
 
 
 def test_an_optimizer_that_has_only_slots_follows_its_scope(tmp_path):

@@ -1,5 +1,6 @@
 """The object graph: numbered nodes, 0 the root, with named edges, values and optimizer slots."""
 
+import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,12 +78,12 @@ class Graph:
     def _add(self, number: int, node: Message) -> None:
         edges: dict[str, int] = {}
         for edge in node.children:
-            edges.setdefault(decode(edge.local_name), edge.node_id)
+            edges.setdefault(_name(edge.local_name), edge.node_id)
         self.children.append(edges)
         for attribute in node.attributes:
-            self.attributes.append(Attribute(number, decode(attribute.name), decode(attribute.checkpoint_key)))
+            self.attributes.append(Attribute(number, _name(attribute.name), decode(attribute.checkpoint_key)))
         for slot in node.slot_variables:
-            name = decode(slot.slot_name)
+            name = _name(slot.slot_name)
             self.slots.append(Slot(number, slot.original_variable_node_id, name, slot.slot_variable_node_id))
         if node.registered_saver.name:
             self.self_saving.append(number)
@@ -120,6 +121,10 @@ class Graph:
     def node_at(self, position: Position) -> int | None:
         nodes = self.walk(position)
         return nodes[-1] if nodes else None
+
+
+def _name(stored: bytes) -> str:
+    return sys.intern(decode(stored))  # a few names are used over and over
 
 
 def breadth_first(children: list[dict[str, int]], dead_ends: Collection[int]) -> Routes:

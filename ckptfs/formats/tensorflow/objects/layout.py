@@ -56,6 +56,10 @@ class Layout:
         variables: dict[int, Position] = {}
         unreached: dict[int, tuple[str, Attribute]] = {}
         for key, attribute in self.claims.items():
+            if attribute.node not in self.graph.routes:
+                if key == attribute.key and attribute.name == VARIABLE:
+                    unreached[attribute.node] = (key, attribute)
+                continue
             written = Address.of_key(key)
             name = written.attribute if written else attribute.name + key[len(attribute.key) :]
             position = self._position(attribute.node, written.position if written else None)
@@ -63,12 +67,10 @@ class Layout:
                 yield Place(key, Address(position, name), attribute)
                 if name == VARIABLE:
                     variables[attribute.node] = position
-            elif name == VARIABLE:
-                unreached[attribute.node] = (key, attribute)
         for slot in self.graph.slots:
             if slot.node in unreached and slot.variable in variables:
                 key, attribute = unreached.pop(slot.node)
-                written = Address.of_key(key)
+                written = None if slot.optimizer in self._positions else Address.of_key(key)
                 optimizer = self._position(slot.optimizer, written.optimizer if written else None)
                 if optimizer is not None:
                     yield Place(key, Address(variables[slot.variable], VARIABLE, optimizer, slot.name), attribute, slot)

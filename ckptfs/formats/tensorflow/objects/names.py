@@ -9,6 +9,7 @@ A key escapes `.` as `..` and `/` as `.S`. A path has the names that the program
 """
 
 import re
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ SLOTS = ".OPTIMIZER_SLOT"
 VARIABLE = "VARIABLE_VALUE"
 
 _LIKE_A_MARKER = re.compile(r"\.+(ATTRIBUTES|OPTIMIZER_SLOT)")
+_NEEDS_NO_ESCAPES = re.compile(r"(?:(?:[\w:-]{1,250}|\.OPTIMIZER_SLOT)/){0,64}[\w:-]{1,250}", re.ASCII)
 _KEY_ESCAPE = re.compile(r"\.([.S])")
 
 
@@ -41,7 +43,7 @@ class Address(NamedTuple):
             return None
         variable, marker, rest = stem.partition(f"/{SLOTS}/")
         if not marker:
-            return cls(_split(stem), attribute)
+            return cls(_split(stem), sys.intern(attribute))
         optimizer, _, slot = rest.rpartition("/")
         return cls(_split(variable), attribute, _split(optimizer), _unescape(slot)) if attribute == VARIABLE else None
 
@@ -75,7 +77,7 @@ class Address(NamedTuple):
 def _split(stem: str) -> Position:
     if "." in stem:
         return tuple(map(_unescape, stem.split("/")))
-    return tuple(stem.split("/")) if stem else ()
+    return tuple(map(sys.intern, stem.split("/"))) if stem else ()
 
 
 def _unescape(name: str) -> str:
@@ -100,7 +102,10 @@ class ObjectNaming(Naming):
         super().__init__(None)
 
     def path_at(self, address: Address) -> str:
-        return self.path(address.components())
+        components = address.components()
+        path = "/".join(components)
+        is_plain = _NEEDS_NO_ESCAPES.fullmatch(path) and path.count("/") == len(components) - 1
+        return path if is_plain else self.path(components)
 
     def address(self, path: str) -> Address:
         address = Address.of_components(self.components(path))
