@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+# An installed package has its bytecode. A checkout under PYTHONDONTWRITEBYTECODE would compile at every start.
+COMPILE := $(BIN)/python -m compileall -q ckptfs
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test lint check-install bench bench-growth
@@ -12,6 +14,7 @@ demo: $(VENV)/.runtime
 # Without the system packages, the tests that need them skip.
 test: $(VENV)/.test
 	-@scripts/system-packages.sh fuse3 libfuse2 rsync vim zsh fish
+	@$(COMPILE)
 	$(BIN)/pytest -n 2 $(PYTEST_FLAGS)
 
 lint: $(VENV)/.test
@@ -26,10 +29,12 @@ check-install: $(VENV)/.test
 
 bench: $(VENV)/.test
 	@scripts/system-packages.sh fuse3
+	@$(COMPILE)
 	$(BIN)/python -m scripts.bench.speed $(BENCH_FLAGS)
 
 bench-growth: $(VENV)/.test
 	@scripts/system-packages.sh fuse3
+	@$(COMPILE)
 	$(BIN)/python -m scripts.bench.growth $(BENCH_FLAGS)
 
 $(VENV)/.created:

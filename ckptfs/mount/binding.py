@@ -23,6 +23,7 @@ INSTALL_ADVICE = "Install it: sudo apt install fuse3, or sudo dnf install fuse3 
 
 _LIBFUSE_3 = ("libfuse3.so.3", "libfuse3.so.4")
 _LIBFUSE_2 = ("libfuse.so.2",)
+_MOST_THREADS = 1000
 _CALLS = """
     access chmod chown create flush fsync fsyncdir getattr getxattr link listxattr mkdir mknod open opendir read
     readdir readlink release releasedir removexattr rename rmdir setxattr statfs symlink truncate unlink utimens write
@@ -53,6 +54,21 @@ def _find_library(candidates: tuple[str, ...]) -> str:
             continue
         return candidate
     raise Unavailable(f"libfuse is missing (looked for {', '.join(candidates)}). {INSTALL_ADVICE}")
+
+
+def _keeping_thread_states(call: Callable[..., int]) -> Callable[..., int]:
+    """Python makes and frees a thread state around each callback from C, unless the thread holds on to one.
+
+    That state is never freed, so this is only for libfuse 3, which can be told to keep its idle threads.
+    """
+    this_thread = threading.local()
+
+    def wrapper(*arguments: Any) -> int:
+        if not this_thread.__dict__:
+            this_thread.state = ctypes.pythonapi.PyGILState_Ensure()
+        return call(*arguments)
+
+    return wrapper
 
 
 class Fuse(Kernel):
@@ -112,8 +128,9 @@ class Fuse(Kernel):
         # With no paths for calls on handles, they work even after the file's directory is removed.
         declared = SimpleNamespace(use_ns=True, flag_nullpath_ok=1, flag_nopath=1, **calls)
         calls |= {"fgetattr": callbacks.getattr, "ftruncate": callbacks.truncate}
+        wrapper = _keeping_thread_states(callbacks.guarded) if self._is_3 else callbacks.guarded
         members = {self._method_name(name): staticmethod(call) for name, call in calls.items()}
-        raw = type("RawFuse", (self._module.FUSE,), {**members, "_wrapper": staticmethod(callbacks.guarded)})
+        raw = type("RawFuse", (self._module.FUSE,), {**members, "_wrapper": staticmethod(wrapper)})
         try:
             raw(declared, encode(mount_point).decode("latin-1"), encoding="latin-1", **self._options(), **options)
         finally:
@@ -129,5 +146,5 @@ class Fuse(Kernel):
         if not self._is_3:
             return {**options, "attr_timeout": 0, "big_writes": True, "atomic_o_trunc": True}
         # Calls that wait for a commit must leave threads for those that the commit waits for.
-        threads = {"max_threads": 1000} if self.version >= (3, 12) else {}
-        return {**options, "attr_timeout": 60, "max_idle_threads": 10, **threads}
+        threads = {"max_threads": _MOST_THREADS} if self.version >= (3, 12) else {}
+        return {**options, "attr_timeout": 60, "max_idle_threads": _MOST_THREADS, **threads}

@@ -88,7 +88,8 @@ def work_directory(parent: str, needed: float) -> Iterator[Path]:
 def machine() -> str:
     processor = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    return f"{os.cpu_count()} cores ({processor or platform.machine()}), {memory:.0f} GiB, Python {platform.python_version()}"
+    cores = f"{os.cpu_count()} cores ({processor or platform.machine()})"
+    return f"{cores}, {memory:.0f} GiB, Python {platform.python_version()}"
 
 
 def duration(seconds: float) -> str:
