@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -42,8 +43,9 @@ class AxisStatistics:
         shape = [tensor.shape[axis] for axis in self._kept]
         self.finite, self.zeros, self.nan, self.argmax = (np.zeros(shape, np.int64) for _ in range(4))
         is_whole = tensor.dtype.kind in ("int", "bool")
-        exact = np.dtype(tensor.dtype.descr.replace("b", "u") if is_whole else np.float64)
-        self._least, self._most = (np.iinfo(exact).min, np.iinfo(exact).max) if is_whole else (-np.inf, np.inf)
+        exact: np.dtype[Any] = np.dtype(tensor.dtype.descr.replace("b", "u") if is_whole else np.float64)
+        self._least: float = np.iinfo(exact).min if is_whole else -math.inf
+        self._most: float = np.iinfo(exact).max if is_whole else math.inf
         self.min, self.max = np.full(shape, self._most, exact), np.full(shape, self._least, exact)
         self.mean, self._squares = np.zeros(shape), np.zeros(shape)
         with np.errstate(all="ignore"):
@@ -54,7 +56,7 @@ class AxisStatistics:
             self.norm = np.hypot(self.mean, self.std) * np.sqrt(self.finite)
 
     def _add(self, corner: Shape, box: Array) -> None:
-        at = (*(slice(corner[axis], corner[axis] + box.shape[axis]) for axis in self._kept), ...)
+        at: Any = (*(slice(corner[axis], corner[axis] + box.shape[axis]) for axis in self._kept), ...)
         rows = box.transpose(*self._kept, *self._axes).reshape(*self.min[at].shape, -1)
         good = np.isfinite(rows)
         self.nan[at] += np.isnan(rows).sum(-1)

@@ -26,7 +26,10 @@ _REPORT_SECONDS = 0.1
 
 def scan(label: str, tensors: Mapping[str, Tensor], work: Callable[[str], Result]) -> dict[str, Result]:
     """`work` for each path, in the order given. It should count the tensor's bytes as progress."""
-    sizes = {path: tensor.nbytes for path, tensor in tensors.items()}
+    return scan_sizes(label, {path: tensor.nbytes for path, tensor in tensors.items()}, work)
+
+
+def scan_sizes(label: str, sizes: Mapping[str, int], work: Callable[[str], Result]) -> dict[str, Result]:
     progress.start(label, sum(sizes.values()))
     large = sorted((path for path in sizes if sizes[path] >= _WORTH_A_THREAD), key=lambda path: -sizes[path])
     done = _on_threads(deque(large), work) if len(large) > 1 else {}

@@ -4,7 +4,7 @@ import os
 import warnings
 
 from ckptfs import formats
-from ckptfs.api import editing, writing
+from ckptfs.api import editing, jobs, writing
 from ckptfs.api.access import Access, PathLike, python_errors
 from ckptfs.api.scope import Scope
 from ckptfs.workspace import Workspace
@@ -21,6 +21,17 @@ class Checkpoint(Scope):
     snapshot = editing.snapshot
     restore = editing.restore
     guard = editing.guard
+
+    stats = jobs.stats
+    plot = jobs.plot
+    diff = jobs.diff
+    check = jobs.check
+    fit = jobs.fit
+    strip = jobs.strip
+    promote_ema = jobs.promote_ema
+    cast = jobs.cast
+    resize = jobs.resize
+    graft = jobs.graft
 
     commit = writing.commit
     convert = writing.convert

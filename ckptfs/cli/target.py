@@ -2,9 +2,10 @@
 
 import os
 
+from ckptfs import storage
 from ckptfs.cli import terminal
 from ckptfs.commands.request import Reply, Request, execute
-from ckptfs.errors import Unavailable, UsageError
+from ckptfs.errors import Damaged, FormatError, Unavailable, UsageError
 from ckptfs.formats.interface import Location
 from ckptfs.mount import mounts
 from ckptfs.stage import home
@@ -13,6 +14,7 @@ from ckptfs.workspace import Workspace, locate
 
 def find_target(target: str) -> mounts.Mount | Location:
     """Says on standard error which checkpoint was chosen, if there was a choice."""
+    target = storage.name_of(target)
     if ours := [mount for mount in mounts.mounts() if mount.home]:
         path = os.path.realpath(target)
         for mount in ours:
@@ -44,4 +46,11 @@ def run_at(place: mounts.Mount | Location, request: Request) -> Reply:
 
 
 def run_on(target: str | None, request: Request) -> Reply:
-    return execute(request, None) if target is None else run_at(find_target(target), request)
+    if target is None:
+        return execute(request, None)
+    try:
+        return run_at(find_target(target), request)
+    except (Damaged, FormatError) as error:
+        if request.verb.report_damage is None:
+            raise
+        return Reply(request.verb.report_damage(str(error)))

@@ -1,6 +1,7 @@
 """Numbers and tensors' types as reports show them."""
 
 from ckptfs.commands.verb import Data
+from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import format_shape
 
 
@@ -15,6 +16,10 @@ def share(value: float | None) -> str:
     return f"{value:.0%}" if value in (0, 1) else f"{min(max(value, 0.001), 0.999):.1%}"
 
 
-def signature(row: Data, prefix: str = "") -> str:
-    """Of a row with the fields `dtype` and `shape`."""
-    return f"{row[prefix + 'dtype']}{format_shape(row[prefix + 'shape'])}"
+def type_data(tensor: Tensor) -> dict[str, Data]:
+    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+
+
+def signature(row: Data) -> str:
+    """Of a row with the fields of `type_data`."""
+    return f"{row['dtype']}{format_shape(row['shape'])}"

@@ -11,7 +11,7 @@ import click
 from ckptfs.commands.table import find_verb
 from ckptfs.commands.verb import Arguments, Data, Place, Verb
 from ckptfs.errors import StorageError, UsageError
-from ckptfs.text import printable
+from ckptfs.text import printable, without_secrets
 
 if TYPE_CHECKING:
     from ckptfs.workspace import Workspace
@@ -49,7 +49,7 @@ def split_words(line: str) -> list[str]:
                 break
             words.append(word)
     except ValueError as error:
-        raise UsageError(f"{line.strip()}: {str(error).lower()}") from None
+        raise UsageError(f"{without_secrets(line.strip())}: {str(error).lower()}") from None
     return words
 
 
@@ -64,7 +64,7 @@ def parse(words: Sequence[str], place: Place) -> Request:
     try:
         arguments = command.make_context(verb.name, list(words[1:]), obj=place).params
     except click.ClickException as error:
-        raise UsageError(f"{verb.name}: {error.format_message()} See: {verb.name} --help") from None
+        raise UsageError(f"{verb.name}: {without_secrets(error.format_message())} See: {verb.name} --help") from None
     return Request(verb, arguments, arguments.pop("as_json"))
 
 
@@ -80,7 +80,7 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
         notices.append(f"An interrupted commit was {workspace.recovered}.")
         workspace.recovered = None
     if request.verb.name != "status":
-        notices += workspace.checkpoint.damage
+        notices += () if request.verb.report_damage else workspace.checkpoint.damage
         if workspace.stage.stale:
             notices.append(workspace.stage.stale)
         elif request.verb.name != "commit" and workspace.has_edits():
@@ -89,9 +89,9 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
 
 
 def output_lines(request: Request, data: Data) -> Iterator[str]:
-    """Each ends in a newline, and holds no other control character but the tabs between cells."""
+    """Text with no control characters but the newlines after lines and the tabs between cells."""
     if request.as_json:
-        yield json.dumps(data, allow_nan=False) + "\n"
+        yield from request.verb.to_json(data) if request.verb.to_json else [json.dumps(data, allow_nan=False) + "\n"]
         return
     for line in request.verb.render(data):
         yield (printable(line) if isinstance(line, str) else "\t".join(map(printable, line))) + "\n"

@@ -8,11 +8,44 @@ from ckptfs.errors import UsageError
 # Heading in the help -> name -> module:attribute.
 SECTIONS = {
     "Look": {
+        "ls": "listing:ls",
         "tensors": "listing:tensors",
+        "shape": "listing:shape",
+        "cat": "cat:cat",
+        "info": "info:info",
+        "parameters": "info:parameters",
+    },
+    "Edit": {
+        "mv": "moving:mv",
+        "cp": "moving:cp",
+        "rm": "moving:rm",
+        "rename": "moving:rename",
+        "load": "values:load",
+        "save": "values:save",
+        "zero": "values:zero",
+        "set": "values:set_value",
+        "edit": "values:edit",
+    },
+    "Guard": {
+        "snapshot": "guard:snapshot",
+        "restore": "guard:restore",
+        "snapshots": "guard:snapshots",
+        "freeze": "guard:freeze",
+        "thaw": "guard:thaw",
     },
     "Inspect": {
         "stats": "stats:stats",
         "plot": "plot:plot",
+        "diff": "diff:diff",
+        "check": "check:check",
+        "fit": "fit:fit",
+    },
+    "Operate": {
+        "strip": "training_state:strip",
+        "promote-ema": "training_state:promote_ema",
+        "cast": "cast:cast",
+        "resize": "resize:resize",
+        "graft": "graft:graft",
     },
     "Stage and commit": {
         "status": "status:status",
@@ -32,10 +65,18 @@ SECTIONS = {
 }
 VERBS = {name: place for section in SECTIONS.values() for name, place in section.items()}
 
+# Sent by the shell, and never typed.
+_INTERNAL = {name: f"savepoint:{name}" for name in ("savepoint", "release", "rollback")}
 
-def find_verb(name: str) -> Verb:
-    if name not in VERBS:
-        raise UsageError(f"{name}: no such command. The commands are: {', '.join(VERBS)}")
-    module, attribute = VERBS[name].split(":")
+
+def find_verb(name: str, internal: bool = False) -> Verb:
+    place = VERBS.get(name) or (_INTERNAL.get(name) if internal else None)
+    if place is None:
+        import difflib
+
+        close = difflib.get_close_matches(name, VERBS, 1)
+        advice = f"Did you mean {close[0]}?" if close else f"The commands are: {', '.join(VERBS)}"
+        raise UsageError(f"{name}: no such command. {advice}")
+    module, attribute = place.split(":")
     found: Verb = getattr(importlib.import_module(f"ckptfs.commands.{module}"), attribute)
     return found

@@ -19,6 +19,14 @@ Render = Callable[[Data], Iterable[Line]]
 
 
 @dataclass(frozen=True)
+class Streamed:
+    """Data that may be too large to hold. The batches are made as they are printed, and can be read once."""
+
+    head: Data
+    batches: Iterable[Data]
+
+
+@dataclass(frozen=True)
 class Place:
     """What relative paths in a command are relative to. It is click's `obj`."""
 
@@ -48,6 +56,7 @@ class _DiskPath(click.ParamType[str]):
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
         if not value or "\0" in value:
             self.fail(f"{value!r} is not a path", param, ctx)
+        value = storage.name_of(value)
         if storage.is_remote(value) or os.path.isabs(value):
             return value
         if not _place(ctx).has_working_directory:
@@ -87,9 +96,13 @@ class Verb:
     edits: Callable[[Arguments], bool] = _never
     # Whether this data means exit status 1.
     is_finding: Callable[[Data], bool] = _never
+    # For a verb whose job is to find damage: its data, given why the checkpoint cannot even be opened.
+    report_damage: Callable[[str], Data] | None = None
     takes_target: bool = True
     # For arguments such as -1.
     allows_dashes: bool = False
+    # For Streamed data: the pieces of its JSON.
+    to_json: Callable[[Data], Iterable[str]] | None = None
 
     def command(self, *leading: click.Parameter, callback: Callable[..., int] | None = None) -> click.Command:
         as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")

@@ -191,6 +191,14 @@ class Checkpoint(ABC):
         """Whether the structure says that no optimizer holds the tensor, whatever its name suggests."""
         return False
 
+    def owners(self) -> Mapping[str, str]:
+        """For optimizer state that is not named after its variable, that variable. A weight maps to itself."""
+        return {}
+
+    def tensorflow_prefix(self) -> str | None:
+        """What TensorFlow's own reader opens it by, if that can."""
+        return None
+
     def companions(self) -> list[str]:
         """Files that belong to the checkpoint but hold no tensors, relative to its directory."""
         return []

@@ -60,6 +60,9 @@ class KeyedCheckpoint(Checkpoint):
         ]
         return Review(changes, warnings, list(self._refusals(changes)))
 
+    def tensorflow_prefix(self) -> str:
+        return self.prefix
+
     def companions(self) -> list[str]:
         meta = self.prefix + META_SUFFIX
         return [meta[len(self.location.directory) :].lstrip("/")] if is_file(meta) else []

@@ -1,7 +1,7 @@
 """A SavedModel: a bundle, and a program that repeats its keys, shapes and dtypes and is never edited."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs import storage
@@ -76,6 +76,12 @@ class SavedModel(Checkpoint):
 
     def role(self, path: str) -> Role | None:
         return self._variables.role(path)
+
+    def owners(self) -> Mapping[str, str]:
+        return self._variables.owners()
+
+    def tensorflow_prefix(self) -> str:
+        return self._variables.tensorflow_prefix()
 
     def dead_bytes(self) -> int:
         return self._variables.dead_bytes()

@@ -9,6 +9,7 @@ from ckptfs.formats.tensorflow.named import BundleCheckpoint
 from ckptfs.formats.tensorflow.objects.graph import Graph
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.names import Address, ObjectNaming
+from ckptfs.formats.tensorflow.objects.owners import owners
 from ckptfs.formats.tensorflow.objects.plan import Plan
 from ckptfs.formats.tensorflow.objects.rewrite import rewrite
 from ckptfs.formats.tensorflow.writer import Item
@@ -41,6 +42,9 @@ class ObjectCheckpoint(BundleCheckpoint):
 
     def role(self, path: str) -> Role | None:
         return self._layout.role(path)
+
+    def owners(self) -> dict[str, str]:
+        return owners(self._layout)
 
     def findings(self) -> list[str]:
         of_graph = () if self._graph_damage else self._layout.findings()

@@ -1,0 +1,44 @@
+"""A command's second checkpoint.
+
+It is read as it is stored. Its stage is never opened, because whoever holds that may be this very process, or a
+mount that is waiting for this one.
+"""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from ckptfs import formats, storage
+from ckptfs.analysis.roles import select
+from ckptfs.errors import NotFound
+from ckptfs.stage import home, inventory
+from ckptfs.workspace import Workspace
+
+
+@contextmanager
+def open_other(path: str, raw: bool = False) -> Iterator[tuple[Workspace, list[str]]]:
+    """The checkpoint or mount at an absolute path or URL, and notes on which values these are."""
+    location = formats.locate(_mounted_checkpoint(path) or path)
+    notes = [f"{path}: took its latest step, {os.path.basename(location.name)}"] * (location.picked_from is not None)
+    if location.remark:
+        notes.append(location.remark)
+    if inventory.summarise(home.stage_directory(location.name)).entries:
+        notes.append(f"{location.name}: was read as it is stored, without the edits that are staged on it")
+    with Workspace(location, "private", raw=raw) as workspace:
+        yield workspace, notes
+
+
+def select_in(other: Workspace, pattern: str | None, roles: Collection[str]) -> list[str]:
+    """As `select`, with an error that says which checkpoint it is about."""
+    try:
+        return select(other, pattern, roles)
+    except NotFound as error:
+        raise NotFound(f"in {other.location.name}, {error}" if pattern else str(error)) from None
+
+
+def _mounted_checkpoint(path: str) -> str | None:
+    if storage.is_remote(path):
+        return None
+    stages = {point: directory for directory in home.stage_directories() if (point := home.mounted_at(directory))}
+    directory = stages.get(os.path.normpath(path)) or stages.get(os.path.realpath(path))
+    return directory and inventory.summarise(directory).checkpoint

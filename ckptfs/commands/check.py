@@ -1,0 +1,51 @@
+"""Whether a checkpoint is sound."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import click
+
+from ckptfs.commands.render import columns
+from ckptfs.commands.verb import Data, verb
+from ckptfs.text import counted, format_size
+from ckptfs.workspace import Workspace
+
+
+def _render(data: Data) -> Iterator[str]:
+    yield from columns((finding["kind"], finding["message"]) for finding in data["findings"])
+    verdict = counted(len(data["findings"]), "finding") if data["findings"] else "No findings"
+    if data["tensors"] is None:
+        yield f"{verdict}. The checkpoint cannot be opened, so no tensor was checked."
+    else:
+        amount = f"{counted(data['tensors'], 'tensor')} ({format_size(data['bytes'])})"
+        yield f"{verdict} in {amount}{', as staged' * data['staged']}."
+
+
+def _unopenable(message: str) -> Data:
+    finding: Data = {"kind": "damage", "message": message, "paths": [], "count": None, "first": None}
+    return {"findings": [finding], "tensors": None, "bytes": None, "staged": False}
+
+
+@verb(
+    "check",
+    render=_render,
+    example="check runs/bert",
+    is_finding=lambda data: bool(data["findings"]),
+    report_damage=_unopenable,
+)
+@click.option("--tensorflow", is_flag=True, help="Also have TensorFlow's own reader read all that is stored.")
+def check(workspace: Workspace, tensorflow: bool = False) -> Data:
+    """Look for bad checksums, missing bytes, NaN and Inf, an inconsistent object graph and stray files.
+
+    Values are checked as they are staged. The exit status is 1 if anything is found.
+    """
+    from ckptfs.analysis.health import examine
+
+    findings = examine(workspace, tensorflow)
+    sizes = [tensor.nbytes for tensor in workspace.tensors.values()]
+    return {
+        "findings": [asdict(finding) for finding in findings],
+        "tensors": len(sizes),
+        "bytes": sum(sizes),
+        "staged": workspace.has_edits(),
+    }

@@ -1,0 +1,99 @@
+"""How two checkpoints, or a checkpoint and its staged state, differ."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from ckptfs.analysis.sides import sides
+from ckptfs.commands.numbers import number, signature, type_data
+from ckptfs.commands.render import columns
+from ckptfs.commands.selection import role_option
+from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, verb
+from ckptfs.errors import UsageError
+from ckptfs.tensors.paths import leaf, parent
+from ckptfs.text import counted, natural_order
+from ckptfs.workspace import Workspace
+
+if TYPE_CHECKING:
+    from ckptfs.analysis.comparison import Difference
+
+
+def _difference_data(difference: "Difference") -> Data:
+    from ckptfs.analysis.stats_report import finite
+
+    data: Data = {"op": difference.kind, "path": difference.path}
+    if difference.origin is not None:
+        data["from"] = difference.origin
+    data |= {"old": difference.old and type_data(difference.old), "new": difference.new and type_data(difference.new)}
+    if apart := difference.distance:
+        data |= {"values": apart.values, "not_finite": apart.not_finite}
+        data |= {"largest": finite(apart.largest), "relative": finite(apart.relative)}
+    return data
+
+
+def _details(row: Data) -> Iterator[str]:
+    if "values" in row:
+        count, not_finite = math.prod(row["new"]["shape"]), row["not_finite"]
+        yield f"{row['values']:,} of {counted(count, 'value')}" if row["values"] else "the same values"
+        if row["values"] > not_finite:
+            yield f"largest {number(row['largest'])}, relative {number(row['relative'])}"
+        if not_finite:
+            yield f"{not_finite:,} to or from NaN or Inf"
+    if "from" in row:
+        yield f"from {row['from']}"
+
+
+def _render(data: Data) -> Iterator[str]:
+    yield from (f"--- {data['old']}", f"+++ {data['new']}") if data["differences"] else ()
+    by_scope = sorted(data["differences"], key=lambda row: natural_order(parent(row["path"])))
+    types = (" -> ".join(dict.fromkeys(signature(r[side]) for side in ("old", "new") if r[side])) for r in by_scope)
+    cells = ((r["op"], leaf(r["path"]), own, ", ".join(_details(r))) for r, own in zip(by_scope, types, strict=True))
+    scope = ""
+    for row, line in zip(by_scope, columns(cells), strict=True):
+        if scope != (scope := parent(row["path"])):
+            yield f"{scope}/"
+        yield f"  {line}"
+    if counts := Counter(row["op"] for row in by_scope):
+        yield ", ".join(f"{count:,} {op}" for op, count in (*sorted(counts.items()), ("the same", data["same"])))
+    else:
+        yield f"No differences in {counted(data['same'], 'tensor')} between {data['old']} and {data['new']}"
+    yield from (f"note: {note}" for note in data["notes"])
+
+
+@verb(
+    "diff",
+    render=_render,
+    example="diff runs/bert\ndiff runs/bert/model.ckpt-8000 runs/bert/model.ckpt-9000 --role weight --atol 1e-6",
+    is_finding=lambda data: bool(data["differences"]),
+)
+@click.argument("other", required=False, type=DISK_PATH)
+@click.option("--only", type=TREE_PATH, metavar="PATTERN", help="Only the tensors that match.")
+@role_option
+@click.option("--atol", type=float, default=0.0, help="Values agree if |new - old| <= ATOL + RTOL * |old|.")
+@click.option("--rtol", type=float, default=0.0, help="See --atol. Both are 0 unless given.")
+def diff(
+    workspace: Workspace,
+    other: str | None = None,
+    only: str | None = None,
+    roles: Sequence[str] = (),
+    atol: float = 0.0,
+    rtol: float = 0.0,
+) -> Data:
+    """Compare a checkpoint with its staged edits, or with OTHER, which may be of any format.
+
+    With OTHER, TARGET is the old side and includes its staged edits; OTHER is read as it is stored. The exit
+    status is 1 if they differ.
+    """
+    from ckptfs.analysis.comparison import compare
+    from ckptfs.analysis.distance import Tolerance
+
+    if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
+        raise UsageError("--atol and --rtol must be finite numbers, and not negative")
+    old, new, moves, notes = sides(workspace, other, only, roles)
+    found = compare(old.tensors, new.tensors, Tolerance(atol, rtol), moves)
+    same = len(new.tensors) - sum(difference.new is not None for difference in found)
+    differences = [_difference_data(difference) for difference in found]
+    return {"old": old.name, "new": new.name, "differences": differences, "same": same, "notes": notes}

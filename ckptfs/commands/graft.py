@@ -1,0 +1,58 @@
+"""Tensors from another checkpoint."""
+
+from collections.abc import Iterator, Sequence
+
+import click
+
+from ckptfs.analysis.other import open_other, select_in
+from ckptfs.commands.selection import role_option
+from ckptfs.commands.summary import done, listed, remarks
+from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, unless_dry_run, verb
+from ckptfs.surgery import grafting
+from ckptfs.text import counted, format_size, natural_order
+from ckptfs.workspace import Workspace
+
+
+def _render(data: Data) -> Iterator[str]:
+    amount = f"{counted(len(data['grafted']), 'tensor')} ({format_size(data['bytes'])})"
+    yield f"{done(data, 'Took', 'take')} {amount} from {data['source']}:"
+    rows = (("replaced" if row["replaced"] else "added", row["path"]) for row in data["grafted"])
+    yield from listed(rows, data["dry_run"])
+    yield from remarks(data)
+
+
+@verb("graft", render=_render, example="graft runs/tagger runs/bert bert --overwrite", edits=unless_dry_run)
+@click.argument("source", type=DISK_PATH)
+@click.argument("pattern", required=False)
+@role_option
+@click.option("--prefix", type=TREE_PATH, metavar="SCOPE", help="Put them under this scope.")
+@click.option("--overwrite", is_flag=True, help="Replace tensors that have the same paths.")
+@dry_run_option
+def graft(
+    workspace: Workspace,
+    source: str,
+    pattern: str | None = None,
+    roles: Sequence[str] = (),
+    prefix: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+) -> Data:
+    """Take the tensors of SOURCE, or those of them that PATTERN matches.
+
+    SOURCE may be of any format, and is read as it is stored. The stage keeps its own copy of the values.
+    """
+    with open_other(source, workspace.options.raw) as (other, notes):
+        paths = sorted(select_in(other, pattern, roles), key=natural_order)
+        result = grafting.graft(workspace, other, paths, prefix or "", overwrite, dry_run)
+        size = sum(other.tensors[path].nbytes for path in paths)
+    return {
+        "source": other.location.name,
+        "grafted": [
+            {"path": path, "from": origin, "replaced": path in result.replaced}
+            for path, origin in result.sources.items()
+        ],
+        "bytes": size,
+        "dry_run": dry_run,
+        "notes": notes,
+        "warnings": result.warnings,
+    }

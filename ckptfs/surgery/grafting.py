@@ -1,0 +1,48 @@
+"""Taking tensors from another checkpoint. The stage keeps its own copy of them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ckptfs.errors import AlreadyExists
+from ckptfs.surgery.operation import Operation
+from ckptfs.tensors.paths import SUFFIX, Naming
+from ckptfs.text import some
+from ckptfs.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Graft:
+    # From each path here to the one in the source.
+    sources: dict[str, str]
+    replaced: set[str]
+    warnings: list[str]
+
+
+def translated(path: str, source: Naming, target: Naming, prefix: str = "") -> str:
+    """Where a tensor of another checkpoint goes. A name that holds this one's separator becomes several."""
+    names = [*(target.components(prefix) if prefix else ()), *source.components(path)]
+    return target.path_of(target.separator.join(names)) if target.separator else target.path(names)
+
+
+def graft(
+    workspace: Workspace, source: Workspace, paths: Iterable[str], prefix: str, overwrite: bool, dry_run: bool
+) -> Graft:
+    sources: dict[str, str] = {}
+    for path in paths:
+        target = translated(path, source.checkpoint.naming, workspace.checkpoint.naming, prefix.strip("/"))
+        if sources.setdefault(target, path) != path:
+            raise AlreadyExists(f"{target}: both {sources[target]} and {path} would get this name. Take one at a time")
+    taken = [path for path in sources if workspace.stage.is_file(path + SUFFIX)]
+    if taken and not overwrite:
+        verb = "exists" if len(taken) == 1 else "exist"
+        raise AlreadyExists(
+            f"{some(taken)}: already {verb}. Add --overwrite, or --prefix to put the new ones elsewhere"
+        )
+    writes = {target: source.tensors[path] for target, path in sources.items()}
+    old = {path: workspace.tensors[path] for path in taken if path in workspace.tensors}
+    warnings = []
+    if reshaped := [path for path in old if writes[path].shape != old[path].shape]:
+        warnings.append(f"these get another shape: {some(reshaped)}")
+    if retyped := [path for path in old if writes[path].dtype not in (old[path].dtype, old[path].dtype.shown)]:
+        warnings.append(f"these come in another dtype, so commit needs --keep-dtypes or --new-dtypes: {some(retyped)}")
+    return Graft(sources, set(taken), warnings + Operation(workspace, writes=writes).stage(dry_run))
