@@ -7,13 +7,30 @@ if TYPE_CHECKING:
     from ckptfs.api.checkpoint import Checkpoint, open
     from ckptfs.api.editing import Change
     from ckptfs.api.mounting import mounted
+    from ckptfs.api.runs import average, gc, repair, steps
     from ckptfs.api.scope import Scope, TensorInfo
     from ckptfs.api.writing import create
     from ckptfs.errors import CkptfsError
+    from ckptfs.runs import retention
     from ckptfs.surgery.guarding import Report
 
 __version__ = "0.1.0"
-__all__ = ["Change", "Checkpoint", "CkptfsError", "Report", "Scope", "TensorInfo", "create", "mounted", "open"]
+__all__ = [
+    "Change",
+    "Checkpoint",
+    "CkptfsError",
+    "Report",
+    "Scope",
+    "TensorInfo",
+    "average",
+    "create",
+    "gc",
+    "mounted",
+    "open",
+    "repair",
+    "retention",
+    "steps",
+]
 
 # The command line imports this package too, so a name's module is imported only when the name is used.
 _MODULES = {
@@ -23,9 +40,14 @@ _MODULES = {
     "Report": "surgery.guarding",
     "Scope": "api.scope",
     "TensorInfo": "api.scope",
+    "average": "api.runs",
     "create": "api.writing",
+    "gc": "api.runs",
     "mounted": "api.mounting",
     "open": "api.checkpoint",
+    "repair": "api.runs",
+    "retention": "api.runs",
+    "steps": "api.runs",
 }
 
 # Hidden from type checkers, which would otherwise accept any name.

@@ -7,6 +7,9 @@ from ckptfs.errors import UsageError
 
 # Controls, line separators, the marks that reorder text, and the stand-ins for bytes that are not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_URL_SECRETS = re.compile(
+    r"(://)(?:[^\s/@:]*:[^\s@]*@|(?:(?<=http://)|(?<=https://))(?!query-)[^\s/]*@)?([^\s?]*)(?:\?\S*=\S*)?"
+)
 _DIGITS = re.compile(r"([0-9]{1,30})")
 
 
@@ -18,6 +21,23 @@ def printable(text: str) -> str:
 def _escape(match: re.Match[str]) -> str:
     code = ord(match[0])
     return f"\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else ascii(match[0])[1:-1]
+
+
+def without_secrets(text: str) -> str:
+    """For words that are not ours, or were never parsed: each URL in them loses its login and its query."""
+    return _URL_SECRETS.sub(r"\1\2", text)
+
+
+def typed_text(content: bytes) -> str:
+    """The text of a file that someone wrote in any editor or spreadsheet, with plain line ends."""
+    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        text = content.decode("utf-16", "replace")
+    else:
+        try:
+            text = content.decode()
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", "replace")
+    return re.sub("\r+\n?", "\n", re.sub("(?<![^\r\n])\ufeff", "", text))
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:

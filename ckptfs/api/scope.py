@@ -8,6 +8,7 @@ from ckptfs.analysis import lookup
 from ckptfs.analysis.roles import Roles, select
 from ckptfs.api.access import Access, Names, listed
 from ckptfs.errors import InvalidArray, NoSuchTensor
+from ckptfs.stage.values import kept_dtype
 from ckptfs.surgery import filling, moving
 from ckptfs.tensors import arrays, patterns
 from ckptfs.tensors.layout import Array
@@ -116,7 +117,7 @@ class Scope(MutableMapping[str, Array]):
 def _new_value(workspace: Workspace, path: str, value: Any) -> Tensor:
     """Python's numbers have no dtype, so they take the tensor's."""
     is_plain = isinstance(value, int | float | complex | list | tuple) and not hasattr(value, "dtype")
-    if is_plain and path in workspace.tensors and (dtype := filling.dtype_of(workspace, path)).itemsize:
+    if is_plain and path in workspace.tensors and (dtype := kept_dtype(workspace.stage, path)).itemsize:
         return filling.in_dtype(path, value, dtype)
     return tensor_from(path, value)
 

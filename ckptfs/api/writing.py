@@ -29,6 +29,7 @@ def commit(
     overwrite: bool = False,
     backup: bool = False,
     compact: bool = False,
+    repair: bool = False,
     keep_dtypes: bool = False,
     new_dtypes: bool = False,
 ) -> str:
@@ -38,10 +39,10 @@ def commit(
         if to is None:
             if format or overwrite:
                 raise UsageError("format and overwrite are about a new checkpoint. Add to=PATH")
-            return committing.commit(workspace, dtypes, compact, backup).checkpoint
+            return committing.commit(workspace, dtypes, compact, backup, repair=repair).checkpoint
         if backup:
             raise UsageError("to= leaves the checkpoint as it is, so there is nothing for backup to keep")
-        return committing.commit_to(workspace, os.fspath(to), format, dtypes, overwrite).checkpoint
+        return committing.commit_to(workspace, os.fspath(to), format, dtypes, overwrite, repair=repair).checkpoint
 
 
 def convert(

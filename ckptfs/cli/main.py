@@ -17,6 +17,7 @@ from ckptfs.errors import CkptfsError, StorageError
 # Commands that only the command line has. Heading -> name -> module:attribute.
 _OWN_SECTIONS = {
     "Mount": {"mount": "mounting:mount", "umount": "mounting:umount", "doctor": "mounting:doctor"},
+    "Shell": {"shell": "shell.command:shell", "completion": "completion:completion"},
 }
 _OWN = {name: place for section in _OWN_SECTIONS.values() for name, place in section.items()}
 
@@ -45,8 +46,7 @@ def _command_for(verb: Verb) -> click.Command:
         from ckptfs.commands.request import Request
 
         request = Request(verb, arguments, as_json)
-        with terminal.showing_progress():
-            reply = run_on(target, request)
+        reply = run_on(target, request)
         terminal.show(request, reply)
         return int(verb.is_finding(reply.data))
 

@@ -11,8 +11,10 @@ from ckptfs.mount import mounts
 from ckptfs.stage import home
 from ckptfs.workspace import Workspace, locate
 
+Target = mounts.Mount | Location
 
-def find_target(target: str) -> mounts.Mount | Location:
+
+def find_target(target: str) -> Target:
     """Says on standard error which checkpoint was chosen, if there was a choice."""
     target = storage.name_of(target)
     if ours := [mount for mount in mounts.mounts() if mount.home]:
@@ -30,7 +32,7 @@ def find_target(target: str) -> mounts.Mount | Location:
     return location
 
 
-def run_at(place: mounts.Mount | Location, request: Request) -> Reply:
+def run_at(place: Target, request: Request) -> Reply:
     directory = home.stage_directory(place.name) if isinstance(place, Location) else place.home
     if directory and (not isinstance(place, Location) or home.mounted_at(directory)):
         from ckptfs.mount import client
@@ -45,11 +47,22 @@ def run_at(place: mounts.Mount | Location, request: Request) -> Reply:
         return execute(request, workspace)
 
 
+def run_watched(place: Target, request: Request) -> Reply:
+    """For someone at a terminal: with a progress bar, and for `edit` their editor."""
+    if request.verb.name == "edit":
+        from ckptfs.cli.editor import edit_text
+
+        return edit_text(request, lambda step: run_at(place, step))
+    with terminal.showing_progress():
+        return run_at(place, request)
+
+
 def run_on(target: str | None, request: Request) -> Reply:
     if target is None:
-        return execute(request, None)
+        with terminal.showing_progress():
+            return execute(request, None)
     try:
-        return run_at(find_target(target), request)
+        return run_watched(find_target(target), request)
     except (Damaged, FormatError) as error:
         if request.verb.report_damage is None:
             raise

@@ -72,6 +72,7 @@ def _edits(arguments: Arguments) -> bool:
 @dry_run_option
 @click.option("--backup", is_flag=True, help="Keep the old checkpoint beside it, in the directory NAME.bak.")
 @click.option("--compact", is_flag=True, help="Leave no dead bytes, overwritten values included.")
+@click.option("--repair", is_flag=True, help="Also collapse repeated slashes in keys.")
 @click.option("--keep-dtypes", is_flag=True, help="Convert values that were written in another dtype back.")
 @click.option("--new-dtypes", is_flag=True, help="Store values that were written in another dtype as they are.")
 def commit(
@@ -82,6 +83,7 @@ def commit(
     dry_run: bool = False,
     backup: bool = False,
     compact: bool = False,
+    repair: bool = False,
     keep_dtypes: bool = False,
     new_dtypes: bool = False,
 ) -> Data:
@@ -93,9 +95,9 @@ def commit(
     if to is None:
         if format_name or overwrite:
             raise UsageError("--format and --overwrite are about a new checkpoint. Add --to PATH")
-        outcome = committing.commit(workspace, dtypes, compact, backup, dry_run)
+        outcome = committing.commit(workspace, dtypes, compact, backup, dry_run, repair)
     elif backup:
         raise UsageError("--to leaves the checkpoint as it is, so there is nothing for --backup to keep")
     else:
-        outcome = committing.commit_to(workspace, to, format_name, dtypes, overwrite, dry_run)
+        outcome = committing.commit_to(workspace, to, format_name, dtypes, overwrite, dry_run, repair=repair)
     return outcome_data(outcome, dry_run) | {"in_place": to is None}

@@ -21,7 +21,7 @@ def _render(data: Data) -> Iterator[str]:
 
 @verb("convert", render=_render, example="convert runs/bert bert.safetensors --role weight --max-shard-size 5GB")
 @click.argument("dest", type=DISK_PATH)
-@click.argument("pattern", required=False, type=TREE_PATH)
+@click.argument("pattern", default=".", type=TREE_PATH)
 @role_option
 @format_option
 @click.option("--max-shard-size", metavar="SIZE", help="Split safetensors into files of at most this size.")

@@ -16,6 +16,8 @@ from ckptfs.text import printable, without_secrets
 if TYPE_CHECKING:
     from ckptfs.workspace import Workspace
 
+EDITS_PENDING = "Edits are staged and not yet committed. See: status"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -84,7 +86,7 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
         if workspace.stage.stale:
             notices.append(workspace.stage.stale)
         elif request.verb.name != "commit" and workspace.has_edits():
-            notices.append("Edits are staged and not yet committed. See: status")
+            notices.append(EDITS_PENDING)
     return Reply(data, notices)
 
 

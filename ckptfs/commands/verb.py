@@ -33,6 +33,8 @@ class Place:
     scope: str = ""
     # False in the control file, whose reader cannot know the writer's working directory.
     has_working_directory: bool = True
+    # While completing: the names of a kind, "path" or "snapshot", that could finish what is typed.
+    names: Callable[[click.Context, str, str], list[str]] | None = None
 
 
 class _TreePath(click.ParamType[str]):
@@ -46,6 +48,9 @@ class _TreePath(click.ParamType[str]):
             return value
         path = posixpath.normpath(posixpath.join("/", scope, value)).lstrip("/")
         return path + "/" if not path or value.endswith(("/", "/.", "..")) or value == "." else path
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        return completing("path")(ctx, param, incomplete)
 
 
 class _DiskPath(click.ParamType[str]):
@@ -73,6 +78,16 @@ DISK_PATH = _DiskPath()
 
 def _place(ctx: click.Context | None) -> Place:
     return ctx.obj if ctx and isinstance(ctx.obj, Place) else Place()
+
+
+def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], list[Any]]:
+    def complete(ctx: click.Context, _: click.Parameter, typed: str) -> list[Any]:
+        from click.shell_completion import CompletionItem
+
+        names = _place(ctx).names
+        return [CompletionItem(name) for name in names(ctx, kind, typed)] if names else []
+
+    return complete
 
 
 def _never(_: Any) -> bool:

@@ -2,10 +2,12 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import IO
 
+from ckptfs import storage
 from ckptfs.commands.request import Reply, Request
+from ckptfs.commands.verb import Data, Streamed
 from ckptfs.errors import StorageError
 from ckptfs.mount import wire
 from ckptfs.storage import progress
@@ -44,11 +46,21 @@ def receive(stream: IO[bytes]) -> wire.Message:
 
 def ask(home: str, request: Request) -> Reply | None:
     """None if no mount is listening."""
-    with connected(home) as stream:
+    with ExitStack() as connection:
+        stream = connection.enter_context(connected(home))
         if stream is None:
             return None
-        send(stream, verb=request.verb.name, arguments=request.arguments)
+        urls = [storage.with_secrets(path) for path in request.verb.disk_paths(request.arguments)]
+        send(stream, verb=request.verb.name, arguments=request.arguments, urls=urls)
         while "progress" in (message := receive(stream)):
             label, done, total = message["progress"]
             progress.start(label, total, done)
+        if "head" in message:
+            return Reply(Streamed(message["head"], _batches(stream, connection.pop_all())), message["notices"])
         return Reply(message["data"], message["notices"])
+
+
+def _batches(stream: IO[bytes], connection: ExitStack) -> Iterator[Data]:
+    with connection:
+        while "batch" in (message := receive(stream)):
+            yield message["batch"]

@@ -6,11 +6,13 @@ import socket
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from ckptfs import storage
 from ckptfs.commands.request import Reply, Request
 from ckptfs.commands.table import find_verb
+from ckptfs.commands.verb import Streamed
 from ckptfs.errors import CkptfsError
 from ckptfs.mount import wire
 from ckptfs.storage.progress import Progress
@@ -44,21 +46,43 @@ class Server:
         try:
             with connection, connection.makefile("rb") as reader, suppress(OSError):
                 if line := reader.readline():
-                    connection.sendall(self._answer(wire.unpack(line), connection))
+                    for answer in self._answers(wire.unpack(line), connection):
+                        self._send(connection, answer)
         finally:
             self._serving.discard(threading.current_thread())
 
-    def _answer(self, message: wire.Message, connection: socket.socket) -> bytes:
+    def _send(self, connection: socket.socket, answer: bytes) -> None:
+        """A client that has stopped reading, as under a pager, must not hold up unmounting."""
+        unsent = memoryview(answer)
+        connection.settimeout(_PROGRESS_INTERVAL)
+        while unsent:
+            try:
+                unsent = unsent[connection.send(unsent) :]
+            except TimeoutError:
+                if self._is_stopping:
+                    raise
+
+    def _answers(self, message: wire.Message, connection: socket.socket) -> Iterator[bytes]:
         if "verb" not in message:
             self._waiting_for_end.append(connection.dup())
-            return wire.pack()
+            yield wire.pack()
+            return
         try:
-            reply = self._run(Request(find_verb(message["verb"]), message["arguments"]), self._watcher(connection))
-            return wire.pack(data=reply.data, notices=reply.notices)
+            for url in message.get("urls", ()):
+                storage.name_of(url)  # which keeps its secrets for the arguments that name it
+            reply = self._run(
+                Request(find_verb(message["verb"], internal=True), message["arguments"]), self._watcher(connection)
+            )
+            if isinstance(reply.data, Streamed):
+                yield wire.pack(head=reply.data.head, notices=reply.notices)
+                yield from (wire.pack(batch=batch) for batch in reply.data.batches)
+                yield wire.pack()
+            else:
+                yield wire.pack(data=reply.data, notices=reply.notices)
         except Exception as error:
             if not isinstance(error, CkptfsError):
                 traceback.print_exc()
-            return wire.pack_error(error)
+            yield wire.pack_error(error)
 
     def _watcher(self, connection: socket.socket) -> Progress:
         last_report = time.monotonic()

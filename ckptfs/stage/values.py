@@ -38,6 +38,14 @@ def own_dtype(stage: Stage, name: str, node: Node) -> DType | None:
     return DTYPES.get(node.dtype or "") or default_dtype(stage, name, node.origin)
 
 
+def kept_dtype(stage: Stage, path: str) -> DType:
+    """The dtype that the tensor at `path` is stored in, even while a value of another is staged."""
+    name = path + SUFFIX
+    node = stage.node(name)
+    assert node
+    return own_dtype(stage, name, node) or value_of(stage, name, node).dtype
+
+
 def value_of(stage: Stage, name: str, node: Node) -> Tensor:
     """The value in the dtype that it will be stored in, unless the user has yet to choose that."""
     tensor, own = written(stage, node), own_dtype(stage, name, node)

@@ -14,6 +14,7 @@ from ckptfs.commit.recover import recover
 from ckptfs.errors import Refused, Stale, StorageError, UsageError
 from ckptfs.formats.interface import Publication
 from ckptfs.stage.net import DtypeChoice
+from ckptfs.surgery.repairing import repaired_plan
 from ckptfs.tensors.changes import Change
 from ckptfs.workspace import Workspace
 
@@ -36,21 +37,26 @@ def dtype_choice(keep_dtypes: bool, new_dtypes: bool) -> DtypeChoice:
     return "keep" if keep_dtypes else "new" if new_dtypes else None
 
 
-def _plan(workspace: Workspace, dtypes: DtypeChoice, in_place: bool) -> Plan:
+def _plan(workspace: Workspace, dtypes: DtypeChoice, in_place: bool, repair: bool) -> Plan:
     if workspace.stage.stale:
         raise Stale(workspace.stage.stale)
-    plan = workspace.plan(dtypes)
+    plan = repaired_plan(workspace, dtypes) if repair else workspace.plan(dtypes)
     plan.require_clear(in_place)
     return plan
 
 
 def commit(
-    workspace: Workspace, dtypes: DtypeChoice = None, compact: bool = False, backup: bool = False, dry_run: bool = False
+    workspace: Workspace,
+    dtypes: DtypeChoice = None,
+    compact: bool = False,
+    backup: bool = False,
+    dry_run: bool = False,
+    repair: bool = False,
 ) -> Outcome:
     stage, location = workspace.stage, workspace.location
     if not dry_run:
         _finish_interrupted(workspace)
-    plan = _plan(workspace, dtypes, in_place=True)
+    plan = _plan(workspace, dtypes, in_place=True, repair=repair)
     if not (plan.changes or compact):
         if not dry_run:
             _forget_what_made_no_difference(workspace)
@@ -93,13 +99,14 @@ def commit_to(
     dry_run: bool = False,
     only: Collection[str] | None = None,
     max_shard_size: int | None = None,
+    repair: bool = False,
 ) -> Outcome:
     """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are."""
     checkpoint, path = workspace.checkpoint, storage.name_of(path)
     target = destination(workspace.location, path, format_name, max_shard_size)
     if is_same_place(target, workspace.location):
         raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
-    plan = _plan(workspace, dtypes, in_place=False)
+    plan = _plan(workspace, dtypes, in_place=False, repair=repair)
     changes = plan.changes if only is None else _without_the_rest(workspace, plan, set(only))
     describe = partial(changed_copy, checkpoint, changes, target, max_shard_size)
     publication = (preview if dry_run else export)(target, describe, overwrite)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ckptfs.errors import InvalidArray, Refused
-from ckptfs.stage.values import own_dtype
+from ckptfs.stage.values import kept_dtype
 from ckptfs.tensors import arrays, convert
 from ckptfs.tensors.dtypes import STRING, DType
 from ckptfs.tensors.layout import c_strides, strided
-from ckptfs.tensors.paths import SUFFIX, encode
+from ckptfs.tensors.paths import encode
 from ckptfs.tensors.ranges import Zeros
 from ckptfs.tensors.strings import ListedStrings
 from ckptfs.tensors.tensor import Shape, Tensor
@@ -24,29 +24,25 @@ _WITHOUT_ZERO = "float8_e8m0fnu"
 _WORD = re.compile(r"[^\[\](),\s]+")
 
 
-def dtype_of(workspace: Workspace, path: str) -> DType:
-    """The dtype that the tensor is stored in, even while a value of another is staged."""
-    node = workspace.stage.node(path + SUFFIX)
-    return (node and own_dtype(workspace.stage, path + SUFFIX, node)) or workspace.tensors[path].dtype
-
-
 def zero(workspace: Workspace, paths: Sequence[str]) -> list[str]:
     """Returns those of `paths` that were zeroed: the ones that hold numbers."""
     edit, zeroed = workspace.edit(), []
     for path in paths:
-        tensor, dtype = workspace.tensors[path], dtype_of(workspace, path)
+        tensor, dtype = workspace.tensors[path], kept_dtype(workspace.stage, path)
         if dtype.itemsize and dtype.name != _WITHOUT_ZERO:
             edit.write(path, Tensor(dtype, tensor.shape, Zeros(tensor.count * dtype.itemsize)))
             zeroed.append(path)
     if paths and not zeroed:
-        raise Refused(f"{paths[0]}: a {dtype_of(workspace, paths[0]).name} has no zero. Give it a value with: set")
+        raise Refused(
+            f"{paths[0]}: a {kept_dtype(workspace.stage, paths[0]).name} has no zero. Give it a value with: set"
+        )
     edit.apply()
     return zeroed
 
 
 def fill(workspace: Workspace, path: str, text: str) -> None:
     """Set a tensor from typed text: a string, a number, or a list that broadcasts to its shape."""
-    old, dtype = workspace.tensors[path], dtype_of(workspace, path)
+    old, dtype = workspace.tensors[path], kept_dtype(workspace.stage, path)
     if dtype is STRING:
         value = Tensor(STRING, old.shape, ListedStrings([encode(text)] * old.count))
     elif dtype.itemsize:

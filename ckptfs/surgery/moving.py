@@ -72,13 +72,12 @@ def _destination(
 
 
 def remove(
-    workspace: Workspace, names: Iterable[str | None], recursive: bool = False, roles: Collection[str] = ()
+    workspace: Workspace, names: Iterable[str], recursive: bool = False, roles: Collection[str] = ()
 ) -> list[str]:
     """Remove what the names or globs match. A scope needs `recursive`, or roles to choose by."""
     paths: dict[str, None] = {}
     for name in names:
-        is_plain = name is not None and not (recursive or roles)
-        paths |= dict.fromkeys(_tensors_only(workspace, name or "") if is_plain else select(workspace, name, roles))
+        paths |= dict.fromkeys(select(workspace, name, roles) if recursive or roles else _tensors_only(workspace, name))
     edit = workspace.edit()
     for path in paths:
         edit.remove(path)

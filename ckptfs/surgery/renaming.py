@@ -68,6 +68,9 @@ class MapNames:
     def knows(self, name: str) -> bool:
         return any(self._find(name))
 
+    def unknown(self, name: str) -> NoSuchTensor:
+        return patterns.not_found(self._workspace.tensors, name, "no such tensor or scope")
+
     def moves(self, pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
         workspace = self._workspace
         tensors: dict[str, str] = {}
@@ -75,7 +78,9 @@ class MapNames:
         for old, new in pairs:
             tensor, scope = self._find(old)
             if not (tensor or scope):
-                raise patterns.not_found(workspace.tensors, old, "no such tensor or scope")
+                raise self.unknown(old)
+            if not new:
+                raise InvalidName(f"{old}: its new name is empty. To move what is in a scope to the top, write /")
             if tensor:
                 is_output = old.endswith(_OUTPUT) and not tensor.endswith(_OUTPUT)
                 _note(tensors, tensor, self._new_path(tensor, old, new.removesuffix(_OUTPUT) if is_output else new))
@@ -90,7 +95,7 @@ class MapNames:
     def _new_path(self, tensor: str, old: str, new: str) -> str:
         """A pair that begins with a stored key ends with one."""
         workspace = self._workspace
-        if new and old != tensor and old == workspace.key_of(tensor) and workspace.as_path(old) != tensor:
+        if old != tensor and old == workspace.key_of(tensor) and workspace.as_path(old) != tensor:
             return workspace.checkpoint.naming.path_of(new)
         return lookup.path_for(workspace, new)
 

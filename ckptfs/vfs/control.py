@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from ckptfs.commands.request import HelpWanted, Request, output_lines, parse, split_words
 from ckptfs.commands.table import find_verb
-from ckptfs.commands.verb import Place
+from ckptfs.commands.verb import Place, Streamed
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.storage.progress import Progress
 from ckptfs.tensors.paths import decode, encode, join
@@ -35,6 +35,8 @@ _REPORTS = {"status": ("status", False), "status.json": ("status", True), "tenso
 # A shorter write is not a piece of a longer one, so it ends a command.
 _SHORT_WRITE = 512
 _LONGEST_COMMAND = 1 << 20
+# A reply is held in memory.
+_LONGEST_STREAM = 4 << 20
 
 
 class ControlDirectory(Filesystem):
@@ -97,7 +99,12 @@ class ControlDirectory(Filesystem):
 
     def _reply_to(self, request: Request) -> bytes:
         reply = self._runner.run(request, Progress(is_cancelled=self._kernel.is_interrupted))
-        return encode("".join(output_lines(request, reply.data)))
+        text = bytearray()
+        for piece in output_lines(request, reply.data):
+            text += encode(piece)
+            if len(text) > _LONGEST_STREAM and isinstance(reply.data, Streamed):
+                raise UsageError(f"{request.verb.name}: too much for a reply here. Use a slice, or the command line")
+        return bytes(text)
 
 
 class _ControlHandle(Handle):

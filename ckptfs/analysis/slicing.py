@@ -1,0 +1,90 @@
+"""Reading part of a tensor, chosen as NumPy's indexing would, in bounded memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ckptfs.errors import UsageError
+from ckptfs.storage import CHUNK
+from ckptfs.tensors.convert import widen
+from ckptfs.tensors.dtypes import DTYPES, STRING
+from ckptfs.tensors.layout import Array, boxes, bytes_of, c_strides, gather
+from ckptfs.tensors.ranges import Memory
+from ckptfs.tensors.strings import RecordStrings, strings_of
+from ckptfs.tensors.tensor import Shape, Tensor
+from ckptfs.text import format_shape
+
+_MOST_IN_BATCH = 16_384
+
+
+class Part:
+    """The elements of `tensor` that `index`, such as `0, ..., :5`, picks. An opaque value is its bytes."""
+
+    def __init__(self, path: str, tensor: Tensor, index: str = "") -> None:
+        if tensor.dtype.kind == "opaque":
+            tensor = Tensor(DTYPES["uint8"], (tensor.data.size,), tensor.data)
+        self._tensor = tensor
+        picks = _picks(path, index, tensor.shape)
+        self.shape: Shape = tuple(len(pick) for pick in picks if isinstance(pick, range))
+        self._axes = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks] or [range(1)]
+        tensor.data.verify()
+        self._itemsize = tensor.dtype.itemsize or np.dtype(strings_of(tensor).descr).itemsize
+
+    def batches(self) -> Iterator[Array]:
+        """All the values in C order, as flat arrays of `dtype.shown`, or of bytes objects."""
+        shape = tuple(map(len, self._axes))
+        count, step = math.prod(shape), max(min(CHUNK // self._itemsize, _MOST_IN_BATCH), 1)
+        for start in range(0, count, step):
+            for corner, box in boxes(shape, start, min(start + step, count)):
+                axes = [axis[first : first + size] for axis, first, size in zip(self._axes, corner, box, strict=True)]
+                yield self._values(self._read(axes))
+
+    def edges(self, width: int) -> Array:
+        """Like one batch, but with only the first and last `width` places of each axis."""
+
+        def read(axes: list[range]) -> Array:
+            for number, axis in enumerate(axes):
+                if len(axis) > 2 * width:
+                    ends = ([*axes[:number], end, *axes[number + 1 :]] for end in (axis[:width], axis[-width:]))
+                    return np.concatenate([read(end) for end in ends], number)
+            return self._read(axes)
+
+        return self._values(read(self._axes))
+
+    def _read(self, axes: Sequence[range]) -> Array:
+        strides = c_strides(self._tensor.shape or (1,))
+        box = np.empty([len(axis) for axis in axes], f"V{self._itemsize}")
+        first = sum(min(axis[0], axis[-1]) * stride for axis, stride in zip(axes, strides, strict=True))
+        steps = [abs(axis.step) * stride * (len(axis) > 1) for axis, stride in zip(axes, strides, strict=True)]
+        gather(self._tensor.data, first, steps, box)
+        return np.flip(box, tuple(number for number, axis in enumerate(axes) if axis.step < 0))
+
+    def _values(self, box: Array) -> Array:
+        if self._tensor.dtype is not STRING:
+            return widen(np.frombuffer(bytes_of(box), np.uint8), self._tensor.dtype)
+        records = RecordStrings(Memory(bytes_of(box)), box.size, strings_of(self._tensor).descr)
+        return np.array(records.elements(0, box.size), object)
+
+
+def _picks(path: str, index: str, shape: Shape) -> list[int | range]:
+    """For each axis, a place or a range of them."""
+    text = index.strip().replace("][", ",").removeprefix("[").removesuffix("]").removesuffix(",")
+    words = [word.strip() for word in text.split(",")] if text else []
+    split = words.index("...") if "..." in words else len(words)
+    before, after = words[:split], words[split + 1 :]
+    if len(before) + len(after) > len(shape):
+        raise UsageError(f"{path}: {index} has more indices than the shape {format_shape(shape)} has axes")
+    words = [*before, *[":"] * (len(shape) - len(before) - len(after)), *after]
+    picks: list[int | range] = []
+    for word, length in zip(words, shape, strict=True):
+        try:
+            if ":" in word:
+                picks.append(range(length)[slice(*(int(end) if end.strip() else None for end in word.split(":")))])
+            else:
+                picks.append(range(length)[int(word)])
+        except (ValueError, TypeError):
+            raise UsageError(f"{path}: {index} is not a slice. Write it like 0, -1, 2:5, ::2 or '..., :3'") from None
+        except IndexError:
+            raise UsageError(f"{path}: the index {word} is outside the shape {format_shape(shape)}") from None
+    return picks

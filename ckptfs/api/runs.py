@@ -1,0 +1,58 @@
+"""Directories of steps. Each function returns what its command prints with --json."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from ckptfs.api.access import Names, PathLike, listed, python_errors
+from ckptfs.errors import UsageError
+from ckptfs.runs import average as averaging
+from ckptfs.runs import repair as repairing
+from ckptfs.runs import retention
+from ckptfs.runs.discovery import find_run
+from ckptfs.runs.gc import collect
+from ckptfs.runs.listing import describe_steps
+
+
+def steps(directory: PathLike, *, step_pattern: str | None = None) -> list[dict[str, Any]]:
+    """The steps in a training or serving directory, by number."""
+    with python_errors():
+        return describe_steps(find_run(os.fspath(directory), step_pattern))
+
+
+def average(
+    checkpoints: PathLike | Iterable[PathLike],
+    to: PathLike,
+    *,
+    last: int | None = None,
+    weights: Iterable[float] | None = None,
+    step_pattern: str | None = None,
+    format: str | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write the average of several checkpoints, or of the `last` steps of one directory."""
+    sources = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
+    paths, shares = [os.fspath(source) for source in sources], None if weights is None else list(weights)
+    with python_errors():
+        return averaging.average(paths, os.fspath(to), last, shares, step_pattern, format, overwrite)
+
+
+def gc(
+    directory: PathLike,
+    *rules: retention.Rule,
+    keep: Names | None = None,
+    step_pattern: str | None = None,
+    apply: bool = False,
+) -> dict[str, Any]:
+    """Say which steps neither a rule nor a glob in `keep` keeps, and with `apply`, delete them."""
+    if not (rules or keep) or not all(map(callable, rules)):
+        raise UsageError("gc needs a rule, such as ckptfs.retention.largest(3), or keep=GLOB")
+    labelled = {f"rule {number}": rule for number, rule in enumerate(rules, 1)}
+    with python_errors():
+        return collect(os.fspath(directory), labelled, listed(keep), apply, step_pattern)
+
+
+def repair(directory: PathLike, *, step_pattern: str | None = None, apply: bool = False) -> dict[str, Any]:
+    """Say what is wrong with a run's state file and which shards are strays, and with `apply`, mend that."""
+    with python_errors():
+        return repairing.repair(os.fspath(directory), apply, step_pattern)

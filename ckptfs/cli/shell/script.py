@@ -1,0 +1,87 @@
+"""Commands as a script: all of its edits are staged, or none."""
+
+import os
+
+from ckptfs.cli import terminal, words
+from ckptfs.cli.shell.interpreter import Interpreter, Leave
+from ckptfs.cli.target import Target, run_watched
+from ckptfs.commands.request import EDITS_PENDING, Reply, Request
+from ckptfs.commands.table import find_verb
+from ckptfs.commands.verb import Data
+from ckptfs.errors import CkptfsError
+
+# They change the stage, but `undo` knows nothing of them.
+_WITHOUT_STEPS = ("snapshot", "freeze", "thaw")
+
+
+def run(place: Target, text: str) -> int:
+    """The exit status is that of the last command."""
+    transaction = _Transaction(place)
+    interpreter, status, line = Interpreter(transaction.run), 0, 0
+    try:
+        for line, typed in words.commands(text):  # noqa: B007 (the handler reads `line`)
+            status = interpreter.obey(typed) if typed else status
+    except Leave:
+        pass
+    except CkptfsError as error:
+        place_in_script = f"line {line}: " if "\n" in text.strip() else ""
+        terminal.complain(f"{place_in_script}{error}")
+        transaction.roll_back()
+        return 2
+    except BaseException:
+        transaction.roll_back()
+        raise
+    transaction.release()
+    terminal.notify(*[EDITS_PENDING] * transaction.has_edits)
+    return status
+
+
+class _Transaction:
+    """Takes a savepoint before the first edit, and again before the first after each commit."""
+
+    def __init__(self, place: Target) -> None:
+        self._place, self._name = place, f"before-script-{os.urandom(3).hex()}"
+        self._savepoint: Data = None
+        self._own_steps, self._has_undone = 0, False
+        self.has_edits = False
+
+    def run(self, request: Request) -> Reply:
+        name = request.verb.name
+        if request.edits and name != "commit" and self._savepoint is None:
+            self._savepoint, self._own_steps, self._has_undone = self._send("savepoint", name=self._name), 0, False
+        reply = run_watched(self._place, request)
+        if name != "status":
+            self.has_edits = EDITS_PENDING in reply.notices or (
+                name == "commit" and not request.edits and self.has_edits
+            )
+        if request.edits:
+            self._own_steps += name not in _WITHOUT_STEPS
+            self._has_undone |= name == "undo"
+            if name == "commit" or (name == "discard" and reply.data["reopened"]):
+                self.release()
+        return self._without_savepoint(name, reply)
+
+    def _without_savepoint(self, name: str, reply: Reply) -> Reply:
+        if name == "snapshots":
+            return Reply([row for row in reply.data if row["name"] != self._name], reply.notices)
+        if name == "commit":
+            dropped = [snapshot for snapshot in reply.data["dropped_snapshots"] if snapshot != self._name]
+            return Reply(reply.data | {"dropped_snapshots": dropped}, reply.notices)
+        return reply
+
+    def release(self) -> None:
+        if self._savepoint:
+            self._savepoint = None
+            self._send("release", name=self._name)
+
+    def roll_back(self) -> None:
+        if self._savepoint is None:
+            return
+        try:
+            if self._send("rollback", **self._savepoint, own_steps=-1 if self._has_undone else self._own_steps):
+                terminal.notify("The script stopped there, and what it had staged was taken back.")
+        except CkptfsError as error:
+            terminal.complain(f"the script's edits are still staged ({error}). Take them back: restore {self._name}")
+
+    def _send(self, verb: str, **arguments: object) -> Data:
+        return run_watched(self._place, Request(find_verb(verb, internal=True), arguments)).data

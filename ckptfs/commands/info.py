@@ -1,0 +1,92 @@
+"""Verbs that sum a checkpoint up."""
+
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+
+import click
+
+from ckptfs import storage
+from ckptfs.analysis import overview
+from ckptfs.analysis.roles import Roles, select
+from ckptfs.commands.render import columns
+from ckptfs.commands.selection import role_option
+from ckptfs.commands.verb import TREE_PATH, Data, verb
+from ckptfs.text import counted, format_size, natural_order, some
+from ckptfs.workspace import Workspace
+
+_FILES_SHOWN = 6
+
+
+def _render_info(data: Data) -> Iterator[str]:
+    files = [f"{posixpath.basename(file['path'])} ({format_size(file['bytes'])})" for file in data["files"]]
+    advice = " (to free them: commit --compact)"
+    yield from columns(
+        [
+            ("checkpoint", data["checkpoint"]),
+            ("format", data["format"]),
+            ("files", some(files, _FILES_SHOWN)),
+            *([("step", str(data["step"]))] if data["step"] is not None else []),
+            ("tensors", f"{data['tensors']:,} ({format_size(data['bytes'])})"),
+            ("parameters", f"{data['parameters']:,}"),
+            ("dead bytes", format_size(data["dead_bytes"]) + (advice if data["dead_bytes"] else "")),
+        ]
+    )
+    rows = [
+        (f"by {kind}" * (number == 0), name, counted(total["tensors"], "tensor"), format_size(total["bytes"]))
+        for kind in ("dtype", "role")
+        for number, (name, total) in enumerate(data[kind + "s"].items())
+    ]
+    yield from columns(((label.ljust(10), *rest) for label, *rest in rows), right={2, 3})
+
+
+@verb("info", render=_render_info, example="info runs/bert")
+def info(workspace: Workspace) -> Data:
+    """Show the format, the files, the step, and the size by dtype and by role."""
+    checkpoint, tensors, role_of = workspace.checkpoint, workspace.tensors, Roles(workspace).of
+    sizes = {file.path: file.size for file in checkpoint.files}
+    for path in map(workspace.location.path, checkpoint.companions()):
+        if found := storage.stat(path):
+            sizes[path] = found.size
+    return {
+        "checkpoint": workspace.location.name,
+        "format": checkpoint.kind,
+        "files": [{"path": path, "bytes": size} for path, size in sizes.items()],
+        "step": overview.step_of(workspace),
+        "tensors": len(tensors),
+        "bytes": sum(tensor.nbytes for tensor in tensors.values()),
+        "parameters": sum(tensor.count for path, tensor in tensors.items() if role_of(path) == "weight"),
+        "dead_bytes": checkpoint.dead_bytes(),
+        "dtypes": _totals(workspace, lambda path: tensors[path].dtype.name),
+        "roles": _totals(workspace, role_of),
+    }
+
+
+def _totals(workspace: Workspace, group_of: Callable[[str], str]) -> Data:
+    totals: dict[str, dict[str, int]] = {}
+    for path, tensor in workspace.tensors.items():
+        total = totals.setdefault(group_of(path), {"tensors": 0, "bytes": 0})
+        total["tensors"] += 1
+        total["bytes"] += tensor.nbytes
+    return dict(sorted(totals.items(), key=lambda item: -item[1]["bytes"]))
+
+
+def _render_parameters(data: Data) -> Iterator[str]:
+    total = data["parameters"]
+    rows = [
+        (row["path"], f"{row['parameters']:,}", f"{row['parameters'] / (total or 1):.1%}") for row in data["scopes"]
+    ]
+    return columns([*rows, ("total", f"{total:,}")], right={1, 2})
+
+
+@verb("parameters", render=_render_parameters, example="parameters runs/bert bert/encoder")
+@click.argument("path", default=".", type=TREE_PATH)
+@role_option
+def parameters(workspace: Workspace, path: str = "/", roles: Sequence[str] = ()) -> Data:
+    """Count the weights, scope by scope.
+
+    Optimizer state, averages and counters are left out, unless --role asks for them.
+    """
+    paths, role_of = select(workspace, path, roles), Roles(workspace).of
+    counts = overview.counts_by_scope(workspace, [path for path in paths if roles or role_of(path) == "weight"])
+    scopes = [{"path": scope, "parameters": counts[scope]} for scope in sorted(counts, key=natural_order)]
+    return {"parameters": sum(counts.values()), "scopes": scopes}

@@ -1,0 +1,127 @@
+"""Verbs that give tensors new values, or copy values out."""
+
+from collections.abc import Iterator, Sequence
+
+import click
+
+from ckptfs.analysis import lookup
+from ckptfs.commands.selection import pattern_argument, role_option
+from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, unless_dry_run, verb
+from ckptfs.errors import Refused, Stale, UsageError
+from ckptfs.stage.values import kept_dtype
+from ckptfs.tensors.dtypes import STRING
+from ckptfs.tensors.paths import SUFFIX, decode
+from ckptfs.text import counted, natural_order, some
+from ckptfs.workspace import Workspace
+
+
+def _listed(paths: Sequence[str]) -> str:
+    return paths[0] if len(paths) == 1 else f"{counted(len(paths), 'tensor')}: {some(paths)}"
+
+
+def _render_load(data: Data) -> Iterator[str]:
+    yield f"Loaded {_listed(data['paths'])}"
+    yield from (f"warning: {warning}" for warning in data["warnings"])
+
+
+@verb("load", render=_render_load, example="load runs/bert bert/pooler/bias bias.npy", edits=unless_dry_run)
+@click.argument("path", type=TREE_PATH)
+@click.argument("file", type=DISK_PATH)
+def load(workspace: Workspace, path: str, file: str) -> Data:
+    """Give a tensor, which may be new, the value in a .npy file.
+
+    A directory or an .npz, as `save` writes them, is loaded into the scope PATH.
+    """
+    from ckptfs.surgery import array_files
+
+    paths = sorted(array_files.load(workspace, path, file), key=natural_order)
+    retyped = [path for path in paths if workspace.tensors[path].dtype is not kept_dtype(workspace.stage, path)]
+    choice = "another dtype than before, so commit will need --keep-dtypes or --new-dtypes"
+    return {"paths": paths, "warnings": [f"{some(retyped)}: {choice}"] if retyped else []}
+
+
+@verb(
+    "save",
+    render=lambda data: [f"Saved {counted(len(data['paths']), 'tensor')} to {data['file']}"],
+    example="save runs/bert bert/pooler/bias bias.npy\nsave runs/bert bert/pooler pooler.npz",
+)
+@click.argument("path", type=TREE_PATH)
+@click.argument("file", type=DISK_PATH)
+@role_option
+@click.option("--overwrite", is_flag=True, help="Replace a file that is not a .npy file, such as an .npz.")
+def save(workspace: Workspace, path: str, file: str, roles: Sequence[str] = (), overwrite: bool = False) -> Data:
+    """Write a tensor to a .npy file, or a scope to a directory or an .npz."""
+    from ckptfs.surgery import array_files
+
+    return {"paths": sorted(array_files.save(workspace, path, file, roles, overwrite), key=natural_order), "file": file}
+
+
+def _render_zero(data: Data) -> Iterator[str]:
+    yield f"Zeroed {_listed(data['paths'])}"
+    if data["skipped"]:
+        yield f"Left as they are, having no zero: {some(data['skipped'])}"
+
+
+@verb("zero", render=_render_zero, example="zero runs/bert cls\nzero runs/bert --role optimizer", edits=unless_dry_run)
+@pattern_argument("path", metavar="PATH")
+@role_option
+def zero(workspace: Workspace, path: str, roles: Sequence[str] = ()) -> Data:
+    """Fill a tensor, a scope or what a glob matches with zeros."""
+    from ckptfs.surgery import filling
+
+    paths = sorted(lookup.tensor_or_matches(workspace, path, roles), key=natural_order)
+    zeroed = filling.zero(workspace, paths)
+    return {"paths": zeroed, "skipped": sorted(set(paths) - set(zeroed), key=natural_order)}
+
+
+@verb(
+    "set",
+    render=lambda data: [f"Set {data['path']}"],
+    example="set runs/bert global_step 0",
+    edits=unless_dry_run,
+    allows_dashes=True,
+)
+@click.argument("path", type=TREE_PATH)
+@click.argument("value")
+def set_value(workspace: Workspace, path: str, value: str) -> Data:
+    """Give a tensor a value, keeping its dtype and shape.
+
+    VALUE is a number, which fills the tensor, a list such as '[1, 2]', or the text for a string.
+    """
+    from ckptfs.surgery import filling
+
+    path = workspace.resolve(path)
+    filling.fill(workspace, path, value)
+    return {"path": path}
+
+
+@verb(
+    "edit",
+    render=lambda data: [f"Set {data['path']}" if data["changed"] else f"{data['path']} is unchanged"],
+    example="edit runs/bert config",
+    edits=unless_dry_run,
+)
+@click.argument("path", type=TREE_PATH)
+def edit(
+    workspace: Workspace, path: str, has_editor: bool = False, old: str | None = None, new: str | None = None
+) -> Data:
+    """Edit a scalar string in $EDITOR."""
+    # The client runs the editor. It asks for the text, and comes back with that as `old` and the result as `new`.
+    if not has_editor:
+        raise UsageError("edit needs a terminal for its editor. Use it on the command line, or here: set PATH TEXT")
+    from ckptfs.surgery import filling
+    from ckptfs.tensors.strings import strings_of
+
+    path = workspace.resolve(path)
+    tensor = workspace.tensors[path]
+    if tensor.dtype is not STRING or tensor.count != 1:
+        raise Refused(f"{path}: is {tensor.describe()}, not one string. Change it with: set, or save and load")
+    workspace.stage.check_writable()
+    workspace.stage.check_editable([path + SUFFIX])
+    text = decode(strings_of(tensor).elements(0, 1)[0])
+    if new is None:
+        return {"path": path, "text": text}
+    if text != old:
+        raise Stale(f"{path}: was changed while the editor was open")
+    filling.fill(workspace, path, new)
+    return {"path": path, "changed": True}
