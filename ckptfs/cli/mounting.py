@@ -6,6 +6,7 @@ import shlex
 
 import click
 
+from ckptfs import storage
 from ckptfs.cli import terminal
 from ckptfs.commands.verb import DISK_PATH, example_text
 from ckptfs.errors import UsageError
@@ -58,7 +59,8 @@ def mount(
             )
         if not read_only:
             control = shlex.quote(os.path.join(directory, ".ckptfs/control"))
-            terminal.say(f"Edits are staged. To write them: echo commit > {control}")
+            commit = "commit --to /NEW/PATH" if storage.is_remote(checkpoint) else "commit"
+            terminal.say(f"Edits are staged. To write them: echo {commit} > {control}")
         terminal.notify(*account["notices"])
 
     if foreground:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ckptfs.storage import progress
-from ckptfs.text import printable
+from ckptfs.text import printable, without_secrets
 
 if TYPE_CHECKING:
     from ckptfs.commands.request import Reply, Request
@@ -34,7 +34,7 @@ def notify(*notices: str) -> None:
 
 
 def complain(message: str) -> None:
-    notify(f"ckptfs: {message}")
+    notify(f"ckptfs: {without_secrets(message)}")
 
 
 def show(request: "Request", reply: "Reply") -> None:

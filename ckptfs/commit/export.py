@@ -36,6 +36,13 @@ def preview(target: Location, describe: Callable[[], Publication], overwrite: bo
 
 def export(target: Location, describe: Callable[[], Publication], overwrite: bool = False) -> Publication:
     """Publish what `describe` returns at `target`. It is called with the directory locked."""
+    if storage.is_remote(target.name):
+        from ckptfs.commit.upload import upload
+
+        storage.look_afresh(target.name)
+        check_target(target, overwrite)
+        upload(target, publication := describe(), overwrite)
+        return publication
     recover(target)  # an earlier attempt may have left files that look like a checkpoint
     check_target(target, overwrite)
     directory = os.path.dirname(target.path(target.anchor))

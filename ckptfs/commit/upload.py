@@ -39,7 +39,7 @@ def upload(target: Location, publication: Publication, overwrite: bool) -> None:
             output.write(sink)
             sink.flush()
             progress.advance(0)
-            if is_anchor:
+            if is_anchor and sink.is_hidden:
                 lookup.forget()
                 check_upload(target, publication, overwrite)  # someone else may have taken the name meanwhile
             is_in_doubt = is_anchor

@@ -24,7 +24,7 @@ def locate(path: str) -> Location:
     absolute = storage.absolute(path)
     if location := _ask_each(absolute) or _only_file_in(absolute):
         return location
-    raise explain(path)
+    raise storage.why_unseen(absolute) or explain(storage.name_of(path))
 
 
 def _ask_each(path: str) -> Location | None:

@@ -1,6 +1,18 @@
 """Every read of a checkpoint and every durable write. A path is a string."""
 
-from ckptfs.storage.files import absolute, is_remote, list_directory, open_file, read_small, stat
+from ckptfs.storage.files import (
+    absolute,
+    is_remote,
+    list_directory,
+    look_afresh,
+    name_of,
+    open_file,
+    read_small,
+    resolved,
+    stat,
+    why_unseen,
+    with_secrets,
+)
 from ckptfs.storage.source import CHUNK, File, Sink, Source, Stat
 
 __all__ = [
@@ -12,7 +24,12 @@ __all__ = [
     "absolute",
     "is_remote",
     "list_directory",
+    "look_afresh",
+    "name_of",
     "open_file",
     "read_small",
+    "resolved",
     "stat",
+    "why_unseen",
+    "with_secrets",
 ]

@@ -25,18 +25,28 @@ def resize(size: int) -> None:
         _blocks, _size = None, max(size, SMALLEST_SIZE)
 
 
-def cached(key: Hashable, make: Callable[[], bytes]) -> bytes:
+def capacity() -> int:
+    return _size
+
+
+def get(key: Hashable) -> bytes | None:
+    with _lock:
+        return None if _blocks is None else _blocks.get(key)
+
+
+def put(key: Hashable, block: bytes) -> None:
     global _blocks
     with _lock:
         if _blocks is None:
             from cachetools import LRUCache
 
             _blocks = LRUCache(_size, getsizeof=len)
-        blocks = _blocks
-        block = blocks.get(key)
+        if len(block) <= _size:
+            _blocks[key] = block
+
+
+def cached(key: Hashable, make: Callable[[], bytes]) -> bytes:
+    block = get(key)
     if block is None:
-        block = make()
-        if len(block) <= blocks.maxsize:
-            with _lock:
-                blocks[key] = block
+        put(key, block := make())
     return block

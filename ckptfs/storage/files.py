@@ -1,11 +1,11 @@
-"""Finding and opening files by path."""
+"""Finding and opening files by path or URL."""
 
 import errno
 import os
 import re
 from stat import S_ISDIR
 
-from ckptfs.errors import FormatError, StorageError
+from ckptfs.errors import CkptfsError, FormatError, StorageError
 from ckptfs.storage.local import LocalFile
 from ckptfs.storage.source import File, Stat
 from ckptfs.text import format_size
@@ -14,12 +14,35 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
 def is_remote(path: str) -> bool:
-    return _URL.match(path) is not None
+    return _URL.match(path) is not None and path[:7].lower() != "file://"
 
 
-def absolute(path: str) -> str:
-    """The one name of `path`. Links among its directories are resolved; a linked file keeps its own name."""
-    if is_remote(path):
+def name_of(typed: str) -> str:
+    """What may be shown and kept of a path that the user gave: a URL loses its secrets, and file:// is a path."""
+    if not _URL.match(typed):
+        return typed
+    from ckptfs.storage.remote import urls
+
+    return urls.name_of(typed)
+
+
+def with_secrets(path: str) -> str:
+    """For another process of ours to pass to `name_of`. It must never be on a command line."""
+    if not is_remote(path):
+        return path
+    from ckptfs.storage.remote import urls
+
+    return urls.with_secrets(path)
+
+
+def absolute(typed: str) -> str:
+    """The one name of a path that the user gave."""
+    return resolved(name_of(typed))
+
+
+def resolved(path: str) -> str:
+    """Links among its directories are resolved; a linked file keeps its own name."""
+    if _URL.match(path):
         return path.rstrip("/")
     if os.path.isdir(path):
         return os.path.realpath(path)
@@ -27,7 +50,28 @@ def absolute(path: str) -> str:
     return os.path.join(os.path.realpath(directory), name)
 
 
+def look_afresh(path: str) -> None:
+    """What a server has said is remembered for some seconds. Forget it, before looking at `path`."""
+    if is_remote(path):
+        from ckptfs.storage.remote import lookup
+
+        lookup.forget()
+
+
+def why_unseen(path: str) -> CkptfsError | None:
+    """For a URL at which nothing was found: whether its server refused, or cannot list."""
+    if is_remote(path):
+        from ckptfs.storage.remote import lookup
+
+        return lookup.why_unseen(path)
+    return None
+
+
 def stat(path: str) -> Stat | None:
+    if is_remote(path):
+        from ckptfs.storage.remote import lookup
+
+        return lookup.stat(path)
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -41,6 +85,10 @@ def stat(path: str) -> Stat | None:
 
 def list_directory(path: str) -> list[str]:
     """The names in `path`; none if there is no such directory."""
+    if is_remote(path):
+        from ckptfs.storage.remote import lookup
+
+        return lookup.list_directory(path)
     try:
         return os.listdir(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -50,6 +98,10 @@ def list_directory(path: str) -> list[str]:
 
 
 def open_file(path: str) -> File:
+    if is_remote(path):
+        from ckptfs.storage.remote.file import RemoteFile
+
+        return RemoteFile(path)
     return LocalFile(path)
 
 

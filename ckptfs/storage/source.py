@@ -25,6 +25,10 @@ class Source(ABC):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill all of `buffer`, or raise. Callers stay within `size`."""
 
+    def read_part(self, offset: int, buffer: memoryview, end: int) -> None:
+        """`read_into`, for a part of a tensor that goes on to `end`. Up to there, fetching ahead is no waste."""
+        self.read_into(offset, buffer)
+
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         """Up to `size` bytes; fewer at the end."""
         left = max(self.size - offset, 0)
@@ -74,6 +78,9 @@ class File(Source):
     def version(self) -> str:
         """Text that differs, from one process to the next, if the file was written in between."""
         return f"{self.size}:{self.mtime_ns}"
+
+    def prefetch(self, offset: int, size: int) -> None:
+        """Say that these few bytes will soon be read, so that a slow server can be asked for several at once."""
 
     def can_append(self) -> bool:
         """Whether it is writable and no other name would see the added bytes."""

@@ -68,7 +68,10 @@ class Range(Sized):
         self.source, self.start, self._size = source, start, size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self.source.read_into(self.start + offset, buffer)
+        self.source.read_part(self.start + offset, buffer, self.start + self._size)
+
+    def read_part(self, offset: int, buffer: memoryview, end: int) -> None:
+        self.source.read_part(self.start + offset, buffer, self.start + end)
 
     def verify(self) -> None:
         self.source.verify()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ckptfs.tensors.paths import CONTROL_DIRECTORY
+from ckptfs.text import without_secrets
 from ckptfs.vfs.control import ControlDirectory
 from ckptfs.vfs.interface import Attributes, Filesystem, Handle, Kernel
 from ckptfs.vfs.runner import Runner
@@ -62,7 +63,7 @@ class MountedCheckpoint(Filesystem):
         self._tree.sync()
 
     def note_refusal(self, call: str, error: Exception) -> None:
-        self.runner.last_refusal = {"call": call, "reason": str(error)}
+        self.runner.last_refusal = {"call": call, "reason": without_secrets(str(error))}
 
     def stage_open_files(self) -> None:
         """For the end of the mount, when no more flushes will come."""

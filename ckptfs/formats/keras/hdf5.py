@@ -1,5 +1,6 @@
 """An HDF5 file opened over a Source, and the names in it. No link is followed, so no other file is ever opened."""
 
+import atexit
 import errno
 import re
 import weakref
@@ -10,6 +11,7 @@ from typing import Any
 
 import h5py
 from h5py import h5, h5g, h5l, h5o
+from h5py._objects import phil
 
 from ckptfs.errors import CkptfsError, FormatError
 from ckptfs.storage import Source
@@ -24,6 +26,9 @@ _DISK_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _TRUNCATED = re.compile(r"truncated file: eof = (\d+),.* stored_eof = (\d+)")
 # The library's default of 32 MB counts bytes as they are on disk, and takes ten times that.
 _METADATA_CACHE_SIZE = 1 << 20
+
+# Files that nothing uses any more, and that are yet to be closed.
+_retired: list[Any] = []
 
 
 @dataclass
@@ -46,7 +51,8 @@ class Hdf5File:
         with self.reading():
             self.file = h5py.File(Stream(source), "r")
             # Left to the library's own clean-up, it would call our stream after the interpreter has gone.
-            weakref.finalize(self, _close, self.file)
+            weakref.finalize(self, _retire, [self.file])
+            _close_retired(wait=True)
             bound_cache(self.file)
 
     @contextmanager
@@ -138,6 +144,20 @@ def _own_cause(error: BaseException | None) -> CkptfsError | None:
     return error
 
 
-def _close(file: Any) -> None:
-    with suppress(*_FAILURES):
-        file.close()
+def _retire(files: list[Any]) -> None:
+    """The collector calls this in any thread, even the one whose download the holder of h5py's lock is waiting for."""
+    _retired.append(files.pop())
+    _close_retired(wait=False)
+
+
+def _close_retired(wait: bool) -> None:
+    if phil.acquire(wait):
+        try:
+            while _retired:
+                with suppress(*_FAILURES):
+                    _retired.pop().close()
+        finally:
+            phil.release()
+
+
+atexit.register(_close_retired, wait=False)

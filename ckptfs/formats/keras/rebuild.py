@@ -18,7 +18,7 @@ from ckptfs.formats.keras import attributes, values
 from ckptfs.formats.keras.attributes import LAYER_NAMES, WEIGHT_NAMES
 from ckptfs.formats.keras.hdf5 import Hdf5File, absolute, bound_cache, tracks_order
 from ckptfs.formats.keras.weights import Weights
-from ckptfs.storage import Source
+from ckptfs.storage import Source, is_remote
 from ckptfs.tensors.paths import ancestors, is_within, join, parent
 from ckptfs.tensors.ranges import Concatenation, Range, Sized, Unreadable
 from ckptfs.tensors.tensor import Tensor
@@ -59,7 +59,7 @@ def rebuilt(
             old.rehearse({"items": layout, "places": places, "directory": directory})
     settings = old.file.id.get_create_plist()
     user_block, is_modern = settings.get_userblock(), settings.get_version()[0] >= 2
-    with tempfile.TemporaryFile(dir=directory) as scratch:
+    with tempfile.TemporaryFile(dir=None if is_remote(directory) else directory) as scratch:
         with (
             old.reading(),
             h5py.File(

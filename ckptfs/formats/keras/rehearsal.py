@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
+from ckptfs import storage
 from ckptfs.errors import Damaged
 
 # The understudy's exit status for damage that it found without crashing. Its output is the message.
@@ -21,7 +22,7 @@ def rehearse(path: str, part: Mapping[str, object]) -> None:
     program = (
         f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; from {__package__}.understudy import main; main()"
     )
-    request = json.dumps({"path": path, **part}).encode()
+    request = json.dumps({"path": storage.with_secrets(path), **part}).encode()
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread would count against its memory
     result = subprocess.run([sys.executable, "-I", "-c", program], input=request, capture_output=True, env=environment)
     if result.returncode == FOUND_DAMAGE:

@@ -27,7 +27,7 @@ _NEW_VALUE = Tensor(DTYPES["uint8"], (0,), Zeros(0))
 
 def main() -> None:
     request = json.load(sys.stdin)
-    file = storage.open_file(request["path"])
+    file = storage.open_file(storage.name_of(request["path"]))
     _set_limits(_MEMORY_BYTES + 4 * file.size)
     try:
         _perform(Weights(file, verify=False, rehearses=False), request)

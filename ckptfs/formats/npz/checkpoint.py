@@ -1,6 +1,6 @@
 """An archive whose member `KEY.npy` is the tensor KEY. Other members are carried along."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ckptfs.errors import Damaged, InvalidArray
 from ckptfs.formats import keyed
@@ -17,6 +17,7 @@ from ckptfs.tensors.tensor import Tensor
 
 # Pickled objects, records, dates. The value is the bytes of the whole .npy file.
 _OTHER = DType("npy_file", "opaque", 0, "|V")
+_AHEAD, _HEADERS_SIZE = 16, 4 << 10
 
 
 class NpzCheckpoint(Checkpoint):
@@ -30,8 +31,16 @@ class NpzCheckpoint(Checkpoint):
         # How this file spells the types that NumPy lacks. It can be given more of those, and of no others.
         self._spellings: dict[DType, npy.Descr] = {}
         self.damage: list[str] = []
-        self._by_key = {key: self._tensor(key, member) for key, member in self._members.items()}
+        self._by_key = {key: self._tensor(key, member) for key, member in self._prefetching()}
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
+
+    def _prefetching(self) -> Iterator[tuple[str, Member]]:
+        """Each member has its own header, and a server can send the next few meanwhile."""
+        members = list(self._members.values())
+        for index, item in enumerate(self._members.items()):
+            for later in members[index + _AHEAD if index else 0 : index + _AHEAD + 1]:
+                later.file.prefetch(later.header_offset, _HEADERS_SIZE)
+            yield item
 
     def _tensor(self, key: str, member: Member) -> Tensor:
         try:

@@ -76,8 +76,11 @@ class _Stored(Sized):
         self._start: int | None = None
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.read_part(offset, buffer, self._size)
+
+    def read_part(self, offset: int, buffer: memoryview, end: int) -> None:
         file, start = self.extent()
-        file.read_into(start + offset, buffer)
+        file.read_part(start + offset, buffer, start + end)
 
     def verify(self) -> None:
         self.extent()

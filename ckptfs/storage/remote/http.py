@@ -1,0 +1,108 @@
+"""Plain web servers, through fsspec's session and settings.
+
+Its own calls will not do: they take any failure for a missing file, and a whole file for the range that was asked for.
+"""
+
+import os
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
+
+import aiohttp
+from fsspec.config import apply_config
+from fsspec.implementations.http import HTTPFileSystem
+from yarl import URL
+
+from ckptfs.storage import cache
+from ckptfs.storage.remote import store, urls
+from ckptfs.storage.remote.store import DIRECTORY, PAGE, Entry, Fault, Store
+
+
+class HttpStore(Store):
+    def __init__(self) -> None:
+        chosen = apply_config(HTTPFileSystem, {}).get("client_kwargs", {})
+        self._filesystem = HTTPFileSystem(client_kwargs={"trust_env": True, **chosen})
+
+    async def _get(self, name: str, start: int, stop: int) -> aiohttp.ClientResponse:
+        session: aiohttp.ClientSession = await self._filesystem.set_session()
+        options = dict(self._filesystem.kwargs)
+        headers = {**options.pop("headers", {}), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        options["timeout"] = aiohttp.ClientTimeout(sock_connect=store.SILENCE_SECONDS, sock_read=store.SILENCE_SECONDS)
+        return await session.get(URL(urls.with_secrets(name), encoded=True), headers=headers, **options)
+
+    async def describe(self, name: str) -> Entry:
+        """By its first page, which is needed next. A signed URL would refuse HEAD."""
+        async with await self._get(name, 0, PAGE) as response:
+            if response.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return _entry(response, 0)
+            if response.history and response.url.path == response.history[0].url.path + "/":
+                return DIRECTORY
+            _check_status(response)
+            first = await _body(response, PAGE + 1)
+            if content_range := _content_range(response):
+                total = content_range.rpartition("/")[2]
+                if not total.isdecimal():
+                    raise store.ignores_range()
+                entry = _entry(response, int(total))
+                store.check_range(content_range, entry.token, entry, 0, min(PAGE, entry.size))
+            elif len(first) <= PAGE or response.content_type == "text/html":  # enough to tell that it is a web page
+                entry = _entry(response, min(len(first), PAGE))
+            else:
+                raise store.ignores_range()
+        if len(first) >= min(PAGE, entry.size):
+            cache.put((entry, 0), first[:PAGE])
+        return entry
+
+    async def read(self, name: str, entry: Entry, start: int, stop: int) -> bytes:
+        # No If-Match: a server that redirects would compare it with an ETag of its own.
+        async with await self._get(name, start, stop) as response:
+            _check_status(response)
+            store.check_range(_content_range(response), _token(response), entry, start, stop)
+            return await _body(response, stop - start + 1)
+
+    def fault_of(self, error: Exception) -> Fault:
+        if isinstance(error, aiohttp.ClientSSLError):
+            reason = getattr(error.__cause__, "verify_message", None) or "the TLS handshake failed"
+            return Fault("lasting", f"no secure connection ({reason})", "Check the URL, or set SSL_CERT_FILE")
+        if isinstance(error, aiohttp.ClientConnectorError):
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            return Fault("passing", f"cannot connect ({reason})")
+        if isinstance(error, aiohttp.TooManyRedirects):
+            return Fault("lasting", "the server redirects without end")
+        if isinstance(error, ValueError):
+            return Fault("lasting", "not a valid URL", "Check how it is written")
+        if isinstance(error, aiohttp.ClientError | OSError):
+            return Fault("passing", "the connection broke off")
+        return Fault("lasting", f"{type(error).__name__}: {error}")
+
+
+def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
+        kind, said = store.kind_of_status(response.status), f"HTTP {response.status}"
+        with suppress(ValueError):
+            said += f" {HTTPStatus(response.status).phrase}"
+        raise Fault(kind, said, "Check the URL; a signed one may have expired" if kind == "denied" else "")
+
+
+def _content_range(response: aiohttp.ClientResponse) -> str | None:
+    return response.headers.get("Content-Range") if response.status == HTTPStatus.PARTIAL_CONTENT else None
+
+
+def _token(response: aiohttp.ClientResponse) -> str:
+    return response.headers.get("ETag", "").removeprefix("W/") or response.headers.get("Last-Modified", "")
+
+
+def _entry(response: aiohttp.ClientResponse, size: int) -> Entry:
+    try:
+        modified = int(parsedate_to_datetime(response.headers.get("Last-Modified", "")).timestamp())
+    except ValueError:
+        modified = 0
+    return Entry(size, modified * 10**9, _token(response))
+
+
+async def _body(response: aiohttp.ClientResponse, most: int) -> bytes:
+    parts = []
+    while most and (part := await response.content.read(most)):
+        parts.append(part)
+        most -= len(part)
+    return b"".join(parts)

@@ -1,0 +1,50 @@
+"""Which store serves a URL."""
+
+import os
+from functools import cache
+
+from ckptfs.errors import Unavailable, UsageError, import_extra
+from ckptfs.storage.remote import urls
+from ckptfs.storage.remote.store import Store
+
+# Scheme -> the library that it needs besides fsspec, and the extra that brings both.
+_NEEDS = {
+    **dict.fromkeys(urls.WEB_SCHEMES, ("aiohttp", "http")),
+    **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+}
+
+
+def store_for(name: str) -> Store:
+    return _store(urls.scheme_of(name))
+
+
+@cache
+def _store(scheme: str) -> Store:
+    library, extra = _NEEDS.get(scheme, ("fsspec", "http"))
+    import_extra(library, extra, f"{scheme}://")
+    fsspec = import_extra("fsspec", extra, f"{scheme}://")
+    if library == "aiohttp":
+        from ckptfs.storage.remote.http import HttpStore
+
+        return HttpStore()
+    if library == "s3fs":
+        from ckptfs.storage.remote.s3 import S3Store
+
+        return S3Store()
+    from ckptfs.storage.remote.other import OtherStore
+
+    try:
+        return OtherStore(fsspec.get_filesystem_class(scheme))
+    except ValueError:
+        raise UsageError(f"{scheme}://: is no kind of URL that fsspec knows. Use s3://, gs:// or https://") from None
+    except ImportError as error:
+        raise Unavailable(f"{scheme}://: its library is missing. {error}") from None
+
+
+def disconnect() -> None:
+    """The next request makes a new client, from the settings as they then are."""
+    _store.cache_clear()
+
+
+os.register_at_fork(after_in_child=disconnect)

@@ -1,0 +1,93 @@
+"""Writing a file behind a URL, a few parts at a time."""
+
+import concurrent.futures
+from collections import deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from functools import partial
+
+from ckptfs.errors import CkptfsError
+from ckptfs.storage.remote import calls, lookup
+from ckptfs.storage.remote.calls import Patience
+from ckptfs.storage.remote.schemes import store_for
+from ckptfs.storage.source import Bytes, Sink
+
+# S3 takes no smaller part, and at most 10,000 of them. The rest are spare, as the size is an estimate.
+_SMALLEST_PART = 5 << 20
+_PLANNED_PARTS = 8000
+_TIDYING = Patience(3, 10.0)
+_LAST_PARTS_SECONDS = 5.0
+
+
+class RemoteSink(Sink):
+    """Write, `flush`, `finish`. After a failure in any of them, call `abort`."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self._store = name, store_for(name)
+        self._upload = self._store.upload(name)
+        self.is_hidden = self._upload.is_hidden
+        self._part_size = max(_SMALLEST_PART, size // _PLANNED_PARTS)
+        self._part, self._count = bytearray(), 0
+        self._under_way: deque[Future[None]] = deque()
+
+    def write(self, data: Bytes) -> None:
+        rest = memoryview(data)
+        self.position += len(rest)
+        while rest:
+            room = self._part_size - len(self._part)
+            self._part += rest[:room]
+            rest = rest[room:]
+            if len(self._part) == self._part_size:
+                self._send()
+
+    def flush(self) -> None:
+        """Send the last part, and wait until the server has them all."""
+        if self._part or not self._count:
+            self._send()
+        self._wait(0)
+
+    def finish(self) -> None:
+        """After `flush`. It cannot be cancelled, since the server would go on."""
+        try:
+            self._start(self._upload.finish).result()
+        finally:
+            lookup.forget()
+
+    def abort(self) -> bool:
+        """Whether the server has dropped the parts."""
+        # A part that arrives after the abort could be kept, and billed.
+        for late in concurrent.futures.wait(self._under_way, _LAST_PARTS_SECONDS).not_done:
+            late.cancel()
+        return _tidy(self.name, self._upload.abort)
+
+    def _send(self) -> None:
+        if not self._count:
+            self._under_way.append(self._start(self._upload.begin))
+        self._wait(self._upload.lanes - 1 if self._count else 0)
+        part, self._part, self._count = self._part, bytearray(), self._count + 1
+        self._under_way.append(self._start(partial(self._upload.send, self._count, part), len(part)))
+
+    def _start(self, attempt: Callable[[], Awaitable[None]], size: int = 0) -> Future[None]:
+        patience = calls.USUAL if self._upload.can_retry else calls.ONCE
+        return calls.start(calls.persist(self._store, self.name, attempt, size, patience))
+
+    def _wait(self, left: int) -> None:
+        while len(self._under_way) > left:
+            calls.wait(self._under_way[0])
+            self._under_way.popleft()
+
+
+def remove(name: str) -> bool:
+    """Whether it is gone."""
+    return _tidy(name, partial(store_for(name).remove, name))
+
+
+def _tidy(name: str, attempt: Callable[[], Awaitable[None]]) -> bool:
+    """It also runs for a command that was cancelled, and must not hide the failure that it follows."""
+    try:
+        calls.start(calls.persist(store_for(name), name, attempt, patience=_TIDYING)).result()
+    except CkptfsError:
+        return False
+    finally:
+        lookup.forget()
+    return True
