@@ -25,7 +25,7 @@ def saves_in(directory: str, names: Collection[str]) -> list[Save]:
     saves: list[Save] = []
     for candidate in every_format():
         found = candidate.saves_in(directory, left)
-        left -= {name for save in found for name in (*save.files, *save.unfinished)}
+        left -= {name for save in found for name in (save.name, *save.files, *save.unfinished)}
         saves += found
     saves += (Save(None, name, (name,)) for name in left if _UNTELLING.search(name) and not _NEVER_A_SAVE.search(name))
     return [save for save in saves if not _SHARD.search(save.name)]
@@ -41,8 +41,8 @@ def locate_save(directory: str, save: Save) -> Location | None:
     likeliest_first: list[Format] = sorted(every_format(), key=lambda candidate: candidate is not save.format)
     for candidate in likeliest_first:
         if location := candidate.locate(path):
-            # A file that lists checkpoints is not the one that it leads to.
-            return location if location.name == path else None
+            # A file that only leads to a checkpoint is not that checkpoint.
+            return location if location.path(location.anchor) == path else None
     if save.format:
         refuse_placeholder(file := storage.open_file(path))
         if file.size < _TOO_SHORT_TO_TELL:

@@ -7,7 +7,17 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ckptfs import formats, storage
-from ckptfs.errors import CkptfsError, Damaged, FormatError, NotADirectory, NotFound, Stale, StorageError, UsageError
+from ckptfs.errors import (
+    CkptfsError,
+    Damaged,
+    FormatError,
+    NotADirectory,
+    NotFound,
+    Refused,
+    Stale,
+    StorageError,
+    UsageError,
+)
 from ckptfs.formats.interface import Format, Location, Options, RunState, Save
 from ckptfs.formats.saves import locate_save, saves_in, state_in
 from ckptfs.runs import folders
@@ -18,6 +28,7 @@ from ckptfs.text import natural_order, some
 
 # Literal keys spare the work on an object graph.
 _QUICKLY = Options(raw=True)
+_MOST_LOOKED_INTO = 50
 
 
 class _Candidate(NamedTuple):
@@ -28,17 +39,9 @@ class _Candidate(NamedTuple):
 
 
 def find_run(path: str, step_pattern: str | None = None) -> Run:
-    """It has at least one step."""
     path = storage.name_of(path)
     storage.look_afresh(path)
-    run = Survey(path, step_pattern).look()
-    if not run.steps:
-        inner = [name for name in sorted(run.names)[:50] if folders.may_be_step(name) and _holds_steps(run.path(name))]
-        advice = f"Name one below it: {some(inner)}" if inner else "Name the directory that a trainer saves to"
-        raise storage.why_unseen(run.directory) or NotFound(f"{path}: no steps in this directory. {advice}")
-    if step_pattern is not None and all(step.number is None for step in run.steps):
-        raise NotFound(f"{step_pattern}: matches no step. Their names are: {some(step.name for step in run.steps)}")
-    return run
+    return Survey(path, step_pattern).find()
 
 
 def _holds_steps(path: str) -> bool:
@@ -55,6 +58,18 @@ class Survey:
         self.directory, self._numbering, self._by_size = _directory_at(path), Numbering(step_pattern), by_size
         self._known: dict[str, tuple[_Candidate, Step | None]] = {}
         self._whole_sizes: set[tuple[int, ...]] = set()
+
+    def find(self) -> Run:
+        """As `look`, but it is an error to find no step."""
+        run, pattern = self.look(), self._numbering.pattern
+        if not run.steps:
+            names = filter(folders.may_be_step, sorted(run.names)[:_MOST_LOOKED_INTO])
+            inner = [name for name in names if _holds_steps(run.path(name))]
+            advice = f"Name one below it: {some(inner)}" if inner else "Name the directory that a trainer saves to"
+            raise storage.why_unseen(run.directory) or NotFound(f"{run.directory}: has no steps in it. {advice}")
+        if pattern is not None and all(step.number is None for step in run.steps):
+            raise NotFound(f"{pattern}: matches no step. Their names are: {some(step.name for step in run.steps)}")
+        return run
 
     def look(self) -> Run:
         names = storage.list_directory(self.directory)
@@ -76,7 +91,7 @@ class Survey:
     def _candidates(self, names: list[str], saves: list[Save]) -> Iterator[_Candidate]:
         others = set(names)
         for save in saves:
-            files = {name: status for name in save.files if (status := storage.stat(self._path(name)))}
+            files = {name: status for name in save.files if (status := self._stat(name))}
             if (files or save.unfinished) and not any(status.is_directory for status in files.values()):
                 others -= {save.name, *save.files, *save.unfinished}
                 yield _Candidate(save, self._numbering.of_file(save.name), files, False)
@@ -90,10 +105,13 @@ class Survey:
                 with _passing_over_the_forbidden():
                     yield _Candidate(Save(None, name, (name,)), number, dict(folders.walk(self.directory, name)), True)
 
-    def _is_directory(self, name: str) -> bool:
+    def _stat(self, name: str) -> Stat | None:
         with _passing_over_the_forbidden():
-            return bool((status := storage.stat(self._path(name))) and status.is_directory)
-        return False
+            return storage.stat(self._path(name))
+        return None
+
+    def _is_directory(self, name: str) -> bool:
+        return bool((status := self._stat(name)) and status.is_directory)
 
     def _holds_checkpoint(self, name: str) -> bool:
         with suppress(CkptfsError):
@@ -115,7 +133,7 @@ class Survey:
             if location is None:
                 return None
             problem = self._damage(location, tuple(status.size for status in files.values()))
-        except (Damaged, FormatError, NotFound, Stale, StorageError, UsageError) as error:
+        except (Damaged, FormatError, NotFound, Refused, Stale, StorageError, UsageError) as error:
             if isinstance(error, StorageError) and not _is_forbidden(error):
                 raise
             problem = str(error)

@@ -1,6 +1,5 @@
 """What gc and repair share: changing a directory that a trainer may be writing to."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -9,7 +8,7 @@ from ckptfs.commit.record import temporary_prefix
 from ckptfs.commit.recover import leftovers
 from ckptfs.errors import Busy, Refused, StorageError
 from ckptfs.formats.interface import Mention
-from ckptfs.runs.discovery import find_run
+from ckptfs.runs.discovery import Survey
 from ckptfs.runs.model import Run, Step
 from ckptfs.storage import disk
 
@@ -30,13 +29,14 @@ def maintain(verb: str, path: str, step_pattern: str | None, apply: bool, act: C
     path = storage.name_of(path)
     if storage.is_remote(path):
         raise Refused(f"{path}: {verb} never changes a URL. Run it where the files are local, or on a copy of them")
-    if not apply or not os.path.isdir(path):
-        return act(find_run(path, step_pattern))
+    survey = Survey(path, step_pattern)
+    if not apply:
+        return act(survey.find())
     try:
-        with disk.locked(path):
+        with disk.locked(survey.directory):
             for _ in range(_ATTEMPTS):
                 try:
-                    return act(find_run(path, step_pattern))
+                    return act(survey.find())
                 except _Overtaken:
                     continue
     except OSError as error:
