@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ckptfs.analysis.scan import reals
+from ckptfs.analysis.statistics import pooled
 from ckptfs.errors import UsageError
 from ckptfs.tensors.layout import Array, boxes
 from ckptfs.tensors.tensor import Shape, Tensor
@@ -47,12 +48,11 @@ class AxisStatistics:
         self._least: float = np.iinfo(exact).min if is_whole else -math.inf
         self._most: float = np.iinfo(exact).max if is_whole else math.inf
         self.min, self.max = np.full(shape, self._most, exact), np.full(shape, self._least, exact)
-        self.mean, self._squares = np.zeros(shape), np.zeros(shape)
+        self.mean, self.std = np.zeros(shape), np.zeros(shape)
         with np.errstate(all="ignore"):
             for corner, box in real_boxes(tensor, tensor.shape):
                 self._add(corner, box)
             self.inf = self.count - self.finite - self.nan
-            self.std = np.sqrt(self._squares / self.finite)
             self.norm = np.hypot(self.mean, self.std) * np.sqrt(self.finite)
 
     def _add(self, corner: Shape, box: Array) -> None:
@@ -67,11 +67,18 @@ class AxisStatistics:
         first = np.ravel_multi_index([corner[axis] for axis in self._axes], self._reduced_shape)
         self.argmax[at] = np.where(candidates.max(-1) > self.max[at], first + candidates.argmax(-1), self.argmax[at])
         self.max[at] = np.maximum(self.max[at], candidates.max(-1))
+        self._merge(at, np.where(good, rows, 0).astype(np.float64), good)
 
-        wide, count = np.where(good, rows, 0).astype(np.float64), good.sum(-1)
+    def _merge(self, at: Any, wide: Array, good: Array) -> None:
+        count = good.sum(-1)
+        # Dividing by a power of two is exact, and keeps squares from overflowing or vanishing.
+        unit = np.ldexp(0.5, np.frexp(np.abs(wide).max(-1))[1])
+        wide /= unit[..., None]
         mean = wide.sum(-1) / np.maximum(count, 1)
-        shift, share = mean - self.mean[at], count / np.maximum(self.finite[at] + count, 1)
-        within = np.square(np.where(good, wide - mean[..., None], 0)).sum(-1)
-        self._squares[at] += within + self.finite[at] * share * shift * shift
-        self.mean[at] += shift * share
+        wide -= mean[..., None]
+        wide *= good
+        std = np.sqrt(np.einsum("...i,...i", wide, wide) / np.maximum(count, 1))
+        self.mean[at], self.std[at] = pooled(
+            (self.finite[at], self.mean[at], self.std[at]), (count, mean * unit, std * unit)
+        )
         self.finite[at] += count

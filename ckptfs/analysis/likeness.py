@@ -12,13 +12,12 @@ _SAME_LEAVES = (
     {"bias", "biases", "b"},
     {"gamma", "scale", "weight", "g"},
     {"beta", "offset", "bias", "b"},
-    {"embedding", "embeddings"},
     {"movingmean", "runningmean", "mean"},
     {"movingvariance", "runningvar", "variance", "var"},
 )
 # Every layer has these, so sharing one says little.
 COMMON_LEAVES = frozenset().union(*_SAME_LEAVES)
-_ALIKE_LEAVES = 0.85
+_ADDED_ENDING = re.compile(r"e?s|\d+")
 _ALIKE_SCOPES = 0.6
 # What a scope that was only put in or left out counts for.
 _INSERTION = 0.8
@@ -55,9 +54,9 @@ def _letters(text: str) -> str:
 def leaves_agree(old: str, new: str) -> bool:
     if old == new or any(old in group and new in group for group in _SAME_LEAVES):
         return True
-    # A number is a position, which is as good as the name: `vars/0` is not `vars/1`.
-    old, new = _letters(old), _letters(new)
-    return bool(old and new) and _ratio(old, new) >= _ALIKE_LEAVES
+    # A plural or a number may come or go. A changed letter or digit is another variable: weight_ih, beta1_power.
+    short, long = sorted((old, new), key=len)
+    return bool(_letters(short)) and long.startswith(short) and bool(_ADDED_ENDING.fullmatch(long[len(short) :]))
 
 
 def likeness(old: Name, new: Name) -> float:

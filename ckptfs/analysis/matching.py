@@ -23,7 +23,7 @@ _MOST_CANDIDATES = 5
 class Matching:
     def __init__(self, leftover: Mapping[str, Tensor], missing: Mapping[str, Tensor]) -> None:
         """Neither should hold slots, which go where their variables do."""
-        self._old, self._new = dict(leftover), dict(missing)
+        self._sides = self._old, self._new = dict(leftover), dict(missing)
         self._tensors = {**leftover, **missing}
         self._names = {path: Name.of(path) for path in self._tensors}
         # From old path to new.
@@ -35,7 +35,8 @@ class Matching:
         self._by_learnt_prefixes()
         self._by_likeness(lambda path: self._names[path].numbers)
         self._by_likeness(lambda path: ())
-        self._by_whole_layers()
+        self._by_whole_layers(lambda path: self._names[path].numbers)
+        self._by_whole_layers(lambda path: ())
         self._by_learnt_prefixes()
 
     def candidates(self) -> dict[str, list[str]]:
@@ -86,17 +87,18 @@ class Matching:
         score = likeness(old, new)
         return score and score + 2 * _CLEAR_LEAD * (old.leaf == new.leaf)
 
-    def _by_whole_layers(self) -> None:
+    def _by_whole_layers(self, key: Key) -> None:
         """A scope whose several tensors all recur in just one other scope was renamed, whatever to."""
-        members = {**grouped(self._old, lambda p: "-" + parent(p)), **grouped(self._new, lambda p: "+" + parent(p))}
+        old, new = ({min(paths): sorted(paths) for paths in grouped(side, parent).values()} for side in self._sides)
+        layers = old | new
 
-        def contents(scope: str) -> Hashable:
-            return frozenset((leaf(path), self._form(path)) for path in members[scope]) if members[scope][1:] else None
+        def contents(first: str) -> Hashable:
+            members = tuple((leaf(path), self._form(path), key(path)) for path in layers[first])
+            return members if len(members) > 1 else None
 
-        old, new = ([str(scope) for scope in members if str(scope)[0] == side] for side in "-+")
         for sources, targets in paired_groups(old, new, contents):
             if len(sources) == len(targets) == 1:
-                self._pair(dict(zip(sorted(members[sources[0]]), sorted(members[targets[0]]), strict=True)))
+                self._pair(dict(zip(layers[sources[0]], layers[targets[0]], strict=True)))
 
     def _by_learnt_prefixes(self) -> None:
         prefixes: dict[str, set[str]] = {}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -54,15 +55,17 @@ class Statistics:
         if low <= 0 <= high:
             self.zeros += int(np.count_nonzero(finite == 0))
         mean, std = (low, 0.0) if low == high else _moments(finite, max(-low, high), scratch[: finite.size])
-        self._merge(finite.size, mean, std)
+        if self.finite:
+            mean, std = pooled((self.finite, self.mean, self.std), (finite.size, mean, std))
+        self.finite, self.mean, self.std = self.finite + finite.size, float(mean), float(std)
 
-    def _merge(self, count: int, mean: float, std: float) -> None:
-        old, new = self.finite / (self.finite + count), count / (self.finite + count)
-        half_shift = mean / 2 - self.mean / 2
-        between = half_shift * (2 * math.sqrt(old * new))
-        self.std = math.hypot(self.std * math.sqrt(old), std * math.sqrt(new), between)
-        self.mean = float(mean) if mean == self.mean else self.mean * old + mean * new
-        self.finite += count
+
+def pooled(first: tuple[Any, Any, Any], second: tuple[Any, Any, Any]) -> tuple[Any, Any]:
+    """The mean and deviation of two samples together, from each one's count, mean and deviation. Also of arrays."""
+    old, new = (sample[0] / np.maximum(first[0] + second[0], 1) for sample in (first, second))
+    half_shift = second[1] / 2 - first[1] / 2  # the whole may be more than a float holds
+    within = np.hypot(first[2] * np.sqrt(old), second[2] * np.sqrt(new))
+    return first[1] + half_shift * new + half_shift * new, np.hypot(within, half_shift * (2 * np.sqrt(old * new)))
 
 
 def unit_for(peak: float) -> float:

@@ -22,7 +22,7 @@ def _render(data: Data) -> Iterator[str]:
 
 
 def _unopenable(message: str) -> Data:
-    finding: Data = {"kind": "damage", "message": message, "paths": [], "count": None, "first": None}
+    finding: Data = {"kind": "unreadable", "message": message, "paths": [], "count": None, "first": None}
     return {"findings": [finding], "tensors": None, "bytes": None, "staged": False}
 
 

@@ -1,12 +1,17 @@
 """One undo step that the format can judge before it is staged."""
 
+import errno
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from ckptfs.errors import StorageError
 from ckptfs.formats.interface import Review
 from ckptfs.stage.net import net_difference
+from ckptfs.storage import disk
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import format_size, some
 from ckptfs.workspace import Workspace
 
 
@@ -46,9 +51,22 @@ class Operation:
         for path, value in self.writes.items():
             edit.write(path, value, self.retype)
         edit.apply(dry_run=True)
+        self._require_room()
         review = review or self.review()
         edit.apply(dry_run)
         return [*review.warnings, *(f"blocks commit: {why}" for why in (*review.refusals, *review.refusals_in_place))]
+
+    def _require_room(self) -> None:
+        """A mistyped size must not fill the disk before it fails."""
+        needed, directory = sum(value.nbytes for value in self.writes.values()), self.workspace.directory
+        while not os.path.isdir(directory):
+            directory = os.path.dirname(directory)
+        if needed > (free := disk.free_space(directory)):
+            raise StorageError(
+                f"{some(self.writes)}: {format_size(needed)} is too large to stage in {directory}, which has "
+                f"{format_size(free)} free. Make room, or set CKPTFS_STATE_DIR to a larger disk",
+                errno.ENOSPC,
+            )
 
     def _changes(self, staged: list[Change]) -> list[Change]:
         stored = self.workspace.checkpoint.tensors

@@ -37,6 +37,10 @@ class Mounts:
         self.said = cli.ok("mount", checkpoint, point, *flags)
         return point
 
+    def adopt(self, *points):
+        """Clear up these too, which something else will mount."""
+        self._points += points
+
     def __enter__(self):
         return self
 
