@@ -4,7 +4,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptfs import storage
@@ -17,14 +17,13 @@ from ckptfs.text import counted
 @contextmanager
 def mounted(path: PathLike, at: PathLike | None = None, *, read_only: bool = False) -> Iterator[Path]:
     """Mount a checkpoint, by default on a temporary directory. Leaving unmounts, and commits nothing."""
-    with ExitStack() as stack:
+    with _mount_point(at) as point:
         with python_errors():
-            point = os.path.realpath(tempfile.mkdtemp(prefix="ckptfs-") if at is None else at)
-            if at is None:
-                stack.callback(_remove, point)
             launch.start(launch.MountSettings(storage.absolute(os.fspath(path)), point, read_only))
-        stack.callback(_unmount, point, read_only)
-        yield Path(point)
+        try:
+            yield Path(point)
+        finally:
+            _unmount(point, read_only)
 
 
 def _unmount(point: str, read_only: bool) -> None:
@@ -37,9 +36,16 @@ def _unmount(point: str, read_only: bool) -> None:
             return
         if account.get("staged") and not read_only:
             remain = counted(account["staged"], "edit remains", "edits remain")
-            warnings.warn(f"{account['checkpoint']}: {remain} staged. See: ckptfs status", stacklevel=5)
+            warnings.warn(f"{account['checkpoint']}: {remain} staged. See: ckptfs status", stacklevel=4)
 
 
-def _remove(directory: str) -> None:
-    with suppress(OSError):
-        os.rmdir(directory)
+@contextmanager
+def _mount_point(at: PathLike | None) -> Iterator[str]:
+    with python_errors():
+        point = os.path.realpath(tempfile.mkdtemp(prefix="ckptfs-") if at is None else at)
+    try:
+        yield point
+    finally:
+        if at is None:
+            with suppress(OSError):  # never recursively: it may still be a mount
+                os.rmdir(point)

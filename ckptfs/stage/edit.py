@@ -6,7 +6,7 @@ from ckptfs.errors import AlreadyExists, Refused
 from ckptfs.stage.content import Content, store
 from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
-from ckptfs.stage.values import default_dtype, own_dtype, value_of
+from ckptfs.stage.values import default_dtype, origin_on_leaving, own_dtype, value_of
 from ckptfs.storage import progress
 from ckptfs.tensors import npy
 from ckptfs.tensors.dtypes import UNNAMED_BYTE, DType
@@ -94,8 +94,10 @@ class Edit:
         node = self._node(old_name)
         if node is None or (old_name in self._stage.loose and old_name not in self._nodes):
             raise Refused(f"{source}: is a draft. Finish writing it, or: discard {source}")
-        origin = node.origin if keep_origin else None
-        dtype = own_dtype(self._stage, old_name, node) or self._dtype_of(old_name, node)
+        origin = origin_on_leaving(self._stage, old_name, node) if keep_origin else None
+        # A tensor that merely filled a vacated path owes nothing to the dtype of the one that left.
+        own = own_dtype(self._stage, old_name, node) if node.origin or node.dtype else None
+        dtype = own or self._dtype_of(old_name, node)
         is_plain = default_dtype(self._stage, name, origin) is None and dtype is self._dtype_of("", Node(node.value))
         return Node(node.value, origin, None if is_plain else self._pin(name, origin, dtype), node.as_written)
 

@@ -19,7 +19,7 @@ Pair = tuple[str, str]
 _LARGEST = 64 << 20
 _OLD = re.compile(r"(old|from|source|src|before|original|current)([ _-]?(name|path|key)s?)?|name|path|key", re.I)
 _NEW = re.compile(r"(new|to|target|dest|dst|destination|after|renamed)([ _-]?(name|path|key)s?)?", re.I)
-# Blank, a comment, a code fence, an empty row of a spreadsheet, a rule under a heading, or Excel's note of its separator.
+# Blank, a comment, a code fence, a spreadsheet's empty row, a rule under a heading, or Excel's separator note.
 _NO_CONTENT = re.compile(r"[\s,;|:\"-]*|\s*(#|// |```).*|\"?sep=.\"?")
 _COMMENT = re.compile(r"\s+#(\s.*)?$")
 _NOT_JSON = re.compile(r"^[ \t]*(#|// |```).*|[ \t]// .*", re.MULTILINE)
