@@ -1,11 +1,13 @@
 """A checkpoint and its stage, held together."""
 
 import os
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Literal
 
 from ckptfs import formats, storage
-from ckptfs.commit.plan import Plan, changed_message, make_plan
+from ckptfs.commit.plan import Plan, changed_message, make_plan, require_current
 from ckptfs.errors import CkptfsError, Refused
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.stage import home
@@ -97,14 +99,36 @@ class Workspace:
         if storage.is_remote(self.location.directory) or not (may_write or self.stage.committing):
             return False
         from ckptfs.commit.in_place import has_landed
-        from ckptfs.commit.recover import recover
+        from ckptfs.commit.recover import recover, sync_directories
 
         landed = has_landed(self.location, self.stage)
         if may_write and os.access(self.location.directory, os.W_OK):
             self.recovered = recover(self.location, make_durable=landed) or self.recovered
+        elif landed and self.mode == "edit":  # the stage is about to forget these edits
+            sync_directories(self.location, [self.location.anchor])
         if self.stage.committing and not landed:
             self.stage.set_committing([])
         return landed
+
+    @contextmanager
+    def verifying(self) -> Iterator[None]:
+        """Within it, checksums are checked even if it was opened not to."""
+        unchecked = self.checkpoint
+        if self.options.verify:
+            yield
+            return
+        checked = self._swap_in(formats.open_checkpoint(self.location, replace(self.options, verify=True)))
+        try:
+            require_current(unchecked)
+            yield
+        finally:
+            if self.checkpoint is checked:
+                self._swap_in(unchecked)
+
+    def _swap_in(self, checkpoint: Checkpoint) -> Checkpoint:
+        with self.stage.lock:
+            self.checkpoint, self.stage.base = checkpoint, checkpoint.tensors
+        return checkpoint
 
     def is_current(self) -> bool:
         return all(file.is_current() for file in self.checkpoint.files)

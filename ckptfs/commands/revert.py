@@ -44,7 +44,10 @@ def discard(workspace: Workspace, path: str | None = None) -> Data:
     """
     stage = workspace.stage
     stage.check_writable()
-    if path is None and (stage.stale or not workspace.is_current()):
+    fingerprint = workspace.checkpoint.fingerprint
+    if path is None and not workspace.is_current():
+        workspace.reopen()  # if its files were only touched or copied back, the edits still apply and can be undone
+    if path is None and (stage.stale or workspace.checkpoint.fingerprint != fingerprint):
         workspace.reopen(forget=True)
         revert.restore(stage, {})
         return {"paths": [], "reopened": True}
@@ -58,7 +61,8 @@ def _files_named(workspace: Workspace, pattern: str) -> list[str]:
         return [bare]
     staged = (name[: -len(SUFFIX)] for name in (*stage.overlay, *stage.loose) if is_tensor_file(name))
     known = dict.fromkeys([*stage.base, *staged])
-    paths = patterns.matching(known, pattern) or [path for path, tensor in stage.base.items() if tensor.key == pattern]
+    by_key = (path for path, tensor in stage.base.items() if tensor.key == pattern)
+    paths = patterns.matching(known, workspace.as_path(pattern)) or list(by_key)
     markers = [name for name in stage.loose if name.endswith("/") and is_within(name[:-1], bare)]
     if not (paths or markers):
         raise NotFound(f"{pattern}: matches nothing, staged or in the checkpoint. See: status")

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 import click
 
 from ckptfs import storage
 from ckptfs.commands.render import columns
 from ckptfs.commands.verb import DISK_PATH, Data, verb
-from ckptfs.errors import AlreadyExists, NotFound, Refused, UsageError
+from ckptfs.errors import AlreadyExists, Busy, NotFound, Refused, UsageError
 from ckptfs.stage import home, inventory
 from ckptfs.stage.inventory import StageSummary
+from ckptfs.stage.journal import DamagedStage
 from ckptfs.storage import disk
 from ckptfs.text import counted, format_size
 from ckptfs.workspace import is_staged_upon
@@ -41,7 +43,7 @@ def _remark(row: Data) -> str:
     example="stages\nstages --export 3f2a91c07be4d815 --to rescued\nstages --drop 3f2a91c07be4d815",
     takes_target=False,
 )
-@click.option("--drop", metavar="ID", help="Delete a stage that has no edits, or whose checkpoint is gone.")
+@click.option("--drop", metavar="ID", help="Delete a stage that has no edits, is damaged, or whose checkpoint is gone.")
 @click.option("--export", metavar="ID", help="Copy the values and scratch files that were written to a stage.")
 @click.option("--to", type=DISK_PATH, metavar="DIR", help="The new directory for --export.")
 def stages(drop: str | None = None, export: str | None = None, to: str | None = None) -> Data:
@@ -81,9 +83,18 @@ def _find(name: str) -> StageSummary:
 
 def _drop(summary: StageSummary) -> Data:
     name, size = summary.checkpoint, summary.size()
-    if name and summary.entries and not (_is_gone(summary) or storage.is_remote(name)) and is_staged_upon(name):
-        raise Refused(f"{name}: is still there, and has staged edits. Commit or discard them first")
-    home.Hold.exclusive(summary.directory, name or summary.id).release(remove=True)
+    if summary.is_newer:
+        raise Refused(f"{summary.problem}, or lose them by deleting {summary.directory}")
+    with suppress(DamagedStage):
+        if name and summary.entries and not (_is_gone(summary) or storage.is_remote(name)) and is_staged_upon(name):
+            raise Refused(f"{name}: is still there, and has staged edits. Commit or discard them first")
+    hold = home.Hold.exclusive(summary.directory, name or summary.id)
+    try:
+        if inventory.summarise(summary.directory) != summary:
+            raise Busy(f"{name or summary.id}: its stage has just changed. Look at it again")
+        hold.remove_stage()
+    finally:
+        hold.release()
     return {"id": summary.id, "bytes": size, "to": None}
 
 

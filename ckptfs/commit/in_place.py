@@ -42,7 +42,7 @@ def commit_in_place(
         stage.set_committing(marks)
 
     require_current(checkpoint)
-    _keep_parked_files(stage)
+    keep_parked_files(stage)
     try:
         with disk.locked(location.directory):
             recover_locked(location)
@@ -72,7 +72,7 @@ def _take_back(location: Location, stage: Stage, backup: str | None) -> None:
             stage.set_committing([])
 
 
-def _keep_parked_files(stage: Stage) -> None:
+def keep_parked_files(stage: Stage) -> None:
     """A replaced tensor that still lies under a scratch name is about to lose its bytes, so it gets its own."""
     for name, node in list(stage.overlay.items()):
         if node and not is_tensor_file(name) and name not in stage.loose and (file := file_of(stage, name)):

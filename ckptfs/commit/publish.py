@@ -16,7 +16,7 @@ from contextlib import suppress
 from ckptfs.commit import record as records
 from ckptfs.commit.record import Record
 from ckptfs.commit.recover import clear, go_forward, recover_locked, sync_directories
-from ckptfs.errors import CkptfsError, Refused, StorageError
+from ckptfs.errors import CkptfsError, Refused, Stale, StorageError
 from ckptfs.formats.interface import Location, Publication
 from ckptfs.storage import Sink, disk, progress
 from ckptfs.storage.local import own_append
@@ -88,6 +88,7 @@ class _Publisher:
         self.temporaries: dict[str, str] = {}
         self.count = 0
         self.marks: list[str] = []
+        self.old_mark = file_mark(location.path(location.anchor))
         # A lone file needs no record: either its rename happened, or there is only a temporary file to delete.
         self.is_recorded = bool(
             len(publication.outputs) > 1 or publication.appends or publication.detour or publication.obsolete
@@ -107,10 +108,17 @@ class _Publisher:
         if before_switch:
             before_switch(self.marks)
         if self.is_recorded:
+            self._require_same_anchor()
             self._record_and_place(anchors)
+        self._require_same_anchor()
         disk.rename(location.path(anchors[0]), location.path(location.anchor))
         go_forward(location, self.record)
         clear(location)
+
+    def _require_same_anchor(self) -> None:
+        """The lock keeps out only ckptfs, and writing can take minutes."""
+        if file_mark(self.location.path(self.location.anchor)) != self.old_mark:
+            raise Stale(f"{self.location.name}: another program wrote it meanwhile, so it was left alone. See: status")
 
     def _append(self) -> None:
         for output in self.publication.appends:

@@ -4,7 +4,7 @@ from ckptfs.stage.content import EMPTY, Content
 from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
-from ckptfs.stage.values import own_dtype, value_of
+from ckptfs.stage.values import origin_on_leaving, own_dtype, value_of
 from ckptfs.tensors.paths import is_tensor_file, parent
 
 
@@ -56,6 +56,7 @@ def _landing(
 ) -> tuple[Node | None, Content | None]:
     """Both layers at `target` once the file `source` is there."""
     node, content = stage.node(source), stage.loose.get(source)
+    node = node and node._replace(origin=origin_on_leaving(stage, source, node))
     if not is_tensor_file(target):
         return node and node._replace(parked_from=_parked_from(node, source, *renamed)), content
     if content is not None and not content.flaw:

@@ -112,11 +112,11 @@ class Hold:
         try:
             if remove:
                 with suppress(OSError):  # what is left holds no edits, and the next holder removes it
-                    self._remove()
+                    self.remove_stage()
         finally:
             os.close(self._descriptor)
 
-    def _remove(self) -> None:
+    def remove_stage(self) -> None:
         # The journal goes first, so that nothing refers to missing bytes; the lock last, as others may then begin.
         for name in sorted(os.listdir(self.directory), key=lambda name: (name == "lock", name != "stage.db")):
             path = os.path.join(self.directory, name)

@@ -9,11 +9,12 @@ from ckptfs.errors import CkptfsError
 from ckptfs.stage import home
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import Content
-from ckptfs.stage.journal import Journal
+from ckptfs.stage.journal import Journal, NewerStage
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.stage.values import file_of
 from ckptfs.storage import Source
+from ckptfs.tensors.paths import decode, is_tensor_file
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,10 @@ class StageSummary:
     directory: str
     checkpoint: str | None = None
     anchor: str | None = None
-    # How many names it has changed, whether or not that makes a net difference.
+    # How many drafts it has and tensors' names it has changed, whether or not that makes a net difference.
     entries: int = 0
     problem: str | None = None
+    is_newer: bool = False
 
     @property
     def id(self) -> str:
@@ -48,9 +50,10 @@ def summarise(directory: str) -> StageSummary:
     try:
         with closing(Journal(directory, writable=False)) as journal:
             entries = journal.rows("SELECT count(*) FROM tensors")[0][0]
+            entries += sum(is_tensor_file(decode(name)) for (name,) in journal.rows("SELECT name FROM loose"))
             return StageSummary(directory, journal.setting("checkpoint"), journal.setting("anchor"), entries)
     except CkptfsError as error:
-        return StageSummary(directory, problem=str(error))
+        return StageSummary(directory, problem=str(error), is_newer=isinstance(error, NewerStage))
 
 
 def written_files(directory: str) -> dict[str, Source]:

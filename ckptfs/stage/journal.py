@@ -36,6 +36,13 @@ class NewerStage(FormatError):
     """Its edits cannot even be counted."""
 
 
+class DamagedStage(FormatError):
+    @classmethod
+    def of(cls, error: Exception, path: str) -> "DamagedStage":
+        stage = os.path.basename(os.path.dirname(path))
+        return cls(f"{path}: the stage is damaged ({error}). To give up its edits: ckptfs stages --drop {stage}")
+
+
 def _create(path: str) -> None:
     """It is synced before it gets its name: SQLite drops the log of a database that a power loss left empty."""
     try:
@@ -88,10 +95,12 @@ class Journal:
         try:
             yield
         except sqlite3.OperationalError as error:
+            if str(error).startswith("no such "):
+                raise DamagedStage.of(error, self.path) from None
             code = errno.ENOSPC if "full" in str(error) else errno.EIO
             raise StorageError(f"{self.path}: {error}. Staged edits are kept there", code) from None
-        except sqlite3.DatabaseError as error:
-            raise FormatError(f"{self.path}: the stage is damaged ({error}). See: ckptfs stages") from None
+        except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+            raise DamagedStage.of(error, self.path) from None
 
     def rows(self, query: str, *parameters: object) -> list[Any]:
         with self._errors():
@@ -120,7 +129,8 @@ class Journal:
 
     def setting(self, key: str) -> Any:
         found = self.rows("SELECT value FROM settings WHERE key = ?", key)
-        return json.loads(found[0][0]) if found else None
+        with self._errors():
+            return json.loads(found[0][0]) if found else None
 
     def set(self, **settings: object) -> None:
         self.change(

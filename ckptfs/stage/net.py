@@ -40,7 +40,10 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None) -> Net:
     with stage.lock:
         overlay, loose = dict(stage.overlay), dict(stage.loose)
     vacated = {name[: -len(SUFFIX)] for name, node in overlay.items() if node is None}
-    for name, node in overlay.items():
+    # Two can have one origin. The one that still has its value is the renamed tensor, whatever the order of edits.
+    for name, node in sorted(
+        overlay.items(), key=lambda item: (not item[1] or item[1].value != item[1].origin, item[0])
+    ):
         if node and is_tensor_file(name):
             path = name[: -len(SUFFIX)]
             origin = path if path in stage.base else node.origin if node.origin in vacated else None

@@ -11,12 +11,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ckptfs.errors import Busy, FormatError, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale
+from ckptfs.errors import Busy, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale
 from ckptfs.stage import durability
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import Content
 from ckptfs.stage.history import History, Nodes, Snapshots
-from ckptfs.stage.journal import Journal
+from ckptfs.stage.journal import DamagedStage, Journal
 from ckptfs.stage.nodes import Node, decode_content, decode_node, encode_content, encode_node
 from ckptfs.stage.tree import Tree
 from ckptfs.tensors.paths import SUFFIX, Naming, ancestors, decode, encode, is_tensor_file
@@ -40,7 +40,7 @@ class Stage:
         try:
             self._load()
         except (ValueError, TypeError, KeyError) as error:
-            raise FormatError(f"{journal.path}: the stage is damaged ({error}). See: ckptfs stages") from None
+            raise DamagedStage.of(error, journal.path) from None
 
     def _load(self) -> None:
         journal, blobs = self.journal, self.blobs

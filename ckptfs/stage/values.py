@@ -46,6 +46,12 @@ def kept_dtype(stage: Stage, path: str) -> DType:
     return own_dtype(stage, name, node) or value_of(stage, name, node).dtype
 
 
+def origin_on_leaving(stage: Stage, name: str, node: Node) -> str | None:
+    """Whatever fills one of the checkpoint's paths is that tensor, unless its own place is still waiting for it."""
+    has_own_place = node.origin is not None and stage.node(node.origin + SUFFIX) is None
+    return name[: -len(SUFFIX)] if stage.in_base(name) and not has_own_place else node.origin
+
+
 def value_of(stage: Stage, name: str, node: Node) -> Tensor:
     """The value in the dtype that it will be stored in, unless the user has yet to choose that."""
     tensor, own = written(stage, node), own_dtype(stage, name, node)

@@ -7,7 +7,7 @@ from functools import partial
 from ckptfs import storage
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export, preview
-from ckptfs.commit.in_place import commit_in_place, require_writable
+from ckptfs.commit.in_place import commit_in_place, keep_parked_files, require_writable
 from ckptfs.commit.plan import Plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
@@ -53,10 +53,14 @@ def commit(
     dry_run: bool = False,
     repair: bool = False,
 ) -> Outcome:
-    stage, location = workspace.stage, workspace.location
     if not dry_run:
         _finish_interrupted(workspace)
-    plan = _plan(workspace, dtypes, in_place=True, repair=repair)
+    with workspace.verifying():
+        return _commit(workspace, _plan(workspace, dtypes, in_place=True, repair=repair), compact, backup, dry_run)
+
+
+def _commit(workspace: Workspace, plan: Plan, compact: bool, backup: bool, dry_run: bool) -> Outcome:
+    stage, location = workspace.stage, workspace.location
     if not (plan.changes or compact):
         if not dry_run:
             _forget_what_made_no_difference(workspace)
@@ -85,8 +89,8 @@ def _finish_interrupted(workspace: Workspace) -> None:
 
 
 def _forget_what_made_no_difference(workspace: Workspace) -> None:
-    stage = workspace.stage
-    if not (stage.snapshots.created or any(node and node.parked_from for node in stage.overlay.values())):
+    if not workspace.stage.snapshots.created:
+        keep_parked_files(workspace.stage)
         workspace.reopen(recover=False, forget=True)
 
 
@@ -102,14 +106,15 @@ def commit_to(
     repair: bool = False,
 ) -> Outcome:
     """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are."""
-    checkpoint, path = workspace.checkpoint, storage.name_of(path)
+    path = storage.name_of(path)
     target = destination(workspace.location, path, format_name, max_shard_size)
     if is_same_place(target, workspace.location):
         raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
-    plan = _plan(workspace, dtypes, in_place=False, repair=repair)
-    changes = plan.changes if only is None else _without_the_rest(workspace, plan, set(only))
-    describe = partial(changed_copy, checkpoint, changes, target, max_shard_size)
-    publication = (preview if dry_run else export)(target, describe, overwrite)
+    with workspace.verifying():
+        plan = _plan(workspace, dtypes, in_place=False, repair=repair)
+        changes = plan.changes if only is None else _without_the_rest(workspace, plan, set(only))
+        describe = partial(changed_copy, workspace.checkpoint, changes, target, max_shard_size)
+        publication = (preview if dry_run else export)(target, describe, overwrite)
     return Outcome(target.name, plan, publication, is_conversion=is_conversion(workspace.location, target))
 
 

@@ -1,12 +1,16 @@
 """Promises 3 and 4: every kind of commit, stopped or failed at every durable call."""
 
 import errno
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from ckptfs.errors import CkptfsError
+from ckptfs.surgery import committing
+from ckptfs.tensors.arrays import to_array
 from tests.support import cli, staging
 from tests.support.crashing import SimulatedDisk
 from tests.support.kinds import KINDS, SAVED_MODEL, Kind
@@ -128,3 +132,23 @@ def test_a_crash_at_any_point_of_a_commit_or_its_recovery_leaves_all_old_or_all_
 def test_a_disk_error_at_any_point_says_truly_whether_the_commit_happened(rig, code, lasting):
     simulated, commit = rig
     assert simulated.fail_everywhere(lambda: cli.run(*commit.words), commit.check_result, code, lasting) > 4
+
+
+@pytest.mark.parametrize("rig", [SCENARIOS[name] for name in ("append", "tensorflow", "npz")], indirect=True)
+@pytest.mark.parametrize(("code", "lasting"), [(errno.EINTR, False), (errno.EIO, True)], ids=["Ctrl-C", "EIO"])
+def test_a_process_that_outlives_its_failed_commit_still_shows_the_edits_and_can_try_again(rig, code, lasting):
+    (simulated, commit), workspaces = rig, []
+
+    def attempt():
+        workspaces.append(staging.workspace(commit.source))
+        with suppress(CkptfsError, KeyboardInterrupt):
+            committing.commit(workspaces[-1])
+
+    def check(_):
+        with workspaces.pop() as workspace:
+            assert bits({path: to_array(tensor) for path, tensor in workspace.tensors.items()}) == commit.new
+            committing.commit(workspace)
+        commit.check_done()
+
+    assert simulated.fail_everywhere(attempt, check, code, lasting) > 4
+    workspaces.pop().close()

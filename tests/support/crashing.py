@@ -113,7 +113,10 @@ class SimulatedDisk:
         return len(images)
 
     def fail_everywhere(self, action, check, code=errno.EIO, lasting=False):
-        """Make each call of `action()` fail in turn, and with `lasting` all after it. Then `check(its result)`."""
+        """Make each call of `action()` fail in turn, and with `lasting` all after it. Then `check(its result)`.
+
+        `code` is an errno. EINTR stands for Ctrl-C.
+        """
         for failing in count():
             self._restore(self._start)
             numbers, failed = count(), []
@@ -122,7 +125,7 @@ class SimulatedDisk:
                 number = next(numbers)
                 if number == failing or (lasting and number > failing):
                     failed.append(call)
-                    raise OSError(code, os.strerror(code))
+                    raise KeyboardInterrupt if code == errno.EINTR else OSError(code, os.strerror(code))
 
             with _explained(f"{errno.errorcode[code]} at call {failing}", failed):
                 with mock.patch.object(self, "_before_call", fail):
@@ -131,13 +134,6 @@ class SimulatedDisk:
                     return failing
                 check(result)
         raise AssertionError
-
-    def lose_power(self, action):
-        """Run `action()`, and keep only what was durable when it returned."""
-        self._begin()
-        self._record(action)
-        image = self._image([effect for effect in self._effects if effect.is_durable], "a power loss")
-        return partial(self._restore, image)
 
     def reset(self):
         self._restore(self._start)
