@@ -15,6 +15,8 @@ from ckptfs.text import natural_order
 
 Tensors = Mapping[str, Tensor]
 Kind = Literal["added", "removed", "reshaped", "retyped", "changed", "renamed"]
+# Up to this size, setting up NumPy's comparison takes longer than reading twice.
+_QUICKER_AS_BYTES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,9 @@ def compare(
 
 def _difference(path: str, origin: str, old: Tensor, new: Tensor, tolerance: Tolerance) -> Difference | None:
     of_kind = partial(Difference, path=path, old=old, new=new, origin=None if origin == path else origin)
-    if old is new or old.shape != new.shape:
+    is_same, apart = old is new or (new.nbytes <= _QUICKER_AS_BYTES and old.same_as(new)), None
+    if is_same or old.shape != new.shape:
         progress.advance(old.nbytes + new.nbytes)
-        is_same, apart = old is new, None
     else:
         apart = distance(old, new, tolerance)
         is_same = old.dtype is new.dtype and (not apart.values if apart else old.same_as(new))

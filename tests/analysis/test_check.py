@@ -128,3 +128,7 @@ def test_tensorflow_is_asked_only_if_it_is_there_and_knows_the_format(tmp_path, 
     assert "does not read this format" in cli.fails("check", npz(tmp_path / "c.npz", {"w": 1}), "--tensorflow")
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     assert "[tensorflow]" in cli.fails("check", path, "--tensorflow")
+
+
+def test_tensorflow_finds_a_sharded_v1_checkpoint(corpus):
+    assert "No findings" in cli.ok("check", corpus("tfv1-sharded-name"), "--tensorflow")

@@ -1,4 +1,7 @@
+import importlib
+
 import numpy as np
+import pytest
 
 from ckptfs.workspace import Workspace, locate
 from tests.support import cli, tf_objects, tf_oracle
@@ -131,3 +134,23 @@ def test_a_conversion_that_would_overflow_stages_nothing(tmp_path):
         "fit", path, "--to", npz(tmp_path / "n.npz", {"w": np.ones(1, "f2")}), *ALL
     )
     assert cli.changes(path) == set()
+
+
+@pytest.mark.parametrize("library", ["keras", "tf_keras"])
+def test_a_compiled_keras_model_that_gained_a_layer_restores(tmp_path, library):
+    keras, tf = importlib.import_module(library), tf_oracle.tensorflow()
+
+    def compiled(*widths):
+        model = keras.Sequential([keras.Input((3,)), *map(keras.layers.Dense, widths)])
+        model.compile(keras.optimizers.Adam(), "mse")
+        model.optimizer.build(model.trainable_variables)
+        return tf.train.Checkpoint(model=model)
+
+    old, new = compiled(4, 2), compiled(4, 6, 5)
+    path = old.write(str(tmp_path / "old"))
+    cli.ok("fit", path, "--to", new.write(str(tmp_path / "new")), *ALL)
+    cli.ok("commit", path)
+    restored = compiled(4, 6, 5)
+    restored.read(path).assert_consumed()
+    wanted = [*old.model.get_weights()[:2], *new.model.get_weights()[2:]]
+    assert [weight.tolist() for weight in restored.model.get_weights()] == [weight.tolist() for weight in wanted]

@@ -46,6 +46,7 @@ class V1Checkpoint(KeyedCheckpoint):
 
     def __init__(self, location: Location, verify: bool) -> None:
         self.location, self.prefix, self.naming = location, location.name, Naming("/")
+        self.metas = self.companions()
         files: list[File] = []
         damage: list[str] = []
         variables: dict[str, _Variable] = {}
@@ -72,6 +73,10 @@ class V1Checkpoint(KeyedCheckpoint):
         count = int(sharded[2]) if sharded else 0
         limits.check(f"{anchor}: the number of shards", count, limits.SHARDS)
         yield from dict.fromkeys([*(v1_shard_name(self.prefix, shard, count) for shard in range(count)), anchor])
+
+    def tensorflow_prefix(self) -> str:
+        sharded = V1_SHARD_SUFFIX.fullmatch(self.files[0].path, len(self.prefix))
+        return f"{self.prefix}-?????-of-{sharded[2]}" if sharded and sharded[1].isdigit() else self.files[0].path
 
     def review(self, changes: Sequence[Change]) -> Review:
         review = super().review(changes)
