@@ -78,7 +78,7 @@ class Workspace:
     def reopen(self, recover: bool = True, forget: bool = False) -> None:
         """Open the checkpoint as it now is on disk. Edits that have landed are forgotten; with `forget`, all."""
         stage, location = self.stage, self.location
-        landed = self._settle_commit(recover and self.mode == "edit")
+        landed = (recover or not forget) and self._settle_commit(recover and self.mode == "edit")
         checkpoint = formats.open_checkpoint(location, self.options)
         settings = {"fingerprint": checkpoint.fingerprint, "raw": self.options.raw}
         is_same = all(stage.journal.setting(key) == value for key, value in settings.items())

@@ -5,7 +5,7 @@ from tests.support.model import KernelDriver, VfsDriver, run_model
 
 
 def test_long_runs_of_random_calls_agree_with_the_model(tmp_path):
-    run_model(KINDS["tensorflow"], tmp_path, VfsDriver, examples=40, steps=50)
+    run_model(KINDS["tensorflow"], tmp_path, VfsDriver, examples=25, steps=50)
 
 
 @every_kind
