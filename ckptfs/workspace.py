@@ -186,6 +186,7 @@ class Workspace:
         is_kept = self.mode == "edit" and not self.stage.is_empty()
         try:
             if is_kept:
+                self.stage.blobs.remove_unrecorded()
                 self.stage.sync()
                 self.stage.collect_garbage()
         finally:

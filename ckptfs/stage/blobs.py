@@ -1,5 +1,6 @@
 """Staged bytes, in files that never change once something refers to them."""
 
+import errno
 import os
 import weakref
 from collections import deque
@@ -7,6 +8,9 @@ from collections.abc import Callable
 
 from ckptfs.errors import Damaged, StorageError
 from ckptfs.storage import disk
+
+# Staged bytes never fill the disk: the journal could then not even record their removal.
+_JOURNAL_RESERVE = 4 << 20
 
 
 class Blob:
@@ -18,6 +22,8 @@ class Blob:
         self.is_fresh = False
         # The machine went down before it was synced, so it may hold other bytes than were written.
         self.is_suspect = False
+        # Whether the journal may refer to it.
+        self.is_recorded = True
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         # Opened for each read, because there may be more blobs than a process can have descriptors.
@@ -57,8 +63,18 @@ class BlobStore:
             self._prepare = None
         disk.make_directories(self.directory, 0o700)
         blob = self.named(os.urandom(8).hex())
-        blob.is_fresh = True
+        blob.is_fresh, blob.is_recorded = True, False
         return blob, disk.open_new(blob.path, 0o600)
+
+    def require_room(self, size: int) -> None:
+        if disk.free_space(self.directory) < size + _JOURNAL_RESERVE:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def remove_unrecorded(self) -> None:
+        """For when the stage is closed: the bytes of edits that failed or were interrupted."""
+        for blob in list(self._alive.values()):
+            if not blob.is_recorded:
+                disk.unlink(blob.path)
 
     def find_strays(self) -> None:
         """Count as garbage what a killed process left."""

@@ -105,6 +105,7 @@ class WorkingCopy(Pieces):
             return
         try:
             blob, descriptor = self._blob()
+            self._store.require_room(len(data))
             disk.write_at(descriptor, data, offset)
         except OSError as error:
             raise StorageError.of(error, self._store.directory, _ADVICE) from None
@@ -115,6 +116,7 @@ class WorkingCopy(Pieces):
             return
         try:
             blob, descriptor = self._blob()
+            self._store.require_room(source.size)
             sink = disk.FileSink(descriptor, offset)
             sink.copy(source)
             sink.flush()

@@ -28,6 +28,8 @@ def mark_suspects(journal: Journal, blobs: BlobStore) -> None:
 
 def note_unsynced(journal: Journal, contents: Iterable[Content]) -> None:
     fresh = {blob for content in contents for blob in content.blobs if blob.is_fresh}
+    for blob in fresh:
+        blob.is_recorded = True
     journal.change("INSERT OR IGNORE INTO unsynced VALUES (?, ?)", [(blob.name, boot_id()) for blob in fresh])
 
 

@@ -98,7 +98,8 @@ class Journal:
             if str(error).startswith("no such "):
                 raise DamagedStage.of(error, self.path) from None
             code = errno.ENOSPC if "full" in str(error) else errno.EIO
-            raise StorageError(f"{self.path}: {error}. Staged edits are kept there", code) from None
+            advice = "Staged edits are kept there. If its disk is full, make room"
+            raise StorageError(f"{self.path}: {error}. {advice}", code) from None
         except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
             raise DamagedStage.of(error, self.path) from None
 

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -208,7 +209,8 @@ def make_directories(path: str, mode: int = 0o777) -> None:
 
 
 def free_space(directory: str) -> int:
-    return shutil.disk_usage(directory).free
+    usage = shutil.disk_usage(directory)
+    return usage.free if usage.total else sys.maxsize  # some network filesystems report zero for everything
 
 
 @contextmanager

@@ -68,6 +68,7 @@ class StagedHandle(Handle):
         self.flush()
 
     def release(self) -> None:
+        self._failure = None  # its traceback would keep the file's staged bytes on a full disk
         try:
             if wants_to_write(self._flags):
                 self._tree.flush(self._file)

@@ -80,8 +80,8 @@ def test_a_file_survives_a_power_loss_once_its_fsync_has_returned(tmp_path, stat
         )
 
 
-def test_a_command_is_all_or_nothing_and_durable_when_it_returns(tmp_path, state_dir, target):
-    edits = {"put": {"a": FIRST, "b": SECOND}, "delete": ["big"]}
+@pytest.mark.parametrize("edits", [{"put": {"a": FIRST, "b": SECOND}, "delete": ["big"]}, {"move": {"a": "z"}}])
+def test_a_command_is_all_or_nothing_and_durable_when_it_returns(tmp_path, state_dir, target, edits):
     old, new = bits(OLD), bits(staging.edited(OLD, **edits))
 
     def check(allowed):

@@ -1,11 +1,16 @@
 """Staged bytes are kept while anything can bring them back, and no longer."""
 
+import os
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
 from ckptfs.commands.request import Request
 from ckptfs.commands.table import find_verb
+from ckptfs.errors import StorageError
 from ckptfs.stage import history
+from ckptfs.storage import disk
 from ckptfs.vfs.mounted import MountedCheckpoint
 from tests.support import cli, staging
 from tests.support.kinds import KINDS
@@ -73,6 +78,28 @@ def test_the_oldest_undo_steps_give_way_when_they_hold_too_much(target, state_di
     cli.ok("undo", target)
     assert "nothing to undo" in cli.fails("undo", target)
     assert staging.staged(target)["a"].tolist() == [3] * 4
+
+
+def test_an_edit_that_would_fill_the_disk_is_refused_and_leaves_no_bytes(target, state_dir, monkeypatch):
+    put(target, 1)
+    monkeypatch.setattr(disk, "free_space", lambda _: 5_000_000)
+    with pytest.raises(StorageError, match="No space left"):
+        staging.stage(target, put={"b": np.zeros(4, np.float32), "big": np.zeros(1_000_000, np.float32)})
+    assert (blobs(state_dir), cli.changes(target)) == (1, {("modified", "a")})
+
+
+def test_removing_a_file_that_filled_the_disk_frees_its_bytes_at_once(target, state_dir, monkeypatch):
+    with staging.workspace(target) as workspace:
+        filesystem = MountedCheckpoint(workspace)
+        handle = filesystem.create("notes.txt", os.O_WRONLY)
+        handle.write(0, memoryview(b"fits"))
+        monkeypatch.setattr(disk, "free_space", lambda _: 0)
+        with suppress(StorageError):
+            handle.write(4, memoryview(b"does not"))
+        handle.release()
+        del handle
+        filesystem.unlink("notes.txt")
+        assert blobs(state_dir) == 0
 
 
 def test_bytes_that_a_killed_process_never_staged_are_freed(target, state_dir):
