@@ -9,6 +9,7 @@ from ckptfs import formats, storage
 from ckptfs.analysis.roles import select
 from ckptfs.api.access import Names, PathLike, listed, python_errors
 from ckptfs.api.scope import tensor_from
+from ckptfs.commit.destination import target_in
 from ckptfs.commit.export import export
 from ckptfs.errors import AlreadyExists, InvalidName, Refused, UsageError
 from ckptfs.surgery import committing
@@ -92,7 +93,7 @@ def create(
         if not os.fspath(path):
             raise UsageError("the checkpoint's path is empty")
         chosen, shard_size = formats.for_output(os.fspath(path), format), _size(max_shard_size)
-        target = chosen.target(storage.absolute(os.fspath(path)), shard_size)
+        target = target_in(chosen, storage.name_of(os.fspath(path)), shard_size)
         export(target, lambda: chosen.create(target, contents, shard_size), overwrite)
         return target.name
 

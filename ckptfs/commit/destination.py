@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ckptfs import formats, storage
 from ckptfs.commit.publish import touched_names
-from ckptfs.errors import Refused
-from ckptfs.formats.interface import Checkpoint, Location, Publication
+from ckptfs.errors import Refused, UsageError
+from ckptfs.formats.interface import Checkpoint, Format, Location, Publication
 from ckptfs.tensors.changes import Change, apply
 
 
@@ -16,6 +16,12 @@ def destination(source: Location, path: str, format_name: str | None, max_shard_
     # .ckpt means TensorFlow, but is also what Lightning calls its PyTorch files.
     is_alike = format_name is None and all(name.endswith(".ckpt") for name in (path, source.anchor))
     chosen = successor if is_alike else formats.for_output(path, format_name, successor)
+    return target_in(chosen, path, max_shard_size)
+
+
+def target_in(chosen: Format, path: str, max_shard_size: int | None) -> Location:
+    if max_shard_size is not None and not chosen.can_shard:
+        raise UsageError(f"{path}: {chosen.name} data goes in one file. Leave out --max-shard-size, or use safetensors")
     return chosen.target(storage.absolute(path), max_shard_size)
 
 

@@ -218,6 +218,8 @@ class Format(ABC):
     extensions: tuple[str, ...] = ()
     # In a directory with numbered files of several formats, only those of the lowest rank are steps.
     step_rank = 1
+    # Whether `target` and `create` heed `max_shard_size`.
+    can_shard = False
 
     @property
     def successor(self) -> "Format":

@@ -2,7 +2,7 @@
 
 import posixpath
 
-from ckptfs.errors import FormatError, UsageError
+from ckptfs.errors import FormatError
 from ckptfs.formats.directory import file_at
 from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
 from ckptfs.formats.zip import first_name, is_zip
@@ -37,13 +37,6 @@ class TorchFormat(Format):
         from ckptfs.formats.pytorch.checkpoint import TorchCheckpoint
 
         return TorchCheckpoint(location, options, is_legacy=self is _LEGACY)
-
-    def target(self, path: str, max_shard_size: int | None = None) -> Location:
-        if max_shard_size is not None:
-            raise UsageError(
-                f"{path}: a PyTorch checkpoint is one file. Leave out --max-shard-size, or use safetensors"
-            )
-        return super().target(path)
 
     def create(self, target: Location, contents: Contents, max_shard_size: int | None = None) -> Publication:
         from ckptfs.formats.pytorch.zipped import create

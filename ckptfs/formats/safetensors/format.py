@@ -19,6 +19,7 @@ _MODEL_STEMS = ("model", "adapter_model", "diffusion_pytorch_model")
 class SafetensorsFormat(Format):
     name = "safetensors"
     extensions = (SUFFIX, INDEX_SUFFIX)
+    can_shard = True
 
     def locate(self, path: str) -> Location | None:
         status = storage.stat(path)

@@ -14,7 +14,8 @@ def test_a_copy_with_the_same_extension_stays_a_pytorch_file(saved, training, tm
 
 
 def test_a_pytorch_file_is_not_sharded(saved, training, tmp_path):
-    assert "one file" in cli.fails("convert", saved(training), tmp_path / "new.pt", "--max-shard-size", "1kB")
+    for name in ("new.pt", "new.npz", "new.ckpt"):
+        assert "one file" in cli.fails("convert", saved(training), tmp_path / name, "--max-shard-size", "1kB")
 
 
 def test_a_module_named_like_an_optimizer_is_still_part_of_the_model(saved, training, network, tmp_path):
