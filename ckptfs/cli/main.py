@@ -1,7 +1,7 @@
 """The `ckptfs` program."""
 
+import gc
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from ckptfs.cli import terminal
 from ckptfs.commands import table
 from ckptfs.commands.verb import Verb, example_text
 from ckptfs.errors import CkptfsError, StorageError
+from ckptfs.mount.process import tune_process
 
 # Commands that only the command line has. Heading -> name -> module:attribute.
 _OWN_SECTIONS = {
@@ -91,9 +92,10 @@ def run(words: Sequence[str]) -> int:
 
 
 def main() -> None:
-    # No command multiplies matrices, and starting BLAS's threads takes time and memory.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    tune_process()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # spares the interpreter a last search for cycles
+    sys.exit(status)

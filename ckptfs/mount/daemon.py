@@ -25,7 +25,6 @@ Announce = Callable[[wire.Message], None]
 
 def main() -> None:
     """In the background: one line on standard output tells the launcher how mounting went."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with open(os.dup(1), "wb", buffering=0) as launcher:
 
         def announce(account: wire.Message) -> None:

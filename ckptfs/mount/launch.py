@@ -16,6 +16,8 @@ import sys
 sys.path[0] = sys.argv[1]
 import ckptfs
 del sys.path[0]
+from ckptfs.mount.process import tune_process
+tune_process()
 from ckptfs.mount import daemon
 daemon.main()
 """

@@ -10,7 +10,7 @@ from ckptfs.stage.values import default_dtype, origin_on_leaving, own_dtype, val
 from ckptfs.storage import progress
 from ckptfs.tensors import npy
 from ckptfs.tensors.dtypes import UNNAMED_BYTE, DType
-from ckptfs.tensors.paths import SUFFIX, ancestors, is_tensor_file
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file, scopes_of
 from ckptfs.tensors.ranges import Concatenation, Memory
 from ckptfs.tensors.tensor import Tensor
 
@@ -59,7 +59,7 @@ class Edit:
         """With `dry_run`, only raise what applying would."""
         stage = self._stage
         # A scope that a command empties goes away, and a draft that it replaces too.
-        scopes = {scope for name in self._nodes for scope in ancestors(name)} if stage.loose else set()
+        scopes = scopes_of(self._nodes) if stage.loose else set()
         loose = dict.fromkeys(name for name in (*self._nodes, *(s + "/" for s in scopes)) if name in stage.loose)
         stage.check(self._nodes, loose)
         if dry_run:

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from ckptfs.errors import Damaged, FormatError, NotFound, Stale, StorageError
 from ckptfs.storage.source import File
 
+_WORTH_A_THREAD = 4 << 20
+
 _open_files: "weakref.WeakSet[LocalFile]" = weakref.WeakSet()
 _lock = threading.Lock()
 
@@ -54,18 +56,28 @@ class LocalFile(File):
         return self._size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        done = 0
         try:
-            while done < len(buffer):
-                count = os.preadv(self.descriptor, [buffer[done:]], offset + done)
-                if not count:
-                    break
-                done += count
+            done = (self._read_in_halves if len(buffer) >= _WORTH_A_THREAD else self._read)(offset, buffer)
         except OSError as error:
             raise StorageError.of(error, self.path) from None
         self.check_unwritten()
         if done < len(buffer):
             raise Damaged(f"{self.path}: ends early, at byte {self._size:,}. Copy or download it again")
+
+    def _read(self, offset: int, buffer: memoryview) -> int:
+        done = 0
+        while done < len(buffer) and (count := os.preadv(self.descriptor, [buffer[done:]], offset + done)):
+            done += count
+        return done
+
+    def _read_in_halves(self, offset: int, buffer: memoryview) -> int:
+        """From the page cache, the time goes on copying and on faulting in the buffer, which two cores can share."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        half = len(buffer) // 2
+        with ThreadPoolExecutor(1) as helper:
+            second = helper.submit(self._read, offset + half, buffer[half:])
+            return self._read(offset, buffer[:half]) + second.result()
 
     def check_unwritten(self) -> None:
         stamp = self._stamp

@@ -56,6 +56,15 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
 
 
+def scopes_of(paths: Iterable[str]) -> set[str]:
+    """Every scope above any of `paths`, without the root."""
+    scopes: set[str] = set()
+    for path in paths:
+        while (path := parent(path)) and path not in scopes:
+            scopes.add(path)
+    return scopes
+
+
 def is_within(path: str, scope: str) -> bool:
     """Whether `path` is `scope` or lies under it."""
     return not scope or path == scope or path.startswith(scope + "/")

@@ -20,7 +20,7 @@ from ckptfs.formats.interface import Checkpoint
 from ckptfs.storage import Source, progress
 from ckptfs.storage.progress import Progress
 from ckptfs.tensors import npy
-from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, ancestors, is_tensor_file
+from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, is_tensor_file, scopes_of
 from ckptfs.vfs.outside import leads_into
 from ckptfs.vfs.staged import StagedTree
 
@@ -147,9 +147,7 @@ class Runner:
             return
         tree, started = self._tree, time.monotonic()
         names = {name.rstrip("/") for name in changed}
-        tree.kernel.invalidate(
-            names | {scope for name in names for scope in ancestors(name)}, names & {*self._open_names()}
-        )
+        tree.kernel.invalidate(names | scopes_of(names), names & {*self._open_names()})
         with tree.stage.lock:
             went_away = any(existed and not self._exists(name) for name, existed in changed.items())
         if went_away:

@@ -136,7 +136,11 @@ class Jobs:
         return self.loads()[0], read_all(self.keys, stored(self.prefix))
 
     def second_load(self) -> Times:
-        return self.loads()[1], read_all(self.keys, lambda key: np.load(self.work / f"plain/{key}.npy"))
+        def load_plain() -> float:
+            return read_all(self.keys, lambda key: np.load(self.work / f"plain/{key}.npy"))
+
+        load_plain()
+        return self.loads()[1], load_plain()
 
     def save(self) -> Times:
         values = {key: -stored(self.prefix)(key) for key in self.keys}
