@@ -81,7 +81,8 @@ def umount(directory: str) -> None:
     elif staged := account.get("staged"):
         checkpoint = shlex.quote(terminal.short(account["checkpoint"]))
         remain = f"{counted(staged, 'edit remains', 'edits remain')} staged"
-        terminal.say(f"Unmounted {directory}. {remain}: ckptfs commit {checkpoint}, or ckptfs discard {checkpoint}")
+        commit = f"commit {checkpoint}" + " --to PATH" * storage.is_remote(account["checkpoint"])
+        terminal.say(f"Unmounted {directory}. {remain}: ckptfs {commit}, or ckptfs discard {checkpoint}")
     else:
         terminal.say(f"Unmounted {directory}." + " No edits remain staged." * ("staged" in account))
 

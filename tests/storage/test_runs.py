@@ -41,7 +41,7 @@ def test_diff_compares_two_urls_and_a_url_with_a_local_copy(run, bucket, tmp_pat
 
 
 def test_average_goes_from_a_url_to_a_url(run, bucket, tmp_path):
-    cli.ok("average", run[0], "--to", f"{bucket.url}/mean.safetensors")
+    cli.ok("average", run[0], "--last", "3", "--to", f"{bucket.url}/mean.safetensors")
     assert bucket.server.downloaded < len(STEPS) * (4 * COUNT + 100_000)
     mean = KINDS["safetensors"].load(bucket.download(tmp_path / "got") / "mean.safetensors")
     np.testing.assert_array_equal(mean["w"], np.full(COUNT, 200, np.float32))

@@ -34,6 +34,10 @@ class Exchange:
         return "Range" in self.headers
 
     @property
+    def first_byte(self):
+        return int(re.match(r"bytes=(\d+)", self.headers["Range"])[1])
+
+    @property
     def is_part(self):
         return "partNumber=" in self.target
 
@@ -55,7 +59,7 @@ class Server(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def fail(self, how, times=None, when=lambda exchange: True):
-        """`how` is a status, "reset", "short", "stall", "lost reply", "whole file", or a function to call first."""
+        """`how` is a status, a whole reply, "reset", "short", "stall", "lost reply", or a function to call first."""
         self._faults.append([how, float("inf") if times is None else times, when])
 
     def heal(self):
@@ -103,9 +107,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.stall()
         if fault in ("reset", "stall"):
             return self._reset()
-        if fault == "whole file":
-            del exchange.headers["Range"]
-        status, headers, reply = (fault, {}, b"") if isinstance(fault, int) else self.server.answer(exchange, body)
+        if isinstance(fault, int):
+            fault = fault, {}, b""
+        status, headers, reply = fault if isinstance(fault, tuple) else self.server.answer(exchange, body)
         if fault == "lost reply":
             return self._reset()
         self.send_response_only(status)
@@ -140,8 +144,6 @@ def files_in(root, validators=("ETag", "Last-Modified")):
             status = os.fstat(file.fileno())
             known = {"ETag": f'"{status.st_mtime_ns}"', "Last-Modified": formatdate(status.st_mtime, usegmt=True)}
             headers = {name: known[name] for name in validators}
-            if not exchange.is_read:
-                return 200, headers, file.read()
             first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", exchange.headers["Range"]).groups())
             if first >= status.st_size:
                 return 416, headers, b""

@@ -49,6 +49,8 @@ class KeyedCheckpoint(Checkpoint):
 
     # Absolute.
     prefix: str
+    # What `companions` gave on opening. Status must not depend on a server that may be down by then.
+    metas: list[str]
     # Whether the graph's key is a key like any other.
     is_raw = False
 
@@ -56,7 +58,7 @@ class KeyedCheckpoint(Checkpoint):
         warnings = [
             f"{meta} is never edited and will describe the old names, shapes or dtypes: "
             "restore into a graph built by your code, not by import_meta_graph"
-            for meta in (self.companions() if self._outdates_meta(changes) else ())
+            for meta in (self.metas if self._outdates_meta(changes) else ())
         ]
         return Review(changes, warnings, list(self._refusals(changes)))
 
@@ -106,7 +108,7 @@ class BundleCheckpoint(KeyedCheckpoint):
     def __init__(self, location: Location, bundle: Bundle, naming: Naming, tensors: Mapping[str, Tensor]) -> None:
         self.location, self.bundle, self.naming, self.tensors = location, bundle, naming, tensors
         self.prefix, self.files, self.fingerprint = bundle.prefix, bundle.files, bundle.fingerprint
-        self.damage = list(bundle.damage.values())
+        self.metas, self.damage = self.companions(), list(bundle.damage.values())
         self.is_wrecked = bool(bundle.damage) and len(bundle.damage) == sum(map(bool, bundle.by_shard()))
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:

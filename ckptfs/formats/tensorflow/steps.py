@@ -105,7 +105,7 @@ def _v1_at(path: str) -> Step | None:
             return None
     prefix = filenames.prefix_of(path)
     shards = filenames.shards_on_disk(prefix, V1_SHARD_SUFFIX)
-    candidates = (prefix, *(posixpath.join(posixpath.dirname(prefix), name) for name in shards))
+    candidates = (prefix, *(posixpath.join(posixpath.dirname(prefix), name) for name in shards), path)
     anchor = next(filter(_is_table, candidates), None)
     return Step("V1", prefix, anchor) if anchor else None
 

@@ -14,8 +14,10 @@ from ckptfs.storage.remote.store import PAGE
 
 _GROWTH = 8
 _LARGEST_WINDOW = 64 << 20
-# The kernel's own read-ahead arrives a little out of order.
-_SLACK = 512 << 10
+# The kernel's own read-ahead arrives out of order by a few reads. Headers that lie far apart are no run.
+_SLACK_IN_READS = 4
+# A run that is no longer than this claims no share of the cache.
+_LONGEST_GLANCE = 4 * PAGE
 
 
 @dataclass(eq=False, slots=True)
@@ -44,19 +46,19 @@ def window(file: Hashable, start: int, stop: int, end: int, needed: int) -> int:
     """
     global _clock
     with _lock:
-        run = _run_at(file, start)
+        run = _run_at(file, start, slack=max(PAGE, _SLACK_IN_READS * (stop - start)))
         earned = max(needed, _GROWTH * run.length if stop < end else run.beyond)
         new = max(stop - max(start, run.position), 0)
         _clock += stop - start
         run.position, run.length, run.last_read = max(run.position, stop), run.length + new, _clock
         run.beyond = 0 if stop < end else run.beyond + min(new, PAGE)
-        run.is_streaming = stop < end or earned > _SLACK
+        run.is_streaming = (run.length if stop < end else run.beyond) > _LONGEST_GLANCE
         return min(earned, _share()) if earned > PAGE else earned
 
 
-def _run_at(file: Hashable, start: int) -> _Run:
+def _run_at(file: Hashable, start: int, slack: int) -> _Run:
     for run in _runs:
-        if run.file is file and abs(run.position - start) <= _SLACK:
+        if run.file is file and abs(run.position - start) <= slack:
             _runs.remove(run)
             break
     else:

@@ -72,8 +72,7 @@ class Pages:
                 cache.put((self._entry, number), page)
             return pages
         except Unreachable:
-            if patience.tries > 1:
-                self._doubted_until = time.monotonic() + _DOUBT_SECONDS
+            self._doubted_until = time.monotonic() + _DOUBT_SECONDS
             raise
         except (NotFound, Stale):
             self.is_stale = True
