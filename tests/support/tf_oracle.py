@@ -1,5 +1,7 @@
 """Checkpoints written and read by TensorFlow itself."""
 
+import os
+
 import numpy as np
 
 
@@ -12,6 +14,7 @@ def tensorflow():
 def save(prefix, tensors, shards=1):
     """Write a name-based bundle, dealing the tensors out to `shards` data files."""
     tf, prefix, names = tensorflow(), str(prefix), list(tensors)
+    os.makedirs(os.path.dirname(os.path.abspath(prefix)), exist_ok=True)
     parts = [prefix] if shards == 1 else [f"{prefix}_part{shard}" for shard in range(shards)]
     for shard, part in enumerate(parts):
         own = names[shard::shards]
