@@ -217,13 +217,18 @@ def locate(path: str) -> Location:
 
         for summary in summaries():
             name = summary.checkpoint or location.name
-            is_sibling = name != location.name and os.path.dirname(name) == os.path.dirname(location.name)
+            is_sibling = name != location.name and _run_of(name, location) == _run_of(location.name, location)
             if is_sibling and summary.entries and storage.stat(summary.anchor or name) and is_staged_upon(name):
                 raise Refused(
-                    f"{path}: its latest step is {os.path.basename(location.name)}, but edits are staged on {name}. "
+                    f"{path}: its latest step is {location.name_in_run}, but edits are staged on {name}. "
                     "Name the step that you mean"
                 )
     return location
+
+
+def _run_of(name: str, latest: Location) -> str:
+    """The directory that `name` is a step of, if it is laid out as `latest` is."""
+    return name.rsplit("/", latest.name_in_run.count("/") + 1)[0]
 
 
 def is_staged_upon(checkpoint: str) -> bool:

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterator
 
 from ckptfs import storage
-from ckptfs.errors import UsageError
+from ckptfs.errors import NotFound, UsageError
 from ckptfs.formats.directory import files_in, only_one
 from ckptfs.formats.interface import Checkpoint, Format, Location, Options
 from ckptfs.formats.unrecognised import explain, refuse_placeholder
@@ -21,6 +21,18 @@ def every_format() -> Iterator[Format]:
 def locate(path: str) -> Location:
     if not path:
         raise UsageError("the checkpoint's path is empty")
+    try:
+        return locate_directly(path)
+    except (NotFound, UsageError):
+        from ckptfs.formats.highest_step import highest_step_in
+
+        if location := highest_step_in(storage.absolute(path)):
+            return location
+        raise
+
+
+def locate_directly(path: str) -> Location:
+    """A directory stands only for its one checkpoint, or for the one that its format would resume from."""
     absolute = storage.absolute(path)
     if location := _ask_each(absolute) or _only_file_in(absolute):
         return location

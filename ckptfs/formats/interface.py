@@ -37,6 +37,12 @@ class Location:
     def path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
 
+    @property
+    def name_in_run(self) -> str:
+        """Such as `ckpt-500` or `checkpoint-500/model.safetensors`."""
+        run = f"{self.picked_from}/"
+        return self.name.removeprefix(run) if self.name.startswith(run) else posixpath.basename(self.name)
+
 
 @dataclass(frozen=True)
 class Options:

@@ -10,9 +10,9 @@ from ckptfs.commit.destination import changed_copy, destination, is_conversion, 
 from ckptfs.commit.export import export
 from ckptfs.errors import Damaged, NotFound, Refused, UsageError
 from ckptfs.formats.interface import Checkpoint, Location
+from ckptfs.formats.numbering import Number, Numbering
 from ckptfs.runs.discovery import find_run
 from ckptfs.runs.mean import mean
-from ckptfs.runs.naming import Number, Numbering
 from ckptfs.runs.use import may_have_edits
 from ckptfs.tensors.changes import Change
 from ckptfs.text import counted, some

@@ -18,11 +18,12 @@ from ckptfs.errors import (
     StorageError,
     UsageError,
 )
+from ckptfs.formats import folders
 from ckptfs.formats.interface import Format, Location, Options, RunState, Save
+from ckptfs.formats.numbering import Number, Numbering
 from ckptfs.formats.saves import locate_save, saves_in, state_in
-from ckptfs.runs import folders
 from ckptfs.runs.model import Run, Step
-from ckptfs.runs.naming import Number, Numbering
+from ckptfs.runs.walking import walk
 from ckptfs.storage import Stat, progress
 from ckptfs.text import natural_order, some
 
@@ -103,7 +104,7 @@ class Survey:
         for name, number in numbers.items() if any(numbers.values()) else ():
             if number or self._holds_checkpoint(name):
                 with _passing_over_the_forbidden():
-                    yield _Candidate(Save(None, name, (name,)), number, dict(folders.walk(self.directory, name)), True)
+                    yield _Candidate(Save(None, name, (name,)), number, dict(walk(self.directory, name)), True)
 
     def _stat(self, name: str) -> Stat | None:
         with _passing_over_the_forbidden():

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Set
 
-from ckptfs.runs.folders import BACKUP
+from ckptfs.formats.folders import BACKUP
 from ckptfs.runs.model import Run, Step
 from ckptfs.runs.upkeep import unsettled
 from ckptfs.runs.use import Use

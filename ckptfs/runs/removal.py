@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 
 from ckptfs import storage
 from ckptfs.commit.publish import file_mark
-from ckptfs.runs.folders import walk
 from ckptfs.runs.model import Run, Step
 from ckptfs.runs.upkeep import NEW_STATE, OWN_PREFIX
+from ckptfs.runs.walking import walk
 from ckptfs.storage import disk
 from ckptfs.tensors.paths import decode, encode
 

@@ -1,17 +1,13 @@
 """Steps that are directories: SavedModel versions, checkpoint-500/."""
 
-import os
-import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
 
 from ckptfs import formats, storage
 from ckptfs.errors import UsageError
 from ckptfs.formats.interface import Location, Save
+from ckptfs.formats.numbering import Numbering
 from ckptfs.formats.saves import locate_save, saves_in
-from ckptfs.runs.naming import Numbering
-from ckptfs.storage import Stat
 
 # What `commit --backup` makes.
 BACKUP = re.compile(r"\.bak[0-9]*\Z")
@@ -25,17 +21,6 @@ def may_be_step(name: str) -> bool:
     return not (BACKUP.search(name) or _TEMPORARY.search(name))
 
 
-def walk(directory: str, name: str) -> Iterator[tuple[str, Stat]]:
-    """`name` and all that is under it. Links and mounts inside it are not entered."""
-    path = posixpath.join(directory, name)
-    if status := storage.stat(path):
-        yield name, status
-        is_boundary = "/" in name and status.is_directory and (os.path.islink(path) or os.path.ismount(path))
-        if status.is_directory and not is_boundary:
-            for member in sorted(storage.list_directory(path)):
-                yield from walk(directory, posixpath.join(name, member))
-
-
 def checkpoint_in(directory: str) -> Location | None:
     """The model in a step's directory. None if the directory is a run of its own."""
     saves = saves_in(directory, storage.list_directory(directory))
@@ -43,7 +28,7 @@ def checkpoint_in(directory: str) -> Location | None:
     if max(Counter(number.series for number in numbers).values(), default=0) > 1:
         return None
     try:
-        location = formats.locate(directory)
+        location = formats.locate_directly(directory)
     except UsageError:  # it holds several, such as model.pt and optimizer.pt
         found = (locate_save(directory, save) for save in sorted(saves, key=_model_first) if save.format)
         return next(filter(None, found), None)
