@@ -118,10 +118,6 @@ class Graph:
             nodes.append(child)
         return nodes
 
-    def node_at(self, position: Position) -> int | None:
-        nodes = self.walk(position)
-        return nodes[-1] if nodes else None
-
 
 def _name(stored: bytes) -> str:
     return sys.intern(decode(stored))  # a few names are used over and over

@@ -116,15 +116,14 @@ class Layout:
         lists = (children[node].get(_AVERAGE_LIST) for node in self.graph.optimizers)
         return {member for node in lists if node is not None for member in children[node].values()}
 
-    def other_names(self, place: Place) -> list[str]:
-        """The paths, not shown, by which the model also has a tied variable."""
-        edges = self._edges_into.get(place.attribute.node, ())
-        if len(edges) < 2 or place.slot:
+    def other_positions(self, position: Position, node: int) -> list[Position]:
+        """Where else the model has the variable or object that is shown at `position`."""
+        edges = self._edges_into.get(node, ())
+        if len(edges) < 2:
             return []
-        position = place.address.position
         shown = (self.nodes[position[:-1]], *position[-1:])
         return [
-            self.naming.path_at(Address((*(position_of(parent, self.graph.model_routes) or ()), name)))
+            (*(position_of(parent, self.graph.model_routes) or ()), name)
             for parent, name in edges
             if (parent, name) != shown
         ]

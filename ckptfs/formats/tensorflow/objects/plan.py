@@ -6,8 +6,9 @@ from dataclasses import replace
 from ckptfs.errors import InvalidName
 from ckptfs.formats.tensorflow.objects.graph import STATE_LIST, WEIGHT_LIST
 from ckptfs.formats.tensorflow.objects.layout import Layout
-from ckptfs.formats.tensorflow.objects.moves import find_moves
+from ckptfs.formats.tensorflow.objects.moves import find_moves, with_ancestors
 from ckptfs.formats.tensorflow.objects.names import SLOTS, VARIABLE, Address, Position
+from ckptfs.formats.tensorflow.objects.vacancies import vacancy_warnings
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
@@ -33,6 +34,10 @@ class Plan:
         if self.addresses or self.added:
             self._follow()
             self.refusals += [*self._misplaced_slots(), *self._split_objects(), *self._shared_paths()]
+            in_use = with_ancestors(address.position for _, address in self.final_addresses())
+            lost = (layout.places[path] for path, address in self.addresses.items() if address is None)
+            deleted = with_ancestors(place.address.position for place in lost if not place.slot)
+            self.warnings += vacancy_warnings(layout, self.moves, in_use, deleted)
         self.warnings += [*self._optimizer_warnings(), *self._slot_shape_warnings()]
         self.changes = [self._with_notes(change) for change in self._changes.values()]
 
@@ -213,7 +218,8 @@ class Plan:
     def _with_notes(self, change: Change) -> Change:
         note = None
         if place := self.layout.places.get(change.origin or ""):
-            if others := self.layout.other_names(place):
+            tied = [] if place.slot else self.layout.other_positions(place.address.position, place.attribute.node)
+            if others := [self._path(self.moves.follow(other)) for other in tied]:
                 note = f"{'still ' * (change.op == 'renamed')}the same variable as {some(others)}"
         elif change.origin and change.value and not self.layout.graph.self_saving and self.layout.graph.attributes:
             note = "not in the object graph, so restore ignores it"
