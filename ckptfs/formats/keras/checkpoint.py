@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
 
 from ckptfs import storage
-from ckptfs.errors import Refused
+from ckptfs.errors import Damaged, Refused
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint, Location, Output, Publication, Review, Role
 from ckptfs.formats.keras import conventions
@@ -25,6 +26,7 @@ from ckptfs.text import some
 
 # About what a dataset's header and its name in its group take.
 _DATASET_OVERHEAD = 400
+_CONFIG_MEMBER, _CONFIG_READ, _USES_AVERAGES = "config.json", 16 << 20, b'"use_ema": true'
 
 
 class KerasCheckpoint(Checkpoint):
@@ -57,7 +59,22 @@ class KerasCheckpoint(Checkpoint):
         if not refusals and any(change.op in ("added", "renamed") for change in changes):
             refusals += self._collisions(changes)
         has_config = self._archive is not None or self._dialect.has_config
-        return Review(changes, list(self._dialect.warnings(self.tensors, changes, has_config)), refusals)
+        warnings = list(self._dialect.warnings(self.tensors, changes, has_config))
+        state = [change.path for change in changes if change.op == "deleted" and self.role(change.path) == "optimizer"]
+        if state and (any(map(conventions.AVERAGE_NAME.search, state)) or self._uses_averages):
+            warnings.append(
+                "the optimizer's state includes moving averages (use_ema), and Keras loads all of it or none. "
+                "To keep them, first copy them over the weights"
+            )
+        return Review(changes, warnings, refusals)
+
+    @cached_property
+    def _uses_averages(self) -> bool:
+        """An archive numbers its optimizer's tensors, so only its config tells."""
+        config = self._archive.members.get(_CONFIG_MEMBER) if self._archive else None
+        with suppress(Damaged):
+            return config is not None and _USES_AVERAGES in config.unchecked().read(0, _CONFIG_READ)
+        return False
 
     def _names(self, change: Change) -> list[str]:
         return self.naming.components(change.path)

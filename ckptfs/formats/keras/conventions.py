@@ -6,6 +6,7 @@
 Both find a weight by its position: the first by class and count, the second by the lists in `attributes`.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,6 +22,8 @@ from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
 _OPTIMIZER_SCOPES = ("optimizer", "optimizers", "optimizer_weights")
+# Of a moving average in an .h5 file, as Keras 2 and Keras 3 write it.
+AVERAGE_NAME = re.compile(r"/average/|_average\Z")
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,16 @@ def test_a_model_loads_after_a_new_value_and_without_its_optimizer(keras, tmp_pa
     assert same(load(keras, path), weights) and len(oracle.load(path)) == 4
 
 
+@pytest.mark.parametrize("name", ["m.keras", "m.h5"])
+def test_removing_an_optimizer_that_holds_moving_averages_is_warned_of(keras, tmp_path, name):
+    model = build(keras)
+    model.compile(keras.optimizers.SGD(use_ema=True), keras.losses.MeanSquaredError())
+    model.optimizer.build(model.trainable_variables)
+    model.save(str(path := tmp_path / name))
+    (warning,) = review(path, delete=optimizer_of(path)).warnings
+    assert "moving averages" in warning
+
+
 def test_a_renamed_layer_of_an_h5_model_still_loads(keras, tmp_path):
     weights = save(keras, path := tmp_path / "m.h5")
     commit(path, move={name: name.replace("first", "stem") for name in opened(path).tensors if "/first/" in name})
