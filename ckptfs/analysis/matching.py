@@ -4,6 +4,7 @@ A pair needs the same shape and alike names, and each must be the other's clear 
 is used first, and what it settles is evidence for the rest.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from ckptfs.analysis.grouping import grouped, paired_groups
@@ -35,7 +36,8 @@ class Matching:
         self._by_learnt_prefixes()
         self._by_likeness(lambda path: self._names[path].numbers)
         self._by_likeness(lambda path: ())
-        self._by_whole_layers(lambda path: self._names[path].numbers)
+        self._by_whole_layers(lambda path: (leaf(path), self._names[path].numbers))
+        self._by_whole_layers(leaf)
         self._by_whole_layers(lambda path: ())
         self._by_learnt_prefixes()
 
@@ -93,12 +95,25 @@ class Matching:
         layers = old | new
 
         def contents(first: str) -> Hashable:
-            members = tuple((leaf(path), self._form(path), key(path)) for path in layers[first])
-            return members if len(members) > 1 else None
+            members = Counter((self._form(path), key(path)) for path in layers[first])
+            return frozenset(members.items()) if members.total() > 1 else None
 
         for sources, targets in paired_groups(old, new, contents):
             if len(sources) == len(targets) == 1:
-                self._pair(dict(zip(layers[sources[0]], layers[targets[0]], strict=True)))
+                self._pair(self._member_pairs(layers[sources[0]], layers[targets[0]]))
+
+    def _member_pairs(self, old: Sequence[str], new: Sequence[str]) -> dict[str, str]:
+        """All of two layers' tensors in pairs, by the same or else by alike last names, or none."""
+
+        def agree(source: str, target: str) -> float:
+            names = self._names[source].leaf, self._names[target].leaf
+            return self._form(source) == self._form(target) and leaves_agree(*names)
+
+        pairs = dict(zip(old, new, strict=True))
+        if all(leaf(source) == leaf(target) and agree(source, target) for source, target in pairs.items()):
+            return pairs
+        pairs = _first_choices(old, new, agree) if len(old) * len(new) <= _MOST_PAIRS else {}
+        return pairs if len(pairs) == len(old) else {}
 
     def _by_learnt_prefixes(self) -> None:
         prefixes: dict[str, set[str]] = {}

@@ -24,6 +24,8 @@ def matching(old, new):
         {f"layer_{n}/attention/query/kernel": f"block_{n}/attn/query/kernel" for n in range(12)},
         {f"layer_{n}/attention/kernel": f"layer_{n}/attn/kernel" for n in range(3)},
         {"logits/kernel": "head/kernel", "logits/bias": "head/bias"},
+        {"enc/kernel": "backbone/kernel", "enc/bias": "backbone/biases"},
+        {"fc/weights": "head/kernel", "fc/biases": "head/bias"},
         {"bert/word_embeddings": "text/word_embeddings"},
         {"a/vars/0": "b/vars/0", "a/vars/1": "b/vars/1"},
     ],
@@ -48,6 +50,11 @@ def test_alike_names_of_one_shape_are_paired(renames):
 )
 def test_equal_shape_alone_never_decides(old, new):
     assert matching([old], [new]).renames == {}
+
+
+@pytest.mark.parametrize("new", [["head/kernel", "head/gamma"], ["head/weight", "head/bias"]])
+def test_a_layer_is_paired_only_if_all_its_names_are_alike(new):
+    assert matching(["fc/kernel", "fc/bias"], new).renames == {}
 
 
 def test_alike_names_of_another_shape_are_not_paired():
