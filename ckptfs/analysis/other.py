@@ -6,7 +6,7 @@ mount that is waiting for this one.
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ckptfs import formats, storage
 from ckptfs.analysis.roles import select
@@ -18,8 +18,8 @@ from ckptfs.workspace import Workspace
 @contextmanager
 def open_other(path: str, raw: bool = False) -> Iterator[tuple[Workspace, list[str]]]:
     """The checkpoint or mount at an absolute path or URL, and notes on which values these are."""
-    location = formats.locate(_mounted_checkpoint(path) or path)
-    notes = [f"{path}: took its latest step, {os.path.basename(location.name)}"] * (location.picked_from is not None)
+    location = formats.locate(mounted_checkpoint(path) or path)
+    notes = [f"{path}: took its latest step, {location.name_in_run}"] * (location.picked_from is not None)
     if location.remark:
         notes.append(location.remark)
     if inventory.summarise(home.stage_directory(location.name)).entries:
@@ -36,7 +36,15 @@ def select_in(other: Workspace, pattern: str | None, roles: Collection[str]) -> 
         raise NotFound(f"in {other.location.name}, {error}" if pattern else str(error)) from None
 
 
-def _mounted_checkpoint(path: str) -> str | None:
+def select_in_either(first: Workspace, second: Workspace, pattern: str | None, roles: Collection[str]) -> set[str]:
+    wanted: set[str] = set()
+    for workspace in (first, second):
+        with suppress(NotFound):
+            wanted.update(select(workspace, pattern, roles))
+    return wanted or set(select(first, pattern, roles))
+
+
+def mounted_checkpoint(path: str) -> str | None:
     if storage.is_remote(path):
         return None
     stages = {point: directory for directory in home.stage_directories() if (point := home.mounted_at(directory))}

@@ -1,13 +1,10 @@
 """The two sets of tensors that `diff` compares."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
-from ckptfs.analysis.other import open_other
+from ckptfs.analysis.other import open_other, select_in_either
 from ckptfs.analysis.outcome import outcome
-from ckptfs.analysis.roles import select
-from ckptfs.errors import NotFound
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.workspace import Workspace
 
@@ -41,14 +38,6 @@ def sides(workspace: Workspace, other: str | None, pattern: str | None, roles: C
             found = Sides(staged, Side(stored.location.name, stored.checkpoint.tensors), {}, notes)
         if not is_narrowed:
             return found
-        wanted = _select_in_either(workspace, stored, pattern, roles)
+        wanted = select_in_either(workspace, stored, pattern, roles)
     wanted |= {path for move in after.origins.items() if not wanted.isdisjoint(move) for path in move}
     return found._replace(old=found.old.only(wanted), new=found.new.only(wanted))
-
-
-def _select_in_either(first: Workspace, second: Workspace, pattern: str | None, roles: Collection[str]) -> set[str]:
-    wanted: set[str] = set()
-    for workspace in (first, second):
-        with suppress(NotFound):
-            wanted.update(select(workspace, pattern, roles))
-    return wanted or set(select(first, pattern, roles))

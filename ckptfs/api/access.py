@@ -5,7 +5,9 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from ckptfs import storage
 from ckptfs.errors import CkptfsError, StorageError, UsageError
 from ckptfs.stage.history import Nodes
 from ckptfs.workspace import Workspace
@@ -13,7 +15,13 @@ from ckptfs.workspace import Workspace
 PathLike = str | os.PathLike[str]
 Names = str | Iterable[str]
 
-_FLAG = re.compile(r"(?<!\S)--(overwrite|keep-dtypes|new-dtypes)\b")
+_SWITCH = re.compile(r"(?<!\S)--(overwrite|keep-dtypes|new-dtypes|backup|histogram|apply)\b")
+# Where the value is shown, as in `--to PATH`, it follows the sign.
+_OPTION = re.compile(
+    r"(?<!\S)--(to|format|prefix|fill|axis|atol|rtol|last|weights|max-shard-size|step-pattern)\b"
+    r"(?: (?=[A-Z]+\b|zeros|mean|normal))?"
+)
+_COMMAND_TO_LIST = re.compile(r"\. List them with: \w+$")
 
 
 @contextmanager
@@ -24,9 +32,18 @@ def python_errors() -> Iterator[None]:
     except OSError as error:
         raise StorageError.of(error) from None
     except CkptfsError as error:
-        message = _FLAG.sub(lambda flag: flag[1].replace("-", "_") + "=True", str(error))
-        error.args = (message.replace("commit --to PATH", "commit(to=PATH)"),)
+        message = _COMMAND_TO_LIST.sub("", str(error)).replace("commit --to PATH", "commit(to=PATH)")
+        message = _SWITCH.sub(lambda flag: flag[1].replace("-", "_") + "=True", message)
+        error.args = (_OPTION.sub(lambda flag: flag[1].replace("-", "_") + "=", message),)
         raise
+
+
+def on_disk(path: PathLike) -> str:
+    """A file, checkpoint or URL, as a verb takes it."""
+    name = storage.name_of(os.fspath(path))
+    if not name:
+        raise UsageError("the path is empty. Name a file or a checkpoint")
+    return name if storage.is_remote(name) else os.path.join(os.getcwd(), name)
 
 
 def listed(names: Names | None) -> list[str]:
@@ -50,6 +67,13 @@ class Access:
             raise UsageError(f"{self.name}: is closed. Open it again")
         with python_errors():
             yield self._workspace
+
+    def run(self, verb: str, /, **arguments: Any) -> Any:
+        """What the command of that name prints with `--json`."""
+        from ckptfs.commands.table import find_verb
+
+        with self() as workspace:
+            return find_verb(verb).run(workspace, **arguments)
 
     def close(self, warn: bool = True) -> None:
         workspace, self._workspace = self._workspace, None

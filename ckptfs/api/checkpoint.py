@@ -4,9 +4,11 @@ import os
 import warnings
 
 from ckptfs import formats
+from ckptfs.analysis.other import mounted_checkpoint
 from ckptfs.api import editing, jobs, writing
 from ckptfs.api.access import Access, PathLike, python_errors
 from ckptfs.api.scope import Scope
+from ckptfs.errors import UsageError
 from ckptfs.workspace import Workspace
 
 
@@ -55,7 +57,10 @@ class Checkpoint(Scope):
 def open(path: PathLike, *, verify: bool = True) -> Checkpoint:
     """Open a checkpoint by its directory, its prefix or one of its files. Only its index is read."""
     with python_errors():
-        location = formats.locate(os.fspath(path))
+        path = os.fspath(path)
+        if os.path.ismount(path) and (name := mounted_checkpoint(os.path.abspath(path))):
+            raise UsageError(f"{path}: is a mount. Use np.load on its files, or open its checkpoint: {name}")
+        location = formats.locate(path)
         if location.remark:
             warnings.warn(location.remark, stacklevel=2)
         return Checkpoint(Access(Workspace(location, "private", verify)))

@@ -36,7 +36,7 @@ def copy(self: "Checkpoint", source: str, dest: str, *, overwrite: bool = False)
         moving.copy(workspace, source, dest, overwrite)
 
 
-def rename(self: "Checkpoint", names: str | Mapping[str, str], replacement: str | None = None) -> dict[str, str]:
+def rename(self: "Checkpoint", names: str | Mapping[str, str], /, replacement: str | None = None) -> dict[str, str]:
     """Rename by a regular expression and its replacement, or by a mapping of old names to new, all or nothing.
 
     Returns the new path of each tensor that moved.

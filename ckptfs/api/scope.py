@@ -69,7 +69,7 @@ class Scope(MutableMapping[str, Array]):
     def __repr__(self) -> str:
         return f"<ckptfs.{type(self).__name__} {self._access.name!r}{f' {self._path!r}' if self._path else ''}>"
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, /, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401 (a miss would look for names to suggest)
 
     def clear(self) -> None:
@@ -93,17 +93,17 @@ class Scope(MutableMapping[str, Array]):
             inside = self._relative(patterns.under(paths, self._path))
             return inside if pattern is None else patterns.matching(inside, workspace.as_path(pattern))
 
-    def describe(self, name: str) -> TensorInfo:
+    def describe(self, path: str) -> TensorInfo:
         """What a tensor is, without reading it."""
         with self._access() as workspace:
-            path = workspace.resolve(self._full(name))
+            path = workspace.resolve(self._full(path))
             tensor, role = workspace.tensors[path], Roles(workspace).of(path)
             return TensorInfo(path, workspace.key_of(path), tensor.dtype.name, tensor.shape, tensor.nbytes, role)
 
     def _full(self, name: str) -> str:
         if not isinstance(name, str):
             raise NoSuchTensor(f"{name!r}: a tensor's path is a str")
-        return f"{self._path}/{name}" if self._path else name
+        return f"{self._path}/{name.lstrip('/')}" if self._path else name
 
     def _members(self) -> list[str]:
         with self._access() as workspace:

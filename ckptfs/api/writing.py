@@ -1,22 +1,16 @@
 """Writing checkpoints: Checkpoint's `commit` and `convert`, and `create`."""
 
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ckptfs import formats, storage
-from ckptfs.analysis.roles import select
-from ckptfs.api.access import Names, PathLike, listed, python_errors
+from ckptfs.api.access import Names, PathLike, listed, on_disk, python_errors
 from ckptfs.api.scope import tensor_from
-from ckptfs.commit.destination import target_in
+from ckptfs.commit.destination import output_format, target_in
 from ckptfs.commit.export import export
-from ckptfs.errors import AlreadyExists, InvalidName, Refused, UsageError
-from ckptfs.surgery import committing
+from ckptfs.errors import AlreadyExists, InvalidName, Refused
 from ckptfs.tensors.paths import Naming
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import parse_size
-from ckptfs.workspace import Workspace
 
 if TYPE_CHECKING:
     from ckptfs.api.checkpoint import Checkpoint
@@ -35,15 +29,9 @@ def commit(
     new_dtypes: bool = False,
 ) -> str:
     """Write the staged edits, all or none: in place, or as a new checkpoint at `to`. Returns its path."""
-    with _writing(self) as workspace:
-        dtypes = committing.dtype_choice(keep_dtypes, new_dtypes)
-        if to is None:
-            if format or overwrite:
-                raise UsageError("format and overwrite are about a new checkpoint. Add to=PATH")
-            return committing.commit(workspace, dtypes, compact, backup, repair=repair).checkpoint
-        if backup:
-            raise UsageError("to= leaves the checkpoint as it is, so there is nothing for backup to keep")
-        return committing.commit_to(workspace, os.fspath(to), format, dtypes, overwrite, repair=repair).checkpoint
+    place = {"to": None if to is None else on_disk(to), "format_name": format, "overwrite": overwrite}
+    dtypes = {"keep_dtypes": keep_dtypes, "new_dtypes": new_dtypes}
+    return _write(self, "commit", **place, **dtypes, backup=backup, compact=compact, repair=repair)
 
 
 def convert(
@@ -57,22 +45,20 @@ def convert(
     overwrite: bool = False,
 ) -> str:
     """Write the staged tensors, or those that match, as a new checkpoint of any format. Returns its path."""
-    with _writing(self) as workspace:
-        only = select(workspace, pattern, listed(role)) if pattern is not None or role else None
-        return committing.commit_to(
-            workspace, os.fspath(dest), format, overwrite=overwrite, only=only, max_shard_size=_size(max_shard_size)
-        ).checkpoint
+    place = {"dest": on_disk(dest), "format_name": format, "overwrite": overwrite}
+    size = None if max_shard_size is None else str(max_shard_size)
+    return _write(self, "convert", **place, pattern=pattern, roles=listed(role), max_shard_size=size)
 
 
-@contextmanager
-def _writing(checkpoint: "Checkpoint") -> Iterator[Workspace]:
+def _write(checkpoint: "Checkpoint", verb: str, **arguments: Any) -> str:
     access = checkpoint._access
     with access() as workspace:
         if access.guards:
             raise Refused(f"{access.name}: a guard could not take back what is written. Leave the guard first")
-        yield workspace
+        written: str = access.run(verb, **arguments)["checkpoint"]
         access.exported = dict(workspace.stage.overlay)
         workspace.stage.collect_garbage()
+    return written
 
 
 def create(
@@ -90,10 +76,9 @@ def create(
             tensor = tensor_from(name, value)
             if contents.setdefault(tuple(Naming().components(name)), tensor) is not tensor:
                 raise AlreadyExists(f"{name}: is given twice. Keep one")
-        if not os.fspath(path):
-            raise UsageError("the checkpoint's path is empty")
-        chosen, shard_size = formats.for_output(os.fspath(path), format), _size(max_shard_size)
-        target = target_in(chosen, storage.name_of(os.fspath(path)), shard_size)
+        place, shard_size = on_disk(path), None if max_shard_size is None else parse_size(str(max_shard_size))
+        chosen = output_format(place, format)
+        target = target_in(chosen, place, shard_size)
         export(target, lambda: chosen.create(target, contents, shard_size), overwrite)
         return target.name
 
@@ -106,7 +91,3 @@ def _flattened(tensors: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, A
             yield from _flattened(value, f"{prefix}{name}/")
         else:
             yield prefix + name, value
-
-
-def _size(size: int | str | None) -> int | None:
-    return None if size is None else parse_size(str(size))

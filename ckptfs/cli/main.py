@@ -11,7 +11,7 @@ import click
 from ckptfs import __version__
 from ckptfs.cli import terminal
 from ckptfs.commands import table
-from ckptfs.commands.verb import Verb, example_text
+from ckptfs.commands.verb import Verb, example_text, usage_problem
 from ckptfs.errors import CkptfsError, StorageError
 from ckptfs.mount.process import tune_process
 
@@ -33,6 +33,14 @@ class _Program(click.Group):
             command: click.Command = getattr(importlib.import_module(f"ckptfs.cli.{module}"), attribute)
             return command
         return _command_for(table.find_verb(cmd_name)) if cmd_name in table.VERBS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        known = self.list_commands(ctx)
+        if not (args[0] in known or args[0].startswith("-") or ctx.resilient_parsing):
+            raise table.no_such_command(args[0], () if args[0] == "help" else known, "See: ckptfs --help")
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, names in (*_OWN_SECTIONS.items(), *table.SECTIONS.items()):
@@ -78,7 +86,7 @@ def run(words: Sequence[str]) -> int:
         print(error.format_message(), file=sys.stderr)
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
-        terminal.complain(f"{error.format_message()} See: {context.command_path if context else 'ckptfs'} --help")
+        terminal.complain(usage_problem(error, context.command_path if context else "ckptfs"))
     except CkptfsError as error:
         terminal.complain(str(error))
     except (click.Abort, KeyboardInterrupt):

@@ -7,6 +7,7 @@ import click
 from ckptfs.commands.commit import format_option, overwrite_option
 from ckptfs.commands.render import columns
 from ckptfs.commands.steps import step_pattern_option
+from ckptfs.commands.summary import remarks
 from ckptfs.commands.verb import DISK_PATH, Data, verb
 from ckptfs.errors import UsageError
 from ckptfs.text import counted, format_size
@@ -17,7 +18,7 @@ def _render(data: Data) -> Iterator[str]:
     copied = f", {data['copied']:,} copied from the newest" * bool(data["copied"])
     averaged = f"{counted(data['averaged'], 'tensor')} averaged"
     yield f"Wrote {data['checkpoint']} ({format_size(data['bytes'])}): {averaged}{copied}"
-    yield from (f"warning: {warning}" for warning in data["warnings"])
+    yield from remarks(data)
 
 
 @verb(

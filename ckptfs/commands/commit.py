@@ -6,13 +6,14 @@ import click
 
 from ckptfs.commands.render import columns
 from ckptfs.commands.status import change_data, change_rows
+from ckptfs.commands.summary import done, remarks
 from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
 from ckptfs.errors import UsageError
 from ckptfs.surgery import committing
 from ckptfs.text import counted, format_size, some
 from ckptfs.workspace import Workspace
 
-CONVERSION_CAVEAT = (
+_CONVERSION_CAVEAT = (
     "only tensors are carried over, bit for bit and under the same paths: no kernel is transposed, and no layer "
     "gets the name that another framework would give it"
 )
@@ -21,7 +22,7 @@ format_option = click.option(
     "--format",
     "format_name",
     metavar="NAME",
-    help="tensorflow, safetensors, pytorch or npz, where the new path's extension does not say.",
+    help="tensorflow, safetensors, pytorch, npz or keras, where the new path's extension does not say.",
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace a checkpoint that is at the new path.")
 
@@ -36,7 +37,8 @@ def outcome_data(outcome: committing.Outcome, dry_run: bool) -> Data:
         "dry_run": dry_run,
         "backup": outcome.backup,
         "dropped_snapshots": outcome.dropped_snapshots,
-        "warnings": [CONVERSION_CAVEAT] if outcome.is_conversion else list(outcome.plan.warnings),
+        "notes": [_CONVERSION_CAVEAT] * outcome.is_conversion,
+        "warnings": [] if outcome.is_conversion else list(outcome.plan.warnings),
     }
 
 
@@ -48,17 +50,16 @@ def _render(data: Data) -> Iterator[str]:
     if data["dry_run"]:
         yield from columns((op.ljust(8), *rest) for op, *rest in change_rows(data["changes"]))
     if data["in_place"]:
-        action = "Would commit" if data["dry_run"] else "Committed"
-        yield f"{action} {changes} to {data['checkpoint']} ({data['method']}, {size})"
+        yield f"{done(data, 'Committed', 'commit')} {changes} to {data['checkpoint']} ({data['method']}, {size})"
     else:
-        yield f"{'Would write' if data['dry_run'] else 'Wrote'} {data['checkpoint']} ({size}) with {changes}"
-        if data["changes"]:
-            yield "The original is unchanged, and its edits are still staged."
+        yield f"{done(data, 'Wrote', 'write')} {data['checkpoint']} ({size}) with {changes}"
+        if data["changes"] and not data["dry_run"]:
+            yield f"The original is unchanged{', and its edits are still staged' * data['staged']}."
     if data["backup"]:
         yield f"The old checkpoint is in {data['backup']}"
     if dropped := data["dropped_snapshots"]:
-        yield f"{'Would drop' if data['dry_run'] else 'Dropped'} {counted(len(dropped), 'snapshot')}: {some(dropped)}"
-    yield from (f"warning: {warning}" for warning in data["warnings"])
+        yield f"{done(data, 'Dropped', 'drop')} {counted(len(dropped), 'snapshot')}: {some(dropped)}"
+    yield from remarks(data)
 
 
 def _edits(arguments: Arguments) -> bool:
@@ -100,4 +101,4 @@ def commit(
         raise UsageError("--to leaves the checkpoint as it is, so there is nothing for --backup to keep")
     else:
         outcome = committing.commit_to(workspace, to, format_name, dtypes, overwrite, dry_run, repair=repair)
-    return outcome_data(outcome, dry_run) | {"in_place": to is None}
+    return outcome_data(outcome, dry_run) | {"in_place": to is None, "staged": workspace.has_edits()}

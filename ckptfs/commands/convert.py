@@ -7,6 +7,7 @@ import click
 from ckptfs.analysis.roles import select
 from ckptfs.commands.commit import format_option, outcome_data, overwrite_option
 from ckptfs.commands.selection import role_option
+from ckptfs.commands.summary import done, remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, verb
 from ckptfs.surgery import committing
 from ckptfs.text import counted, format_size, parse_size
@@ -14,9 +15,9 @@ from ckptfs.workspace import Workspace
 
 
 def _render(data: Data) -> Iterator[str]:
-    action = "Would write" if data["dry_run"] else "Wrote"
-    yield f"{action} {data['checkpoint']} ({counted(data['tensors'], 'tensor')}, {format_size(data['bytes'])})"
-    yield from (f"note: {warning}" for warning in data["warnings"])
+    amount = f"{counted(data['tensors'], 'tensor')}, {format_size(data['bytes'])}"
+    yield f"{done(data, 'Wrote', 'write')} {data['checkpoint']} ({amount})"
+    yield from remarks(data)
 
 
 @verb("convert", render=_render, example="convert runs/bert bert.safetensors --role weight --max-shard-size 5GB")
@@ -46,5 +47,5 @@ def convert(
     only = None if len(paths) == len(workspace.tensors) else paths
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
     outcome = committing.commit_to(workspace, dest, format_name, None, overwrite, dry_run, only, shard_size)
-    data = outcome_data(outcome, dry_run)
-    return {key: data[key] for key in ("checkpoint", "bytes", "dry_run", "warnings")} | {"tensors": len(paths)}
+    data = outcome_data(outcome, dry_run) | {"tensors": outcome.tensors}
+    return {key: data[key] for key in ("checkpoint", "bytes", "dry_run", "notes", "warnings", "tensors")}

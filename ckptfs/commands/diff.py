@@ -11,6 +11,7 @@ from ckptfs.analysis.sides import sides
 from ckptfs.commands.numbers import number, signature, type_data
 from ckptfs.commands.render import columns
 from ckptfs.commands.selection import role_option
+from ckptfs.commands.summary import remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, verb
 from ckptfs.errors import UsageError
 from ckptfs.tensors.paths import leaf, parent
@@ -60,7 +61,7 @@ def _render(data: Data) -> Iterator[str]:
         yield ", ".join(f"{count:,} {op}" for op, count in (*sorted(counts.items()), ("the same", data["same"])))
     else:
         yield f"No differences in {counted(data['same'], 'tensor')} between {data['old']} and {data['new']}"
-    yield from (f"note: {note}" for note in data["notes"])
+    yield from remarks(data)
 
 
 @verb(

@@ -6,6 +6,7 @@ import click
 
 from ckptfs.analysis import lookup
 from ckptfs.analysis.roles import Roles, select
+from ckptfs.commands.numbers import signature, type_data
 from ckptfs.commands.render import columns
 from ckptfs.commands.selection import role_option
 from ckptfs.commands.verb import TREE_PATH, Data, Line, verb
@@ -19,8 +20,7 @@ def _tensor_row(workspace: Workspace, roles: Roles, path: str) -> Data:
     return {
         "path": path,
         "key": workspace.key_of(path),
-        "dtype": tensor.dtype.name,
-        "shape": list(tensor.shape),
+        **type_data(tensor),
         "bytes": tensor.nbytes,
         "role": roles.of(path),
     }
@@ -58,8 +58,7 @@ def _entry_cells(entry: Data) -> tuple[str, ...]:
         return (entry["name"],)
     if "tensors" in entry:
         return entry["name"], counted(entry["tensors"], "tensor"), format_size(entry["bytes"])
-    kind = entry["dtype"] + format_shape(entry["shape"])
-    return entry["name"], kind, format_size(entry["bytes"]), entry["role"] + ", frozen" * entry["frozen"]
+    return entry["name"], signature(entry), format_size(entry["bytes"]), entry["role"] + ", frozen" * entry["frozen"]
 
 
 @verb("ls", render=_render_entries, example="ls runs/bert bert/encoder -l")

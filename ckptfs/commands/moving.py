@@ -21,9 +21,9 @@ def _pairs(moves: Mapping[str, str]) -> Data:
     return [{"from": old, "path": moves[old]} for old in sorted(moves, key=natural_order)]
 
 
-def _render_pairs(action: str) -> Callable[[Data], Iterator[str]]:
+def _render_pairs(field: str) -> Callable[[Data], Iterator[str]]:
     def render(data: Data) -> Iterator[str]:
-        pairs = data["tensors"]
+        pairs, action = data[field], field.capitalize()
         if data.get("dry_run"):
             yield from (f"{pair['from']} -> {pair['path']}" for pair in pairs)
             yield f"Would rename {counted(len(pairs), 'tensor')}"
@@ -40,7 +40,7 @@ def _render_pairs(action: str) -> Callable[[Data], Iterator[str]]:
     return render
 
 
-@verb("mv", render=_render_pairs("Moved"), example="mv runs/bert bert/encoder bert/backbone", edits=unless_dry_run)
+@verb("mv", render=_render_pairs("moved"), example="mv runs/bert bert/encoder bert/backbone", edits=unless_dry_run)
 @click.argument("source", type=TREE_PATH)
 @click.argument("dest", type=TREE_PATH)
 def mv(workspace: Workspace, source: str, dest: str) -> Data:
@@ -48,10 +48,10 @@ def mv(workspace: Workspace, source: str, dest: str) -> Data:
 
     A DEST that ends in a slash is the scope to move it into.
     """
-    return {"tensors": _pairs(moving.move(workspace, source, dest))}
+    return {"moved": _pairs(moving.move(workspace, source, dest))}
 
 
-@verb("cp", render=_render_pairs("Copied"), example="cp runs/dqn online target --overwrite", edits=unless_dry_run)
+@verb("cp", render=_render_pairs("copied"), example="cp runs/dqn online target --overwrite", edits=unless_dry_run)
 @click.argument("source", type=TREE_PATH)
 @click.argument("dest", type=TREE_PATH)
 @click.option("--overwrite", is_flag=True, help="Replace the tensors that are there.")
@@ -60,7 +60,7 @@ def cp(workspace: Workspace, source: str, dest: str, overwrite: bool = False) ->
 
     A DEST that ends in a slash is the scope to copy it into.
     """
-    return {"tensors": _pairs(moving.copy(workspace, source, dest, overwrite))}
+    return {"copied": _pairs(moving.copy(workspace, source, dest, overwrite))}
 
 
 @verb(
@@ -79,7 +79,7 @@ def rm(workspace: Workspace, names: Sequence[str], recursive: bool = False, role
 
 @verb(
     "rename",
-    render=_render_pairs("Renamed"),
+    render=_render_pairs("renamed"),
     example="rename runs/bert 'layer_(\\d+)' 'block_\\1' --dry-run\nrename runs/bert --map names.txt",
     edits=unless_dry_run,
 )
@@ -108,4 +108,4 @@ def rename(
         moves = renaming.by_regex(workspace, regex, replacement, select(workspace, None, roles))
     else:
         raise UsageError("rename takes either REGEX REPLACEMENT, with any --role, or --map FILE")
-    return {"tensors": _pairs(renaming.rename(workspace, moves, dry_run)), "dry_run": dry_run}
+    return {"renamed": _pairs(renaming.rename(workspace, moves, dry_run)), "dry_run": dry_run}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckptfs.commands.table import find_verb
-from ckptfs.commands.verb import Arguments, Data, Place, Verb
+from ckptfs.commands.verb import Arguments, Data, Place, Verb, usage_problem
 from ckptfs.errors import StorageError, UsageError
 from ckptfs.text import printable, without_secrets
 
@@ -66,7 +66,7 @@ def parse(words: Sequence[str], place: Place) -> Request:
     try:
         arguments = command.make_context(verb.name, list(words[1:]), obj=place).params
     except click.ClickException as error:
-        raise UsageError(f"{verb.name}: {without_secrets(error.format_message())} See: {verb.name} --help") from None
+        raise UsageError(f"{verb.name}: {usage_problem(error, verb.name)}") from None
     return Request(verb, arguments, arguments.pop("as_json"))
 
 

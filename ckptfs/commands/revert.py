@@ -1,9 +1,11 @@
 """Taking edits back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import click
 
+from ckptfs.analysis.other import open_other, select_in_either
+from ckptfs.commands.selection import role_option
 from ckptfs.commands.verb import TREE_PATH, Data, unless_dry_run, verb
 from ckptfs.errors import NotFound, Refused
 from ckptfs.stage import revert
@@ -35,15 +37,20 @@ def _render_discard(data: Data) -> Iterator[str]:
         yield "Nothing to discard."
 
 
-@verb("discard", render=_render_discard, example="discard runs/bert bert/pooler", edits=unless_dry_run)
+@verb(
+    "discard", render=_render_discard, example="discard runs/bert\ndiscard runs/bert bert/pooler", edits=unless_dry_run
+)
 @click.argument("path", required=False, type=TREE_PATH)
-def discard(workspace: Workspace, path: str | None = None) -> Data:
-    """Take back all staged edits, or those of one tensor, scope or pattern.
+@role_option
+def discard(workspace: Workspace, path: str | None = None, roles: Sequence[str] = ()) -> Data:
+    """Take back all staged edits, or those of a tensor, a scope or what a glob matches.
 
     `undo` brings the tensors' edits back. A scratch file goes only when PATH is its own name.
     """
     stage = workspace.stage
     stage.check_writable()
+    if roles:
+        return {"paths": revert.discard(stage, _files_of_roles(workspace, path, roles)), "reopened": False}
     fingerprint = workspace.checkpoint.fingerprint
     if path is None and not workspace.is_current():
         workspace.reopen()  # if its files were only touched or copied back, the edits still apply and can be undone
@@ -53,6 +60,12 @@ def discard(workspace: Workspace, path: str | None = None) -> Data:
         return {"paths": [], "reopened": True}
     paths = revert.restore(stage, {}) if path is None else revert.discard(stage, _files_named(workspace, path))
     return {"paths": paths, "reopened": False}
+
+
+def _files_of_roles(workspace: Workspace, pattern: str | None, roles: Sequence[str]) -> list[str]:
+    """A deleted tensor has a role only in the checkpoint as it is stored."""
+    with open_other(workspace.location.name, workspace.options.raw) as (stored, _):
+        return [path + SUFFIX for path in select_in_either(workspace, stored, pattern, roles)]
 
 
 def _files_named(workspace: Workspace, pattern: str) -> list[str]:

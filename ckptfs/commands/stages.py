@@ -1,26 +1,20 @@
 """The stages of all checkpoints."""
 
-import os
 from collections.abc import Iterator
-from contextlib import suppress
 
 import click
 
-from ckptfs import storage
 from ckptfs.commands.render import columns
 from ckptfs.commands.verb import DISK_PATH, Data, verb
-from ckptfs.errors import AlreadyExists, Busy, NotFound, Refused, UsageError
+from ckptfs.errors import UsageError
 from ckptfs.stage import home, inventory
-from ckptfs.stage.inventory import StageSummary
-from ckptfs.stage.journal import DamagedStage
-from ckptfs.storage import disk
+from ckptfs.surgery import stages as kept
 from ckptfs.text import counted, format_size
-from ckptfs.workspace import is_staged_upon
 
 
 def _render(data: Data) -> Iterator[str]:
     if isinstance(data, dict):
-        if data["to"]:
+        if "to" in data:
             yield f"Wrote {counted(len(data['files']), 'staged file')} to {data['to']}"
         else:
             yield f"Dropped the stage {data['id']}, freeing {format_size(data['bytes'])}"
@@ -51,61 +45,22 @@ def stages(drop: str | None = None, export: str | None = None, to: str | None = 
 
     ID may also be the checkpoint's path.
     """
-    if (export is None) != (to is None) or (drop and export):
+    if (export is None) != (to is None) or (drop and export) or "" in (drop, export):
         raise UsageError("use either --drop ID, or --export ID --to DIR")
     if export and to:
-        return _export(_find(export), to)
+        found = kept.find(export)
+        return {"id": found.id, "to": to, "files": kept.export(found, to)}
     if drop:
-        return _drop(_find(drop))
+        found = kept.find(drop)
+        return {"id": found.id, "bytes": kept.drop(found)}
     return [
         {
             "id": summary.id,
             "checkpoint": summary.checkpoint,
             "bytes": summary.size(),
-            "gone": _is_gone(summary),
+            "gone": kept.is_gone(summary),
             "mounted_at": home.mounted_at(summary.directory),
             "problem": summary.problem,
         }
         for summary in inventory.summaries()
     ]
-
-
-def _is_gone(summary: StageSummary) -> bool:
-    return summary.anchor is not None and not storage.is_remote(summary.anchor) and not os.path.exists(summary.anchor)
-
-
-def _find(name: str) -> StageSummary:
-    for summary in inventory.summaries():
-        if name == summary.id or storage.absolute(name) == summary.checkpoint:
-            return summary
-    raise NotFound(f"{name}: no such stage. List them with: ckptfs stages")
-
-
-def _drop(summary: StageSummary) -> Data:
-    name, size = summary.checkpoint, summary.size()
-    if summary.is_newer:
-        raise Refused(f"{summary.problem}, or lose them by deleting {summary.directory}")
-    with suppress(DamagedStage):
-        if name and summary.entries and not (_is_gone(summary) or storage.is_remote(name)) and is_staged_upon(name):
-            raise Refused(f"{name}: is still there, and has staged edits. Commit or discard them first")
-    hold = home.Hold.exclusive(summary.directory, name or summary.id)
-    try:
-        if inventory.summarise(summary.directory) != summary:
-            raise Busy(f"{name or summary.id}: its stage has just changed. Look at it again")
-        hold.remove_stage()
-    finally:
-        hold.release()
-    return {"id": summary.id, "bytes": size, "to": None}
-
-
-def _export(summary: StageSummary, directory: str) -> Data:
-    if os.path.lexists(directory) and not (os.path.isdir(directory) and not os.listdir(directory)):
-        raise AlreadyExists(f"{directory}: already exists. Name a new directory")
-    files = inventory.written_files(summary.directory)
-    disk.make_directories(directory)
-    for name, file in files.items():
-        path = os.path.join(directory, name)
-        disk.make_directories(os.path.dirname(path))
-        with disk.replace(path) as sink:
-            sink.copy(file)
-    return {"id": summary.id, "to": directory, "files": sorted(files)}

@@ -65,8 +65,8 @@ def _render(rows: Data) -> Iterator[str]:
         yield from _bars(rows[0]["histogram"])
 
 
-@verb("stats", render=_render, example="stats runs/bert --role weight\nstats runs/bert bert/embeddings.npy --axis 1")
-@click.argument("pattern", required=False, type=TREE_PATH)
+@verb("stats", render=_render, example="stats runs/bert --role weight\nstats runs/bert bert/pooler/kernel.npy --axis 1")
+@click.argument("pattern", default=".", type=TREE_PATH)
 @role_option
 @click.option("--axis", "axes", type=int, multiple=True, metavar="N", help="Reduce only this axis. May be repeated.")
 @click.option("--histogram", is_flag=True, help="Add a histogram of each tensor. A lone tensor always has one.")

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from ckptfs.commands.numbers import signature, type_data
 from ckptfs.commands.render import columns
 from ckptfs.commands.verb import Data, verb
 from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
 from ckptfs.tensors.changes import Change
-from ckptfs.text import counted, format_shape, format_size
+from ckptfs.text import counted, format_size
 from ckptfs.workspace import Workspace
 
 
@@ -16,7 +17,7 @@ def change_data(change: Change) -> Data:
     if change.op == "renamed":
         data["from"] = change.origin
     if change.value:
-        data |= {"dtype": change.value.dtype.name, "shape": list(change.value.shape)}
+        data |= type_data(change.value)
     return data | {"notes": list(change.notes)}
 
 
@@ -32,7 +33,7 @@ def change_rows(changes: Sequence[Data]) -> Iterator[tuple[str, str, str]]:
             continue
         name = f"{change['from']} -> {change['path']}" if "from" in change else change["path"]
         has_new_value = change["op"] in ("added", "modified") or "new value" in change["notes"]
-        described = [change["dtype"] + format_shape(change["shape"])] if has_new_value else []
+        described = [signature(change)] if has_new_value else []
         yield change["op"], name, ", ".join([*described, *change["notes"]])
 
 
@@ -61,9 +62,12 @@ def _render(data: Data) -> Iterator[str]:
         yield f"running   {running['command']}{amount}"
 
 
-@verb("status", render=_render, example="status runs/bert")
+@verb("status", render=_render, example="status runs/bert\nmutations runs/bert --json")
 def status(workspace: Workspace, is_busy: bool = False) -> Data:
-    """Show the staged changes, and whatever would stop a commit."""
+    """Show the staged changes, and whatever would stop a commit.
+
+    `status` and `mutations` are one command.
+    """
     plan, location = workspace.plan(), workspace.location
     blockers, warnings = [*plan.blockers, *plan.blockers_in_place], [*workspace.checkpoint.damage, *plan.warnings]
     # While a command is running, what is on disk may be its own work.

@@ -1,4 +1,4 @@
-"""How the verbs that operate on many tensors say what they did."""
+"""How verbs say what they did."""
 
 from collections.abc import Iterable, Iterator, Sequence
 

@@ -1,6 +1,7 @@
 """The table of verbs. A verb's module is imported only when it is used."""
 
 import importlib
+from collections.abc import Iterable
 
 from ckptfs.commands.verb import Verb
 from ckptfs.errors import UsageError
@@ -72,11 +73,19 @@ _INTERNAL = {name: f"savepoint:{name}" for name in ("savepoint", "release", "rol
 def find_verb(name: str, internal: bool = False) -> Verb:
     place = VERBS.get(name) or (_INTERNAL.get(name) if internal else None)
     if place is None:
-        import difflib
-
-        close = difflib.get_close_matches(name, VERBS, 1)
-        advice = f"Did you mean {close[0]}?" if close else f"The commands are: {', '.join(VERBS)}"
-        raise UsageError(f"{name}: no such command. {advice}")
+        raise no_such_command(name, VERBS, f"The commands are: {', '.join(verbs_with_target())}")
     module, attribute = place.split(":")
     found: Verb = getattr(importlib.import_module(f"ckptfs.commands.{module}"), attribute)
     return found
+
+
+def verbs_with_target() -> list[str]:
+    """Those that the shell and the control file take."""
+    return [name for name in VERBS if find_verb(name).takes_target]
+
+
+def no_such_command(name: str, known: Iterable[str], way_out: str) -> UsageError:
+    import difflib
+
+    close = difflib.get_close_matches(name, list(known), 1)
+    return UsageError(f"{name}: no such command. {f'Did you mean {close[0]}?' if close else way_out}")

@@ -6,6 +6,7 @@ import click
 
 from ckptfs.analysis import lookup
 from ckptfs.commands.selection import pattern_argument, role_option
+from ckptfs.commands.summary import remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, unless_dry_run, verb
 from ckptfs.errors import Refused, Stale, UsageError
 from ckptfs.stage.values import kept_dtype
@@ -21,7 +22,7 @@ def _listed(paths: Sequence[str]) -> str:
 
 def _render_load(data: Data) -> Iterator[str]:
     yield f"Loaded {_listed(data['paths'])}"
-    yield from (f"warning: {warning}" for warning in data["warnings"])
+    yield from remarks(data)
 
 
 @verb("load", render=_render_load, example="load runs/bert bert/pooler/bias bias.npy", edits=unless_dry_run)

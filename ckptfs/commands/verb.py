@@ -9,6 +9,9 @@ from typing import Any
 import click
 
 from ckptfs import storage
+from ckptfs.errors import UsageError
+from ckptfs.tensors.patterns import EMPTY_NAME
+from ckptfs.text import without_secrets
 
 # Arguments and data are plain JSON values, because they may cross the mount's socket.
 Arguments = Mapping[str, Any]
@@ -43,6 +46,8 @@ class _TreePath(click.ParamType[str]):
     name = "path"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not value:
+            raise UsageError(EMPTY_NAME)
         scope = _place(ctx).scope
         if not scope and not {".", ".."} & set(value.split("/")):
             return value
@@ -133,6 +138,12 @@ class Verb:
     def disk_paths(self, arguments: Arguments) -> list[str]:
         values = [arguments.get(parameter.name or "") for parameter in self.parameters if parameter.type is DISK_PATH]
         return [path for value in values if value for path in ([value] if isinstance(value, str) else value)]
+
+
+def usage_problem(error: click.ClickException, command: str) -> str:
+    """Only some of click's messages end as a sentence does."""
+    message = without_secrets(error.format_message())
+    return f"{message}{'' if message.endswith(('.', '?', '?)')) else '.'} See: {command} --help"
 
 
 def example_text(example: str) -> str:

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from ckptfs.errors import NoSuchTensor
 from ckptfs.tensors.paths import SUFFIX, leaf
 
+EMPTY_NAME = "a tensor's path or a pattern is empty. For the whole checkpoint, write /"
 _GLOB = re.compile(r"[*?\[]")
 
 
@@ -30,6 +31,8 @@ def matching(tensors: Collection[str], pattern: str) -> list[str]:
 
     Failing those it is a glob. `*`, `?` and `[...]` stay within a component, and `**` is any number of components.
     """
+    if not pattern:  # most likely a script's unset variable, which must not mean everything
+        return []
     exact = find(tensors, pattern)
     literal = ([] if exact is None else [exact]) + under(tensors, pattern)
     if literal or not _GLOB.search(pattern):
@@ -57,11 +60,15 @@ def not_found(tensors: Collection[str], name: str, what: str = "no such tensor")
     """An error with the likeliest way out."""
     import difflib
 
+    if not name:
+        return NoSuchTensor(EMPTY_NAME)
     bare = name.strip("/")
     if under(tensors, bare) and bare:
         advice = "It is a scope: name a tensor in it"
-    elif bare and matching(tensors, "**/" + bare):
-        advice = f"To match at any depth, use '**/{bare}'"
+    elif _GLOB.search(bare) and (found := matching(tensors, bare)):
+        advice = f"This takes one name and not a glob, such as {found[0]}"
+    elif bare and (found := matching(tensors, "**/" + bare)):
+        advice = f"Did you mean {found[0]}? A pattern that matches at any depth is '**/{bare}'"
     else:
         alike = [path for path in tensors if leaf(path)[:2] == leaf(bare)[:2]] if len(tensors) > 2000 else tensors
         close = difflib.get_close_matches(bare[:200], [path for path in alike if len(path) < 300][:2000], 1)

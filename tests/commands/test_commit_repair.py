@@ -38,6 +38,12 @@ def test_a_dry_run_and_a_new_checkpoint_leave_the_stage(prefix, tmp_path):
     assert_only_the_move_is_staged(prefix)
 
 
+def test_a_new_checkpoint_says_that_edits_are_staged_only_if_some_are(prefix, tmp_path):
+    assert "its edits are still staged" in cli.ok("commit", prefix, "--repair", "--to", tmp_path / "first")
+    cli.ok("discard", prefix)
+    assert cli.ok("commit", prefix, "--repair", "--to", tmp_path / "second").endswith("The original is unchanged.\n")
+
+
 def test_a_collision_is_refused_until_the_name_is_free(tmp_path):
     prefix = tf_oracle.save(tmp_path / "model", {"x//a": A, "x/a": B})
     assert "x//a: would collide with x/a" in cli.fails("commit", prefix, "--repair")

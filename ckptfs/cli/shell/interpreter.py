@@ -22,10 +22,6 @@ class Leave(Exception):
     """The user asked to exit."""
 
 
-def verbs() -> list[str]:
-    return [name for name in table.VERBS if table.find_verb(name).takes_target]
-
-
 class Interpreter:
     def __init__(self, run: Callable[[Request], Reply]) -> None:
         self._run = run
@@ -88,7 +84,7 @@ class Interpreter:
         self.scope, self._last_scope = scope, self.scope
 
     def _list_commands(self) -> None:
-        formatter, usable = click.HelpFormatter(max_width=110), verbs()
+        formatter, usable = click.HelpFormatter(max_width=110), table.verbs_with_target()
         for heading, names in table.SECTIONS.items():
             rows = [(name, table.find_verb(name).command().get_short_help_str(200)) for name in names if name in usable]
             if rows:

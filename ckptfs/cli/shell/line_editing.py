@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 import click
 
 from ckptfs.cli import words
-from ckptfs.cli.shell.interpreter import OWN_COMMANDS, Interpreter, verbs
+from ckptfs.cli.shell.interpreter import OWN_COMMANDS, Interpreter
 from ckptfs.cli.suggest import files, suggest
 from ckptfs.cli.target import Target, run_at
-from ckptfs.commands.table import VERBS, find_verb
+from ckptfs.commands.table import VERBS, find_verb, verbs_with_target
 from ckptfs.commands.verb import TREE_PATH
 from ckptfs.stage import home
 from ckptfs.storage import disk
@@ -64,7 +64,7 @@ def completions(place: Target, scope: str, line: str, fragment: str) -> list[str
 
 def _candidates(place: Target, scope: str, before: list[str], start: str) -> list[str]:
     if before in ([], ["help"]):
-        return [name for name in (*verbs(), *OWN_COMMANDS) if name.startswith(start)]
+        return [name for name in (*verbs_with_target(), *OWN_COMMANDS) if name.startswith(start)]
     name, *arguments = before
     if name != "cd" and name not in VERBS:
         return []

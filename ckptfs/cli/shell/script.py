@@ -51,9 +51,7 @@ class _Transaction:
             self._savepoint, self._own_steps, self._has_undone = self._send("savepoint", name=self._name), 0, False
         reply = run_watched(self._place, request)
         if name != "status":
-            self.has_edits = EDITS_PENDING in reply.notices or (
-                name == "commit" and not request.edits and self.has_edits
-            )
+            self.has_edits = reply.data["staged"] if name == "commit" else EDITS_PENDING in reply.notices
         if request.edits:
             self._own_steps += name not in _WITHOUT_STEPS
             self._has_undone |= name == "undo"
