@@ -1,7 +1,7 @@
 """Writing a workspace's staged state: in place, or as a new checkpoint of any format."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ckptfs import storage
@@ -16,6 +16,7 @@ from ckptfs.formats.interface import Publication
 from ckptfs.stage.net import DtypeChoice
 from ckptfs.surgery.repairing import repaired_plan
 from ckptfs.tensors.changes import Change
+from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace
 
 
@@ -29,6 +30,8 @@ class Outcome:
     dropped_snapshots: list[str] = field(default_factory=list)
     # Whether only the tensors were carried over, into another format.
     is_conversion: bool = False
+    # How many a new checkpoint has.
+    tensors: int = 0
 
 
 def dtype_choice(keep_dtypes: bool, new_dtypes: bool) -> DtypeChoice:
@@ -112,18 +115,37 @@ def commit_to(
         raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
     with workspace.verifying():
         plan = _plan(workspace, dtypes, in_place=False, repair=repair)
-        changes = plan.changes if only is None else _without_the_rest(workspace, plan, set(only))
+        changes, converts = plan.changes, is_conversion(workspace.location, target)
+        if only is not None and converts:
+            changes = _picked(workspace, plan, set(only))
+        elif only is not None:
+            changes, warnings = _without_the_rest(workspace, plan, set(only))
+            plan = replace(plan, warnings=[*plan.warnings, *warnings])
         describe = partial(changed_copy, workspace.checkpoint, changes, target, max_shard_size)
         publication = (preview if dry_run else export)(target, describe, overwrite)
-    return Outcome(target.name, plan, publication, is_conversion=is_conversion(workspace.location, target))
+    count = len(workspace.checkpoint.tensors) + sum((c.origin is None) - (c.value is None) for c in changes)
+    return Outcome(target.name, plan, publication, is_conversion=converts, tensors=count)
 
 
-def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:
-    """The staged changes, with every tensor that is not wanted deleted."""
+def _picked(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:
+    """For a format that gets only tensors, and so can hold a slot without its variable or its optimizer."""
+    origins = set(map(workspace.origin_of, wanted))
+    changes = [c for c in plan.changes if (c.path in wanted if c.origin is None else c.origin in origins)]
+    gone = (path for path in workspace.checkpoint.tensors if path not in origins)
+    return [*changes, *(Change("deleted", path, path, None) for path in gone)]
+
+
+def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> tuple[list[Change], list[str]]:
+    """The staged changes, with every tensor that is not wanted deleted, and a warning of those that go with them."""
     changes = [change for change in plan.net.changes if change.value and change.path in wanted]
     kept = {change.origin for change in changes}
     gone = (path for path in workspace.checkpoint.tensors if path not in kept and path not in wanted)
     review = workspace.checkpoint.review([*changes, *(Change("deleted", path, path, None) for path in gone)])
     if review.refusals:
         raise Refused(review.refusals[0])
-    return list(review.changes)
+    deleted = {change.origin for change in review.changes if change.value is None}
+    lost = sorted((path for path in wanted if workspace.origin_of(path) in deleted), key=natural_order)
+    problem = f"{some(lost)}: cannot be stored without the variable or optimizer that is left out"
+    if len(lost) == len(wanted):
+        raise Refused(f"{problem}. Select that too, or convert to another format")
+    return list(review.changes), [f"{problem}, so these are left out too"] * bool(lost)
