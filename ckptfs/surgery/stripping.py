@@ -19,10 +19,8 @@ class Stripped:
 
 def strip(workspace: Workspace, dry_run: bool) -> Stripped:
     roles, owner_of, tensors = Roles(workspace), owners(workspace), workspace.tensors
-    state = sorted((path for path in tensors if roles.of(path) == "optimizer"), key=natural_order)
-    removed, warnings = [path for path in state if owner_of.get(path) != path], []
-    if weights := [path for path in state if owner_of.get(path) == path]:
-        warnings.append(f"kept these, which are weights that only an optimizer leads to: {some(weights)}")
+    removed = sorted((path for path in tensors if roles.of(path) == "optimizer"), key=natural_order)
+    warnings = []
     review = Operation(workspace, removed).review()
     if _loses_averages(workspace, roles, review):
         # An optimizer goes when the last of its own variables does, and averages restore only through it.

@@ -256,7 +256,7 @@ def test_deleting_a_weight_warns_of_an_optimizer_that_goes_by_order(tmp_path):
 
 def test_removing_an_optimizer_warns_of_weights_that_only_it_holds(tmp_path):
     prefix = saved(tmp_path, opt=model_of("Keras 3", optimizer=True).optimizer)
-    assert "no other copy" in review(prefix, delete=with_role(prefix, "optimizer")).warnings[0]
+    assert "no other copy" in review(prefix, delete=list(opened(prefix).tensors)).warnings[0]
 
 
 def test_keras_layers_can_be_moved_into_a_nested_model(tmp_path):

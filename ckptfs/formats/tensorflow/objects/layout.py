@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ckptfs.formats.interface import Role
-from ckptfs.formats.tensorflow.objects.graph import Attribute, Graph, Slot, position_of
+from ckptfs.formats.tensorflow.objects.graph import WEIGHT_LIST, Attribute, Graph, Slot, position_of
 from ckptfs.formats.tensorflow.objects.names import ATTRIBUTES, VARIABLE, Address, ObjectNaming, Position
 from ckptfs.tensors import limits
 from ckptfs.text import some
@@ -105,15 +105,23 @@ class Layout:
             return "ema" if place.slot.name in _AVERAGE_SLOTS else "optimizer"
         node = place.attribute.node
         if node not in self.graph.model_routes or node in self.graph.optimizers:
-            return "ema" if node in self._averages else "optimizer"
+            # Keras 3 has no edge to a layer in a plain list, so only its optimizer leads to such weights.
+            return "weight" if node in self._weights else "ema" if node in self._averages else "optimizer"
         if place.address.attribute != VARIABLE:
             return "other"
         return "counter" if place.address.position == ("save_counter",) else None
 
     @cached_property
+    def _weights(self) -> set[int]:
+        return self._listed_by_optimizers(WEIGHT_LIST)
+
+    @cached_property
     def _averages(self) -> set[int]:
+        return self._listed_by_optimizers(_AVERAGE_LIST)
+
+    def _listed_by_optimizers(self, name: str) -> set[int]:
         children = self.graph.children
-        lists = (children[node].get(_AVERAGE_LIST) for node in self.graph.optimizers)
+        lists = (children[node].get(name) for node in self.graph.optimizers)
         return {member for node in lists if node is not None for member in children[node].values()}
 
     def other_positions(self, position: Position, node: int) -> list[Position]:

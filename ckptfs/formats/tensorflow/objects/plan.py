@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs.errors import InvalidName
-from ckptfs.formats.tensorflow.objects.graph import STATE_LIST, WEIGHT_LIST
+from ckptfs.formats.tensorflow.objects.graph import STATE_LIST
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.moves import find_moves, with_ancestors
 from ckptfs.formats.tensorflow.objects.names import SLOTS, VARIABLE, Address, Position
@@ -37,7 +37,7 @@ class Plan:
             in_use = with_ancestors(address.position for _, address in self.final_addresses())
             lost = (layout.places[path] for path, address in self.addresses.items() if address is None)
             deleted = with_ancestors(place.address.position for place in lost if not place.slot)
-            self.warnings += vacancy_warnings(layout, self.moves, in_use, deleted)
+            self.warnings += [*vacancy_warnings(layout, self.moves, in_use, deleted), *self._listed_weight_warnings()]
         self.warnings += [*self._optimizer_warnings(), *self._slot_shape_warnings()]
         self.changes = [self._with_notes(change) for change in self._changes.values()]
 
@@ -172,17 +172,21 @@ class Plan:
                 found.append(change)
         return found
 
+    def _listed_weight_warnings(self) -> Iterator[str]:
+        """Of the weights that only an optimizer's list leads to."""
+        listed = [path for path in self.layout.places if self.layout.role(path) == "weight"]
+        kept = {change.value.key for change in self._changes.values() if change.value}
+        deleted = (path for path in listed if self.addresses.get(path, True) is None)
+        if lost := [path for path in deleted if self._tensors[path].key not in kept]:
+            yield f"these are trained weights that only the optimizer leads to, and have no other copy: {some(lost)}"
+        if listed and self.addresses.keys().isdisjoint(listed) and self._weight_changes(("added", "deleted")):
+            yield (
+                f"these weights restore only by their place among the trainable variables: {some(listed)}. "
+                "Rename them to their new numbers, and use strip: removing the optimizer's directory would lose them"
+            )
+
     def _optimizer_warnings(self) -> Iterator[str]:
         graph, layout = self.layout.graph, self.layout
-        held = {
-            weight
-            for node in graph.optimizers
-            if WEIGHT_LIST in graph.children[node]
-            for weight in graph.children[graph.children[node][WEIGHT_LIST]].values()
-        }
-        deleted = (path for path, address in self.addresses.items() if address is None)
-        if lost := [p for p in deleted if layout.places[p].attribute.node in held and layout.role(p) == "optimizer"]:
-            yield f"these are trained weights that only the optimizer leads to, and have no other copy: {some(lost)}"
         if not (self._weight_changes(("added", "deleted")) or self._reshaped()):
             return
         for position, node in layout.nodes.items():
