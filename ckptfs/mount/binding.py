@@ -9,6 +9,7 @@ import importlib.util
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from typing import Any
 
 from ckptfs.errors import Unavailable
 from ckptfs.mount.callbacks import Callbacks
-from ckptfs.tensors.paths import encode
+from ckptfs.tensors.paths import encode, leaf, parent
 from ckptfs.vfs.interface import Filesystem, Kernel
 
 INSTALL_ADVICE = "Install it: sudo apt install fuse3, or sudo dnf install fuse3 fuse3-libs"
@@ -24,6 +25,15 @@ INSTALL_ADVICE = "Install it: sudo apt install fuse3, or sudo dnf install fuse3 
 _LIBFUSE_3 = ("libfuse3.so.3", "libfuse3.so.4")
 _LIBFUSE_2 = ("libfuse.so.2",)
 _MOST_THREADS = 1000
+_ROOT_NODE = 1
+_INODES = """
+import os, sys
+for path in sys.stdin.buffer.read().split(b"\\0"):
+    try:
+        print(os.stat(path).st_ino)
+    except OSError:
+        print(0)
+"""
 _CALLS = """
     access chmod chown create flush fsync fsyncdir getattr getxattr link listxattr mkdir mknod open opendir read
     readdir readlink release releasedir removexattr rename rmdir setxattr statfs symlink truncate unlink utimens write
@@ -78,8 +88,6 @@ class Fuse(Kernel):
         number = self._library.fuse_version()
         self.version: tuple[int, int] = divmod(number, 100 if number >= 100 else 10)
         self._is_3 = self.version[0] >= 3
-        # libfuse 2 cannot be told to forget, so the kernel must not remember.
-        self.entry_timeout = 0.1 if self._is_3 else 0.0
         self._session: ctypes.c_void_p | None = None
         self._mount_point = ""
         self.was_mounted = False
@@ -106,6 +114,27 @@ class Fuse(Kernel):
             script = 'for path; do true < "$path"; done'
             subprocess.run(["sh", "-c", script, "sh", *paths], stderr=subprocess.DEVNULL, check=False)
 
+    def forget(self, names: Collection[str]) -> None:
+        if not (self._is_3 and names and self._session):
+            return
+        numbers = self._node_numbers({parent(name) for name in names})
+        self._library.fuse_get_session.restype = ctypes.c_void_p
+        for name in names:
+            if (session := self._session) and (number := numbers[parent(name)]):
+                low_level, entry = ctypes.c_void_p(self._library.fuse_get_session(session)), encode(leaf(name))
+                self._library.fuse_lowlevel_notify_inval_entry(
+                    low_level, ctypes.c_uint64(number), entry, ctypes.c_size_t(len(entry))
+                )
+
+    def _node_numbers(self, directories: set[str]) -> dict[str, int]:
+        """libfuse tells a node's number only to callers, as its inode. So another process asks. 0 is unknown."""
+        asked = list(directories - {""})
+        if not asked:
+            return {"": _ROOT_NODE}
+        paths = b"\0".join(encode(os.path.join(self._mount_point, name)) for name in asked)
+        answer = subprocess.run([sys.executable, "-IS", "-c", _INODES], input=paths, capture_output=True, check=True)
+        return {"": _ROOT_NODE, **dict(zip(asked, map(int, answer.stdout.split()), strict=True))}
+
     def serve(
         self, filesystem: Filesystem, mount_point: str, space: str, on_ready: Callable[[], None], **options: object
     ) -> None:
@@ -116,6 +145,8 @@ class Fuse(Kernel):
         def init(_connection: Any, config: Any = None) -> None:
             if config:
                 config.contents.nullpath_ok = True
+                if self.version >= (3, 11):
+                    config.contents.no_rofd_flush = True  # np.load closes a file twice, and each is a round trip
             self._session = ctypes.c_void_p(self._library.fuse_get_context().contents.fuse)
             self.was_mounted = True
             on_ready()
@@ -132,7 +163,13 @@ class Fuse(Kernel):
         members = {self._method_name(name): staticmethod(call) for name, call in calls.items()}
         raw = type("RawFuse", (self._module.FUSE,), {**members, "_wrapper": staticmethod(wrapper)})
         try:
-            raw(declared, encode(mount_point).decode("latin-1"), encoding="latin-1", **self._options(), **options)
+            raw(
+                declared,
+                encode(mount_point).decode("latin-1"),
+                encoding="latin-1",
+                **self._options(filesystem),
+                **options,
+            )
         finally:
             self._session = None
             signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # libfuse 2 leaves it fatal
@@ -141,10 +178,12 @@ class Fuse(Kernel):
         versioned = f"{call}_fuse_{self.version[0]}"
         return versioned if hasattr(self._module.FUSE, versioned) else call
 
-    def _options(self) -> dict[str, object]:
-        options = {"foreground": True, "entry_timeout": self.entry_timeout, "negative_timeout": 0}
+    def _options(self, filesystem: Filesystem) -> dict[str, object]:
+        options = {"foreground": True, "noatime": True, "negative_timeout": 0}
         if not self._is_3:
-            return {**options, "attr_timeout": 0, "big_writes": True, "atomic_o_trunc": True}
+            # It cannot be told to forget, so the kernel must not remember.
+            return {**options, "entry_timeout": 0, "attr_timeout": 0, "big_writes": True, "atomic_o_trunc": True}
         # Calls that wait for a commit must leave threads for those that the commit waits for.
         threads = {"max_threads": _MOST_THREADS} if self.version >= (3, 12) else {}
-        return {**options, "attr_timeout": 60, "max_idle_threads": _MOST_THREADS, **threads}
+        timeouts = {"entry_timeout": 60 if filesystem.reports_lost_names else 0.1, "attr_timeout": 60}
+        return {**options, **timeouts, "max_idle_threads": _MOST_THREADS, **threads}

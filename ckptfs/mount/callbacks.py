@@ -16,8 +16,8 @@ from ckptfs.vfs.interface import Filesystem, Handle
 
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 _WRITABLE_BUFFER = 0x200
-# Tools take it as the size to read and write in.
-_BLOCK_SIZE = 1 << 20
+# Python and C size their buffers by it, and np.load fills two of those only to read a header.
+_BLOCK_SIZE = 4096
 
 _memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -85,8 +85,12 @@ class Callbacks:
         target = encode(self._filesystem.read_link(_name(path)))[: size - 1] + b"\0"
         ctypes.memmove(buffer, target, len(target))
 
-    def open(self, path: bytes, info: Any) -> None:
-        self._keep(self._filesystem.open(_name(path), info.contents.flags), info.contents)
+    def open(self, path: bytes, info: Any) -> int:
+        try:
+            self._keep(self._filesystem.open(_name(path), info.contents.flags), info.contents)
+        except NotFound:
+            return -errno.ESTALE  # the kernel had the name from before: it now looks again, and may create the file
+        return 0
 
     def create(self, path: bytes, _mode: int, info: Any) -> None:
         self._keep(self._filesystem.create(_name(path), info.contents.flags), info.contents)

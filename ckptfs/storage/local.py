@@ -1,5 +1,6 @@
 """Reading local files, pinned to the bytes that they had when opened."""
 
+import _thread
 import os
 import resource
 import stat
@@ -31,6 +32,16 @@ def _open(path: str) -> int:
     return descriptor
 
 
+def _close(descriptor: int) -> None:
+    """The last close of a large file that a commit replaced frees its blocks, and nobody need wait for that."""
+    with suppress(OSError, RuntimeError):
+        status = os.fstat(descriptor)
+        if not status.st_nlink and status.st_size >= _WORTH_A_THREAD:
+            _thread.start_new_thread(os.close, (descriptor,))  # `threading` takes locks, which a finalizer must not
+            return
+    os.close(descriptor)
+
+
 class LocalFile(File):
     """Holds a descriptor, so it outlives a rename or unlink, and notices a write in place."""
 
@@ -42,7 +53,7 @@ class LocalFile(File):
             raise NotFound(f"{path}: no such file") from None
         except OSError as error:
             raise StorageError.of(error, path) from None
-        weakref.finalize(self, os.close, self.descriptor)
+        weakref.finalize(self, _close, self.descriptor).atexit = False
         status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{path}: not a regular file")

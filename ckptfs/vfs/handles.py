@@ -52,15 +52,13 @@ class StagedHandle(Handle):
             self._failure = None
 
     def flush(self) -> None:
-        if not self.direct_io:
-            self._tree.note_cached(self._version)
         if wants_to_write(self._flags):
             self._tree.flush(self._file)
         # np.save overlooks a failed small write and a failed first close, so every close repeats the refusal.
         if self._has_written:
             self._file.check_start()
-        if self._failure:
-            raise self._failure
+        if failure := self._failure or (self._has_written and self._file.failure):
+            raise failure
 
     def sync(self) -> None:
         self._tree.flush(self._file)
@@ -68,6 +66,8 @@ class StagedHandle(Handle):
         self.flush()
 
     def release(self) -> None:
+        if not self.direct_io:
+            self._tree.note_cached(self._version)
         self._failure = None  # its traceback would keep the file's staged bytes on a full disk
         try:
             if wants_to_write(self._flags):

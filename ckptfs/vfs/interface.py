@@ -25,11 +25,11 @@ class Attributes(NamedTuple):
 class Kernel:
     """This one caches nothing, which is what a caller in the same process needs."""
 
-    # How long, in seconds, it goes on believing that a name exists.
-    entry_timeout = 0.0
-
     def invalidate(self, names: Collection[str], open_names: Collection[str]) -> None:
         """Make it hand over dirty pages of these files and forget what it knows of them. Hold no lock."""
+
+    def forget(self, names: Collection[str]) -> None:
+        """Make it stop believing that these names, and all under them, exist. Their parents do. Hold no lock."""
 
     def caller(self) -> int:
         """The thread that made the current call."""
@@ -102,6 +102,9 @@ class FixedHandle(Handle):
 
 class Filesystem(ABC):
     """Read-only, unless a subclass says otherwise."""
+
+    # Whether it calls `Kernel.forget` for every name that goes away, so that the kernel may trust names for long.
+    reports_lost_names = False
 
     @abstractmethod
     def attributes(self, name: str) -> Attributes: ...

@@ -12,6 +12,8 @@ from ckptfs.workspace import Workspace
 
 
 class MountedCheckpoint(Filesystem):
+    reports_lost_names = True
+
     def __init__(self, workspace: Workspace, kernel: Kernel | None = None, mount_point: str | None = None) -> None:
         kernel = kernel or Kernel()
         self._tree = StagedTree(workspace, kernel)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from ckptfs.errors import InvalidArray
+from ckptfs.errors import InvalidArray, StorageError
 from ckptfs.stage import files
 from ckptfs.stage.content import EMPTY, Content, WorkingCopy
 from ckptfs.stage.stage import Stage
@@ -29,6 +29,8 @@ class OpenFile:
         self._source: Source | None = None
         # Present from a write until it is staged.
         self._copy: WorkingCopy | None = None
+        # Of a write that had already returned. Its writer hears of it at close.
+        self.failure: StorageError | None = None
 
     @property
     def is_dirty(self) -> bool:
@@ -58,6 +60,8 @@ class OpenFile:
 
     def write(self, offset: int, data: memoryview) -> None:
         with self.lock:
+            if self.failure:
+                raise self.failure
             copy = self._copy or self._working_copy(None)
             copy.write(offset, data)
             self._copy = copy
@@ -66,6 +70,8 @@ class OpenFile:
 
     def truncate(self, size: int) -> None:
         with self.lock:
+            if not size:
+                self._copy = self.failure = None
             self._copy = self._copy or self._working_copy(size)
             self._copy.truncate(size)
 
@@ -85,6 +91,7 @@ class OpenFile:
             if self._copy is not None and not self.is_detached:
                 content = self._copy.seal()
                 files.write(self._stage, self.name, content)
+                self.failure = self._copy.failure or self.failure
                 self._copy, self._source, self.is_pinned = None, content, False
 
     def _working_copy(self, size: int | None) -> WorkingCopy:

@@ -2,8 +2,7 @@
 
 1. Have the kernel hand over pages written through open maps, and stage them.
 2. Run the command, inside the gate.
-3. Have the kernel forget each file that changed.
-4. If a name went away, wait until the kernel stops believing in it: it cannot be told.
+3. Have the kernel forget each file that changed, and each name that went away.
 
 Steps 1 and 3 make the kernel call us, so they hold no lock.
 """
@@ -17,10 +16,11 @@ from ckptfs.commands.request import Reply, Request, execute
 from ckptfs.commands.verb import Data
 from ckptfs.errors import CkptfsError, IncompleteArray, Refused
 from ckptfs.formats.interface import Checkpoint
+from ckptfs.stage.tree import is_marker
 from ckptfs.storage import Source, progress
 from ckptfs.storage.progress import Progress
 from ckptfs.tensors import npy
-from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, is_tensor_file, scopes_of
+from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, is_tensor_file, parent, scopes_of
 from ckptfs.vfs.outside import leads_into
 from ckptfs.vfs.staged import StagedTree
 
@@ -143,19 +143,15 @@ class Runner:
         return False
 
     def _tell_kernel(self, changed: dict[str, bool]) -> None:
-        if not changed:
-            return
-        tree, started = self._tree, time.monotonic()
+        kernel, stage = self._tree.kernel, self._tree.stage
         names = {name.rstrip("/") for name in changed}
-        tree.kernel.invalidate(names | scopes_of(names), names & {*self._open_names()})
-        with tree.stage.lock:
-            went_away = any(existed and not self._exists(name) for name, existed in changed.items())
-        if went_away:
-            time.sleep(max(started + tree.kernel.entry_timeout * 1.1 - time.monotonic(), 0))
-
-    def _exists(self, name: str) -> bool:
-        stage = self._tree.stage
-        return stage.tree.is_directory(name[:-1]) if name.endswith("/") else stage.is_file(name)
+        kernel.invalidate(names | scopes_of(names), names & {*self._open_names()})
+        existed = [name for name in changed if changed[name]]
+        with stage.lock:
+            lost = {name for name in existed if not (is_marker(name) or stage.is_file(name))}
+            lost |= {scope for scope in scopes_of(existed) if not stage.tree.is_directory(scope)}
+        lost -= {CONTROL_DIRECTORY, BASE_DIRECTORY}
+        kernel.forget([name for name in lost if parent(name) not in lost])
 
     def _open_names(self, writers: bool = False) -> list[str]:
         with self._tree.stage.lock:

@@ -1,6 +1,7 @@
 """The staged tree, call by call. docs/semantics.md is its specification."""
 
 import os
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -262,7 +263,13 @@ class StagedTree(Filesystem):
     def _finish_replacing(self, hiding: Hiding, old: str, exchange: bool) -> None:
         """Make the two calls one edit. If the rename is refused, its target is still there."""
         hiding.put_back()
-        self._rename(old, hiding.name, exchange)
+        is_replaced = False
+        try:
+            self._rename(old, hiding.name, exchange)
+            is_replaced = not exchange
+        finally:
+            if not is_replaced:  # the kernel has a name for the hidden file, and can drop it once this call returns
+                threading.Thread(target=self.kernel.forget, args=[[old, hiding.name]], daemon=True).start()
         with self.stage.lock:
             file = self._hidden.get(leaf(hiding.hidden_as))
             if exchange and file and file.handles and old not in self.open_files:

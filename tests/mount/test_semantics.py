@@ -282,3 +282,16 @@ def test_no_verify_serves_a_damaged_tensor_that_is_otherwise_eio(mount, prefix, 
     assert "enc/b: fails its checksum" in status(mnt)["refused"]["reason"]
     cli.ok("umount", mnt)
     assert np.load(mount(prefix, "--no-verify", "--cache-size", "16MB") / "enc/b.npy").tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("scope", ["", "deep/er/"])
+def test_a_name_that_a_command_took_away_is_free_at_once_for_anything(mnt, tensors, scope):
+    shell(f"mkdir -p ./{scope}; touch ./{scope}keep", mnt)
+    for reuse in (f"mv enc {scope}x; test -f {scope}x/b.npy; mv {scope}x enc", f"echo > {scope}x; rm {scope}x"):
+        shell(f"mv enc {scope}x; ls -lR >/dev/null; echo undo > .ckptfs/control; {reuse}", mnt)
+    shell(f"mv step.npy {scope}n.npy; echo undo > .ckptfs/control; cp step.npy {scope}n.npy", mnt)
+    assert bits(arrays_in(mnt)) == bits(tensors | {f"{scope}n": tensors["step"]})
+    assert (mnt / ".ckptfs/base/enc/b.npy").exists()
+    control(mnt, "rm -r enc\ncommit")
+    with refused(errno.ENOENT):
+        os.open(mnt / ".ckptfs/base/enc", os.O_PATH)
