@@ -43,15 +43,16 @@ class Pieces(Sized):
             position = stop
         buffer[position - offset :] = bytes(end - position)
 
-    def check_start(self) -> None:
-        """Raise InvalidArray if what is written of the header can never be one. Holes are not judged."""
+    def check_start(self) -> int | None:
+        """The size of the header, if it is whole. Raises InvalidArray if it can never be. Holes are not judged."""
         written = 0
         for start, stop, _ in self.pieces:
             if start > written or written >= npy.LONGEST_HEADER:
                 break
             written = stop
         with suppress(IncompleteArray):
-            npy.parse_header(self.read(0, min(written, npy.LONGEST_HEADER)))
+            return npy.parse_header(self.read(0, min(written, npy.LONGEST_HEADER))).size
+        return None
 
 
 class Content(Pieces):
@@ -123,7 +124,7 @@ class WorkingCopy(Pieces):
     def write(self, offset: int, data: Bytes) -> None:
         if not data:
             return
-        is_large_append = offset == self._size and offset >= npy.LONGEST_HEADER and len(data) >= CHUNK
+        is_large_append = offset == self._size and offset > 0 and len(data) >= CHUNK
         self.settle(leaving=_MOST_PENDING if is_large_append else 0)
         if self.failure:
             raise self.failure

@@ -29,6 +29,8 @@ class OpenFile:
         self._source: Source | None = None
         # Present from a write until it is staged.
         self._copy: WorkingCopy | None = None
+        # Set once the header is found good, until a write touches it.
+        self._header_size: int | None = None
         # Of a write that had already returned. Its writer hears of it at close.
         self.failure: StorageError | None = None
 
@@ -49,7 +51,7 @@ class OpenFile:
     def follow_name(self, source: Source | None = None) -> None:
         """Show what now stands at the name."""
         with self.lock:
-            self._source, self.is_pinned = source, False
+            self._source, self.is_pinned, self._header_size = source, False, None
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         with self.lock:
@@ -65,7 +67,8 @@ class OpenFile:
             copy = self._copy or self._working_copy(None)
             copy.write(offset, data)
             self._copy = copy
-            if offset < npy.LONGEST_HEADER:
+            if offset < (self._header_size or npy.LONGEST_HEADER):
+                self._header_size = None
                 self.check_start()
 
     def truncate(self, size: int) -> None:
@@ -74,14 +77,17 @@ class OpenFile:
                 self._copy = self.failure = None
             self._copy = self._copy or self._working_copy(size)
             self._copy.truncate(size)
+            self._header_size = None
 
     def check_start(self) -> None:
         """Raise if a tensor's file has bytes that can never become an array."""
         with self.lock:
             written = self._copy or self._source
-            if isinstance(written, Content | WorkingCopy) and is_tensor_file(self.name) and not self.is_detached:
+            if self._header_size or self.is_detached or not is_tensor_file(self.name):
+                return
+            if isinstance(written, Content | WorkingCopy):
                 try:
-                    written.check_start()
+                    self._header_size = written.check_start()
                 except InvalidArray as error:
                     raise InvalidArray(f"{self.name}: {error}") from None
 
