@@ -55,6 +55,7 @@ def mv(workspace: Workspace, source: str, dest: str) -> Data:
 @click.argument("source", type=TREE_PATH)
 @click.argument("dest", type=TREE_PATH)
 @click.option("--overwrite", is_flag=True, help="Replace the tensors that are there.")
+@click.option("-r", "-R", is_flag=True, expose_value=False, help="Accepted from habit: a scope is always copied whole.")
 def cp(workspace: Workspace, source: str, dest: str, overwrite: bool = False) -> Data:
     """Copy a tensor or a scope.
 

@@ -8,6 +8,7 @@ from ckptfs.commands.verb import Data, verb
 from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
 from ckptfs.tensors.changes import Change
+from ckptfs.tensors.paths import is_within
 from ckptfs.text import counted, format_size
 from ckptfs.workspace import Workspace
 
@@ -29,7 +30,9 @@ def change_rows(changes: Sequence[Data]) -> Iterator[tuple[str, str, str]]:
         groups.setdefault(_moved_scopes(change) if is_plain_move else id(change), []).append(change)
     for scopes, (change, *others) in groups.items():
         if others and isinstance(scopes, tuple):
-            yield "renamed", f"{scopes[0]}/ -> {scopes[1]}/", counted(len(others) + 1, "tensor")
+            is_one_variable = all(is_within(other["from"], change["from"]) for other in others)
+            moved = f"{change['from']} -> {change['path']}" if is_one_variable else f"{scopes[0]}/ -> {scopes[1]}/"
+            yield "renamed", moved, counted(len(others) + 1, "tensor")
             continue
         name = f"{change['from']} -> {change['path']}" if "from" in change else change["path"]
         has_new_value = change["op"] in ("added", "modified") or "new value" in change["notes"]

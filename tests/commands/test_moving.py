@@ -213,3 +213,9 @@ def test_a_map_takes_names_that_hold_separators_and_its_most_specific_line_wins(
     (tmp_path / "map").write_text('a b,c -> "d, e"\ns t\ns/y z\n')
     cli.ok("rename", path, "--map", tmp_path / "map")
     assert explorer.paths(path) == ["d, e", "t/x", "z"]
+
+
+def test_cp_takes_r_from_habit_and_a_variable_that_moves_with_its_slots_is_named(tmp_path):
+    prefix = tf_oracle.save(tmp_path / "m", dict.fromkeys(["a/w", "a/w/Adam", "a/b"], np.ones(2)))
+    assert cli.ok("cp", prefix, "-r", "a", "c") == "Copied a/ -> c/ (3 tensors)\n"
+    assert cli.ok("mv", prefix, "a/w", "d/w") == "Moved a/w -> d/w (2 tensors)\n"
