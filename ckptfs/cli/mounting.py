@@ -47,12 +47,13 @@ def mount(
     point, read_only = os.path.abspath(directory), read_only or all_steps
     settings = launch.MountSettings(checkpoint, point, read_only, raw, not no_verify, size, all_steps, step_pattern)
 
+    here = os.getcwd()  # libfuse leaves it, in the foreground too
+
     def announce(account: wire.Message) -> None:
         count = counted(account["steps"], "step") if all_steps else counted(account["tensors"], "tensor")
         contents = f"{count}, {format_size(account['bytes'])}"
-        terminal.say(
-            f"Mounted {terminal.short(account['checkpoint'])} ({contents}) at {directory}" + ", read-only" * read_only
-        )
+        name = terminal.short(account["checkpoint"], here)
+        terminal.say(f"Mounted {name} ({contents}) at {directory}" + ", read-only" * read_only)
         if account["staged"]:
             terminal.say(
                 f"Resumed {counted(account['staged'], 'staged edit')}. See: ckptfs status {shlex.quote(directory)}"

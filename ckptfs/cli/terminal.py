@@ -44,9 +44,9 @@ def show(request: "Request", reply: "Reply") -> None:
     notify(*reply.notices)
 
 
-def short(path: str) -> str:
+def short(path: str, working_directory: str | None = None) -> str:
     """Relative to the working directory, if it is in there."""
-    return path.removeprefix(os.getcwd().rstrip("/") + "/")
+    return path.removeprefix((working_directory or os.getcwd()).rstrip("/") + "/")
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What a commit would do, and why it could not. Status shows this; commit acts on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptfs import storage
 from ckptfs.errors import Refused, Stale
@@ -33,7 +33,7 @@ class Plan:
 
 def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None) -> Plan:
     net = net_difference(stage, dtypes)
-    changes = sorted(net.changes, key=lambda change: natural_order(change.path))
+    changes = _in_order(net.changes)
     if stage.stale:
         return Plan(changes, net, [], [stage.stale], [])
     review = checkpoint.review(changes) if changes else Review([])
@@ -45,7 +45,13 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None) 
     in_place = list(review.refusals_in_place)
     if changes and (reason := why_not_in_place(checkpoint)):
         in_place = [reason]
+    if len(review.changes) != len(changes):
+        review = replace(review, changes=_in_order(review.changes))
     return Plan(review.changes, net, review.warnings, [*net.blockers, *review.refusals, *frozen], in_place)
+
+
+def _in_order(changes: Sequence[Change]) -> list[Change]:
+    return sorted(changes, key=lambda change: natural_order(change.path))
 
 
 def why_not_in_place(checkpoint: Checkpoint) -> str | None:

@@ -49,7 +49,7 @@ def test_a_foreground_mount_ends_cleanly_on_a_signal(mount, prefix, tmp_path, nu
     command = [sys.executable, "-m", "ckptfs", "mount", "--foreground", prefix, point]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as daemon:
         try:
-            assert daemon.stdout.readline().startswith("Mounted")
+            assert daemon.stdout.readline().startswith(f"Mounted {prefix} ")
             os.unlink(point / "step.npy")
         finally:
             daemon.send_signal(number)
