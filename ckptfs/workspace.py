@@ -131,7 +131,7 @@ class Workspace:
         return checkpoint
 
     def is_current(self) -> bool:
-        return all(file.is_current() for file in self.checkpoint.files)
+        return self.checkpoint.is_current()
 
     def has_edits(self) -> bool:
         return has_edits(self.stage)

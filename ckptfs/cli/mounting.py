@@ -8,12 +8,10 @@ import click
 
 from ckptfs import storage
 from ckptfs.cli import terminal
-from ckptfs.commands.verb import DISK_PATH, example_text
+from ckptfs.commands.verb import DISK_PATH, JSON_OPTION, example_text
 from ckptfs.errors import UsageError
 from ckptfs.mount import launch, wire
 from ckptfs.text import counted, format_size, parse_size
-
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 @click.command(epilog=example_text("mount runs/bert mnt\nmount runs/bert mnt --all-steps"))
@@ -88,8 +86,7 @@ def umount(directory: str) -> None:
         terminal.say(f"Unmounted {directory}." + " No edits remain staged." * ("staged" in account))
 
 
-@click.command(epilog=example_text("doctor"))
-@_json_option
+@click.command(params=[JSON_OPTION], epilog=example_text("doctor"))
 def doctor(as_json: bool) -> int:
     """Say whether this machine can mount, and if not, how to fix that."""
     from ckptfs.mount.doctor import examine

@@ -9,6 +9,7 @@ from ckptfs.commands.selection import role_option
 from ckptfs.commands.verb import TREE_PATH, Data, unless_dry_run, verb
 from ckptfs.errors import NotFound, Refused
 from ckptfs.stage import revert
+from ckptfs.stage.tree import is_marker
 from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file, is_within
 from ckptfs.text import counted, some
@@ -76,7 +77,7 @@ def _files_named(workspace: Workspace, pattern: str) -> list[str]:
     known = dict.fromkeys([*stage.base, *staged])
     by_key = (path for path, tensor in stage.base.items() if tensor.key == pattern)
     paths = patterns.matching(known, workspace.as_path(pattern)) or list(by_key)
-    markers = [name for name in stage.loose if name.endswith("/") and is_within(name[:-1], bare)]
+    markers = [name for name in stage.loose if is_marker(name) and is_within(name[:-1], bare)]
     if not (paths or markers):
         raise NotFound(f"{pattern}: matches nothing, staged or in the checkpoint. See: status")
     return [*(path + SUFFIX for path in paths), *markers]

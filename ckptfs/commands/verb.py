@@ -79,6 +79,7 @@ class _DiskPath(click.ParamType[str]):
 
 TREE_PATH = _TreePath()
 DISK_PATH = _DiskPath()
+JSON_OPTION = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
 
 
 def _place(ctx: click.Context | None) -> Place:
@@ -125,10 +126,9 @@ class Verb:
     to_json: Callable[[Data], Iterable[str]] | None = None
 
     def command(self, *leading: click.Parameter, callback: Callable[..., int] | None = None) -> click.Command:
-        as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
         return click.Command(
             self.name,
-            params=[*leading, *self.parameters, as_json],
+            params=[*leading, *self.parameters, JSON_OPTION],
             callback=callback,
             help=self.run.__doc__,
             epilog=example_text(self.example),

@@ -71,5 +71,5 @@ def changed_message(name: str) -> str:
 
 
 def require_current(checkpoint: Checkpoint) -> None:
-    if not all(file.is_current() for file in checkpoint.files):
+    if not checkpoint.is_current():
         raise Stale(changed_message(checkpoint.location.name))

@@ -185,6 +185,10 @@ class Checkpoint(ABC):
         `target` is of the format `location.format.successor`, and may exist already.
         """
 
+    def is_current(self) -> bool:
+        """Whether its files are still those that were opened."""
+        return all(file.is_current() for file in self.files)
+
     def key_for(self, path: str) -> str:
         """The key that a tensor would have if it were put at `path`."""
         return self.naming.key_of(path)

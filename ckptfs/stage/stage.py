@@ -18,7 +18,7 @@ from ckptfs.stage.content import Content
 from ckptfs.stage.history import History, Nodes, Snapshots
 from ckptfs.stage.journal import DamagedStage, Journal
 from ckptfs.stage.nodes import Node, decode_content, decode_node, encode_content, encode_node
-from ckptfs.stage.tree import Tree
+from ckptfs.stage.tree import Tree, is_marker
 from ckptfs.tensors.paths import SUFFIX, Naming, ancestors, decode, encode, is_tensor_file
 from ckptfs.tensors.tensor import Tensor
 
@@ -197,7 +197,7 @@ class Stage:
     def start_over(self, base: Mapping[str, Tensor], naming: Naming, **settings: object) -> None:
         """Forget all that described a difference from the old checkpoint. Scratch files and freezes stay."""
         with self.lock:
-            scratch = {name for name in self.loose if not name.endswith("/")}
+            scratch = {name for name in self.loose if not is_marker(name)}
             with self.journal.transaction():
                 for table in ("tensors", "history", "snapshots", "snapshot_tensors"):
                     self.journal.change(f"DELETE FROM {table}")

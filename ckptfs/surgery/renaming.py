@@ -9,7 +9,7 @@ from ckptfs.analysis.roles import Roles
 from ckptfs.errors import InvalidName, NoSuchTensor, UsageError
 from ckptfs.surgery.moving import stage_moves
 from ckptfs.tensors import patterns
-from ckptfs.tensors.paths import SUFFIX, ancestors, join
+from ckptfs.tensors.paths import SUFFIX, ancestors, join, scopes_of
 from ckptfs.workspace import Workspace
 
 # How a TensorFlow program prints a variable's name.
@@ -63,7 +63,7 @@ class MapNames:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._scopes = {scope for path in workspace.tensors for scope in ancestors(path)}
+        self._scopes = scopes_of(workspace.tensors)
 
     def knows(self, name: str) -> bool:
         return any(self._find(name))

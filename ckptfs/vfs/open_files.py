@@ -48,7 +48,7 @@ class OpenFile:
         copy = self._copy
         return (self._source or self.source()).size if copy is None else copy.size
 
-    def follow_name(self, source: Source | None = None) -> None:
+    def follow_name(self, source: Source) -> None:
         """Show what now stands at the name."""
         with self.lock:
             self._source, self.is_pinned, self._header_size = source, False, None

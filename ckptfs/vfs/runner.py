@@ -21,6 +21,7 @@ from ckptfs.storage import Source, progress
 from ckptfs.storage.progress import Progress
 from ckptfs.tensors import npy
 from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, is_tensor_file, parent, scopes_of
+from ckptfs.vfs.open_files import OpenFile
 from ckptfs.vfs.outside import leads_into
 from ckptfs.vfs.staged import StagedTree
 
@@ -119,28 +120,16 @@ class Runner:
     def _refresh_open_files(self, changed: dict[str, bool], is_commit: bool, reopened: bool) -> None:
         tree = self._tree
         for name, file in list(tree.open_files.items()):
-            if not (name in changed or reopened) or file.is_dirty or self._is_half_written(name):
+            if not (name in changed or reopened) or file.is_dirty:
                 continue
-            if not tree.stage.is_file(name):
+            if _is_half_written(file):
+                file.is_pinned = True  # the rest of its writer's bytes must not land on another value
+            elif not tree.stage.is_file(name):
                 tree.detach(name)
             elif is_commit and _header(file.source()) != _header(tree.source(name)):
                 file.is_pinned = True  # otherwise a reader or writer in mid-file would find the data shifted
             else:
                 file.follow_name(tree.source(name))
-
-    def _is_half_written(self, name: str) -> bool:
-        """The rest of its writer's bytes must not land on another value."""
-        file = self._tree.open_files.get(name)
-        if file is None or not file.writers or not is_tensor_file(name):
-            return False
-        try:
-            npy.read_header(file.source())
-        except IncompleteArray:
-            file.is_pinned = True
-            return True
-        except CkptfsError:
-            pass
-        return False
 
     def _tell_kernel(self, changed: dict[str, bool]) -> None:
         kernel, stage = self._tree.kernel, self._tree.stage
@@ -161,6 +150,16 @@ class Runner:
         for path in request.verb.disk_paths(request.arguments):
             if self._mount_point and leads_into(path, self._mount_point):
                 raise Refused(f"{path}: is inside this mount. Name a place outside it, or use cp")
+
+
+def _is_half_written(file: OpenFile) -> bool:
+    if not (file.writers and is_tensor_file(file.name)):
+        return False
+    try:
+        npy.read_header(file.source())
+    except CkptfsError as error:
+        return isinstance(error, IncompleteArray)
+    return False
 
 
 def _header(file: Source) -> bytes:

@@ -19,7 +19,7 @@ from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.changes import Change, apply
-from ckptfs.tensors.paths import Naming, ancestors
+from ckptfs.tensors.paths import Naming, scopes_of
 from ckptfs.tensors.ranges import Concatenation, Range
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
@@ -87,7 +87,7 @@ class KerasCheckpoint(Checkpoint):
         items = self._items(changes)
         keys, places = {item.key for item in items}, self._places(items)
         links = {places[other] for other in self._hdf5.names.others}
-        scopes = {scope for key in (*keys, *links) for scope in ancestors(key)}
+        scopes = scopes_of((*keys, *links))
         for key in sorted(keys & scopes):
             yield f"{self.naming.path_of(key)}: in HDF5 a name cannot be both a tensor and a scope. Rename one"
         for key in sorted(links & (keys | scopes)):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from ckptfs.formats.keras.hdf5 import Names
-from ckptfs.tensors.paths import ancestors, join, leaf, parent
+from ckptfs.tensors.paths import ancestors, join, leaf, parent, scopes_of
 
 
 def regroup(names: Names, fates: Mapping[str, str | None], keys: Collection[str]) -> dict[str, str]:
@@ -11,7 +11,7 @@ def regroup(names: Names, fates: Mapping[str, str | None], keys: Collection[str]
 
     `fates` has the new key of each old tensor, or None. `keys` are all that the new file has, added ones too.
     """
-    needed = {scope for key in keys for scope in ancestors(key)}
+    needed = scopes_of(keys)
     destinations, taken = _destinations(fates), set(names.groups)
     places = {"": ""}
     for group in names.groups[1:]:

@@ -12,7 +12,7 @@ from ckptfs.formats.pytorch.sharing import Sharing
 from ckptfs.formats.pytorch.styles import body, is_optimizer_state
 from ckptfs.formats.pytorch.tree import Branch, Leaf, Mode, Tree, lineage
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import ancestors
+from ckptfs.tensors.paths import scopes_of
 from ckptfs.text import some
 
 
@@ -110,7 +110,7 @@ class Edit:
         """Remove the containers that the edit leaves with no purpose."""
         naming, separator = self._tree.naming, self._tree.separator
         arrivals = (change.path for change in self._changes if change.op in ("added", "renamed"))
-        wanted = {naming.key_of(scope) + separator for scope in {s for path in arrivals for s in ancestors(path)}}
+        wanted = {naming.key_of(scope) + separator for scope in scopes_of(arrivals)}
         moved = {origin for origin, _ in self._moves}
         for draft in reversed(self._drafts.reachable()):
             for index, inner in enumerate(draft.values):
