@@ -205,6 +205,14 @@ class Checkpoint(ABC):
         """For optimizer state that is not named after its variable, that variable. A weight maps to itself."""
         return {}
 
+    def ties(self) -> list[list[str]]:
+        """Each group of paths that name one and the same tensor."""
+        return []
+
+    def left_behind(self, target: Location | None) -> list[str]:
+        """For people: what it holds besides tensors that `write` leaves out of `target`. With None, all of that."""
+        return []
+
     def tensorflow_prefix(self) -> str | None:
         """What TensorFlow's own reader opens it by, if that can."""
         return None

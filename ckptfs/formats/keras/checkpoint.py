@@ -1,6 +1,7 @@
 """The datasets of an HDF5 file, which may be the weights in a .keras archive."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
@@ -10,6 +11,7 @@ from ckptfs.errors import Damaged, Refused
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint, Location, Output, Publication, Review, Role
 from ckptfs.formats.keras import conventions
+from ckptfs.formats.keras.attributes import LAYER_NAMES, names_of
 from ckptfs.formats.keras.datasets import BFLOAT16
 from ckptfs.formats.keras.format import ARCHIVE_SUFFIX, WEIGHTS_MEMBER
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
@@ -19,7 +21,7 @@ from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.changes import Change, apply
-from ckptfs.tensors.paths import Naming, scopes_of
+from ckptfs.tensors.paths import Naming, decode, scopes_of
 from ckptfs.tensors.ranges import Concatenation, Range
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
@@ -27,6 +29,7 @@ from ckptfs.text import some
 # About what a dataset's header and its name in its group take.
 _DATASET_OVERHEAD = 400
 _CONFIG_MEMBER, _CONFIG_READ, _USES_AVERAGES = "config.json", 16 << 20, b'"use_ema": true'
+_METADATA_MEMBER, _SAVED_BY_KERAS_2 = "metadata.json", re.compile(rb'"keras_version":\s*"2\.')
 
 
 class KerasCheckpoint(Checkpoint):
@@ -51,6 +54,21 @@ class KerasCheckpoint(Checkpoint):
             [f"{self.location.name}: has links, which neither Keras nor ckptfs follows: {some(links)}"] if links else []
         )
 
+    def left_behind(self, target: Location | None) -> list[str]:
+        found = []
+        if self._archive and not (target and self._archive_for(target)):
+            names = [name for name in self._archive.members if name != WEIGHTS_MEMBER and not name.endswith("/")]
+            found.append(f"the model's configuration and the archive's other members ({some(names)})")
+        if target is None:
+            with self._hdf5.reading():
+                names = [name for name in map(decode, names_of(self._hdf5.open(""))) if name != LAYER_NAMES]
+            if names:
+                what = "model's configuration and the other" if self._dialect.has_config else "file's"
+                found.append(f"the {what} HDF5 attributes ({some(names, most=6)})")
+            if links := self._hdf5.names.links:
+                found.append(f"the HDF5 links ({some(links)})")
+        return found
+
     def review(self, changes: Sequence[Change]) -> Review:
         refusals = keyed.refusals(self, changes, self._unstorable)
         for change in changes:
@@ -66,15 +84,55 @@ class KerasCheckpoint(Checkpoint):
                 "the optimizer's state includes moving averages (use_ema), and Keras loads all of it or none. "
                 "To keep them, first copy them over the weights"
             )
-        return Review(changes, warnings, refusals)
+        if (narrowed := self._new_bfloat16(changes)) and self._may_be_from_tf_keras:
+            warnings.append(
+                f"{some(narrowed)}: tf_keras may have saved this file, and cannot load bfloat16. Only Keras 3 will"
+            )
+        return Review(changes, warnings, refusals, list(self._unloadable(changes)))
+
+    def _unloadable(self, changes: Sequence[Change]) -> Iterator[str]:
+        """HDF5 holds these values, and so may another format, but the Keras that the file is for would fail on them."""
+        if not self._dialect.is_keras:
+            return
+        narrowed = self._new_bfloat16(changes)
+        if narrowed and (self._dialect.is_legacy or _SAVED_BY_KERAS_2.search(self._member(_METADATA_MEMBER))):
+            reason = (
+                "no Keras loads bfloat16 from a legacy .h5 file"
+                if self._dialect.is_legacy
+                else "tf_keras saved this archive, and cannot load bfloat16"
+            )
+            yield f"{some(narrowed)}: {reason}. Cast to float16 or float32, or use convert to write another format"
+        texts = (change for change in changes if change.value and change.value.dtype.kind == "string")
+        if paths := [change.path for change in texts if change.origin and self.tensors[change.origin].dtype.itemsize]:
+            yield f"{some(paths)}: Keras cannot load strings into a variable of numbers. Write numbers"
+
+    def _new_bfloat16(self, changes: Sequence[Change]) -> list[str]:
+        return [
+            change.path
+            for change in changes
+            if change.value and change.value.dtype is BFLOAT16
+            if change.origin is None or self.tensors[change.origin].dtype is not BFLOAT16
+        ]
+
+    @cached_property
+    def _may_be_from_tf_keras(self) -> bool:
+        """A .weights.h5 does not say which Keras saved it."""
+        if self._archive or self._dialect.is_legacy or not self._dialect.is_keras:
+            return False
+        with self._hdf5.reading():
+            return not conventions.names_its_layers(self._hdf5)
 
     @cached_property
     def _uses_averages(self) -> bool:
         """An archive numbers its optimizer's tensors, so only its config tells."""
-        config = self._archive.members.get(_CONFIG_MEMBER) if self._archive else None
+        return _USES_AVERAGES in self._member(_CONFIG_MEMBER)
+
+    def _member(self, name: str) -> bytes:
+        """The start of one of an archive's JSON members; nothing if it is absent or damaged."""
+        member = self._archive.members.get(name) if self._archive else None
         with suppress(Damaged):
-            return config is not None and _USES_AVERAGES in config.unchecked().read(0, _CONFIG_READ)
-        return False
+            return bytes(member.unchecked().read(0, _CONFIG_READ)) if member else b""
+        return b""
 
     def _names(self, change: Change) -> list[str]:
         return self.naming.components(change.path)
@@ -109,6 +167,8 @@ class KerasCheckpoint(Checkpoint):
         return regroup(self._hdf5.names, fates, {item.key for item in items})
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
+        if reason := next(self._unloadable(changes), None):
+            raise Refused(reason)
         location, archive = target or self.location, self._archive_for(target)
         patches = None if compact else self._patches(changes)
 

@@ -31,6 +31,8 @@ class Dialect:
     kind: str
     is_keras: bool = True
     has_config: bool = False
+    # Whether it has the layout of Keras 2's .h5, from which no Keras reads bfloat16, not even what it saved itself.
+    is_legacy: bool = False
 
     def role(self, path: str) -> Role | None:
         scopes = path.split("/")[:-1]
@@ -69,12 +71,17 @@ def _some(changes: Sequence[Change]) -> str:
     return some(change.origin or change.path for change in changes)
 
 
+def names_its_layers(hdf5: Hdf5File) -> bool:
+    """Recent versions of Keras 3 put each layer's name on its `vars`. tf_keras never does."""
+    return any(h5a.exists(hdf5.open(group), b"name") for group in hdf5.names.groups if leaf(group) == "vars")
+
+
 def dialect_of(hdf5: Hdf5File) -> Dialect:
     root = hdf5.open("")
     if h5a.exists(root, b"model_config"):
-        return Dialect("Keras 2 HDF5 model", has_config=True)
+        return Dialect("Keras 2 HDF5 model", has_config=True, is_legacy=True)
     if parts_of_list(root, LAYER_NAMES):
-        return Dialect("Keras 2 HDF5 weights")
+        return Dialect("Keras 2 HDF5 weights", is_legacy=True)
     if any(leaf(group) == "vars" for group in hdf5.names.groups):
         return Dialect("Keras HDF5 weights")
     return Dialect("HDF5", is_keras=False)

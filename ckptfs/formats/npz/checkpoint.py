@@ -14,6 +14,7 @@ from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.dtypes import UNNAMED_BYTE, DType
 from ckptfs.tensors.paths import SUFFIX, Naming
 from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
 
 # Pickled objects, records, dates. The value is the bytes of the whole .npy file.
 _OTHER = DType("npy_file", "opaque", 0, "|V")
@@ -56,6 +57,10 @@ class NpzCheckpoint(Checkpoint):
             self._unicode_keys.add(key)
         tensor = npy.tensor_in(member.data(key), header)
         return Tensor(tensor.dtype, tensor.shape, tensor.data, key, tensor.stored_size)
+
+    def left_behind(self, target: Location | None) -> list[str]:
+        names = [name for name in self._archive.members if not name.endswith((SUFFIX, "/"))]
+        return [f"the archive's other members ({some(names)})"] if names and not target else []
 
     def review(self, changes: Sequence[Change]) -> Review:
         return Review(changes, refusals=keyed.refusals(self, changes, self._unstorable))

@@ -9,13 +9,14 @@ from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.dtypes import unstorable
 from ckptfs.formats.pytorch.edit import Edit
 from ckptfs.formats.pytorch.legacy import read_legacy
+from ckptfs.formats.pytorch.other_values import other_values
 from ckptfs.formats.pytorch.sharing import Sharing, cut_down
 from ckptfs.formats.pytorch.styles import metadata_of
 from ckptfs.formats.pytorch.tree import Branch, lineage
 from ckptfs.formats.pytorch.zipped import read_zipped, write_zipped
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.tensors.changes import Change
-from ckptfs.text import counted
+from ckptfs.text import counted, some
 
 
 class TorchCheckpoint(Checkpoint):
@@ -71,6 +72,17 @@ class TorchCheckpoint(Checkpoint):
     def is_in_model(self, path: str) -> bool:
         leaf = self._contents.tree.leaves.get(path)
         return leaf is not None and metadata_of(leaf.parent) is not None
+
+    def ties(self) -> list[list[str]]:
+        groups: dict[object, list[str]] = {}
+        for path, view in self._contents.views.items():
+            if count := self.tensors[path].count:
+                groups.setdefault((view.storage, view.span, count), []).append(path)
+        return [paths for paths in groups.values() if len(paths) > 1]
+
+    def left_behind(self, target: Location | None) -> list[str]:
+        names = [] if target else list(other_values(self._contents.tree.root))
+        return [f"the values that are not tensors ({some(names, most=6)})"] if names else []
 
     def dead_bytes(self) -> int:
         dead = self._saved.unused_bytes

@@ -96,6 +96,11 @@ class SafetensorsCheckpoint(Checkpoint):
             hasher.update(shard.header.digest)
         return hasher.hexdigest()
 
+    def left_behind(self, target: Location | None) -> list[str]:
+        """Every new file gets a `format` of its own."""
+        keys = {key for shard in self._shards.values() for key in shard.header.metadata or ()} - {"format"}
+        return [f"the metadata ({some(sorted(keys), most=6)})"] if keys and not target else []
+
     def review(self, changes: Sequence[Change]) -> Review:
         if not changes:
             return Review(changes)

@@ -69,6 +69,9 @@ class KeyedCheckpoint(Checkpoint):
         meta = self.prefix + META_SUFFIX
         return [meta[len(self.location.directory) :].lstrip("/")] if is_file(meta) else []
 
+    def left_behind(self, target: Location | None) -> list[str]:
+        return [] if target else [f"the graph in {meta}" for meta in self.metas]
+
     def _refusals(self, changes: Sequence[Change]) -> Iterator[str]:
         for change in changes:
             if change.value:

@@ -83,6 +83,9 @@ class SavedModel(Checkpoint):
     def tensorflow_prefix(self) -> str:
         return self._variables.tensorflow_prefix()
 
+    def left_behind(self, target: Location | None) -> list[str]:
+        return ["the SavedModel's program and assets", *self._variables.left_behind(target)]
+
     def dead_bytes(self) -> int:
         return self._variables.dead_bytes()
 

@@ -46,6 +46,10 @@ class ObjectCheckpoint(BundleCheckpoint):
     def owners(self) -> dict[str, str]:
         return owners(self._layout)
 
+    def left_behind(self, target: Location | None) -> list[str]:
+        graph = [] if target else ["the object graph, by which tf.train.Checkpoint restores"]
+        return [*graph, *super().left_behind(target)]
+
     def findings(self) -> list[str]:
         of_graph = () if self._graph_damage else self._layout.findings()
         return [*of_graph, *super().findings()]
