@@ -9,7 +9,7 @@ from ckptfs.stage.content import Content
 from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
-from ckptfs.stage.values import own_dtype, value_of, written
+from ckptfs.stage.values import UNKNOWN, own_dtype, value_of, written
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import STRING, UNNAMED_BYTE, DType
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file
@@ -100,7 +100,10 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
     path, old = name[: -len(SUFFIX)], None if origin is None else stage.base.get(origin)
     value, own, notes = value_of(stage, name, node), own_dtype(stage, name, node), []
     problems = list(_flaws(node, value))
-    if own and value.dtype is not own and dtypes != "new":
+    if dtypes == "new" and own and not node.as_written and written(stage, node).dtype is own.shown:
+        # A file on the mount has no other way to spell bfloat16 than float32. A command or an array has.
+        value = written(stage, node)
+    elif own and value.dtype not in (own, UNKNOWN) and dtypes != "new":
         if dtypes == "keep" and own.itemsize and value.dtype.kind != "opaque" and value.dtype.itemsize:
             from ckptfs.tensors.convert import converted
 
@@ -108,7 +111,8 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
         else:
             choices = "--keep-dtypes (convert it back) or --new-dtypes" if dtypes is None else "--new-dtypes"
             problems.append(f"was {own.name} and is now {value.dtype.name}. Commit with {choices}")
-    if not problems and value.dtype is not written(stage, node).dtype and written(stage, node).dtype.kind != "opaque":
+    given = written(stage, node).dtype
+    if not problems and value.dtype not in (given, UNKNOWN) and given.kind != "opaque":
         lost = _loss(stage, node, value.dtype)
         notes += [f"{counted(lost.rounded, 'value')} rounded to {value.dtype.name}"] * bool(lost.rounded)
         if lost.unfit:
@@ -120,9 +124,12 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
     if old is None:
         net.changes.append(Change("added", path, None, value, tuple(notes)))
         return
+    if value.dtype is UNKNOWN and node.value == origin != path:
+        net.changes.append(Change("renamed", path, origin, value))
+        return
     if value is not old and not problems and _is_unchanged(stage, node, value, origin or ""):
         value, notes = old, []
-    if value.shape != old.shape or value.dtype is not old.dtype:
+    if value.dtype is not UNKNOWN and (value.shape != old.shape or value.dtype is not old.dtype):
         notes.insert(0, f"was {old.dtype.name}{format_shape(old.shape)}")
     if origin != path:
         net.changes.append(Change("renamed", path, origin, value, (*["new value"] * (value is not old), *notes)))

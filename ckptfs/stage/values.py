@@ -13,6 +13,13 @@ from ckptfs.tensors.paths import SUFFIX, is_tensor_file
 from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 
+# The dtype of a staged tensor whose value is not to be had. Only the stage's own bookkeeping sees such a tensor.
+UNKNOWN = DType("unknown", "opaque", 0, "|V")
+
+
+def _unknown(error: CkptfsError) -> Tensor:
+    return Tensor(UNKNOWN, (), Unreadable(1, error), stored_size=0)
+
 
 def written(stage: Stage, node: Node) -> Tensor:
     """The value as it was given, before any conversion to the tensor's own dtype."""
@@ -23,7 +30,7 @@ def written(stage: Stage, node: Node) -> Tensor:
             raise Stale(f"{node.value}: is no longer in the checkpoint")
         return stage.base[node.value]
     except CkptfsError as error:
-        return Tensor(DTYPES["uint8"], (0,), Unreadable(0, error))
+        return _unknown(error)
 
 
 def default_dtype(stage: Stage, name: str, origin: str | None) -> DType | None:
@@ -56,7 +63,8 @@ def value_of(stage: Stage, name: str, node: Node) -> Tensor:
     """The value in the dtype that it will be stored in, unless the user has yet to choose that."""
     tensor, own = written(stage, node), own_dtype(stage, name, node)
     if stage.stale and isinstance(node.value, str) and name in stage.overlay:
-        return Tensor(DTYPES["uint8"], (0,), Unreadable(0, Stale(stage.stale)))
+        path = name.removesuffix(SUFFIX)
+        return _unknown(Stale(f"{path}: has the value that {node.value} had, which is not in the stage. {stage.stale}"))
     if own and tensor.dtype is UNNAMED_BYTE and own.is_widened and own.itemsize == 1:
         return Tensor(own, tensor.shape, tensor.data)
     marked = node.value.header.marked if isinstance(node.value, Content) and not node.value.flaw else None
@@ -68,6 +76,14 @@ def value_of(stage: Stage, name: str, node: Node) -> Tensor:
     return converted(tensor, dtype)
 
 
+def known_value_of(stage: Stage, name: str, node: Node) -> Tensor:
+    """As `value_of`, but raises why the value is not to be had, if it is not."""
+    tensor = value_of(stage, name, node)
+    if tensor.dtype is UNKNOWN:
+        tensor.data.verify()
+    return tensor
+
+
 def file_of(stage: Stage, name: str, raw: bool = False) -> Source | None:
     """The bytes of the file `name`."""
     with stage.lock:
@@ -77,7 +93,8 @@ def file_of(stage: Stage, name: str, raw: bool = False) -> Source | None:
         if isinstance(node.value, Content) and node.as_written:
             return node.value
         tensor = value_of(stage, name, node) if stage.stale else written(stage, node)
-    return npy.view(tensor, raw)
+    # Not even a header is served for an unknown value: every read fails.
+    return tensor.data if tensor.dtype is UNKNOWN else npy.view(tensor, raw)
 
 
 class StagedTensors(Mapping[str, Tensor]):
@@ -93,7 +110,7 @@ class StagedTensors(Mapping[str, Tensor]):
         node = stage.overlay[name]
         if node is None or not is_tensor_file(name):
             raise KeyError(path)
-        return value_of(stage, name, node)
+        return known_value_of(stage, name, node)
 
     def __contains__(self, path: object) -> bool:
         name = f"{path}{SUFFIX}"

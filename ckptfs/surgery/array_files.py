@@ -9,8 +9,10 @@ from ckptfs.errors import AlreadyExists, InvalidArray, NotFound, Refused, UsageE
 from ckptfs.formats.zip import is_zip
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
+from ckptfs.stage.values import kept_dtype
 from ckptfs.storage import Source, disk, progress
 from ckptfs.tensors import npy, patterns
+from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file, join, leaf
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.workspace import Workspace
@@ -23,7 +25,7 @@ def load(workspace: Workspace, name: str, source: str) -> list[str]:
     edit, paths = workspace.edit(), []
     for path, origin, file in _files_for(workspace, name, source):
         try:
-            edit.write(path, _array_in(file, is_new=path not in workspace.tensors))
+            edit.write(path, _array_in(file, kept_dtype(workspace.stage, path) if path in workspace.tensors else None))
         except InvalidArray as error:
             raise InvalidArray(f"{origin}: {error}") from None
         paths.append(path)
@@ -66,10 +68,11 @@ def _npy_files(directory: str) -> Iterator[str]:
         yield from (os.path.join(place, name) for name in sorted(names) if is_tensor_file(name))
 
 
-def _array_in(file: Source, is_new: bool) -> Tensor:
+def _array_in(file: Source, replaced: DType | None) -> Tensor:
+    """A file that ckptfs widened, as from bfloat16, gets that dtype back unless it replaces a tensor of another."""
     header = npy.read_header(file)
     tensor = npy.tensor_in(file, header)
-    if is_new and header.marked:
+    if header.marked and replaced in (None, header.marked):
         from ckptfs.tensors.convert import Loss, converted, loss
 
         if loss(tensor, header.marked) == Loss():

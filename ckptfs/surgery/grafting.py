@@ -45,4 +45,6 @@ def graft(
         warnings.append(f"these get another shape: {some(reshaped)}")
     if retyped := [path for path in old if writes[path].dtype not in (old[path].dtype, old[path].dtype.shown)]:
         warnings.append(f"these come in another dtype, so commit needs --keep-dtypes or --new-dtypes: {some(retyped)}")
+    if wider := [path for path in old if writes[path].dtype is old[path].dtype.shown is not old[path].dtype]:
+        warnings.append(f"these come in a wider dtype, and commit rounds them unless given --new-dtypes: {some(wider)}")
     return Graft(sources, set(taken), warnings + Operation(workspace, writes=writes).stage(dry_run))

@@ -1,0 +1,70 @@
+"""A staged tensor whose value is not to be had is an error wherever it is read, and never a stand-in."""
+
+import errno
+import os
+
+import numpy as np
+import pytest
+
+from tests.support import cli, mounting, staging
+from tests.support.kinds import KINDS
+
+MINE = np.float32([1, 2, 3, 4])
+
+
+@pytest.fixture
+def stale(tmp_path):
+    target = KINDS["safetensors"].save(tmp_path / "run", staging.values())
+    staging.stage(target, put={"b": MINE}, move={"a": "z"})
+    cli.ok("cp", target, "big", "twin")
+    os.utime(target, ns=(0, 0))
+    return target
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "save / {}/rescue.npz",
+        "save / {}/rescue/",
+        "save z {}/z.npy",
+        "save twin {}/twin.npy",
+        "cat z",
+        "stats",
+        "stats z",
+        "shape z",
+        "tensors",
+        "ls -l",
+        "info",
+        "check",
+        "diff",
+        "convert {}/out.npz",
+        "convert {}/out.npz z",
+    ],
+)
+def test_no_command_gives_a_value_for_a_tensor_moved_in_a_checkpoint_that_has_changed(tmp_path, stale, command):
+    verb, *rest = command.format(tmp_path).split()
+    assert "another program changed" in cli.fails(verb, stale, *rest)
+    assert os.listdir(tmp_path) == ["run"]
+
+
+def test_names_and_status_of_a_stale_stage_still_show(stale):
+    assert "z" in cli.ok("ls", stale).split()
+    changes = {change["path"]: change for change in cli.data("status", stale)["changes"]}
+    assert (changes["z"]["from"], changes["z"]["dtype"], changes["z"]["notes"]) == ("a", "unknown", [])
+
+
+def test_a_mount_of_a_stale_stage_serves_written_values_and_no_byte_of_moved_ones(stale, mount):
+    point = mount(stale)
+    assert np.load(point / "b.npy").tolist() == MINE.tolist()
+    for name in ("z.npy", "twin.npy"):
+        with mounting.refused(errno.ESTALE), open(point / name, "rb", buffering=0) as file:
+            file.read(1)
+
+
+def test_a_value_whose_staged_bytes_were_deleted_is_not_saved_as_an_empty_array(tmp_path, state_dir):
+    target = KINDS["npz"].save(tmp_path / "run", staging.values())
+    staging.stage(target, put={"a": MINE})
+    next(state_dir.glob("*/blobs/*")).unlink()
+    for words in [("save", target, "/", tmp_path / "x.npz"), ("stages", "--export", target, "--to", tmp_path / "out")]:
+        assert "are gone" in cli.fails(*words)
+    assert not list(tmp_path.rglob("*.npy"))
