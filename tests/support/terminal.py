@@ -1,6 +1,7 @@
 """Programs at a real terminal."""
 
 import os
+import signal
 import sys
 from contextlib import closing
 
@@ -16,7 +17,14 @@ def environment(home):
 
 def spawn(directory, program, *arguments):
     child = pexpect.spawn(
-        program, list(map(str, arguments)), cwd=directory, env=environment(directory), encoding="utf-8", timeout=60
+        program,
+        list(map(str, arguments)),
+        cwd=directory,
+        env=environment(directory),
+        encoding="utf-8",
+        timeout=60,
+        # A shell starts a background job with SIGINT ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     child.setwinsize(50, 400)
     child.delaybeforesend = None
