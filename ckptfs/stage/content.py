@@ -43,6 +43,10 @@ class Pieces(Sized):
             position = stop
         buffer[position - offset :] = bytes(end - position)
 
+    @property
+    def has_holes(self) -> bool:
+        return sum(stop - start for start, stop, _ in self.pieces) < self.size
+
     def check_start(self) -> int | None:
         """The size of the header, if it is whole. Raises InvalidArray if it can never be. Holes are not judged."""
         written = 0
@@ -58,8 +62,15 @@ class Pieces(Sized):
 class Content(Pieces):
     """A file's bytes at one moment."""
 
+    def __init__(self, size: int = 0, pieces: Sequence[Piece] = (), doubt: str | None = None) -> None:
+        super().__init__(size, pieces)
+        # Why these may not be the bytes that their writer meant, however valid they look.
+        self.doubt = doubt
+
     @cached_property
     def _verdict(self) -> npy.Header | str:
+        if self.doubt:
+            return self.doubt
         try:
             return npy.read_header(self)
         except (InvalidArray, Damaged) as error:

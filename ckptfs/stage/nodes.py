@@ -46,10 +46,12 @@ def decode_node(text: str | None, blobs: BlobStore) -> Node | None:
 
 
 def _content_fields(content: Content) -> dict[str, Any]:
-    return {"size": content.size, "pieces": [[start, stop, blob.name] for start, stop, blob in content.pieces]}
+    pieces = [[start, stop, blob.name] for start, stop, blob in content.pieces]
+    return {"size": content.size, "pieces": pieces} | ({"doubt": content.doubt} if content.doubt else {})
 
 
 def _content(fields: dict[str, Any], blobs: BlobStore) -> Content:
     if not all(re.fullmatch("[0-9a-f]+", name) for _, _, name in fields["pieces"]):
         raise ValueError("not the name of a blob")
-    return Content(fields["size"], tuple((start, stop, blobs.named(name)) for start, stop, name in fields["pieces"]))
+    pieces = tuple((start, stop, blobs.named(name)) for start, stop, name in fields["pieces"])
+    return Content(fields["size"], pieces, fields.get("doubt"))

@@ -10,8 +10,9 @@ Hold `lock` to see a steady state. Only one thread at a time may make edits.
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 
-from ckptfs.errors import Busy, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale
+from ckptfs.errors import Busy, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale, StorageError
 from ckptfs.stage import durability
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import Content
@@ -37,6 +38,8 @@ class Stage:
         # Told, just before each edit, the names of the files that it touches.
         self.on_change: Callable[[Iterable[str]], None] | None = None
         self._tree: Tree | None = None
+        # Loose files that the journal could not take. They go with its next transaction.
+        self._unrecorded: dict[str, Content] = {}
         try:
             self._load()
         except (ValueError, TypeError, KeyError) as error:
@@ -139,18 +142,32 @@ class Stage:
             overlay = {name: node for name, node in tensors.items() if node != self.in_base(name)}
             now = time.time_ns()
             with self.journal.transaction():
-                self._write(tensors, overlay, loose)
+                self._write(tensors, overlay, {**self._unrecorded, **loose})
                 self.journal.set(changed_ns=now)
                 if rewind_to is not None:
                     self.history.write_rewind(rewind_to)
                 elif before:
                     self.history.write_step(before)
-            self.changed_ns = now
+            self.changed_ns, self._unrecorded = now, {}
             self._update(tensors, overlay, loose)
             if rewind_to is not None:
                 self.history.rewound(rewind_to)
             elif before:
                 self.history.stepped(before)
+
+    def force_draft(self, name: str, doubt: str) -> None:
+        """Put an empty draft at `name`, so that nothing commits. It works even while the journal cannot be written."""
+        with self.lock:
+            self._unrecorded[name] = Content(doubt=doubt)
+            self._update({}, {}, {name: self._unrecorded[name]})
+            with suppress(StorageError):
+                self._record_drafts()
+
+    def _record_drafts(self) -> None:
+        if self._unrecorded:
+            with self.journal.transaction():
+                self._write({}, {}, self._unrecorded)
+            self._unrecorded = {}
 
     def _write(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
         change = self.journal.change
@@ -214,6 +231,7 @@ class Stage:
     def sync(self) -> None:
         """Make every edit so far survive a power loss."""
         with self.lock:
+            self._record_drafts()
             durability.sync_blobs(self.journal, self.blobs)
             self.journal.sync()
 
