@@ -4,13 +4,14 @@ import importlib
 from collections.abc import Iterator
 
 from ckptfs import storage
-from ckptfs.errors import NotFound, UsageError
+from ckptfs.errors import CkptfsError, NotFound, Stale, UsageError
 from ckptfs.formats.directory import files_in, only_one
 from ckptfs.formats.interface import Checkpoint, Format, Location, Options
 from ckptfs.formats.unrecognised import explain, refuse_placeholder
 
 # Each has a FORMAT. They are imported, and asked, in this order until one knows the path.
 _MODULES = ("tensorflow.format", "safetensors.format", "pytorch.format", "npz.format", "keras.format")
+_OPEN_ATTEMPTS = 5
 
 
 def every_format() -> Iterator[Format]:
@@ -52,7 +53,27 @@ def _only_file_in(directory: str) -> Location | None:
 
 
 def open_checkpoint(location: Location, options: Options | None = None) -> Checkpoint:
-    return location.format.open(location, options or Options())
+    """One version of it, even while it is being committed to.
+
+    A commit replaces the anchor before any file that the anchor names. So if one anchor stood from start to end, the
+    files that were opened belong together, and damage that was found is real.
+    """
+    options = options or Options()
+    if storage.is_remote(location.directory):
+        return location.format.open(location, options)
+    for _ in range(_OPEN_ATTEMPTS):
+        anchor = storage.open_file(location.path(location.anchor))
+        try:
+            checkpoint = location.format.open(location, options)
+        except Stale:  # a commit is appending to a shard
+            continue
+        except CkptfsError:
+            if anchor.is_current():
+                raise
+        else:
+            if anchor.is_current():
+                return checkpoint
+    raise Stale(f"{location.name}: another program changed it each time that it was being opened. Try again")
 
 
 def for_output(path: str, name: str | None, default: Format | None = None) -> Format:
