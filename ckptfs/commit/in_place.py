@@ -10,7 +10,8 @@ from contextlib import suppress
 
 from ckptfs.commit.backup import back_up, withdraw
 from ckptfs.commit.plan import require_current
-from ckptfs.commit.publish import file_mark, publish
+from ckptfs.commit.publish import publish
+from ckptfs.commit.record import file_mark
 from ckptfs.commit.recover import recover_locked
 from ckptfs.errors import CkptfsError, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint, Location, Publication

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ckptfs.commit import record as records
-from ckptfs.commit.record import Record
+from ckptfs.commit.record import Record, file_mark
 from ckptfs.commit.recover import clear, go_forward, recover_locked, sync_directories
 from ckptfs.errors import CkptfsError, Refused, Stale, StorageError
 from ckptfs.formats.interface import Location, Publication
@@ -25,15 +25,6 @@ from ckptfs.text import format_size
 BeforeSwitch = Callable[[list[str]], None]
 
 NOT_CLEARED = "The edits are written, but clearing up failed. Finish that with: commit"
-
-
-def file_mark(path: str) -> str | None:
-    """Tells one file from any other, and survives its renaming."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
 
 
 def publish(location: Location, publication: Publication, before_switch: BeforeSwitch | None = None) -> None:
@@ -152,6 +143,8 @@ class _Publisher:
         record.created = [*early, *aliases]
         record.renames = [(temporary, name) for name, temporary in self.temporaries.items() if name not in early]
         record.obsolete = [*aliases, *self.publication.obsolete]
+        record.marks = {name: file_mark(location.path(name)) for name in touched_names(self.publication)}
+        record.marks |= {name: file_mark(location.path(self.temporaries[name])) for name in early}
         disk.sync_path(location.directory)  # recovery takes a missing temporary file for one that was renamed
         records.save(location, record)
         for name in early:

@@ -14,7 +14,7 @@ from ckptfs.formats.interface import Location
 from ckptfs.storage import disk
 from ckptfs.tensors.paths import encode
 
-VERSION = 1
+VERSION = 2
 _LARGEST = 64 << 20
 
 
@@ -24,7 +24,7 @@ class Record:
 
     # The anchor's digest before the commit; None if there was none. While it matches, recovery rolls back.
     old: str | None
-    # The digests that the commit gives the anchor. If one matches, recovery goes forward.
+    # The digests that the commit gives the anchor: a detour's, if there is one, and then the final one.
     new: list[str] = field(default_factory=list)
     # To roll back: names to remove, and (name, inode, size) of files to cut back.
     created: list[str] = field(default_factory=list)
@@ -32,6 +32,9 @@ class Record:
     # To go forward: (temporary, final) renames, with the anchor's last, and then names to remove.
     renames: list[tuple[str, str]] = field(default_factory=list)
     obsolete: list[str] = field(default_factory=list)
+    # For names that recovery may replace or remove, the `file_mark` of what it expects there. Any other file is
+    # another program's. There are none in version 1, and none are loaded in a copy of the directory.
+    marks: dict[str, str | None] = field(default_factory=dict)
 
 
 def temporary_prefix(location: Location) -> str:
@@ -46,6 +49,15 @@ def record_name(location: Location) -> str:
     return temporary_prefix(location) + "commit"
 
 
+def file_mark(path: str) -> str | None:
+    """Tells one file from any other, and survives its renaming."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+
+
 def digest(path: str) -> str | None:
     if not os.path.exists(path):
         return None
@@ -58,7 +70,8 @@ def digest(path: str) -> str | None:
 def save(location: Location, record: Record) -> None:
     path = location.path(record_name(location))
     with disk.create(path + "-new") as sink:
-        sink.write(json.dumps({"version": VERSION, **asdict(record)}).encode())
+        inode = os.stat(path + "-new").st_ino
+        sink.write(json.dumps({"version": VERSION, "inode": inode, **asdict(record)}).encode())
     disk.rename(path + "-new", path)
     disk.sync_path(location.directory)
 
@@ -71,7 +84,9 @@ def load(location: Location) -> Record | None:
         fields = json.loads(storage.read_small(path, _LARGEST))
         if fields.pop("version") > VERSION:
             raise FormatError(f"{path}: an interrupted commit of a newer ckptfs. Upgrade to finish it")
+        is_original = fields.pop("inode", None) == os.stat(path).st_ino
         record = Record(**fields)
+        record.marks = dict(record.marks) if is_original else {}
         record.new = [str(value) for value in record.new]
         record.appended = [(name, int(inode), int(size)) for name, inode, size in record.appended]
         _check_names(location, record)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 from ckptfs import storage
@@ -12,7 +13,9 @@ from ckptfs.formats.interface import Location
 from ckptfs.storage import disk
 from ckptfs.storage.local import own_append
 
-Outcome = Literal["finished", "rolled back"]
+# Each ends the sentence "An interrupted commit was ...".
+Outcome = Literal["finished", "rolled back", "given up, because another program has saved since"]
+_OVERTAKEN: Outcome = "given up, because another program has saved since"
 
 
 def leftovers(location: Location) -> list[str]:
@@ -42,22 +45,35 @@ def recover_locked(location: Location) -> Outcome | None:
     if not leftovers(location):
         return None
     record = records.load(location)
-    outcome: Outcome = "rolled back"
-    if record is not None:
-        anchor = records.digest(location.path(location.anchor))
-        # The new anchor can have the old one's bytes. Then it has arrived if its temporary name is gone.
-        if anchor in record.new and (anchor != record.old or not _anchor_is_waiting(location, record)):
-            go_forward(location, record)
-            outcome = "finished"
-        elif anchor == record.old:
-            _roll_back(location, record)
-        # Otherwise another program has written the checkpoint since, and the files that it may use must stay.
+    outcome = "rolled back" if record is None else _settle(location, record)
     clear(location)
     return outcome
 
 
-def _anchor_is_waiting(location: Location, record: Record) -> bool:
-    return any(final == location.anchor and os.path.lexists(location.path(name)) for name, final in record.renames)
+def _settle(location: Location, record: Record) -> Outcome:
+    """Equal bytes do not make an anchor ours: an index of shards is the same for every save of the same keys."""
+    anchor = records.digest(location.path(location.anchor))
+    waiting = [final for temporary, final in record.renames if os.path.lexists(location.path(temporary))]
+    # Only we name aliases, as a detour's anchor does. The final anchor is ours once its temporary name is gone.
+    if anchor in (record.new[:-1] if location.anchor in waiting else record.new):
+        if any(_is_foreign(location, record, name) for name in waiting if name != location.anchor):
+            return _OVERTAKEN
+        obsolete = [name for name in record.obsolete if not _is_foreign(location, record, name)]
+        go_forward(location, replace(record, obsolete=obsolete))
+        return "finished"
+    if anchor == record.old:
+        _roll_back(location, record)
+        return "rolled back"
+    # Another program has written the checkpoint since, and the files that it may use must stay.
+    if anchor in record.new:  # so it uses no alias
+        sync_directories(location, [location.anchor])
+        _remove(location, [name for name in record.created if name in record.obsolete])
+    return _OVERTAKEN
+
+
+def _is_foreign(location: Location, record: Record, name: str) -> bool:
+    """Whether another program has written the file `name` since the record was saved."""
+    return name in record.marks and records.file_mark(location.path(name)) not in (None, record.marks[name])
 
 
 def go_forward(location: Location, record: Record) -> None:
@@ -73,7 +89,7 @@ def go_forward(location: Location, record: Record) -> None:
 
 def _roll_back(location: Location, record: Record) -> None:
     sync_directories(location, [location.anchor])
-    _remove(location, record.created)
+    _remove(location, [name for name in record.created if not _is_foreign(location, record, name)])
     for name, inode, size in record.appended:
         path = location.path(name)
         status = os.lstat(path) if os.path.lexists(path) else None

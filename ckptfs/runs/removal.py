@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ckptfs import storage
-from ckptfs.commit.publish import file_mark
+from ckptfs.commit.record import file_mark
 from ckptfs.runs.model import Run, Step
 from ckptfs.runs.upkeep import NEW_STATE, OWN_PREFIX
 from ckptfs.runs.walking import walk

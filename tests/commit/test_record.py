@@ -32,7 +32,7 @@ def refusal(run, text):
 
 
 def test_a_newer_record_is_refused(run):
-    assert "a newer ckptfs" in refusal(run, '{"version": 2, "anything": 1}')
+    assert "a newer ckptfs" in refusal(run, '{"version": 3, "anything": 1}')
 
 
 @pytest.mark.parametrize(
