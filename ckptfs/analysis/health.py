@@ -12,12 +12,13 @@ from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
 from ckptfs.errors import Damaged, FormatError, InvalidArray, Stale
 from ckptfs.formats.interface import Checkpoint
+from ckptfs.formats.pieces import piece_of
 from ckptfs.storage import progress
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, format_shape, natural_order, some
 from ckptfs.workspace import Workspace
 
-Kind = Literal["damage", "structure", "nan", "inf", "tensorflow"]
+Kind = Literal["damage", "unaccounted", "piece", "structure", "nan", "inf", "tensorflow"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ def examine(workspace: Workspace, with_tensorflow: bool = False) -> list[Finding
     tensors = {path: twins.get(tensor, tensor) for path, tensor in staged}
     of_values = scan("Checking", tensors, lambda path: _examine_tensor(path, tensors[path]))
     found = _by_cause(checkpoint.damage, of_values)
+    if (piece := piece_of(checkpoint)) and piece.is_fragment:
+        found.append(Finding("piece", f"{piece.notice}. {piece.way_out}"))
+    found += [Finding("unaccounted", message) for message in checkpoint.unaccounted()]
     found += [Finding("structure", message) for message in checkpoint.findings()]
     if strays := leftovers(workspace.location):
         message = f"{some(strays)}: from a commit that is running or was interrupted. To clear it up: commit"

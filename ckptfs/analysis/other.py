@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from ckptfs import formats, storage
 from ckptfs.analysis.roles import select
+from ckptfs.commit import wholeness
 from ckptfs.errors import NotFound
 from ckptfs.stage import home, inventory
 from ckptfs.workspace import Workspace
@@ -25,7 +26,7 @@ def open_other(path: str, raw: bool = False) -> Iterator[tuple[Workspace, list[s
     if inventory.summarise(home.stage_directory(location.name)).entries:
         notes.append(f"{location.name}: was read as it is stored, without the edits that are staged on it")
     with Workspace(location, "private", raw=raw) as workspace:
-        yield workspace, notes
+        yield workspace, [*notes, *wholeness.notices(workspace.checkpoint)]
 
 
 def select_in(other: Workspace, pattern: str | None, roles: Collection[str]) -> list[str]:

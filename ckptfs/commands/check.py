@@ -7,6 +7,7 @@ import click
 
 from ckptfs.commands.render import columns
 from ckptfs.commands.verb import Data, verb
+from ckptfs.formats.pieces import piece_of
 from ckptfs.text import counted, format_size
 from ckptfs.workspace import Workspace
 
@@ -19,11 +20,13 @@ def _render(data: Data) -> Iterator[str]:
     else:
         amount = f"{counted(data['tensors'], 'tensor')} ({format_size(data['bytes'])})"
         yield f"{verdict} in {amount}{', as staged' * data['staged']}."
+    if data["part_of"] and not any(finding["kind"] == "piece" for finding in data["findings"]):
+        yield f"Only this file was checked. It is a part of {data['part_of']}."
 
 
 def _unopenable(message: str) -> Data:
     finding: Data = {"kind": "unreadable", "message": message, "paths": [], "count": None, "first": None}
-    return {"findings": [finding], "tensors": None, "bytes": None, "staged": False}
+    return {"findings": [finding], "tensors": None, "bytes": None, "staged": False, "part_of": None}
 
 
 @verb(
@@ -35,7 +38,7 @@ def _unopenable(message: str) -> Data:
 )
 @click.option("--tensorflow", is_flag=True, help="Also have TensorFlow's own reader read all that is stored.")
 def check(workspace: Workspace, tensorflow: bool = False) -> Data:
-    """Look for bad checksums, missing bytes, NaN and Inf, an inconsistent object graph and stray files.
+    """Look for bad checksums, missing or unexplained bytes, NaN and Inf, an inconsistent object graph and stray files.
 
     Values are checked as they are staged. The exit status is 1 if anything is found.
     """
@@ -48,4 +51,5 @@ def check(workspace: Workspace, tensorflow: bool = False) -> Data:
         "tensors": len(sizes),
         "bytes": sum(sizes),
         "staged": workspace.has_edits(),
+        "part_of": piece.whole if (piece := piece_of(workspace.checkpoint)) else None,
     }

@@ -11,6 +11,8 @@ from ckptfs.analysis.roles import Roles, select
 from ckptfs.commands.render import columns
 from ckptfs.commands.selection import role_option
 from ckptfs.commands.verb import TREE_PATH, Data, verb
+from ckptfs.commit.wholeness import unaccounted_in
+from ckptfs.formats.pieces import piece_of
 from ckptfs.text import counted, format_size, natural_order, some
 from ckptfs.workspace import Workspace
 
@@ -20,15 +22,18 @@ _FILES_SHOWN = 6
 def _render_info(data: Data) -> Iterator[str]:
     files = [f"{posixpath.basename(file['path'])} ({format_size(file['bytes'])})" for file in data["files"]]
     advice = " (to free them: commit --compact)"
+    can_compact = data["dead_bytes"] and not data["unaccounted"]
     yield from columns(
         [
             ("checkpoint", data["checkpoint"]),
             ("format", data["format"]),
+            *([("part of", data["part_of"])] if data["part_of"] else []),
+            *(("unaccounted", what) for what in data["unaccounted"]),
             ("files", some(files, _FILES_SHOWN)),
             *([("step", str(data["step"]))] if data["step"] is not None else []),
             ("tensors", f"{data['tensors']:,} ({format_size(data['bytes'])})"),
             ("parameters", f"{data['parameters']:,}"),
-            ("dead bytes", format_size(data["dead_bytes"]) + (advice if data["dead_bytes"] else "")),
+            ("dead bytes", format_size(data["dead_bytes"]) + (advice if can_compact else "")),
         ]
     )
     rows = [
@@ -50,6 +55,8 @@ def info(workspace: Workspace) -> Data:
     return {
         "checkpoint": workspace.location.name,
         "format": checkpoint.kind,
+        "part_of": piece.whole if (piece := piece_of(checkpoint)) else None,
+        "unaccounted": unaccounted_in(checkpoint),
         "files": [{"path": path, "bytes": size} for path, size in sizes.items()],
         "step": overview.step_of(workspace),
         "tensors": len(tensors),

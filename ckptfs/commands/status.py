@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ckptfs.commands.numbers import signature, type_data
 from ckptfs.commands.render import columns
 from ckptfs.commands.verb import Data, verb
+from ckptfs.commit import wholeness
 from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
 from ckptfs.tensors.changes import Change
@@ -73,6 +74,7 @@ def status(workspace: Workspace, is_busy: bool = False) -> Data:
     """
     plan, location = workspace.plan(), workspace.location
     blockers, warnings = [*plan.blockers, *plan.blockers_in_place], [*workspace.checkpoint.damage, *plan.warnings]
+    warnings += (notice for notice in wholeness.notices(workspace.checkpoint) if notice not in "".join(blockers))
     # While a command is running, what is on disk may be its own work.
     if not is_busy:
         if leftovers(location) or workspace.stage.committing:

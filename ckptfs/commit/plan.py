@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptfs import storage
+from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import Refused, Stale
 from ckptfs.formats.interface import Checkpoint, Review
 from ckptfs.stage.net import DtypeChoice, Net, net_difference
@@ -45,6 +46,8 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None) 
     in_place = list(review.refusals_in_place)
     if changes and (reason := why_not_in_place(checkpoint)):
         in_place = [reason]
+    elif changes:
+        in_place += refusals_in_place(checkpoint, review.changes)
     if len(review.changes) != len(changes):
         review = replace(review, changes=_in_order(review.changes))
     return Plan(review.changes, net, review.warnings, [*net.blockers, *review.refusals, *frozen], in_place)

@@ -173,6 +173,8 @@ class Checkpoint(ABC):
     damage: Sequence[str] = ()
     # Whether no file of data is whole.
     is_wrecked: bool = False
+    # Whether its files say that their tensors are slices of larger ones, the rest of which is elsewhere.
+    has_slices: bool = False
 
     @abstractmethod
     def review(self, changes: Sequence[Change]) -> Review:
@@ -223,6 +225,13 @@ class Checkpoint(ABC):
 
     def dead_bytes(self) -> int:
         return 0
+
+    def unaccounted(self) -> list[str]:
+        """What its files hold that it neither shows nor would write again. Each names a file, and has no advice.
+
+        While there is any, it is not rewritten. Padding, and space that the format itself calls free, do not count.
+        """
+        return []
 
     def findings(self) -> list[str]:
         """Inconsistencies of structure, and stray files."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from ckptfs import storage
+from ckptfs.commit import wholeness
 from ckptfs.errors import Busy, Damaged, Refused, StorageError, Unavailable
 from ckptfs.mount import doctor, mounts, wire
 from ckptfs.mount.binding import Fuse
@@ -105,7 +106,7 @@ def _staged(workspace: Workspace) -> int:
 
 def _account(workspace: Workspace) -> wire.Message:
     checkpoint = workspace.checkpoint
-    notices = [workspace.location.remark, *checkpoint.damage, workspace.stage.stale]
+    notices = [workspace.location.remark, *checkpoint.damage, *wholeness.notices(checkpoint), workspace.stage.stale]
     if workspace.recovered:
         notices.append(f"An interrupted commit was {workspace.recovered}.")
         workspace.recovered = None

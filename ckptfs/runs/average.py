@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckptfs import formats, storage, workspace
+from ckptfs.commit import wholeness
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export
 from ckptfs.errors import Damaged, NotFound, Refused, UsageError
@@ -45,6 +46,7 @@ def average(
     warnings += (
         f"{found.name}: its staged edits are not in the average" for found in locations if may_have_edits(found.name)
     )
+    warnings += wholeness.notices(newest)
     if is_conversion(newest.location, target):
         warnings.append("the format is another, so only tensors are carried over")
     return {
@@ -101,6 +103,8 @@ def _open_whole(location: Location) -> Checkpoint:
     checkpoint = formats.open_checkpoint(location)
     if checkpoint.damage:
         raise Damaged(checkpoint.damage[0])
+    if unaccounted := checkpoint.unaccounted():
+        raise Refused(f"{unaccounted[0]}. The average would lack that")
     return checkpoint
 
 

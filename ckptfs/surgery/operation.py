@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import StorageError
 from ckptfs.formats.interface import Review
 from ckptfs.stage.net import net_difference
@@ -35,7 +36,12 @@ class Operation:
         before = checkpoint.review(staged) if staged else Review([])
 
         said = {*before.warnings, *before.refusals, *before.refusals_in_place}
-        remarks = after.warnings, after.refusals, after.refusals_in_place
+        said.update(refusals_in_place(checkpoint, before.changes) if staged else ())
+        remarks = (
+            after.warnings,
+            after.refusals,
+            [*after.refusals_in_place, *refusals_in_place(checkpoint, after.changes)],
+        )
         return Review(after.changes, *([remark for remark in kind if remark not in said] for kind in remarks))
 
     def stage(self, dry_run: bool, review: Review | None = None) -> list[str]:
