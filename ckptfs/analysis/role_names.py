@@ -3,6 +3,7 @@
 import re
 
 from ckptfs.formats.interface import Role
+from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 
 GRAPH_SLOTS = ".OPTIMIZER_SLOT"
@@ -29,6 +30,8 @@ _PLAIN_AVERAGE = _any_of("average ema EMA shadow")
 _AVERAGED_MODEL = re.compile(r"(?:\w+_)?(?:ema|EMA)(?:_(?:model|params|state|state_dict|weights))?")
 _COUNTER = _any_of(r"(?:global_|train_)?(?:steps?|epochs?) iter iterations? save_counter num_batches_tracked")
 _BOOKKEEPING = _any_of(r"keras_api _?metrics (?:\w+_)?rng_states? _?seed_generator position_ids")
+# Parts of a quantized or pruned weight, though they may be integer scalars or booleans.
+_PART_OF_WEIGHT = _any_of(r"(?:\w+_)?zero_points? weight_format (?:weight|bias)_mask")
 # Mesh TensorFlow puts a slot beside its variable.
 MESH_SLOT = re.compile(r"(.+)(_slot_(?:m|v|vr|vc))")
 
@@ -40,11 +43,21 @@ def role_by_name(path: str, tensor: Tensor, is_in_model: bool = False) -> Role:
         return "ema"
     if not (is_in_model and tensor.shape) and (any(map(_OPTIMIZER.fullmatch, names)) or MESH_SLOT.fullmatch(path)):
         return "optimizer"
-    if tensor.dtype.kind in ("string", "opaque", "bool") or any(map(_BOOKKEEPING.fullmatch, names)):
+    if _PART_OF_WEIGHT.fullmatch(names[-1]):
+        return "weight"
+    if not _may_hold_numbers(tensor) or any(map(_BOOKKEEPING.fullmatch, names)):
         return "other"
     if tensor.count == 1 and (_COUNTER.fullmatch(names[-1]) or (tensor.dtype.kind == "int" and not tensor.shape)):
         return "counter"
     return "weight"
+
+
+def _may_hold_numbers(tensor: Tensor) -> bool:
+    """Quantized and sparse tensors are opaque, as are those whose shard is missing, yet they are the model."""
+    if tensor.dtype.kind != "opaque":
+        return tensor.dtype.kind not in ("string", "bool")
+    name = tensor.dtype.name
+    return (name.startswith("torch_") and name != "torch_storage") or isinstance(tensor.data, Unreadable)
 
 
 def is_plain_slot(name: str) -> bool:

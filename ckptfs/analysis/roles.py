@@ -8,6 +8,7 @@ from ckptfs.analysis import role_names
 from ckptfs.errors import NoSuchTensor, UsageError
 from ckptfs.formats.interface import Role
 from ckptfs.tensors.paths import ancestors, leaf, parent
+from ckptfs.text import counted, natural_order, some
 from ckptfs.workspace import Workspace
 
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -147,3 +148,17 @@ def select(workspace: Workspace, pattern: str | None = None, roles: Collection[s
     present = [role for role in ROLES if role in map(role_of, paths)]
     way_out = f". The roles there are: {', '.join(present)}" if present else ""
     raise NoSuchTensor(f"{pattern or workspace.location.name}: no tensor has the role {' or '.join(roles)}{way_out}")
+
+
+def left_out_by_role(workspace: Workspace, pattern: str | None, roles: Collection[str]) -> list[str]:
+    """A note for each role that `select` passes over. Roles are partly guessed, so a copy must say what it lacks."""
+    if not roles:
+        return []
+    role_of, found = Roles(workspace).of, dict[Role, list[str]]()
+    for path in sorted(select(workspace, pattern), key=natural_order):
+        found.setdefault(role_of(path), []).append(path)
+    return [
+        f"left out {counted(len(found[role]), 'tensor')} of the role {role}: {some(found[role])}"
+        for role in ROLES
+        if role in found and role not in roles
+    ]

@@ -1,5 +1,6 @@
 """Writing checkpoints: Checkpoint's `commit` and `convert`, and `create`."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -55,10 +56,13 @@ def _write(checkpoint: "Checkpoint", verb: str, **arguments: Any) -> str:
     with access() as workspace:
         if access.guards:
             raise Refused(f"{access.name}: a guard could not take back what is written. Leave the guard first")
-        written: str = access.run(verb, **arguments)["checkpoint"]
+        result = access.run(verb, **arguments)
         access.exported = dict(workspace.stage.overlay)
         workspace.stage.collect_garbage()
-    return written
+    if not result.get("in_place"):  # only a path is returned, and what a copy lacks must not go unsaid
+        for warning in result["warnings"]:
+            warnings.warn(warning, stacklevel=3)
+    return str(result["checkpoint"])
 
 
 def create(

@@ -36,7 +36,7 @@ def cast(workspace: Workspace, pattern: str, dtype: str, roles: Sequence[str] = 
     """Give tensors another dtype, rounding to nearest even.
 
     If any value would overflow, nothing is cast. A cast to a float leaves integers alone, and a cast to an
-    integer takes only values that it holds exactly.
+    integer takes only values that it holds exactly. It warns of values so small that they become zero.
     """
     from ckptfs.surgery import casting
 
@@ -45,7 +45,10 @@ def cast(workspace: Workspace, pattern: str, dtype: str, roles: Sequence[str] = 
     tensors = result.tensors
     return {
         "dtype": target.name,
-        "cast": [{"path": path, "old": type_data(tensors[path]), "rounded": result.rounded[path]} for path in tensors],
+        "cast": [
+            {"path": path, "old": type_data(tensor), "rounded": result.losses[path].rounded}
+            for path, tensor in tensors.items()
+        ],
         "skipped": result.skipped,
         "old_bytes": sum(tensor.nbytes for tensor in tensors.values()),
         "bytes": sum(tensor.count * target.itemsize for tensor in tensors.values()),

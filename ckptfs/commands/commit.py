@@ -38,7 +38,7 @@ def outcome_data(outcome: committing.Outcome, dry_run: bool) -> Data:
         "backup": outcome.backup,
         "dropped_snapshots": outcome.dropped_snapshots,
         "notes": [_CONVERSION_CAVEAT] * outcome.is_conversion,
-        "warnings": [] if outcome.is_conversion else list(outcome.plan.warnings),
+        "warnings": [*(() if outcome.is_conversion else outcome.plan.warnings), *outcome.omissions],
     }
 
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ckptfs.analysis.roles import select
+from ckptfs.analysis.roles import left_out_by_role, select
 from ckptfs.commands.commit import format_option, outcome_data, overwrite_option
 from ckptfs.commands.selection import role_option
 from ckptfs.commands.summary import done, remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, verb
 from ckptfs.surgery import committing
-from ckptfs.text import counted, format_size, parse_size
+from ckptfs.text import counted, format_size, natural_order, parse_size, some
 from ckptfs.workspace import Workspace
 
 
@@ -41,11 +41,14 @@ def convert(
     """Write the tensors, or those that PATTERN matches, in another format.
 
     Paths are kept (enc/w becomes enc.w), and values bit for bit. It neither transposes kernels nor maps one
-    framework's layer names to another's.
+    framework's layer names to another's. It names all that it leaves out.
     """
     paths = select(workspace, pattern, roles)
     only = None if len(paths) == len(workspace.tensors) else paths
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
     outcome = committing.commit_to(workspace, dest, format_name, None, overwrite, dry_run, only, shard_size)
     data = outcome_data(outcome, dry_run) | {"tensors": outcome.tensors}
+    data["notes"] += left_out_by_role(workspace, pattern, roles)
+    if unmatched := sorted(set(workspace.tensors) - set(select(workspace, pattern)), key=natural_order):
+        data["notes"].append(f"left out {counted(len(unmatched), 'tensor')} outside the pattern: {some(unmatched)}")
     return {key: data[key] for key in ("checkpoint", "bytes", "dry_run", "notes", "warnings", "tensors")}

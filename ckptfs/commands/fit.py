@@ -76,7 +76,7 @@ def fit(
     with open_other(to, workspace.options.raw) as (reference, notes):
         fitting = Fitting(workspace, reference)
         operation = fitting.operation(Remedies(rename, init, prune))
-        warnings = operation.stage(dry_run)
+        warnings = [*operation.stage(dry_run), *fitting.warnings]
     found, have, want, written = fitting.misfit, fitting.have, fitting.want, operation.writes
     ours, theirs = workspace.checkpoint, reference.checkpoint
     if len({(side.location.format.successor, side.naming.separator) for side in (ours, theirs)}) > 1:

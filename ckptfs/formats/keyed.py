@@ -51,4 +51,6 @@ def is_own(tensors: Mapping[str, Tensor], value: Tensor) -> bool:
 
 def lacks_dtype(holder: str, value: Tensor) -> str:
     way_out = "Cast it to another dtype" if value.dtype.itemsize else "Remove it, or leave it out"
+    if value.dtype.name.startswith("torch_"):
+        way_out = "Make it a plain tensor in PyTorch, as with dequantize() or to_dense(), or leave it out"
     return f"{holder} cannot hold {value.dtype.name} values. {way_out}"

@@ -8,7 +8,7 @@ from ckptfs.analysis.scan import is_numeric, scan
 from ckptfs.errors import Refused, UsageError
 from ckptfs.stage.values import kept_dtype
 from ckptfs.surgery.operation import Operation
-from ckptfs.tensors.convert import converted, loss
+from ckptfs.tensors.convert import Loss, converted, loss
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
@@ -19,21 +19,41 @@ from ckptfs.workspace import Workspace
 class Cast:
     # As they were.
     tensors: dict[str, Tensor]
-    rounded: dict[str, int]
+    losses: dict[str, Loss]
     # Those whose kind of value the dtype is not for.
     skipped: list[str]
     warnings: list[str]
 
 
-def count_rounded(tensors: Mapping[str, Tensor], dtypes: Mapping[str, DType], way_out: str) -> dict[str, int]:
-    """How many values of each tensor its new dtype would round. Raises if it cannot hold one."""
+def count_losses(tensors: Mapping[str, Tensor], dtypes: Mapping[str, DType], way_out: str) -> dict[str, Loss]:
+    """What its new dtype would do to the values of each tensor. Raises if it cannot hold one."""
     losses = scan("Checking values", tensors, lambda path: loss(tensors[path], dtypes[path]))
     if unfit := [path for path, lost in losses.items() if lost.unfit]:
         path, others = unfit[0], f" (the same goes for {some(unfit[1:])})" if unfit[1:] else ""
         values, dtype = counted(losses[path].unfit, "value"), dtypes[path]
         reason = "would overflow or be lost in" if _is_inexact(dtype) else "cannot be held exactly by"
         raise Refused(f"{path}: {values} {reason} {dtype.name}{others}. {way_out}")
-    return {path: lost.rounded for path, lost in losses.items()}
+    return dict(losses)
+
+
+def underflow_warnings(workspace: Workspace, losses: Mapping[str, Loss]) -> list[str]:
+    """Of values that become zero. Adam divides by its `v`, so there even a few can wreck the next step."""
+    role_of, warnings = Roles(workspace).of, []
+    flushed = sorted((path for path in losses if losses[path].flushed), key=lambda path: -losses[path].flushed)
+
+    def say(paths: list[str], consequence: str) -> None:
+        if paths:
+            total = sum(losses[path].flushed for path in paths)
+            warnings.append(f"{some(paths)}: underflow turns {counted(total, 'value')} into zero{consequence}")
+
+    state = dict.fromkeys(path for path in flushed if role_of(path) == "optimizer")
+    say(
+        list(state),
+        ". An optimizer such as Adam divides by its state, so training that resumes from this may diverge. "
+        "To keep it: undo, and leave the optimizer's state in a dtype with float32's range",
+    )
+    say([path for path in flushed if path not in state], "")
+    return warnings
 
 
 def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool) -> Cast:
@@ -50,10 +70,11 @@ def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool
     review = operation.review()
     if review.refusals:
         raise Refused(review.refusals[0])
-    rounded = count_rounded(tensors, dict.fromkeys(tensors, dtype), "Choose a wider dtype, or a narrower pattern")
+    losses = count_losses(tensors, dict.fromkeys(tensors, dtype), "Choose a wider dtype, or a narrower pattern")
     left = _slots_left_behind(workspace, tensors, dtype)
     warnings = [f"these slots keep their variable's old dtype, and may not restore: {some(left)}"] if left else []
-    return Cast(tensors, rounded, skipped, [*operation.stage(dry_run, review), *warnings])
+    warnings += underflow_warnings(workspace, losses)
+    return Cast(tensors, losses, skipped, [*operation.stage(dry_run, review), *warnings])
 
 
 def _is_inexact(dtype: DType) -> bool:

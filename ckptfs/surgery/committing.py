@@ -8,6 +8,7 @@ from ckptfs import storage
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export, preview
 from ckptfs.commit.in_place import commit_in_place, keep_parked_files, require_writable
+from ckptfs.commit.not_carried import not_carried
 from ckptfs.commit.plan import Plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
@@ -32,6 +33,8 @@ class Outcome:
     is_conversion: bool = False
     # How many a new checkpoint has.
     tensors: int = 0
+    # Warnings of what a new checkpoint lacks, besides the tensors that were not asked for.
+    omissions: list[str] = field(default_factory=list)
 
 
 def dtype_choice(keep_dtypes: bool, new_dtypes: bool) -> DtypeChoice:
@@ -121,10 +124,16 @@ def commit_to(
         elif only is not None:
             changes, warnings = _without_the_rest(workspace, plan, set(only))
             plan = replace(plan, warnings=[*plan.warnings, *warnings])
+        count = len(workspace.checkpoint.tensors) + sum((c.origin is None) - (c.value is None) for c in changes)
+        tensors_only = converts or max_shard_size is not None
+        omissions = not_carried(workspace.checkpoint, changes, target, tensors_only)
+        if not count and tensors_only:
+            raise Refused(f"{workspace.location.name}: has no tensors, so {target.name} would be empty. See: info")
+        if not count:
+            omissions.append(f"{target.name}: has no tensors")
         describe = partial(changed_copy, workspace.checkpoint, changes, target, max_shard_size)
         publication = (preview if dry_run else export)(target, describe, overwrite)
-    count = len(workspace.checkpoint.tensors) + sum((c.origin is None) - (c.value is None) for c in changes)
-    return Outcome(target.name, plan, publication, is_conversion=converts, tensors=count)
+    return Outcome(target.name, plan, publication, is_conversion=converts, tensors=count, omissions=omissions)
 
 
 def _picked(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:

@@ -12,7 +12,6 @@ from ckptfs.storage import CHUNK, progress
 from ckptfs.tensors.convert import narrow, widen
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.layout import Array, Piece, boxes, c_strides, gather
-from ckptfs.tensors.paths import encode
 from ckptfs.tensors.ranges import Blocks, Memory
 from ckptfs.tensors.tensor import Shape, Tensor
 
@@ -30,11 +29,15 @@ def mean(tensor: Tensor, axis: int, corner: Shape, shape: Shape) -> Piece:
     return Piece(corner, shape, _Mean(tensor, axis), (*strides[:axis], 0, *strides[axis + 1 :]))
 
 
-def normal(path: str, tensor: Tensor, corner: Shape, shape: Shape) -> Piece:
-    """Random, with the mean and deviation of the old values. The same command gives the same ones."""
-    seed = int.from_bytes(hashlib.sha256(encode(f"{path}{corner}")).digest()[:8], "little")
-    progress.start("Reading", tensor.nbytes)
+def normal(variable: Tensor, tensor: Tensor, corner: Shape, shape: Shape) -> Piece:
+    """Random, with the mean and deviation of the old values. `tensor` is `variable`, or an average of it.
+
+    The seed comes from the variable's values and not its name, so the names of a tied weight get the same rows.
+    """
+    progress.start("Reading", tensor.nbytes * (1 if tensor is variable else 2))
     found = statistics(tensor)
+    own = found if tensor is variable else statistics(variable)
+    seed = int.from_bytes(hashlib.sha256(ascii((own.mean, own.std, corner)).encode()).digest()[:8], "little")
     return Piece(corner, shape, _Normal(tensor.dtype, math.prod(shape), seed, found.mean, found.std), c_strides(shape))
 
 

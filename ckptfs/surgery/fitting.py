@@ -6,7 +6,7 @@ from ckptfs.analysis.fitting import Misfit, misfit
 from ckptfs.analysis.outcome import outcome
 from ckptfs.analysis.roles import Roles
 from ckptfs.analysis.scan import is_numeric
-from ckptfs.surgery.casting import count_rounded
+from ckptfs.surgery.casting import count_losses, underflow_warnings
 from ckptfs.surgery.grafting import translated
 from ckptfs.surgery.operation import Operation
 from ckptfs.tensors.convert import converted
@@ -36,6 +36,9 @@ class Fitting:
         # State that is no variable, such as a lookup table, is empty in a fresh checkpoint.
         stretchy = {here[path] for path in here if theirs.role(path) == "other"}
         self.misfit: Misfit = misfit(self.have, self.want, variable_of, stretchy)
+        self._before_rename = {new: old for old, new in self.misfit.renames.items()}
+        # Of the values that `operation` has converted.
+        self.warnings: list[str] = []
 
     def is_convertible(self, path: str) -> bool:
         """Whether a mismatched tensor can keep its values."""
@@ -55,7 +58,9 @@ class Fitting:
         mismatched = {path: tensor for path, tensor in self.misfit.mismatched.items() if path not in absent}
         kept = {path: tensor for path, tensor in mismatched.items() if self.is_convertible(path)}
         dtypes = {path: self.want[path].dtype for path in kept}
-        count_rounded(kept, dtypes, "Write values that fit, or remove it to take the reference's")
+        losses = count_losses(kept, dtypes, "Write values that fit, or remove it to take the reference's")
+        staged = {self._staged(self._before_rename.get(path, path)): lost for path, lost in losses.items()}
+        self.warnings += underflow_warnings(self._workspace, staged)
         fresh = (path for path in (*self.misfit.missing, *mismatched) if path not in kept)
         values = {path: self.want[path] for path in fresh if self.want[path].dtype.kind != "opaque"}
         return values | {path: converted(tensor, dtypes[path]) for path, tensor in kept.items()}

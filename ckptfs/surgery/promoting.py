@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ckptfs.analysis.owners import owners
 from ckptfs.analysis.roles import Roles
 from ckptfs.errors import NotFound, Refused
-from ckptfs.surgery.casting import count_rounded
+from ckptfs.surgery.casting import count_losses, underflow_warnings
 from ckptfs.surgery.operation import Operation
 from ckptfs.tensors.convert import converted
 from ckptfs.tensors.paths import ancestors, leaf
@@ -31,10 +31,12 @@ def promote(workspace: Workspace, dry_run: bool) -> Promotion:
     copies = {path: source for path, source in averages.items() if tensors[path].dtype is tensors[source].dtype}
     # A weight keeps its dtype: its average is often held more precisely.
     dtypes = {source: tensors[path].dtype for path, source in averages.items() if path not in copies}
-    count_rounded({source: tensors[source] for source in dtypes}, dtypes, "Cast the weight to a wider dtype first")
+    narrowed = {source: tensors[source] for source in dtypes}
+    losses = count_losses(narrowed, dtypes, "Cast the weight to a wider dtype first")
     writes = {path: converted(tensors[source], dtypes[source]) for path, source in averages.items() if source in dtypes}
     without = [path for path in paths if path not in averages and roles.of(path) == "weight"]
     warnings = [f"no weight of their name and shape was found for these averages: {some(unused)}"] if unused else []
+    warnings += underflow_warnings(workspace, losses)
     return Promotion(averages, without, warnings + Operation(workspace, copies=copies, writes=writes).stage(dry_run))
 
 

@@ -46,13 +46,13 @@ def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry
         return Resizing({}, shape, [], [])
     if size > length and fill != "zeros" and not (variable.dtype.kind == "float" and length):
         raise Refused(f"{path}: is {variable.describe()}, and --fill {fill} needs floats to go by. Use --fill zeros")
-    old = {name: tensors[name] for name in (path, *_slots(workspace, roles, path))}
+    old = {path: variable} | {name: tensors[name] for name in _slots(workspace, roles, path)}
     writes = {}
     for name, tensor in old.items():
         pieces = [Piece((0,) * len(shape), tensor.shape, tensor.data, c_strides(tensor.shape))]
         if size > length:
             # An average starts as its variable does.
-            like = path if name == path or roles.of(name) == "ema" else None
+            like = variable if name == path or roles.of(name) == "ema" else None
             pieces += _new_rows(name, tensor, axis, size, fill, like)
         writes[name] = Tensor(tensor.dtype, shape, Assembled(shape, tensor.dtype.itemsize, pieces))
     others = sorted((name for name in tensors if name not in old and length in tensors[name].shape), key=natural_order)
@@ -63,7 +63,7 @@ def _with_length(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-def _new_rows(path: str, tensor: Tensor, axis: int, size: int, fill: str, like: str | None) -> list[Piece]:
+def _new_rows(path: str, tensor: Tensor, axis: int, size: int, fill: str, like: Tensor | None) -> list[Piece]:
     """No piece stands for zeros. `like` is the variable whose filling this tensor shares, if it does."""
     corner = _with_length((0,) * len(tensor.shape), axis, tensor.shape[axis])
     shape = _with_length(tensor.shape, axis, size - tensor.shape[axis])

@@ -94,11 +94,13 @@ class Loss:
     rounded: int = 0
     # Values that the type cannot hold: too large, an integer that would change, a lost imaginary part.
     unfit: int = 0
+    # Of those that are rounded, the ones that are too small for the type and become zero.
+    flushed: int = 0
 
 
 def loss(tensor: Tensor, dtype: DType) -> Loss:
     """What `converted` would do to the values."""
-    rounded = unfit = 0
+    rounded = unfit = flushed = 0
     for chunk in tensor.data.chunks():
         before = widen(np.frombuffer(chunk, np.uint8), tensor.dtype)
         after = widen(narrow(before, dtype), dtype)
@@ -111,8 +113,9 @@ def loss(tensor: Tensor, dtype: DType) -> Loss:
                 lost = changed | (after.real.astype(before.dtype) != before)
         unfit += int(np.count_nonzero(lost))
         rounded += int(np.count_nonzero(changed & ~lost))
+        flushed += int(np.count_nonzero(changed & ~lost & (after == 0)))
         progress.advance(len(chunk))
-    return Loss(rounded, unfit)
+    return Loss(rounded, unfit, flushed)
 
 
 def _out_of_range(before: Array, after: Array, dtype: DType) -> Array:

@@ -59,3 +59,14 @@ def test_it_is_one_undo_step_and_names_the_slots_that_it_leaves(tmp_path):
     cli.ok("cast", path, "**", "float16")
     cli.ok("undo", path)
     assert cli.changes(path) == set()
+
+
+def test_values_that_become_zero_are_warned_of(tmp_path):
+    tensors = {"w": np.float32([1, 1e-9, 0]), "w/Adam_1": np.float32([1e-10, 1e-12, 1e-3]), "b": np.float32([0.1, 0])}
+    path = npz(tmp_path / "c.npz", tensors)
+    reference = npz(tmp_path / "r.npz", {name: value.astype("f2") for name, value in tensors.items()})
+    for words in (["cast", path, "**", "float16"], ["fit", path, "--to", reference, "--init"]):
+        state, weights = cli.data(*words, "-n")["warnings"]
+        assert state.startswith("w/Adam_1: underflow turns 2 values into zero") and "may diverge" in state
+        assert weights == "w: underflow turns 1 value into zero"
+    assert cli.data("cast", path, "**", "float64")["warnings"] == []

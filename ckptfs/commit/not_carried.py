@@ -1,0 +1,48 @@
+"""Saying what a copy of a checkpoint's tensors lacks: its metadata, graph, configuration and ties."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from ckptfs import storage
+from ckptfs.formats.interface import Checkpoint, Location
+from ckptfs.tensors.changes import Change
+from ckptfs.text import some
+
+# Where transformers and PEFT keep what a model is built from, beside its weights.
+_CONFIGURATIONS = ("config.json", "adapter_config.json")
+
+
+def not_carried(checkpoint: Checkpoint, changes: Sequence[Change], target: Location, tensors_only: bool) -> list[str]:
+    """Warnings for a changed copy at `target`, which is made of the tensors alone or else by the checkpoint."""
+    parts = checkpoint.left_behind(None if tensors_only else target)
+    if not tensors_only:
+        return _warnings(parts)
+    source = checkpoint.location
+    if not (storage.is_remote(source.directory) or storage.is_remote(target.directory)):
+        files = (name for name in _CONFIGURATIONS if os.path.isfile(source.path(name)))
+        parts += [f"the {name} beside it" for name in files if not os.path.exists(target.path(name))]
+    names = {path: path for path in checkpoint.tensors}
+    for change in changes:
+        if change.origin is not None and change.value is None:
+            del names[change.origin]
+        elif change.origin is not None:
+            names[change.origin] = change.path
+    return [*_warnings(parts), *untied(checkpoint.ties(), names)]
+
+
+def not_saved(checkpoint: Checkpoint) -> list[str]:
+    """Warnings for a copy of all its tensors as plain arrays."""
+    return _warnings(checkpoint.left_behind(None))
+
+
+def untied(ties: Sequence[Sequence[str]], names: Mapping[str, str]) -> list[str]:
+    """A warning if several paths of one tie are copied. `names` has the new name of each path that is."""
+    groups = ([names[path] for path in tie if path in names] for tie in ties)
+    pairs = [" = ".join(group[:3]) + " = ..." * (len(group) > 3) for group in groups if len(group) > 1]
+    if not pairs:
+        return []
+    return [f"tied tensors become separate copies: {some(pairs)}"]
+
+
+def _warnings(parts: Sequence[str]) -> list[str]:
+    return [f"not carried over: {part}" for part in parts]
