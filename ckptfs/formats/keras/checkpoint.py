@@ -48,6 +48,9 @@ class KerasCheckpoint(Checkpoint):
     def role(self, path: str) -> Role | None:
         return self._dialect.role(path)
 
+    def unaccounted(self) -> list[str]:
+        return self._weights.unaccounted
+
     def findings(self) -> list[str]:
         links = self._hdf5.names.links
         return (
@@ -225,4 +228,4 @@ def _write_archive(sink: Sink, archive: Archive, weights: Source) -> None:
             writer.add(name, weights, member.is_deflated)
         else:
             writer.copy(member)
-    writer.finish()
+    writer.finish(archive.comment)

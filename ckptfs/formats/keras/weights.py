@@ -4,8 +4,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from ckptfs.errors import FormatError
+from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.keras.datasets import tensor_of
-from ckptfs.formats.keras.format import WEIGHTS_MEMBER
+from ckptfs.formats.keras.format import WEIGHTS_MEMBER, hdf5_size
 from ckptfs.formats.keras.hdf5 import Hdf5File
 from ckptfs.formats.zip import is_zip
 from ckptfs.formats.zip.archive import Archive
@@ -19,8 +20,9 @@ class Weights:
         member = self.archive.members.get(WEIGHTS_MEMBER) if self.archive else None
         # One checksum covers all of an archive's weights. Listing them does not wait for it.
         self.contents = member.data() if member else file
+        self._unchecked = member.unchecked() if member else file
         try:
-            self.hdf5 = hdf5 = Hdf5File(member.unchecked() if member else file, file.path, rehearses)
+            self.hdf5 = hdf5 = Hdf5File(self._unchecked, file.path, rehearses)
             with hdf5.reading():
                 self.tensors = {key: tensor_of(hdf5, self.contents, key, found) for key, found in hdf5.datasets()}
         except FormatError:
@@ -31,6 +33,12 @@ class Weights:
         """For a rewrite, which would give damage a fresh checksum. So it checks even if reads do not."""
         member = self.archive.members.get(WEIGHTS_MEMBER) if self.archive else None
         (replace(member, verify=True).data() if member and not member.verify else self.contents).verify()
+
+    @cached_property
+    def unaccounted(self) -> list[str]:
+        name = f"{self.hdf5.path}: {WEIGHTS_MEMBER} in it" if self.archive else self.hdf5.path
+        found = unexplained(name, self._unchecked, [(0, hdf5_size(self._unchecked))], "its HDF5 file")
+        return [*(self.archive.unaccounted if self.archive else ()), *found]
 
     @cached_property
     def sharing_bytes(self) -> set[str]:

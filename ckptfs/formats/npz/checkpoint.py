@@ -32,6 +32,8 @@ class NpzCheckpoint(Checkpoint):
         # How this file spells the types that NumPy lacks. It can be given more of those, and of no others.
         self._spellings: dict[DType, npy.Descr] = {}
         self.damage: list[str] = []
+        # Members that go on after their array, as when np.save was called twice on one.
+        self._overlong: list[str] = []
         self._by_key = {key: self._tensor(key, member) for key, member in self._prefetching()}
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
 
@@ -51,6 +53,8 @@ class NpzCheckpoint(Checkpoint):
             header = None
         if header is None or header.dtype is UNNAMED_BYTE:
             return Tensor(_OTHER, (), member.data(key), key)
+        if member.size > header.file_size:
+            self._overlong.append(member.name)
         if header.dtype.is_widened:
             self._spellings[header.dtype] = header.descr
         if header.dtype.kind == "string" and "U" in header.descr:
@@ -74,7 +78,12 @@ class NpzCheckpoint(Checkpoint):
         origins = {change.path: change.origin for change in changes}
         items = [self._item(path, value, origins.get(path)) for path, value in apply(self.tensors, changes).items()]
         others = [Item(name, member) for name, member in self._archive.members.items() if not name.endswith(SUFFIX)]
-        return publication(target or self.location, [*items, *others], "written" if target else "rewritten")
+        method = "written" if target else "rewritten"
+        return publication(target or self.location, [*items, *others], method, self._archive.comment)
+
+    def unaccounted(self) -> list[str]:
+        overlong = [f"{self.location.name}: has more bytes after the array in {some(self._overlong)}"]
+        return self._archive.unaccounted + (overlong if self._overlong else [])
 
     def _item(self, path: str, value: Tensor, origin: str | None) -> Item:
         """A new value is stored as the one that it replaces was."""

@@ -51,7 +51,7 @@ def create(target: Location, contents: Contents) -> Publication:
     return publication(target, items, "written")
 
 
-def publication(location: Location, items: Sequence[Item], method: str) -> Publication:
+def publication(location: Location, items: Sequence[Item], method: str, comment: bytes = b"") -> Publication:
     def write(sink: Sink) -> None:
         writer = ZipWriter(sink)
         for item in items:
@@ -59,7 +59,7 @@ def publication(location: Location, items: Sequence[Item], method: str) -> Publi
                 writer.copy(item.content, item.name, item.name.removesuffix(SUFFIX))
             else:
                 writer.add(item.name, _npy_file(item.content, item.style), item.style.is_deflated)
-        writer.finish()
+        writer.finish(comment)
 
     return Publication(method, [Output(location.anchor, estimate((item.name, item.size) for item in items), write)])
 

@@ -84,8 +84,11 @@ class TorchCheckpoint(Checkpoint):
         names = [] if target else list(other_values(self._contents.tree.root))
         return [f"the values that are not tensors ({some(names, most=6)})"] if names else []
 
+    def unaccounted(self) -> list[str]:
+        return self._saved.unaccounted()
+
     def dead_bytes(self) -> int:
-        dead = self._saved.unused_bytes
+        dead = 0
         for found, paths in self._contents.users.items():
             if cut := cut_down(self._contents, found, paths):
                 dead += max(found.size - sum(piece.size for piece in {view.storage for view in cut.values()}), 0)

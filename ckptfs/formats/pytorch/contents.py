@@ -1,6 +1,7 @@
 """A saved file's tensors, by path."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -29,6 +30,7 @@ class Packing:
     is_big_endian: bool = False
     # By name under the root. None for a new file.
     records: dict[str, Member] | None = None
+    comment: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ class Saved:
     storages: list[Storage]
     fingerprint: str
     packing: Packing = field(default_factory=Packing)
-    # Of storages that nothing refers to.
-    unused_bytes: int = 0
+    # Says what the file holds besides these. That takes more reading, so it waits until it is called.
+    unaccounted: Callable[[], list[str]] = list
 
 
 class Contents:

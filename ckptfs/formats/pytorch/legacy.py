@@ -5,8 +5,10 @@ for each of those keys: a 64-bit count of elements, and the elements; all little
 """
 
 from dataclasses import replace
+from functools import partial
 
 from ckptfs.errors import FormatError
+from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.pytorch.contents import Saved
 from ckptfs.formats.pytorch.nodes import Value
 from ckptfs.formats.pytorch.pickle_reader import read_pickle
@@ -58,4 +60,6 @@ def read_legacy(file: File) -> Saved:
     for window, whole, first in table.windows.values():
         if isinstance(whole.origin, Range):
             window.origin = Range(whole.origin, first * whole.element.itemsize, window.size)
-    return Saved(document, list(table.by_key.values()), file.version)
+    suspicion = ". torch.save may have been called on it more than once"
+    rest = partial(unexplained, file.path, file, [(0, position)], "its first saved object", suspicion)
+    return Saved(document, list(table.by_key.values()), file.version, unaccounted=rest)

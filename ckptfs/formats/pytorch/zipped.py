@@ -3,6 +3,7 @@
 from functools import partial
 
 from ckptfs.errors import FormatError, Refused
+from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.interface import Contents, Location, Output, Publication
 from ckptfs.formats.keyed import by_key
 from ckptfs.formats.pytorch.contents import Packing, Saved
@@ -17,6 +18,7 @@ from ckptfs.formats.zip.member import Member
 from ckptfs.formats.zip.writer import ZipWriter, estimate
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.ranges import Memory
+from ckptfs.text import some
 
 _PICKLE, _STORAGES = "data.pkl", "data/"
 # The first would let a loader compute offsets as if PyTorch had laid the file out. The second names the old bytes.
@@ -40,15 +42,26 @@ def read_zipped(archive: Archive) -> Saved:
     if _PICKLE not in members:
         raise FormatError(f"it has no {_PICKLE}")
     records = {name: member for name, member in members.items() if not name.startswith(_STORAGES)}
-    packing = Packing(root, _alignment(records), _small_record(records, "byteorder") == b"big", records)
+    packing = Packing(
+        root, _alignment(records), _small_record(records, "byteorder") == b"big", records, archive.comment
+    )
     table = StorageTable(f"its storage is missing from {path}, or cut short. Replace or remove it")
-    document, _ = read_pickle(members[_PICKLE].data(), resolve=table.resolve)
+    document, end = read_pickle(members[_PICKLE].data(), resolve=table.resolve)
     for key, storage in table.by_key.items():
         member = members.pop(_STORAGES + key, None)
         if member and member.size >= storage.size:
             storage.origin, storage.is_big_endian = member, packing.is_big_endian
-    unused = sum(member.stored_size for name, member in members.items() if name not in records)
-    return Saved(document, list(table.by_key.values()), archive.fingerprint, packing, unused)
+    strays = [member.name for name, member in members.items() if name not in records and member.size]
+    strays += (name for name, member in archive.members.items() if not name.startswith(root + "/") and member.size)
+    rest = partial(_unaccounted, archive, strays, members[_PICKLE], end)
+    return Saved(document, list(table.by_key.values()), archive.fingerprint, packing, rest)
+
+
+def _unaccounted(archive: Archive, strays: list[str], pickle: Member, pickle_end: int) -> list[str]:
+    path, found = archive.file.path, list(archive.unaccounted)
+    if strays:
+        found.append(f"{path}: has members that its pickle does not refer to: {some(strays)}")
+    return found + unexplained(f"{path}: {_PICKLE} in it", pickle.unchecked(), [(0, pickle_end)], "its first pickle")
 
 
 def _small_record(records: dict[str, Member], name: str) -> bytes:
@@ -99,4 +112,4 @@ def _write(members: list[tuple[str, Member | Source | Storage]], packing: Packin
             writer.copy(content.origin, name, content.users)
         else:
             writer.add(name, in_byte_order(content.data(), content.element, packing.is_big_endian))
-    writer.finish()
+    writer.finish(packing.comment)

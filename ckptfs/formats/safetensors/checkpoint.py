@@ -12,6 +12,7 @@ from ckptfs.formats.safetensors.dtypes import bits_of
 from ckptfs.formats.safetensors.filenames import SUFFIX, shard_name, stem_of
 from ckptfs.formats.safetensors.index import Index, read_index
 from ckptfs.formats.safetensors.shard import Shard
+from ckptfs.formats.safetensors.slices import has_slices, renoted
 from ckptfs.formats.safetensors.writer import (
     Item,
     Plan,
@@ -57,6 +58,7 @@ class SafetensorsCheckpoint(Checkpoint):
         self.damage = list(self._damage.values())
         self.is_wrecked = bool(self._damage) and self._damage.keys() >= self._shards.keys()
         self.fingerprint = self._fingerprint()
+        self.has_slices = any(has_slices(name, shard.header.metadata) for name, shard in self._shards.items())
 
     def _open_shards(self, index: Index) -> None:
         listed: dict[str, list[str]] = {name: [] for name in index.shard_names}
@@ -177,7 +179,12 @@ class SafetensorsCheckpoint(Checkpoint):
     def _plan(self, name: str, tensors: dict[str, Tensor]) -> Plan:
         items = [self._item(key, value) for key, value in tensors.items()]
         model = self._shards.get(name) or next(iter(self._shards.values()), None)
-        return Plan(items, model.header.metadata, model.header.alignment) if model else Plan(items, None)
+        if model is None:
+            return Plan(items, None)
+        metadata = model.header.metadata
+        if not self.has_slices:
+            metadata = renoted(metadata, ((item.key, item.entry) for item in items))
+        return Plan(items, metadata, model.header.alignment)
 
     def _item(self, key: str, value: Tensor) -> Item:
         if self._is_lost(value):
@@ -202,13 +209,30 @@ class SafetensorsCheckpoint(Checkpoint):
     def dead_bytes(self) -> int:
         return sum(shard.dead_bytes() for shard in self._shards.values())
 
+    def unaccounted(self) -> list[str]:
+        found = []
+        for name, shard in self._shards.items():
+            found += shard.unaccounted()
+            if hidden := [
+                key for key in shard.header.entries if self._homes[key] != name and self._differs(shard, key)
+            ]:
+                found.append(f"{shard.file.path}: has another value than the one in another shard for {some(hidden)}")
+        return found
+
+    def _differs(self, shard: Shard, key: str) -> bool:
+        """Whether a second copy of a tensor is more than a repetition of the one that is shown."""
+        copy, shown = shard.tensor(key), self._by_key[key]
+        if self._is_lost(shown) or shard.is_lost(shard.header.entries[key]) or copy.describe() != shown.describe():
+            return True
+        return any(bytes(a) != bytes(b) for a, b in zip(copy.data.chunks(), shown.data.chunks(), strict=False))
+
     def findings(self) -> list[str]:
         return list(self._findings())
 
     def _findings(self) -> Iterator[str]:
         for name, shard in self._shards.items():
             path, keys = shard.file.path, shard.header.entries
-            if not shard.is_tiled():
+            if not shard.is_tiled() and not shard.unaccounted():
                 yield f"{path}: has gaps or overlaps, so safetensors will not load it. Run: commit --compact"
             if self._index and (unlisted := [key for key in keys if self._index.weight_map.get(key) != name]):
                 yield f"{path}: holds {some(unlisted)}, which the index does not put there"

@@ -9,6 +9,7 @@ The library loads a file only if those ranges tile its data exactly.
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -78,6 +79,14 @@ def read_header(file: Source) -> Header:
     is_padded_further = text.endswith(" " * ALIGNMENT)
     alignment = min(size & -size, _LARGEST_ALIGNMENT) if is_padded_further else ALIGNMENT
     return Header(entries, metadata, size, max(alignment, ALIGNMENT), hashlib.sha256(text.encode()).digest())
+
+
+def repeated_keys(file: Source, header: Header) -> list[str]:
+    """Those that the header has more than once. Only the last of each is in `header.entries`."""
+    pairs = json.loads(
+        file.read(8, header.size - 8).decode(), object_pairs_hook=lambda pairs: [key for key, _ in pairs]
+    )
+    return [key for key, times in Counter(pairs).items() if times > 1]
 
 
 def _as_entry(fields: dict[str, Any]) -> object:

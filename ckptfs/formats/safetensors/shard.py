@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from ckptfs.errors import Damaged, FormatError
+from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.safetensors.dtypes import BY_CODE, unpacked
-from ckptfs.formats.safetensors.header import Entry, read_header
+from ckptfs.formats.safetensors.header import Entry, read_header, repeated_keys
 from ckptfs.formats.unrecognised import refuse_placeholder
 from ckptfs.storage import File, Source
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.ranges import Range, Unreadable
 from ckptfs.tensors.tensor import Tensor
-from ckptfs.text import counted
+from ckptfs.text import counted, some
 
 
 class Shard:
@@ -41,6 +42,15 @@ class Shard:
 
     def dead_bytes(self) -> int:
         return sum(gap for gap in self._gaps() if gap > 0)
+
+    def unaccounted(self) -> list[str]:
+        if self.is_tiled():
+            return []
+        path, start = self.file.path, self.header.size
+        if repeated := repeated_keys(self.file, self.header):
+            return [f"{path}: has a tensor that is hidden by a later one of the same name: {some(repeated)}"]
+        spans = [(start + entry.begin, start + entry.end) for entry in self.header.entries.values()]
+        return unexplained(path, self.file, [(0, start), *spans], "the tensors that its header lists")
 
     def is_tiled(self) -> bool:
         return not any(self._gaps())

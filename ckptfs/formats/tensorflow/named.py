@@ -7,6 +7,7 @@ from dataclasses import replace
 from ckptfs import storage
 from ckptfs.formats.interface import Checkpoint, Contents, Location, Output, Publication, Review
 from ckptfs.formats.keyed import by_key, lacks_dtype
+from ckptfs.formats.tensorflow import table
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.dtypes import NUMBERS
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, is_file, shards_on_disk
@@ -122,6 +123,10 @@ class BundleCheckpoint(KeyedCheckpoint):
 
     def dead_bytes(self) -> int:
         return sum(self.bundle.dead_bytes(*shard) for shard in enumerate(self.bundle.by_shard()))
+
+    def unaccounted(self) -> list[str]:
+        """The index has checksums, so what it leaves out of a shard is dead: a replaced value, or padding."""
+        return table.unaccounted(self.bundle.index_file)
 
     def findings(self) -> list[str]:
         count = len(self.bundle.shards)

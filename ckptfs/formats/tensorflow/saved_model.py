@@ -89,6 +89,9 @@ class SavedModel(Checkpoint):
     def dead_bytes(self) -> int:
         return self._variables.dead_bytes()
 
+    def unaccounted(self) -> list[str]:
+        return self._variables.unaccounted()
+
     def findings(self) -> list[str]:
         found, stored = self._variables.findings(), self._stored_fingerprint()
         if stored is not None and stored.checkpoint_hash != _hash(self.files[0].read()):

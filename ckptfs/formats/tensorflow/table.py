@@ -13,8 +13,9 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from ckptfs.errors import FormatError
+from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.tensorflow import checksum
-from ckptfs.storage import Source
+from ckptfs.storage import File, Source
 from ckptfs.tensors import limits
 
 MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -84,6 +85,18 @@ def data_blocks(file: Source) -> list[tuple[bytes, Handle]]:
         limits.check("the total length of its keys", key_bytes, limits.INDEX_BYTES)
         blocks.append((key, (offset, size)))
     return blocks
+
+
+def unaccounted(file: File) -> list[str]:
+    """What a table's file holds besides its blocks and its footer."""
+    footer, position = file.read(file.size - FOOTER_SIZE), 0
+    handles = [handle for _, handle in data_blocks(file)]
+    for _ in ("metaindex", "index"):
+        offset, position = read_varint(footer, position)
+        size, position = read_varint(footer, position)
+        handles.append((offset, size))
+    spans = [(offset, offset + size + TRAILER_SIZE) for offset, size in handles]
+    return unexplained(file.path, file, [*spans, (file.size - FOOTER_SIZE, file.size)], "the blocks of its table")
 
 
 def _read_handle(data: bytes, position: int, file: Source) -> Handle:

@@ -6,6 +6,7 @@ import zipfile
 from functools import cached_property
 
 from ckptfs.errors import FormatError
+from ckptfs.formats.zip import layout
 from ckptfs.formats.zip.member import DEFLATED, LOCAL_HEADER, STORED, Member
 from ckptfs.storage import File
 from ckptfs.storage.stream import Stream
@@ -20,9 +21,16 @@ class Archive:
 
     def __init__(self, file: File, verify: bool = True) -> None:
         self.file = file
-        self.members = {entry.filename: _member(file, entry, verify) for entry in _read_directory(file)}
+        entries, _, self.comment = _read_directory(file)
+        self.members = {entry.filename: _member(file, entry, verify) for entry in entries}
         if sum(member.stored_size for member in self.members.values()) > file.size:
             raise FormatError(f"{file.path}: the members of this zip archive overlap. Copy or download it again")
+
+    @cached_property
+    def unaccounted(self) -> list[str]:
+        """What the file holds besides `members`. This reads the directory again, and every member's header."""
+        entries, start, _ = _read_directory(self.file)
+        return layout.unaccounted(self.file, entries, start)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -33,10 +41,11 @@ class Archive:
         return hashlib.sha256(ascii((listing, version)).encode()).hexdigest()
 
 
-def _read_directory(file: File) -> list[zipfile.ZipInfo]:
+def _read_directory(file: File) -> tuple[list[zipfile.ZipInfo], int, bytes]:
+    """Its entries, where it starts, and the archive's comment."""
     try:
         with zipfile.ZipFile(_Stream(file)) as archive:
-            return archive.infolist()
+            return archive.infolist(), archive.start_dir, archive.comment
     except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError, struct.error):
         raise FormatError(
             f"{file.path}: truncated or damaged: no whole zip directory ends its {file.size:,} bytes. "
@@ -55,7 +64,18 @@ def _member(file: File, entry: zipfile.ZipInfo, verify: bool) -> Member:
     size_is_possible = size <= stored_size * _BEST_DEFLATE_RATIO if is_deflated else size == stored_size
     if not size_is_possible or not 0 <= entry.header_offset <= file.size - LOCAL_HEADER.size - stored_size:
         raise FormatError(f"{file.path}: {name} in it has an impossible size or place. Copy or download it again")
-    return Member(file, name, size, stored_size, entry.CRC, is_deflated, entry.header_offset, entry.date_time, verify)
+    return Member(
+        file,
+        name,
+        size,
+        stored_size,
+        entry.CRC,
+        is_deflated,
+        entry.header_offset,
+        entry.date_time,
+        verify,
+        entry.comment,
+    )
 
 
 class _Stream(Stream):

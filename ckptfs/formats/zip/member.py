@@ -16,6 +16,8 @@ from ckptfs.tensors.ranges import Checked, Sized
 
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 STORED, DEFLATED = 0, 8
+HAS_DESCRIPTOR, UTF8_NAME = 1 << 3, 1 << 11
+DESCRIPTOR_MAGIC = b"PK\7\x08"
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -30,6 +32,7 @@ class Member:
     # Year, month, day, hour, minute, second.
     modified: tuple[int, ...]
     verify: bool
+    comment: bytes = b""
 
     @property
     def has_crc(self) -> bool:

@@ -14,14 +14,20 @@ from dataclasses import dataclass
 
 from ckptfs.errors import Refused
 from ckptfs.formats.zip import END_MAGIC, LOCAL_MAGIC
-from ckptfs.formats.zip.member import DEFLATED, LOCAL_HEADER, STORED, Member
+from ckptfs.formats.zip.member import (
+    DEFLATED,
+    HAS_DESCRIPTOR,
+    LOCAL_HEADER,
+    STORED,
+    UTF8_NAME,
+    Member,
+)
 from ckptfs.storage import Sink, Source, progress
 
 _DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
 _END = struct.Struct("<4s4H2IH")
 _END_64 = struct.Struct("<4sQ2H2I4Q")
 _LOCATOR = struct.Struct("<4sIQI")
-_HAS_DESCRIPTOR, _UTF8_NAME = 1 << 3, 1 << 11
 _VERSION, _VERSION_64, _MADE_ON_UNIX = 20, 45, 3 << 8
 _REGULAR_FILE, _DIRECTORY = 0o100644 << 16, 0o40755 << 16
 _ZIP64_FIELD, _PADDING_FIELD = b"\1\0", b"FB"
@@ -47,6 +53,7 @@ class _Entry:
     size: int
     stored_size: int = 0
     crc: int = 0
+    comment: bytes = b""
 
     @property
     def is_large(self) -> bool:
@@ -57,7 +64,7 @@ class _Entry:
         year, month, day, hour, minute, second = self.modified
         return (
             _VERSION_64 if self.is_large or self.offset >= _LARGE else _VERSION,
-            self.flags | _UTF8_NAME,
+            self.flags | UTF8_NAME,
             DEFLATED if self.is_deflated else STORED,
             hour << 11 | minute << 5 | second // 2,
             (year - 1980) << 9 | month << 5 | day,
@@ -74,7 +81,7 @@ class ZipWriter:
 
     def add(self, name: str, data: Source, deflate: bool = False) -> None:
         sink = self._sink
-        entry = _Entry(_encode(name), sink.position, _HAS_DESCRIPTOR, deflate, _EARLIEST, data.size)
+        entry = _Entry(_encode(name), sink.position, HAS_DESCRIPTOR, deflate, _EARLIEST, data.size)
         is_large = entry.is_large
         self._write_header(entry)
         start, compressor = sink.position, zlib.compressobj(wbits=-15) if deflate else None
@@ -96,12 +103,12 @@ class ZipWriter:
         """
         encoded = _encode(member.name if name is None else name)
         entry = _Entry(encoded, self._sink.position, 0, member.is_deflated, member.modified, member.size)
-        entry.stored_size, entry.crc = member.stored_size, member.crc
+        entry.stored_size, entry.crc, entry.comment = member.stored_size, member.crc, member.comment
         self._write_header(entry)
         self._sink.copy(member.stored(tensor))
         self._list(entry)
 
-    def finish(self) -> None:
+    def finish(self, comment: bytes = b"") -> None:
         sink, count, size = self._sink, self._count, len(self._directory)
         start = sink.position
         sink.write(self._directory)
@@ -110,10 +117,11 @@ class ZipWriter:
             sink.write(_END_64.pack(b"PK\6\6", rest, _VERSION_64, _VERSION_64, 0, 0, count, count, size, start))
             sink.write(_LOCATOR.pack(b"PK\6\7", 0, start + size, 1))
         count = min(count, _MOST_IN_16_BITS)
-        sink.write(_END.pack(END_MAGIC, 0, 0, count, count, min(size, _ALL_ONES), min(start, _ALL_ONES), 0))
+        size, start = min(size, _ALL_ONES), min(start, _ALL_ONES)
+        sink.write(_END.pack(END_MAGIC, 0, 0, count, count, size, start, len(comment)) + comment)
 
     def _write_header(self, entry: _Entry) -> None:
-        sizes, extra = (0, 0) if entry.flags & _HAS_DESCRIPTOR else (entry.stored_size, entry.size), b""
+        sizes, extra = (0, 0) if entry.flags & HAS_DESCRIPTOR else (entry.stored_size, entry.size), b""
         if entry.is_large:
             sizes, extra = (_ALL_ONES, _ALL_ONES), _zip64_field(sizes[::-1])
         end = entry.offset + LOCAL_HEADER.size + len(entry.name) + len(extra)
@@ -131,11 +139,11 @@ class ZipWriter:
             _MADE_ON_UNIX | _VERSION_64,
             *entry.common_fields(),
             *(entry.crc, stored_size, size, len(entry.name), len(extra)),
-            *(0, 0, 0),  # no comment, the first disk, no internal attributes
+            *(len(entry.comment), 0, 0),  # the first disk, no internal attributes
             _DIRECTORY if entry.name.endswith(b"/") else _REGULAR_FILE,
             offset,
         )
-        self._directory += entry.name + extra
+        self._directory += entry.name + extra + entry.comment
         self._count += 1
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from ckptfs import storage
 from ckptfs.errors import FormatError, NotFound, Refused
 from ckptfs.formats.interface import Location, Publication, Review
-from ckptfs.formats.tensorflow import protos
+from ckptfs.formats.tensorflow import protos, table
 from ckptfs.formats.tensorflow.dtypes import dtype_numbered
 from ckptfs.formats.tensorflow.filenames import V1_SHARD_SUFFIX, v1_shard_name
 from ckptfs.formats.tensorflow.index import extents_of
@@ -77,6 +77,9 @@ class V1Checkpoint(KeyedCheckpoint):
     def tensorflow_prefix(self) -> str:
         sharded = V1_SHARD_SUFFIX.fullmatch(self.files[0].path, len(self.prefix))
         return f"{self.prefix}-?????-of-{sharded[2]}" if sharded and sharded[1].isdigit() else self.files[0].path
+
+    def unaccounted(self) -> list[str]:
+        return [] if self.damage else [message for file in self.files for message in table.unaccounted(file)]
 
     def review(self, changes: Sequence[Change]) -> Review:
         review = super().review(changes)
