@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from ckptfs.analysis import lookup
+from ckptfs.analysis.roles import left_out_by_role
 from ckptfs.commands.selection import pattern_argument, role_option
 from ckptfs.commands.summary import remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, unless_dry_run, verb
@@ -43,7 +44,7 @@ def load(workspace: Workspace, path: str, file: str) -> Data:
 
 @verb(
     "save",
-    render=lambda data: [f"Saved {counted(len(data['paths']), 'tensor')} to {data['file']}"],
+    render=lambda data: [f"Saved {counted(len(data['paths']), 'tensor')} to {data['file']}", *remarks(data)],
     example="save runs/bert bert/pooler/bias bias.npy\nsave runs/bert bert/pooler pooler.npz",
 )
 @click.argument("path", type=TREE_PATH)
@@ -54,7 +55,9 @@ def save(workspace: Workspace, path: str, file: str, roles: Sequence[str] = (), 
     """Write a tensor to a .npy file, or a scope to a directory or an .npz."""
     from ckptfs.surgery import array_files
 
-    return {"paths": sorted(array_files.save(workspace, path, file, roles, overwrite), key=natural_order), "file": file}
+    paths = sorted(array_files.save(workspace, path, file, roles, overwrite), key=natural_order)
+    warnings = array_files.not_saved(workspace, paths, is_whole=not lookup.scope_named(workspace, path))
+    return {"paths": paths, "file": file, "notes": left_out_by_role(workspace, path, roles), "warnings": warnings}
 
 
 def _render_zero(data: Data) -> Iterator[str]:

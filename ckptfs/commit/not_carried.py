@@ -30,8 +30,8 @@ def not_carried(checkpoint: Checkpoint, changes: Sequence[Change], target: Locat
     return [*_warnings(parts), *untied(checkpoint.ties(), names)]
 
 
-def not_saved(checkpoint: Checkpoint) -> list[str]:
-    """Warnings for a copy of all its tensors as plain arrays."""
+def besides_tensors(checkpoint: Checkpoint) -> list[str]:
+    """Warnings for when all its tensors are taken out of it."""
     return _warnings(checkpoint.left_behind(None))
 
 

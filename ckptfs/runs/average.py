@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckptfs import formats, storage, workspace
+from ckptfs.analysis.role_names import role_by_name
 from ckptfs.commit import wholeness
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export
+from ckptfs.commit.not_carried import not_carried
 from ckptfs.errors import Damaged, NotFound, Refused, UsageError
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.formats.numbering import Number, Numbering
@@ -36,6 +38,8 @@ def average(
     newest = inputs[-1] if last else _newest(inputs, Numbering(step_pattern))
     for checkpoint in inputs:
         _require_match(checkpoint, newest)
+    if not newest.tensors:
+        raise Refused(f"{newest.location.name}: has no tensors, so there is nothing to average. See: info")
     target = destination(newest.location, to, format_name)
     if any(is_same_place(target, location) for location in locations):
         raise Refused(f"{target.name}: is one of the checkpoints to average. Name a new one")
@@ -47,7 +51,10 @@ def average(
         f"{found.name}: its staged edits are not in the average" for found in locations if may_have_edits(found.name)
     )
     warnings += wholeness.notices(newest)
-    if is_conversion(newest.location, target):
+    warnings += _weights_not_averaged(inputs, newest)
+    converts = is_conversion(newest.location, target)
+    warnings += not_carried(newest, review.changes, target, converts)
+    if converts:
         warnings.append("the format is another, so only tensors are carried over")
     return {
         "checkpoint": target.name,
@@ -138,6 +145,22 @@ def _require_match(checkpoint: Checkpoint, newest: Checkpoint) -> None:
                 f"{path}: is {found.describe()} in {checkpoint.location.name} but {wanted.describe()} in "
                 f"{newest.location.name}. Only tensors of one dtype and shape can be averaged"
             )
+
+
+def _weights_not_averaged(inputs: Sequence[Checkpoint], newest: Checkpoint) -> list[str]:
+    """Quantized and sparse weights are copied, while their scales and biases are averaged."""
+    paths = [
+        path
+        for path, tensor in newest.tensors.items()
+        if tensor.dtype.kind in ("int", "opaque") and (newest.role(path) or role_by_name(path, tensor)) == "weight"
+        if not all(tensor.same_as(other.tensors[path]) for other in inputs if other is not newest)
+    ]
+    if not paths:
+        return []
+    return [
+        f"{some(paths)}: these weights differ but are not plain floats, so they are the newest checkpoint's and not "
+        "averaged. For a quantized or sparse model, average the float checkpoints instead"
+    ]
 
 
 def _averaged(inputs: Sequence[Checkpoint], weights: Sequence[float], newest: Checkpoint) -> Iterator[Change]:

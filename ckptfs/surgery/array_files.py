@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from ckptfs import storage
 from ckptfs.analysis import lookup
+from ckptfs.commit import not_carried
 from ckptfs.errors import AlreadyExists, InvalidArray, NotFound, Refused, UsageError
 from ckptfs.formats.zip import is_zip
 from ckptfs.formats.zip.archive import Archive
@@ -15,6 +16,7 @@ from ckptfs.tensors import npy, patterns
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file, join, leaf
 from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
 from ckptfs.workspace import Workspace
 
 _ARCHIVE = ".npz"
@@ -85,6 +87,8 @@ def save(workspace: Workspace, name: str, dest: str, roles: Collection[str] = ()
     if storage.is_remote(dest):
         raise UsageError(f"{dest}: save writes local files only. For a URL, use: convert")
     paths = lookup.tensor_or_matches(workspace, name, roles)
+    if not paths:
+        raise Refused(f"{workspace.location.name}: has no tensors to save. See: info")
     is_one = paths == [workspace.find(name)]
     scope = lookup.scope_named(workspace, name)
     start = len(scope) + 1 if scope and patterns.under(paths, scope) == paths else 0
@@ -101,6 +105,15 @@ def save(workspace: Workspace, name: str, dest: str, roles: Collection[str] = ()
     else:
         _write_files(workspace, {os.path.join(dest, inner): tensor for inner, tensor in files.items()}, overwrite)
     return paths
+
+
+def not_saved(workspace: Workspace, paths: Collection[str], is_whole: bool) -> list[str]:
+    """Warnings of what the saved files of these tensors lack. `is_whole` says that the root was named."""
+    warnings = not_carried.besides_tensors(workspace.checkpoint) if is_whole else []
+    if opaque := [path for path in paths if workspace.tensors[path].dtype.kind == "opaque"]:
+        warnings.append(f"{some(opaque)}: opaque, so saved as stored bytes (uint8), which `load` cannot turn back")
+    names = {origin: path for path in paths if (origin := workspace.origin_of(path)) is not None}
+    return warnings + not_carried.untied(workspace.checkpoint.ties(), names)
 
 
 def _check_place(workspace: Workspace, path: str, overwrite: bool) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ckptfs.errors import AlreadyExists
+from ckptfs.commit.not_carried import untied
+from ckptfs.errors import AlreadyExists, Refused
 from ckptfs.surgery.operation import Operation
 from ckptfs.tensors.paths import SUFFIX, Naming
 from ckptfs.text import some
@@ -32,6 +33,8 @@ def graft(
         target = translated(path, source.checkpoint.naming, workspace.checkpoint.naming, prefix.strip("/"))
         if sources.setdefault(target, path) != path:
             raise AlreadyExists(f"{target}: both {sources[target]} and {path} would get this name. Take one at a time")
+    if not sources:
+        raise Refused(f"{source.location.name}: has no tensors to take. See: info")
     taken = [path for path in sources if workspace.stage.is_file(path + SUFFIX)]
     if taken and not overwrite:
         verb = "exists" if len(taken) == 1 else "exist"
@@ -47,4 +50,16 @@ def graft(
         warnings.append(f"these come in another dtype, so commit needs --keep-dtypes or --new-dtypes: {some(retyped)}")
     if wider := [path for path in old if writes[path].dtype is old[path].dtype.shown is not old[path].dtype]:
         warnings.append(f"these come in a wider dtype, and commit rounds them unless given --new-dtypes: {some(wider)}")
+    warnings += _lost_ties(workspace, source, {path: target for target, path in sources.items()})
     return Graft(sources, set(taken), warnings + Operation(workspace, writes=writes).stage(dry_run))
+
+
+def _lost_ties(workspace: Workspace, source: Workspace, targets: dict[str, str]) -> list[str]:
+    """A tie of the source lasts only where it replaces one here."""
+    here = {path: set(tie) for tie in workspace.checkpoint.ties() for path in tie}
+    lost = []
+    for tie in source.checkpoint.ties():
+        origins = {workspace.origin_of(targets[path]) or "" for path in tie if path in targets}
+        if origins and not origins <= here.get(min(origins), set()):
+            lost.append(tie)
+    return untied(lost, targets)

@@ -100,3 +100,26 @@ def test_a_checkpoint_without_tensors_is_not_converted(torch, tmp_path):
     assert "has no tensors" in cli.fails("commit", path, "--to", tmp_path / "a.npz")
     assert "has no tensors" in warned("commit", path, "--to", tmp_path / "a.pt")
     assert not (tmp_path / "a.npz").exists()
+    assert "has no tensors" in cli.fails("save", path, "/", tmp_path / "a.npz")
+    assert "has no tensors" in cli.fails("graft", npz(tmp_path / "b.npz", {"w": noise(2)}), path)
+    assert "has no tensors" in cli.fails("average", path, tmp_path / "a.pt", "--to", tmp_path / "mean.pt")
+
+
+def test_save_and_graft_say_what_they_do_not_take(torch, quantized, tmp_path):
+    assert "fc/weight, graph/weight: opaque" in warned("save", quantized, "/", tmp_path / "q.npz")
+    weight = torch.ones(2)
+    torch.save({"epoch": 3, "a": weight, "b": weight, "step": torch.tensor(1)}, path := tmp_path / "c.pt")
+    for words in (["save", path, "/", tmp_path / "c.npz"], ["graft", quantized, path]):
+        said = cli.ok(*words, "--role", "weight")
+        assert "(epoch)" in said and "a = b" in said and "role counter: step" in said
+    assert "separate copies" not in cli.ok("graft", path, path, "--overwrite")
+    assert "torch_quantized" in cli.fails("graft", path, quantized, "--role", "weight")
+
+
+def test_an_average_names_the_weights_that_it_only_copies(torch, tmp_path):
+    paths = [tmp_path / "1.pt", tmp_path / "2.pt"]
+    for step, path in enumerate(paths):
+        tensors = {"qweight": torch.full([2], step), "index": torch.arange(2), "step": torch.tensor(step)}
+        torch.save({"epoch": step, "scale": torch.ones(2), **tensors}, path)
+    said = warned("average", *paths, "--to", tmp_path / "mean.npz")
+    assert said.startswith("qweight: these weights differ") and "(epoch)" in said
