@@ -25,6 +25,9 @@ format_option = click.option(
     help="tensorflow, safetensors, pytorch, npz or keras, where the new path's extension does not say.",
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace a checkpoint that is at the new path.")
+allow_partial_option = click.option(
+    "--allow-partial", is_flag=True, help="Write the new checkpoint even if ckptfs sees only a part of this one."
+)
 
 
 def outcome_data(outcome: committing.Outcome, dry_run: bool) -> Data:
@@ -70,6 +73,7 @@ def _edits(arguments: Arguments) -> bool:
 @click.option("--to", type=DISK_PATH, metavar="PATH", help="Write a new checkpoint, and leave this one and its edits.")
 @format_option
 @overwrite_option
+@allow_partial_option
 @dry_run_option
 @click.option("--backup", is_flag=True, help="Keep the old checkpoint beside it, in the directory NAME.bak.")
 @click.option("--compact", is_flag=True, help="Leave no dead bytes, overwritten values included.")
@@ -87,6 +91,7 @@ def commit(
     repair: bool = False,
     keep_dtypes: bool = False,
     new_dtypes: bool = False,
+    allow_partial: bool = False,
 ) -> Data:
     """Write the staged edits to the checkpoint, all or none.
 
@@ -96,9 +101,13 @@ def commit(
     if to is None:
         if format_name or overwrite:
             raise UsageError("--format and --overwrite are about a new checkpoint. Add --to PATH")
+        if allow_partial:
+            raise UsageError("--allow-partial never replaces the checkpoint. Add --to PATH")
         outcome = committing.commit(workspace, dtypes, compact, backup, dry_run, repair)
     elif backup:
         raise UsageError("--to leaves the checkpoint as it is, so there is nothing for --backup to keep")
     else:
-        outcome = committing.commit_to(workspace, to, format_name, dtypes, overwrite, dry_run, repair=repair)
+        outcome = committing.commit_to(
+            workspace, to, format_name, dtypes, overwrite, dry_run, repair=repair, allow_partial=allow_partial
+        )
     return outcome_data(outcome, dry_run) | {"in_place": to is None, "staged": workspace.has_edits()}

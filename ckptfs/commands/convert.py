@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from ckptfs.analysis.roles import left_out_by_role, select
-from ckptfs.commands.commit import format_option, outcome_data, overwrite_option
+from ckptfs.commands.commit import allow_partial_option, format_option, outcome_data, overwrite_option
 from ckptfs.commands.selection import role_option
 from ckptfs.commands.summary import done, remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, verb
@@ -27,6 +27,7 @@ def _render(data: Data) -> Iterator[str]:
 @format_option
 @click.option("--max-shard-size", metavar="SIZE", help="Split safetensors into files of at most this size.")
 @overwrite_option
+@allow_partial_option
 @dry_run_option
 def convert(
     workspace: Workspace,
@@ -37,6 +38,7 @@ def convert(
     max_shard_size: str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
+    allow_partial: bool = False,
 ) -> Data:
     """Write the tensors, or those that PATTERN matches, in another format.
 
@@ -46,7 +48,9 @@ def convert(
     paths = select(workspace, pattern, roles)
     only = None if len(paths) == len(workspace.tensors) else paths
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
-    outcome = committing.commit_to(workspace, dest, format_name, None, overwrite, dry_run, only, shard_size)
+    outcome = committing.commit_to(
+        workspace, dest, format_name, None, overwrite, dry_run, only, shard_size, allow_partial=allow_partial
+    )
     data = outcome_data(outcome, dry_run) | {"tensors": outcome.tensors}
     data["notes"] += left_out_by_role(workspace, pattern, roles)
     if unmatched := sorted(set(workspace.tensors) - set(select(workspace, pattern)), key=natural_order):

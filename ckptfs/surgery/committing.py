@@ -12,6 +12,7 @@ from ckptfs.commit.not_carried import not_carried
 from ckptfs.commit.plan import Plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
+from ckptfs.commit.wholeness import refusals_in_place, require_whole
 from ckptfs.errors import Refused, Stale, StorageError, UsageError
 from ckptfs.formats.interface import Publication
 from ckptfs.stage.net import DtypeChoice
@@ -74,6 +75,8 @@ def _commit(workspace: Workspace, plan: Plan, compact: bool, backup: bool, dry_r
     if reason := why_not_in_place(workspace.checkpoint):
         raise Refused(reason)
     require_current(workspace.checkpoint)
+    if not plan.changes and (refusals := refusals_in_place(workspace.checkpoint, [])):
+        raise Refused(refusals[0])
     require_writable(location)
     snapshots = list(stage.snapshots.created)
     if dry_run:
@@ -110,6 +113,7 @@ def commit_to(
     only: Collection[str] | None = None,
     max_shard_size: int | None = None,
     repair: bool = False,
+    allow_partial: bool = False,
 ) -> Outcome:
     """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are."""
     path = storage.name_of(path)
@@ -118,6 +122,7 @@ def commit_to(
         raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
     with workspace.verifying():
         plan = _plan(workspace, dtypes, in_place=False, repair=repair)
+        shortfalls = require_whole(workspace.checkpoint, allow_partial)
         changes, converts = plan.changes, is_conversion(workspace.location, target)
         if only is not None and converts:
             changes = _picked(workspace, plan, set(only))
@@ -133,7 +138,9 @@ def commit_to(
             omissions.append(f"{target.name}: has no tensors")
         describe = partial(changed_copy, workspace.checkpoint, changes, target, max_shard_size)
         publication = (preview if dry_run else export)(target, describe, overwrite)
-    return Outcome(target.name, plan, publication, is_conversion=converts, tensors=count, omissions=omissions)
+    return Outcome(
+        target.name, plan, publication, is_conversion=converts, tensors=count, omissions=shortfalls + omissions
+    )
 
 
 def _picked(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:
