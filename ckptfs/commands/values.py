@@ -80,7 +80,7 @@ def zero(workspace: Workspace, path: str, roles: Sequence[str] = ()) -> Data:
 
 @verb(
     "set",
-    render=lambda data: [f"Set {data['path']}"],
+    render=lambda data: [f"Set {data['path']}", *remarks(data)],
     example="set runs/bert global_step 0",
     edits=unless_dry_run,
     allows_dashes=True,
@@ -95,8 +95,8 @@ def set_value(workspace: Workspace, path: str, value: str) -> Data:
     from ckptfs.surgery import filling
 
     path = workspace.resolve(path)
-    filling.fill(workspace, path, value)
-    return {"path": path}
+    warnings = filling.fill(workspace, path, value)
+    return {"path": path, "warnings": warnings} if warnings else {"path": path}
 
 
 @verb(

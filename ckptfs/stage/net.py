@@ -115,6 +115,8 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
     if not problems and value.dtype not in (given, UNKNOWN) and given.kind != "opaque":
         lost = _loss(stage, node, value.dtype)
         notes += [f"{counted(lost.rounded, 'value')} rounded to {value.dtype.name}"] * bool(lost.rounded)
+        if lost.flushed:
+            notes.append(f"{lost.flushed:,} of them to zero")
         if lost.unfit:
             problems.append(
                 f"{counted(lost.unfit, 'value')} cannot be held by {value.dtype.name}. "

@@ -16,7 +16,7 @@ from ckptfs.tensors.paths import encode
 from ckptfs.tensors.ranges import Zeros
 from ckptfs.tensors.strings import ListedStrings
 from ckptfs.tensors.tensor import Shape, Tensor
-from ckptfs.text import format_shape
+from ckptfs.text import counted, format_shape
 from ckptfs.workspace import Workspace
 
 # Its values are powers of two.
@@ -40,18 +40,23 @@ def zero(workspace: Workspace, paths: Sequence[str]) -> list[str]:
     return zeroed
 
 
-def fill(workspace: Workspace, path: str, text: str) -> None:
-    """Set a tensor from typed text: a string, a number, or a list that broadcasts to its shape."""
+def fill(workspace: Workspace, path: str, text: str) -> list[str]:
+    """Set a tensor from typed text: a string, a number, or a list that broadcasts to its shape. Returns warnings."""
+    warnings = []
     old, dtype = workspace.tensors[path], kept_dtype(workspace.stage, path)
     if dtype is STRING:
         value = Tensor(STRING, old.shape, ListedStrings([encode(text)] * old.count))
     elif dtype.itemsize:
-        value = _broadcast(path, in_dtype(path, _parse(path, text), dtype), old.shape)
+        given = in_dtype(path, numbers := _parse(path, text), dtype)
+        if flushed := np.count_nonzero(numbers) - np.count_nonzero(arrays.to_array(given)):
+            warnings.append(f"{path}: underflow in {dtype.name} turns {counted(flushed, 'value')} into zero")
+        value = _broadcast(path, given, old.shape)
     else:
         raise Refused(f"{path}: a {dtype.name} cannot be written, only moved, copied or removed")
     edit = workspace.edit()
     edit.write(path, value)
     edit.apply()
+    return warnings
 
 
 def in_dtype(path: str, numbers: Any, dtype: DType) -> Tensor:

@@ -70,3 +70,11 @@ def test_values_that_become_zero_are_warned_of(tmp_path):
         assert state.startswith("w/Adam_1: underflow turns 2 values into zero") and "may diverge" in state
         assert weights == "w: underflow turns 1 value into zero"
     assert cli.data("cast", path, "**", "float64")["warnings"] == []
+
+
+def test_underflow_is_said_of_typed_and_written_values_too(tmp_path):
+    path = npz(tmp_path / "c.npz", {"eps": np.ones(2, "f2")})
+    assert "turns 1 value into zero" in cli.ok("set", path, "eps", "[1e-8, 0]")
+    np.save(tmp_path / "eps.npy", np.float32([1e-8, 0.1]))
+    cli.ok("load", path, "eps", tmp_path / "eps.npy")
+    assert "1 of them to zero" in cli.ok("commit", path, "--keep-dtypes", "-n")
