@@ -1,24 +1,27 @@
 """A checkpoint and its stage, held together."""
 
 import os
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Literal
 
 from ckptfs import formats, storage
 from ckptfs.commit.plan import Plan, changed_message, make_plan, require_current
-from ckptfs.errors import CkptfsError, Refused
+from ckptfs.errors import CkptfsError, NotFound, Refused, UsageError
 from ckptfs.formats.interface import Checkpoint, Location, Options
-from ckptfs.stage import home
+from ckptfs.stage import home, inventory
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.edit import Edit
+from ckptfs.stage.inventory import StageSummary
 from ckptfs.stage.journal import Journal
 from ckptfs.stage.net import DtypeChoice, has_edits
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.values import StagedTensors
 from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX
+from ckptfs.text import some
 
 # "look" shares the checkpoint's stage and creates nothing, "edit" holds it, "private" has one that ends with it.
 Mode = Literal["look", "edit", "private"]
@@ -28,14 +31,23 @@ class Workspace:
     checkpoint: Checkpoint
 
     def __init__(
-        self, location: Location, mode: Mode, verify: bool = True, raw: bool | None = None, recover: bool = True
+        self,
+        location: Location,
+        mode: Mode,
+        verify: bool = True,
+        raw: bool | None = None,
+        recover: bool = True,
+        directory: str | None = None,
     ) -> None:
-        """With `raw` None, the tree is the one that the staged edits were made in."""
+        """With `raw` None, the tree is the one that the staged edits were made in.
+
+        `directory` is a stage to use in place of the checkpoint's own.
+        """
         self.location, self.mode = location, mode
         self.hold: home.Hold | None = None
         # What became of an interrupted commit that was found.
         self.recovered: str | None = None
-        self.stage = self._open_stage()
+        self.stage = self._open_stage(directory)
         self.tensors = StagedTensors(self.stage)
         try:
             self.options = Options(verify, self._choose_raw(raw))
@@ -48,11 +60,11 @@ class Workspace:
         elif mode == "edit":
             self.stage.blobs.find_strays()
 
-    def _open_stage(self) -> Stage:
+    def _open_stage(self, directory: str | None) -> Stage:
         if self.mode == "private":
             self.directory = home.private_directory()
             return Stage(Journal(), BlobStore(self.directory, prepare=self._hold_private))
-        self.directory = home.stage_directory(self.location.name)
+        self.directory = directory or home.stage_directory(self.location.name)
         take = home.Hold.exclusive if self.mode == "edit" else home.Hold.shared
         self.hold = take(self.directory, self.location.name)
         try:
@@ -86,13 +98,19 @@ class Workspace:
             self.checkpoint = checkpoint
             self._paths_by_key: dict[str | None, str] | None = None
             if forget or landed or not (is_same or stage.overlay or stage.snapshots.created):
-                anchor = location.path(location.anchor)
-                stage.start_over(
-                    checkpoint.tensors, checkpoint.naming, checkpoint=location.name, anchor=anchor, **settings
-                )
+                stage.start_over(checkpoint.tensors, checkpoint.naming, **self.identity())
             else:
                 stage.attach(checkpoint.tensors, checkpoint.naming)
                 stage.stale = None if is_same else changed_message(location.name)
+
+    def identity(self) -> dict[str, object]:
+        """The settings that tie a stage to the checkpoint as it was opened."""
+        return {
+            "checkpoint": self.location.name,
+            "anchor": self.location.path(self.location.anchor),
+            "fingerprint": self.checkpoint.fingerprint,
+            "raw": self.options.raw,
+        }
 
     def _settle_commit(self, may_write: bool) -> bool:
         """Whether a commit of this stage has passed its commit point."""
@@ -135,6 +153,27 @@ class Workspace:
 
     def has_edits(self) -> bool:
         return has_edits(self.stage)
+
+    def orphans_of_run(self) -> list[StageSummary]:
+        """If this step was picked from a directory: the stages with edits on steps that are gone from it."""
+        orphans = _orphans_at(self.location.picked_from) if self.location.picked_from else []
+        return [orphan for orphan in orphans if orphan.checkpoint != self.location.name]
+
+    def orphans_nearby(self) -> list[StageSummary]:
+        """The stages with edits on a checkpoint that is gone, and was this one, beside it, or a step of its run."""
+        directory, run = _two_parents(self.location.name)
+
+        def is_near(other: str) -> bool:
+            is_namesake = posixpath.basename(other) == posixpath.basename(self.location.name)
+            return posixpath.dirname(other) == directory or (is_namesake and _two_parents(other)[1] == run)
+
+        return [
+            summary
+            for summary in _stages_with_edits()
+            if summary.checkpoint != self.location.name
+            and (summary.fingerprint == self.checkpoint.fingerprint or is_near(summary.checkpoint or ""))
+            and summary.is_gone()
+        ]
 
     def plan(self, dtypes: DtypeChoice = None) -> Plan:
         return make_plan(self.checkpoint, self.stage, dtypes)
@@ -211,19 +250,52 @@ def locate(path: str) -> Location:
     """The checkpoint that `path` names. A directory means its latest step, unless that would hide staged edits."""
     path = storage.name_of(path)
     storage.look_afresh(path)
-    location = formats.locate(path)
-    if location.picked_from is not None and home.stage_directories():
-        from ckptfs.stage.inventory import summaries
-
-        for summary in summaries():
-            name = summary.checkpoint or location.name
-            is_sibling = name != location.name and _run_of(name, location) == _run_of(location.name, location)
-            if is_sibling and summary.entries and storage.stat(summary.anchor or name) and is_staged_upon(name):
-                raise Refused(
-                    f"{path}: its latest step is {location.name_in_run}, but edits are staged on {name}. "
-                    "Name the step that you mean"
-                )
+    try:
+        location = formats.locate(path)
+    except (NotFound, UsageError) as error:
+        if orphans := _orphans_at(storage.absolute(path)) if path else []:
+            raise type(error)(f"{str(error).removesuffix('.')}. {describe_orphans(orphans)}") from None
+        raise
+    directory = storage.absolute(path)
+    if location.picked_from is None and location.name.startswith(directory + "/") and _orphans_at(directory):
+        location = replace(location, picked_from=directory)  # the one step that is left of a run
+    for summary in _stages_with_edits() if location.picked_from is not None else ():
+        name = summary.checkpoint or location.name
+        is_sibling = name != location.name and _run_of(name, location) == _run_of(location.name, location)
+        if is_sibling and storage.stat(summary.anchor or name) and is_staged_upon(name):
+            raise Refused(
+                f"{path}: its latest step is {location.name_in_run}, but edits are staged on {name}. "
+                "Name the step that you mean"
+            )
     return location
+
+
+def _stages_with_edits() -> list[StageSummary]:
+    return [summary for summary in inventory.summaries() if summary.entries]
+
+
+def _orphans_at(path: str) -> list[StageSummary]:
+    """The stages with edits whose checkpoint is gone, and was `path` or a step in that directory."""
+    return [
+        summary
+        for summary in _stages_with_edits()
+        if summary.anchor
+        and path in (summary.anchor, summary.checkpoint, *_two_parents(summary.checkpoint or ""))
+        and not storage.stat(summary.anchor)
+    ]
+
+
+def _two_parents(name: str) -> tuple[str, str]:
+    return posixpath.dirname(name), posixpath.dirname(posixpath.dirname(name))
+
+
+def describe_orphans(orphans: Sequence[StageSummary]) -> str:
+    stage = orphans[0].id if len(orphans) == 1 else "ID"
+    return (
+        f"Edits are staged on {some(str(orphan.checkpoint) for orphan in orphans)}, which "
+        f"{'is' if len(orphans) == 1 else 'are'} gone. Carry them over with: ckptfs stages --rebase {stage} "
+        f"--to CHECKPOINT, or give them up with: ckptfs stages --drop {stage}"
+    )
 
 
 def _run_of(name: str, latest: Location) -> str:
@@ -236,8 +308,6 @@ def is_staged_upon(checkpoint: str) -> bool:
     if not os.path.isdir(directory):
         return False
     if home.mounted_at(directory):
-        from ckptfs.stage.inventory import summarise
-
-        return summarise(directory).entries > 0
+        return inventory.summarise(directory).entries > 0
     with Workspace(formats.locate(checkpoint), "look") as workspace:
         return workspace.has_edits()

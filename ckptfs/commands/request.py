@@ -10,7 +10,7 @@ import click
 
 from ckptfs.commands.table import find_verb
 from ckptfs.commands.verb import Arguments, Data, Place, Verb, usage_problem
-from ckptfs.errors import StorageError, UsageError
+from ckptfs.errors import Refused, StorageError, UsageError
 from ckptfs.text import printable, without_secrets
 
 if TYPE_CHECKING:
@@ -74,10 +74,10 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
     try:
         if workspace is None:
             return Reply(request.verb.run(**request.arguments))
+        notices = _check_orphans(request.verb.name, workspace)
         data = request.verb.run(workspace, **request.arguments)
     except OSError as error:
         raise StorageError.of(error) from None
-    notices = []
     if workspace.recovered:
         notices.append(f"An interrupted commit was {workspace.recovered}.")
         workspace.recovered = None
@@ -88,6 +88,22 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
         elif request.verb.name != "commit" and workspace.has_edits():
             notices.append(EDITS_PENDING)
     return Reply(data, notices)
+
+
+def _check_orphans(verb: str, workspace: "Workspace") -> list[str]:
+    """A notice of edits whose checkpoint is gone. Raises if a step without them would be written in its place."""
+    from ckptfs.workspace import describe_orphans
+
+    is_writing, location = verb in ("commit", "convert", "save"), workspace.location
+    orphans = workspace.orphans_of_run()
+    if orphans and is_writing and not workspace.has_edits():
+        raise Refused(
+            f"{location.picked_from}: now stands for {location.name_in_run}, which has no edits. "
+            f"{describe_orphans(orphans)}. To go on without them, name that step"
+        )
+    if not orphans and (is_writing or verb in ("status", "discard", "undo")) and not workspace.stage.overlay:
+        orphans = workspace.orphans_nearby()
+    return [describe_orphans(orphans)] if orphans else []
 
 
 def output_lines(request: Request, data: Data) -> Iterator[str]:

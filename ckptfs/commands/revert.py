@@ -8,22 +8,38 @@ from ckptfs.analysis.other import open_other, select_in_either
 from ckptfs.commands.selection import role_option
 from ckptfs.commands.verb import TREE_PATH, Data, unless_dry_run, verb
 from ckptfs.errors import NotFound, Refused
-from ckptfs.stage import revert
+from ckptfs.stage import inventory, revert
 from ckptfs.stage.tree import is_marker
 from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file, is_within
-from ckptfs.text import counted, some
+from ckptfs.text import counted, format_size, some
 from ckptfs.workspace import Workspace
 
+_WORTH_FREEING = 1_000_000
+_HOLDERS = {
+    "undo": ("for undo", "undo --forget"),
+    "snapshots": ("for snapshots", "snapshot NAME --drop"),
+    "scratch": ("of scratch files, which status lists", "discard NAME"),
+}
 
-@verb(
-    "undo",
-    render=lambda data: [f"Undid the last edit: {some(data['paths'])}"],
-    example="undo runs/bert",
-    edits=unless_dry_run,
+
+def _render_undo(data: Data) -> Iterator[str]:
+    if "freed" in data:
+        yield f"Forgot the undo history, freeing {format_size(data['freed'])}"
+    else:
+        yield f"Undid the last edit: {some(data['paths'])}"
+
+
+@verb("undo", render=_render_undo, example="undo runs/bert\nundo runs/bert --forget", edits=unless_dry_run)
+@click.option(
+    "--forget", is_flag=True, help="Undo nothing, but drop the undo history and free the space that it takes."
 )
-def undo(workspace: Workspace) -> Data:
+def undo(workspace: Workspace, forget: bool = False) -> Data:
     """Take back the last staged edit."""
+    if forget:
+        freed = inventory.usage(workspace.stage)["undo"]
+        revert.forget_history(workspace.stage)
+        return {"paths": [], "freed": freed}
     if paths := revert.undo(workspace.stage):
         return {"paths": paths}
     raise Refused("there is nothing to undo. Only edits that are staged can be undone, not commits")
@@ -36,6 +52,9 @@ def _render_discard(data: Data) -> Iterator[str]:
         yield f"Discarded the edits to {counted(len(data['paths']), 'path')}: {some(data['paths'])}"
     else:
         yield "Nothing to discard."
+    for holder, (what, cure) in _HOLDERS.items():
+        if data["held_by"][holder] >= _WORTH_FREEING:
+            yield f"The stage still holds {format_size(data['held_by'][holder])} {what}. To free that: {cure}"
 
 
 @verb(
@@ -48,6 +67,10 @@ def discard(workspace: Workspace, path: str | None = None, roles: Sequence[str] 
 
     `undo` brings the tensors' edits back. A scratch file goes only when PATH is its own name.
     """
+    return _discard(workspace, path, roles) | {"held_by": inventory.usage(workspace.stage)}
+
+
+def _discard(workspace: Workspace, path: str | None, roles: Sequence[str]) -> dict[str, Data]:
     stage = workspace.stage
     stage.check_writable()
     if roles:

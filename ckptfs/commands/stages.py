@@ -1,55 +1,91 @@
 """The stages of all checkpoints."""
 
+import shlex
 from collections.abc import Iterator
+from dataclasses import asdict
 
 import click
 
 from ckptfs.commands.render import columns
+from ckptfs.commands.summary import remarks
 from ckptfs.commands.verb import DISK_PATH, Data, verb
 from ckptfs.errors import UsageError
 from ckptfs.stage import home, inventory
+from ckptfs.surgery import rebasing
 from ckptfs.surgery import stages as kept
-from ckptfs.text import counted, format_size
+from ckptfs.text import counted, format_size, some
 
 
 def _render(data: Data) -> Iterator[str]:
-    if isinstance(data, dict):
-        if "to" in data:
-            yield f"Wrote {counted(len(data['files']), 'staged file')} to {data['to']}"
-        else:
-            yield f"Dropped the stage {data['id']}, freeing {format_size(data['bytes'])}"
-    elif not data:
-        yield "There are no stages."
+    if isinstance(data, list):
+        yield from _render_list(data)
+    elif "to" in data:
+        yield f"Wrote {counted(len(data['files']), 'staged file')} to {data['to']}"
+        if data["left_out"]:
+            yield f"Left out, as they hold no values of their own: {some(data['left_out'], 10)}"
+    elif "checkpoint" in data:
+        yield f"The edits are now staged on {data['checkpoint']}. See: status"
+        yield from remarks(data)
     else:
-        rows = [(row["id"], format_size(row["bytes"]), row["checkpoint"] or "", _remark(row)) for row in data]
-        yield from columns([("ID", "SIZE", "CHECKPOINT"), *rows], right={1})
+        yield f"Dropped the stage {data['id']}, freeing {format_size(data['bytes'])}"
+
+
+def _render_list(stages: Data) -> Iterator[str]:
+    if not stages:
+        yield "There are no stages."
+        return
+    rows = [
+        (row["id"], format_size(row["bytes"]), _holders(row), row["checkpoint"] or "", _remark(row)) for row in stages
+    ]
+    yield from columns([("ID", "SIZE", "HELD BY", "CHECKPOINT"), *rows], right={1})
+    for row in stages:
+        if row["held_by"] and row["held_by"]["undo"] and not row["gone"]:
+            size = format_size(row["held_by"]["undo"])
+            yield f"To free the {size} that undo holds: ckptfs undo {shlex.quote(row['checkpoint'])} --forget"
+
+
+def _holders(row: Data) -> str:
+    return ", ".join(f"{holder} {format_size(size)}" for holder, size in (row["held_by"] or {}).items() if size) or "-"
 
 
 def _remark(row: Data) -> str:
     if row["mounted_at"]:
         return f"mounted at {row['mounted_at']}"
-    return row["problem"] or (f"the checkpoint is gone: ckptfs stages --drop {row['id']}" if row["gone"] else "")
+    return row["problem"] or ("the checkpoint is gone: use --rebase, --export or --drop" if row["gone"] else "")
 
 
 @verb(
     "stages",
     render=_render,
-    example="stages\nstages --export 3f2a91c07be4d815 --to rescued\nstages --drop 3f2a91c07be4d815",
+    example="stages\nstages --rebase model.safetensors\nstages --rebase 3f2a91c07be4d815 --to moved/model.safetensors\n"
+    "stages --export 3f2a91c07be4d815 --to rescued\nstages --drop 3f2a91c07be4d815",
     takes_target=False,
 )
 @click.option("--drop", metavar="ID", help="Delete a stage that has no edits, is damaged, or whose checkpoint is gone.")
 @click.option("--export", metavar="ID", help="Copy the values and scratch files that were written to a stage.")
-@click.option("--to", type=DISK_PATH, metavar="DIR", help="The new directory for --export.")
-def stages(drop: str | None = None, export: str | None = None, to: str | None = None) -> Data:
-    """List the stages, each with its checkpoint and size.
+@click.option("--rebase", metavar="ID", help="Carry the edits over to a checkpoint that was touched, copied or moved.")
+@click.option("--to", type=DISK_PATH, metavar="PATH", help="The new directory for --export, or where --rebase looks.")
+@click.option("--force", is_flag=True, help="With --rebase: go on where nothing tells whether a tensor has changed.")
+def stages(
+    drop: str | None = None,
+    export: str | None = None,
+    to: str | None = None,
+    rebase: str | None = None,
+    force: bool = False,
+) -> Data:
+    """List the stages, each with its checkpoint, its size and what takes that space.
 
     ID may also be the checkpoint's path.
     """
-    if (export is None) != (to is None) or (drop and export) or "" in (drop, export):
-        raise UsageError("use either --drop ID, or --export ID --to DIR")
+    chosen = [name for name in (drop, export, rebase) if name is not None]
+    if len(chosen) > 1 or "" in chosen or (not rebase and (force or (export is None) != (to is None))):
+        raise UsageError("use either --drop ID, or --export ID --to DIR, or --rebase ID [--to CHECKPOINT] [--force]")
+    if rebase:
+        return asdict(rebasing.rebase(kept.find(rebase), to, force))
     if export and to:
         found = kept.find(export)
-        return {"id": found.id, "to": to, "files": kept.export(found, to)}
+        files, left_out = kept.export(found, to)
+        return {"id": found.id, "to": to, "files": files, "left_out": left_out}
     if drop:
         found = kept.find(drop)
         return {"id": found.id, "bytes": kept.drop(found)}
@@ -58,7 +94,8 @@ def stages(drop: str | None = None, export: str | None = None, to: str | None = 
             "id": summary.id,
             "checkpoint": summary.checkpoint,
             "bytes": summary.size(),
-            "gone": kept.is_gone(summary),
+            "held_by": kept.usage(summary),
+            "gone": summary.is_gone(),
             "mounted_at": home.mounted_at(summary.directory),
             "problem": summary.problem,
         }

@@ -1,10 +1,10 @@
 """Earlier states of the staged tensors: undo steps and snapshots. They refer to staged bytes and copy none."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ckptfs.errors import NotFound
-from ckptfs.stage.blobs import BlobStore
+from ckptfs.stage.blobs import Blob, BlobStore
 from ckptfs.stage.content import Content
 from ckptfs.stage.journal import Journal
 from ckptfs.stage.nodes import Node, decode_node, encode_node
@@ -18,6 +18,10 @@ MOST_UNDO_BYTES = 8_000_000_000
 
 def _contents(nodes: Iterable[Node | None]) -> list[Content]:
     return [node.value for node in nodes if node and isinstance(node.value, Content)]
+
+
+def blobs_of(contents: Iterable[Content]) -> set[Blob]:
+    return {blob for content in contents for blob in content.blobs}
 
 
 class History:
@@ -48,6 +52,14 @@ class History:
         """Empty if that step is forgotten."""
         rows = self._journal.rows("SELECT name, node FROM history WHERE step = ?", step)
         return {decode(name): decode_node(text, self._blobs) for name, text in rows}
+
+    def steps(self) -> Iterator[Nodes]:
+        """What stood before each step that is remembered, oldest first."""
+        for (step,) in self._journal.rows("SELECT DISTINCT step FROM history ORDER BY step"):
+            yield self.before(step)
+
+    def blobs(self) -> set[Blob]:
+        return blobs_of(content for contents in self._held.values() for content in contents)
 
     def write_rewind(self, step: int) -> None:
         """The journal's part of dropping all after `step`. Call `rewound` once its transaction has succeeded."""
@@ -97,6 +109,9 @@ class Snapshots:
             self._delete(encode(snapshot))
         del self.created[snapshot]
         self._held.pop(snapshot, None)
+
+    def blobs(self) -> set[Blob]:
+        return blobs_of(content for contents in self._held.values() for content in contents)
 
     def _delete(self, key: bytes) -> None:
         for table in ("snapshots", "snapshot_tensors"):

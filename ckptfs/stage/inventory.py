@@ -1,14 +1,16 @@
 """Stages seen from outside, with or without their checkpoints."""
 
 import os
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
+from ckptfs import storage
 from ckptfs.errors import CkptfsError
 from ckptfs.stage import home
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import Content
+from ckptfs.stage.history import blobs_of
 from ckptfs.stage.journal import Journal, NewerStage
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
@@ -26,18 +28,54 @@ class StageSummary:
     entries: int = 0
     problem: str | None = None
     is_newer: bool = False
+    fingerprint: str | None = None
+    # Whether a commit of it is running or was interrupted.
+    is_committing: bool = False
 
     @property
     def id(self) -> str:
         return os.path.basename(self.directory)
 
     def size(self) -> int:
-        total = 0
-        for directory, _, names in os.walk(self.directory):
-            for name in names:
-                with suppress(FileNotFoundError):
-                    total += os.lstat(os.path.join(directory, name)).st_blocks * 512
-        return total
+        return _size_on_disk(os.path.join(place, name) for place, _, names in os.walk(self.directory) for name in names)
+
+    def is_gone(self) -> bool:
+        """Whether its checkpoint is known not to be there. No server is asked."""
+        return self.anchor is not None and not storage.is_remote(self.anchor) and not os.path.exists(self.anchor)
+
+
+def _size_on_disk(paths: Iterable[str]) -> int:
+    total = 0
+    for path in paths:
+        with suppress(FileNotFoundError):
+            total += os.lstat(path).st_blocks * 512
+    return total
+
+
+def usage(stage: Stage) -> dict[str, int]:
+    """The bytes of disk that staged values take, by what holds them. Shared bytes count for the first holder only."""
+    with stage.lock:
+        files = {name: node.value for name, node in stage.overlay.items() if node and isinstance(node.value, Content)}
+        contents = [*files.items(), *stage.loose.items()]
+        holders = {
+            "edits": blobs_of(content for name, content in contents if is_tensor_file(name)),
+            "scratch": blobs_of(content for _, content in contents),
+            "snapshots": stage.snapshots.blobs(),
+            "undo": stage.history.blobs(),
+        }
+    sizes, counted = {}, set[str]()
+    for holder, blobs in holders.items():
+        paths = {blob.path for blob in blobs} - counted
+        sizes[holder] = _size_on_disk(paths)
+        counted |= paths
+    return sizes
+
+
+@contextmanager
+def looking_at(directory: str) -> Iterator[Stage]:
+    """A stage without its checkpoint, and without its lock."""
+    with closing(Journal(directory, writable=False)) as journal:
+        yield Stage(journal, BlobStore(directory))
 
 
 def summaries() -> Iterator[StageSummary]:
@@ -51,15 +89,20 @@ def summarise(directory: str) -> StageSummary:
         with closing(Journal(directory, writable=False)) as journal:
             entries = journal.rows("SELECT count(*) FROM tensors")[0][0]
             entries += sum(is_tensor_file(decode(name)) for (name,) in journal.rows("SELECT name FROM loose"))
-            return StageSummary(directory, journal.setting("checkpoint"), journal.setting("anchor"), entries)
+            return StageSummary(
+                directory,
+                journal.setting("checkpoint"),
+                journal.setting("anchor"),
+                entries,
+                fingerprint=journal.setting("fingerprint"),
+                is_committing=bool(journal.setting("committing")),
+            )
     except CkptfsError as error:
         return StageSummary(directory, problem=str(error), is_newer=isinstance(error, NewerStage))
 
 
-def written_files(directory: str) -> dict[str, Source]:
+def written_files(stage: Stage) -> dict[str, Source]:
     """The files whose bytes are in the stage itself, and so need no checkpoint."""
-    with closing(Journal(directory, writable=False)) as journal:
-        stage = Stage(journal, BlobStore(directory))
     names = [name for name, node in stage.overlay.items() if node and isinstance(node.value, Content)]
     files = {name: file_of(stage, name) for name in (*names, *stage.loose) if not is_marker(name)}
     return {name: file for name, file in files.items() if file is not None}

@@ -63,6 +63,7 @@ class Journal:
     def __init__(self, directory: str | None = None, writable: bool = True) -> None:
         """With no directory it is in memory. One that is not `writable` creates nothing."""
         self.path = os.path.join(directory, FILE_NAME) if directory else ":memory:"
+        self.is_on_disk = directory is not None
         self._depth = 0
         self._is_synced, self._unsynced_directory = False, directory
         with self._errors():
@@ -110,6 +111,11 @@ class Journal:
     def change(self, statement: str, rows: Iterable[Sequence[object]] = ((),)) -> None:
         with self.transaction():
             self._database.executemany(statement, rows)
+
+    def alter(self, statement: str) -> None:
+        """Make or drop a table."""
+        with self.transaction():
+            self._database.execute(statement)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -24,6 +24,14 @@ def undo(stage: Stage) -> list[str]:
     return []
 
 
+def forget_history(stage: Stage) -> None:
+    """Drop every undo step, and so the replaced values that only they hold. The edits stay."""
+    with stage.lock:
+        stage.check_writable()
+        stage.history.write_rewind(0)
+        stage.history.rewound(0)
+
+
 def restore(stage: Stage, overlay: Nodes) -> list[str]:
     """Make the tensors what they were when `overlay` was copied from the stage. Drafts go, scratch files stay."""
     tensors = {name: stage.in_base(name) for name in stage.overlay} | dict(overlay)

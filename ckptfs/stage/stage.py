@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 
 from ckptfs.errors import Busy, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale, StorageError
 from ckptfs.stage import durability
@@ -19,6 +20,7 @@ from ckptfs.stage.content import Content
 from ckptfs.stage.history import History, Nodes, Snapshots
 from ckptfs.stage.journal import DamagedStage, Journal
 from ckptfs.stage.nodes import Node, decode_content, decode_node, encode_content, encode_node
+from ckptfs.stage.originals import Originals, paths_used_by
 from ckptfs.stage.tree import Tree, is_marker
 from ckptfs.tensors.paths import SUFFIX, Naming, ancestors, decode, encode, is_tensor_file
 from ckptfs.tensors.tensor import Tensor
@@ -59,6 +61,17 @@ class Stage:
     def attach(self, base: Mapping[str, Tensor], naming: Naming) -> None:
         with self.lock:
             self.base, self.naming, self._tree = base, naming, None
+
+    @cached_property
+    def originals(self) -> Originals:
+        with self.lock:
+            return Originals(self.journal)
+
+    def tie_to(self, **settings: object) -> None:
+        """Note which checkpoint the stage belongs to."""
+        with self.lock:
+            self.journal.set(**settings)
+            self.__dict__.pop("originals", None)
 
     # Looking
 
@@ -133,6 +146,9 @@ class Stage:
 
     def apply(self, tensors: Nodes, loose: Loose, rewind_to: int | None = None) -> None:
         """Set both layers at once, as a new undo step or in place of the steps after `rewind_to`. None removes."""
+        # This may read a large tensor, so readers are not kept waiting for the lock.
+        is_noted = bool(tensors) and self.journal.is_on_disk and not self.stale
+        originals = self.originals.observe(self.base, paths_used_by(tensors)) if is_noted else {}
         with self.lock:
             tensors = {name: node for name, node in tensors.items() if node != self.node(name)}
             loose = {name: content for name, content in loose.items() if content is not self.loose.get(name)}
@@ -144,11 +160,15 @@ class Stage:
             with self.journal.transaction():
                 self._write(tensors, overlay, {**self._unrecorded, **loose})
                 self.journal.set(changed_ns=now)
+                if originals:
+                    self.originals.write(originals)
                 if rewind_to is not None:
                     self.history.write_rewind(rewind_to)
                 elif before:
                     self.history.write_step(before)
             self.changed_ns, self._unrecorded = now, {}
+            if originals:
+                self.originals.written(originals)
             self._update(tensors, overlay, loose)
             if rewind_to is not None:
                 self.history.rewound(rewind_to)
@@ -220,7 +240,7 @@ class Stage:
                     self.journal.change(f"DELETE FROM {table}")
                 markers = [(encode(name),) for name in self.loose if name not in scratch]
                 self.journal.change("DELETE FROM loose WHERE name = ?", markers)
-                self.journal.set(committing=[], **settings)
+                self.tie_to(committing=[], **settings)
             if self.on_change:
                 self.on_change([*self.overlay, *(name for name in self.loose if name not in scratch)])
             self.overlay, self.loose = {}, {name: self.loose[name] for name in scratch}

@@ -3,24 +3,33 @@
 import os
 from contextlib import suppress
 
-from ckptfs import storage
-from ckptfs.errors import AlreadyExists, Busy, NotFound, Refused
+from ckptfs import formats, storage
+from ckptfs.errors import AlreadyExists, Busy, CkptfsError, NotFound, Refused
 from ckptfs.stage import home, inventory
+from ckptfs.stage.history import Nodes
 from ckptfs.stage.inventory import StageSummary
 from ckptfs.stage.journal import DamagedStage
 from ckptfs.storage import disk
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file
+from ckptfs.text import natural_order
 from ckptfs.workspace import is_staged_upon
-
-
-def is_gone(summary: StageSummary) -> bool:
-    return summary.anchor is not None and not storage.is_remote(summary.anchor) and not os.path.exists(summary.anchor)
 
 
 def find(name: str) -> StageSummary:
     for summary in inventory.summaries():
         if name == summary.id or storage.absolute(name) == summary.checkpoint:
             return summary
+    with suppress(CkptfsError):
+        if os.path.isdir(directory := home.stage_directory(formats.locate(name).name)):
+            return inventory.summarise(directory)
     raise NotFound(f"{name}: no such stage. List them with: ckptfs stages")
+
+
+def usage(summary: StageSummary) -> dict[str, int] | None:
+    """None for a stage that cannot be read."""
+    with suppress(CkptfsError), inventory.looking_at(summary.directory) as stage:
+        return inventory.usage(stage)
+    return None
 
 
 def drop(summary: StageSummary) -> int:
@@ -29,7 +38,7 @@ def drop(summary: StageSummary) -> int:
     if summary.is_newer:
         raise Refused(f"{summary.problem}, or lose them by deleting {summary.directory}")
     with suppress(DamagedStage):
-        if name and summary.entries and not (is_gone(summary) or storage.is_remote(name)) and is_staged_upon(name):
+        if name and summary.entries and not (summary.is_gone() or storage.is_remote(name)) and is_staged_upon(name):
             raise Refused(f"{name}: is still there, and has staged edits. Commit or discard them first")
     hold = home.Hold.exclusive(summary.directory, name or summary.id)
     try:
@@ -41,15 +50,29 @@ def drop(summary: StageSummary) -> int:
     return size
 
 
-def export(summary: StageSummary, directory: str) -> list[str]:
-    """Returns the names of the files that were written."""
+def export(summary: StageSummary, directory: str) -> tuple[list[str], list[str]]:
+    """Returns the names of the files that were written, and the edits that no file can show."""
     if os.path.lexists(directory) and not (os.path.isdir(directory) and not os.listdir(directory)):
         raise AlreadyExists(f"{directory}: already exists. Name a new directory")
-    files = inventory.written_files(summary.directory)
+    with inventory.looking_at(summary.directory) as stage:
+        files = inventory.written_files(stage)
     disk.make_directories(directory)
     for name, file in files.items():
         path = os.path.join(directory, name)
         disk.make_directories(os.path.dirname(path))
         with disk.replace(path) as sink:
             sink.copy(file)
-    return sorted(files)
+    return sorted(files), _edits_without_values(stage.overlay)
+
+
+def _edits_without_values(overlay: Nodes) -> list[str]:
+    nodes = {name.removesuffix(SUFFIX): node for name, node in overlay.items() if is_tensor_file(name)}
+    origins = {node.origin for node in nodes.values() if node}
+    edits = []
+    for path in sorted(nodes, key=natural_order):
+        if (node := nodes[path]) is None:
+            if path not in origins:
+                edits.append(f"deleted {path}")
+        elif isinstance(node.value, str):
+            edits.append(f"{'renamed' if node.value == node.origin else 'copied'} {node.value} -> {path}")
+    return edits

@@ -146,6 +146,11 @@ class Checked(Source):
     def size(self) -> int:
         return self.unchecked.size
 
+    @property
+    def expected(self) -> int:
+        """The stored checksum."""
+        return self._expected
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if self._passed is None and len(buffer) == self.size:
             self.unchecked.read_into(0, buffer)

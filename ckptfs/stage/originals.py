@@ -1,0 +1,119 @@
+"""What the checkpoint's tensors were when edits to them were staged.
+
+If the checkpoint's files are touched or replaced later, these notes tell whether the edits still meet the same tensors.
+"""
+
+import json
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from ckptfs import storage
+from ckptfs.errors import CkptfsError
+from ckptfs.stage.content import Content
+from ckptfs.stage.history import Nodes
+from ckptfs.stage.journal import DamagedStage, Journal
+from ckptfs.storage import Source
+from ckptfs.tensors.paths import SUFFIX, decode, encode, is_tensor_file
+from ckptfs.tensors.ranges import Checked, Range
+from ckptfs.tensors.tensor import Tensor
+
+# A sample is this many bytes from the start, the middle and the end.
+_WINDOW = 4096
+
+# The checksum that the format stores, one of all the bytes, one of a sample, or none.
+Method = Literal["stored", "all", "sample", "none"]
+
+
+class Original(NamedTuple):
+    # Its dtype and shape, such as `float32[4,3]`.
+    signature: str
+    method: Method
+    checksum: int | None
+
+
+def paths_used_by(*states: Nodes) -> dict[str, bool]:
+    """Each path that these edits take or fill, and whether a written value replaces the one that it had."""
+    paths: dict[str, bool] = {}
+    for name, node in (item for nodes in states for item in nodes.items()):
+        is_written = node is not None and isinstance(node.value, Content)
+        for path in (name[: -len(SUFFIX)] if is_tensor_file(name) else None, *(node[:2] if node else ())):
+            if isinstance(path, str):
+                paths[path] = paths.get(path, False) or is_written
+    return paths
+
+
+def checksum_of(tensor: Tensor, method: Method) -> int | None:
+    """None if it cannot be had that way."""
+    data, checksum = tensor.data, 0
+    if method in ("stored", "none"):
+        return _stored_checksum(data) if method == "stored" else None
+    with suppress(CkptfsError):
+        if method == "all":
+            for chunk in data.chunks():
+                checksum = zlib.crc32(chunk, checksum)
+        else:
+            for offset in (0, data.size // 2, max(data.size - _WINDOW, 0)):
+                checksum = zlib.crc32(data.read(offset, _WINDOW), checksum)
+        return checksum
+    return None
+
+
+def _stored_checksum(data: Source) -> int | None:
+    while isinstance(data, Range):
+        data = data.source
+    return data.expected if isinstance(data, Checked) else None
+
+
+def _observe(tensor: Tensor, is_overwritten: bool, is_remote: bool) -> Original:
+    """Only a tensor that is overwritten is worth reading whole: moving or removing one must stay quick."""
+    method: Method = "none"
+    if _stored_checksum(tensor.data) is not None:
+        method = "stored"
+    elif is_overwritten and not is_remote:
+        method = "all"
+    elif not is_remote and tensor.dtype.itemsize and tensor.data.extent():
+        method = "all" if tensor.nbytes <= 3 * _WINDOW else "sample"
+    checksum = checksum_of(tensor, method)
+    return Original(tensor.describe(), "none" if checksum is None else method, checksum)
+
+
+class Originals:
+    """The journal's table `originals`. A stage may lack it, or some of its rows: older releases write none."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._is_remote = storage.is_remote(journal.setting("checkpoint") or "")
+        self._fingerprint = journal.setting("fingerprint")
+        # An older release may have started the stage over on another checkpoint, and left the table behind.
+        self._is_started = self._fingerprint is not None and journal.setting("originals_of") == self._fingerprint
+        rows = journal.rows("SELECT path, original FROM originals") if self._is_started else []
+        self._texts: dict[str, str] = {decode(path): text for path, text in rows}
+
+    def get(self, path: str) -> Original | None:
+        try:
+            return Original(*json.loads(self._texts[path])) if path in self._texts else None
+        except (ValueError, TypeError) as error:
+            raise DamagedStage.of(error, self._journal.path) from None
+
+    def observe(self, base: Mapping[str, Tensor], paths: Mapping[str, bool]) -> dict[str, str]:
+        """The rows that are lacking for `paths`, which are as `paths_used_by` gives them. It reads tensors."""
+        rows = {}
+        for path, is_overwritten in paths.items():
+            known = self.get(path)
+            if path in base and (known is None or (is_overwritten and known.method in ("sample", "none"))):
+                rows[path] = json.dumps(_observe(base[path], is_overwritten, self._is_remote))
+        return rows
+
+    def write(self, rows: Mapping[str, str]) -> None:
+        """The journal's part of adding rows. Call `written` once its transaction has succeeded."""
+        if not self._is_started:
+            self._journal.alter("DROP TABLE IF EXISTS originals")
+            self._journal.alter("CREATE TABLE originals (path BLOB PRIMARY KEY, original TEXT) WITHOUT ROWID")
+            self._journal.set(originals_of=self._fingerprint)
+        self._journal.change("REPLACE INTO originals VALUES (?, ?)", ((encode(p), rows[p]) for p in rows))
+
+    def written(self, rows: Mapping[str, str]) -> None:
+        self._texts.update(rows)
+        self._is_started = True
