@@ -11,9 +11,10 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from ckptfs.errors import Unavailable
 from ckptfs.mount.callbacks import Callbacks
@@ -26,6 +27,13 @@ _LIBFUSE_3 = ("libfuse3.so.3", "libfuse3.so.4")
 _LIBFUSE_2 = ("libfuse.so.2",)
 _MOST_THREADS = 1000
 _ROOT_NODE = 1
+_GENERIC_CALLS = {"35": "unlink", "38": "rename", "276": "rename"}
+# Linux's numbers for unlink, unlinkat, rename, renameat and renameat2, by machine.
+_SYSTEM_CALLS: dict[str, dict[str, Any]] = {
+    "x86_64": {"87": "unlink", "263": "unlink", "82": "rename", "264": "rename", "316": "rename"},
+    "aarch64": _GENERIC_CALLS,
+    "riscv64": _GENERIC_CALLS,
+}
 _INODES = """
 import os, sys
 for path in sys.stdin.buffer.read().split(b"\\0"):
@@ -81,6 +89,15 @@ def _keeping_thread_states(call: Callable[..., int]) -> Callable[..., int]:
     return wrapper
 
 
+def _writes_made_by(thread: int) -> int:
+    """How many write calls one of our threads has made; 0 if it has ended, or the kernel does not count."""
+    try:
+        with open(f"/proc/self/task/{thread}/io") as counts:
+            return next((int(line.split()[1]) for line in counts if line.startswith("syscw:")), 0)
+    except OSError:
+        return 0
+
+
 class Fuse(Kernel):
     def __init__(self) -> None:
         self._module = _import_binding()
@@ -90,6 +107,7 @@ class Fuse(Kernel):
         self._is_3 = self.version[0] >= 3
         self._session: ctypes.c_void_p | None = None
         self._mount_point = ""
+        self._system_calls = _SYSTEM_CALLS.get(os.uname().machine)
         self.was_mounted = False
 
     def describe(self) -> str:
@@ -99,6 +117,28 @@ class Fuse(Kernel):
     def caller(self) -> int:
         context = self._library.fuse_get_context()
         return int(context.contents.pid) if context and context.contents.fuse else -threading.get_ident()
+
+    def system_call(self) -> Literal["unlink", "rename"] | None:
+        for _ in range(20):
+            if not self._system_calls:
+                break
+            try:
+                with open(f"/proc/{self.caller()}/syscall") as state:
+                    number = state.read().partition(" ")[0].strip()
+            except OSError as error:
+                if isinstance(error, PermissionError):  # as under Yama, which logs each attempt
+                    self._system_calls = None
+                break
+            if number != "running":
+                return (self._system_calls or {}).get(number)
+            time.sleep(0.0005)  # it has sent its request, and has yet to fall asleep
+        return None
+
+    def watch_answer(self) -> Callable[[], bool]:
+        # The thread that serves a call answers it with a write to /dev/fuse.
+        thread = threading.get_native_id()
+        writes = _writes_made_by(thread)
+        return (lambda: _writes_made_by(thread) != writes) if writes else super().watch_answer()
 
     def is_interrupted(self) -> bool:
         return bool(self._library.fuse_interrupted())

@@ -1,8 +1,8 @@
 """One edit or command at a time.
 
 libfuse turns a rename onto an open file into two calls: it renames that file to `.fuse_hidden...`, exactly as it does
-to unlink it, and then makes the rename that was asked for. Nobody else may act, or see the name missing, in between.
-So after a hiding the gate stays shut to other callers until the same caller is heard from again, or a moment passes.
+to unlink it, and then makes the rename that was asked for. Nobody else may act, or look at the name, in between. So
+after a hiding the gate stays shut to other callers until that system call has been answered.
 """
 
 import re
@@ -10,66 +10,63 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ckptfs.tensors.paths import leaf
 
 _HIDDEN = re.compile(r"\.fuse_hidden[0-9a-f]{16}")
-_MOMENT = 0.25
+_POLL_INTERVAL = 0.0005
 
 
 def is_hidden(name: str) -> bool:
     return ".fuse_hidden" in name and _HIDDEN.fullmatch(leaf(name)) is not None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Hiding:
-    name: str
-    hidden_as: str
-    caller: int
-    put_back: Callable[[], None]
-    deadline: float = field(default_factory=lambda: time.monotonic() + _MOMENT)
-    over: threading.Event = field(default_factory=threading.Event)
+    """A hiding that a rename may follow."""
 
-    def time_left(self) -> float:
-        return 0.0 if self.over.is_set() else max(self.deadline - time.monotonic(), 0.0)
+    name: str
+    caller: int
+    is_answered: Callable[[], bool]
+    # Called inside the gate if no rename follows. It does not raise.
+    finish_unlink: Callable[[], None]
 
 
 class Gate:
     def __init__(self, caller: Callable[[], int]) -> None:
         self._caller = caller
         self._lock = threading.Lock()
-        self._hiding: Hiding | None = None
+        # Set it only inside the gate.
+        self.hiding: Hiding | None = None
 
     @contextmanager
-    def entered(self, while_waiting: Callable[[], None] | None = None) -> Iterator[Hiding | None]:
-        """Yields the hiding that this call may be the second half of."""
+    def entered(
+        self, while_waiting: Callable[[], None] | None = None, replacing: str | None = None
+    ) -> Iterator[Hiding | None]:
+        """For a rename onto `replacing`, yields the hiding that it is the second half of."""
         while True:
             while not self._lock.acquire(timeout=0.05):
                 if while_waiting:
                     while_waiting()
-            hiding = self._hiding
-            if hiding is None or hiding.caller == self._caller() or not hiding.time_left():
+            hiding = self.hiding
+            if hiding is None or hiding.caller == self._caller() or hiding.is_answered():
                 break
             self._lock.release()
-            hiding.over.wait(hiding.time_left())
+            time.sleep(_POLL_INTERVAL)
         try:
-            yield hiding if hiding and hiding.caller == self._caller() and not hiding.over.is_set() else None
+            if hiding and (hiding.name, hiding.caller) != (replacing, self._caller()):
+                hiding.finish_unlink()
+                self.hiding = hiding = None
+            yield hiding
         finally:
-            if hiding:
-                hiding.over.set()
-                if self._hiding is hiding:
-                    self._hiding = None
+            if self.hiding is hiding:
+                self.hiding = None
             self._lock.release()
 
-    def begin_hiding(self, name: str, hidden_as: str, put_back: Callable[[], None]) -> None:
-        """Call it inside the gate."""
-        self._hiding = Hiding(name, hidden_as, self._caller(), put_back)
-
-    def await_name(self, name: str) -> None:
-        """Before saying that a name is missing."""
-        hiding = self._hiding
-        if hiding and hiding.name == name:
-            if hiding.caller == self._caller():
-                hiding.over.set()  # its call has returned, so that was an unlink
-            hiding.over.wait(hiding.time_left())
+    def settle(self, name: str | None = None) -> None:
+        """Wait until a hiding of `name`, or any hiding, has turned out to be an unlink or a rename."""
+        hiding = self.hiding
+        if hiding and name in (None, hiding.name):
+            with self.entered():
+                pass

@@ -2,9 +2,11 @@
 
 import os
 import stat
+import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Literal, NamedTuple
 
 from ckptfs.errors import NotFound, ReadOnly
 from ckptfs.storage import Source
@@ -14,6 +16,8 @@ from ckptfs.text import format_shape
 DIRECTORY = stat.S_IFDIR | 0o755
 WRITABLE = stat.S_IFREG | 0o644
 READ_ONLY = stat.S_IFREG | 0o444
+# How long a call is given to end where its end cannot be seen.
+_MOMENT = 0.25
 
 
 class Attributes(NamedTuple):
@@ -33,7 +37,16 @@ class Kernel:
 
     def caller(self) -> int:
         """The thread that made the current call."""
-        return 0
+        return threading.get_ident()
+
+    def system_call(self) -> Literal["unlink", "rename"] | None:
+        """Which of the two the caller is in, if that can be told."""
+        return None
+
+    def watch_answer(self) -> Callable[[], bool]:
+        """A test, for any thread, of whether the current call has been answered. Write nothing after asking for it."""
+        deadline = time.monotonic() + _MOMENT
+        return lambda: time.monotonic() > deadline
 
     def is_interrupted(self) -> bool:
         return False

@@ -69,8 +69,9 @@ class MountedCheckpoint(Filesystem):
 
     def stage_open_files(self) -> None:
         """For the end of the mount, when no more flushes will come."""
-        for file in list(self._tree.open_files.values()):
-            self._tree.flush(file)
+        self._tree.gate.settle()
+        for file in list(self._tree.open_files.by_name.values()):
+            self._tree.open_files.flush(file)
 
     def _editable(self, name: str) -> Filesystem:
         if self._route(name)[0] is self._control:

@@ -1,17 +1,23 @@
 """Open files. All handles of a name share one OpenFile, as they share the kernel's pages."""
 
+import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 
-from ckptfs.errors import InvalidArray, StorageError
+from ckptfs.errors import CkptfsError, Damaged, Frozen, InvalidArray, StorageError
 from ckptfs.stage import files
 from ckptfs.stage.content import EMPTY, Content, WorkingCopy
 from ckptfs.stage.stage import Stage
 from ckptfs.storage import Source
 from ckptfs.tensors import npy
-from ckptfs.tensors.paths import is_tensor_file
+from ckptfs.tensors.paths import is_tensor_file, is_within, parent
 from ckptfs.tensors.ranges import Range
-from ckptfs.vfs.interface import read_from
+from ckptfs.vfs.gate import Gate
+from ckptfs.vfs.interface import Kernel, read_from
+
+_STILL_OPEN = "it has gaps, and its writer never closed it"
 
 
 class OpenFile:
@@ -33,6 +39,8 @@ class OpenFile:
         self._header_size: int | None = None
         # Of a write that had already returned. Its writer hears of it at close.
         self.failure: StorageError | None = None
+        # Set when a write fails. The file is then a draft until it is written from the start, or discarded.
+        self.doubt: str | None = None
 
     @property
     def is_dirty(self) -> bool:
@@ -52,6 +60,7 @@ class OpenFile:
         """Show what now stands at the name."""
         with self.lock:
             self._source, self.is_pinned, self._header_size = source, False, None
+            self.doubt = None
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
         with self.lock:
@@ -74,7 +83,7 @@ class OpenFile:
     def truncate(self, size: int) -> None:
         with self.lock:
             if not size:
-                self._copy = self.failure = None
+                self._copy = self.failure = self.doubt = None
             self._copy = self._copy or self._working_copy(size)
             self._copy.truncate(size)
             self._header_size = None
@@ -91,20 +100,145 @@ class OpenFile:
                 except InvalidArray as error:
                     raise InvalidArray(f"{self.name}: {error}") from None
 
-    def stage(self) -> None:
-        """Hand what was written to the stage. Call it inside the gate."""
+    def stage(self, is_final: bool = True) -> None:
+        """Hand what was written to the stage, or else leave a draft. Call it inside the gate.
+
+        A map is filled after its descriptor is closed. So unless `is_final`, a file with gaps stays a draft.
+        """
         with self.lock:
-            if self._copy is not None and not self.is_detached:
+            if self._copy is None or self.is_detached:
+                return
+            try:
                 content = self._copy.seal()
+                if failure := self._copy.failure:
+                    self.failure, self.doubt = failure, self.doubt or _doubt_after(failure)
+                is_early = not (is_final or content.flaw) and content.has_holes
+                if doubt := self.doubt or (_STILL_OPEN if is_early else None):
+                    content = Content(content.size, content.pieces, doubt)
                 files.write(self._stage, self.name, content)
-                self.failure = self._copy.failure or self.failure
+            except Frozen:
+                raise
+            except Exception as error:
+                self.doubt = self.doubt or _doubt_after(error)
+                self._stage.force_draft(self.name, self.doubt)
+                raise
+            if not is_early:
                 self._copy, self._source, self.is_pinned = None, content, False
+
+    def note_failure(self, error: Exception) -> None:
+        """Leave a draft, because the writer of a map hears of no error. Call it inside the gate."""
+        with self.lock:
+            if self.doubt or self.is_detached:
+                return
+            self.doubt = _doubt_after(error)
+            with suppress(CkptfsError):
+                source = self.source()  # its readers and maps keep these bytes
+                if isinstance(source, Content):
+                    self._copy = self._copy or WorkingCopy(self._stage.blobs, source)
+            if self._copy is None:
+                self._stage.force_draft(self.name, self.doubt)
+            with suppress(CkptfsError):
+                self.stage()
 
     def _working_copy(self, size: int | None) -> WorkingCopy:
         source = EMPTY if size == 0 else self.source()
         if isinstance(source, Content):
+            self.doubt = self.doubt or source.doubt
             return WorkingCopy(self._stage.blobs, source)
         # A whole copy, so that the staged value does not depend on a checkpoint that may be overwritten.
         copy = WorkingCopy(self._stage.blobs)
         copy.copy_from(Range(source, 0, source.size if size is None else min(size, source.size)))
         return copy
+
+
+def _doubt_after(error: Exception) -> str:
+    if isinstance(error, StorageError | OSError) and error.errno:
+        return f"a write to it failed ({os.strerror(error.errno)}), so it must be saved again from the start"
+    return f"a write to it failed ({error}), so it must be saved again from the start"
+
+
+class OpenFiles:
+    """The open files of a staged tree, and what the kernel may have cached of any file. The stage's lock guards it."""
+
+    def __init__(self, stage: Stage, gate: Gate, kernel: Kernel, default_mtime: int) -> None:
+        self.stage, self._gate, self._kernel = stage, gate, kernel
+        self.by_name: dict[str, OpenFile] = {}
+        # The files whose pages in the kernel, if it has any, are current.
+        self.cached: set[str] = set()
+        self._default_mtime = default_mtime
+        self._mtimes = dict.fromkeys([*stage.overlay, *stage.loose], stage.changed_ns)
+
+    # Times and the kernel's pages
+
+    def mtime(self, name: str) -> int:
+        return self._mtimes.get(name, self._default_mtime)
+
+    def touch(self, names: Iterable[str]) -> None:
+        now = time.time_ns()
+        for name in names:
+            self._mtimes[name] = self._mtimes[parent(name)] = now
+            self.cached.discard(name)
+
+    def note_cached(self, name: str, mtime: int) -> None:
+        """An open of the file as it was at `mtime` has returned, so the kernel has dropped any older pages."""
+        with self.stage.lock:
+            if mtime == self.mtime(name):
+                self.cached.add(name)
+
+    # What handles do
+
+    def before_write(self, file: OpenFile) -> None:
+        if not file.is_detached:
+            if self.stage.frozen:
+                self.stage.check_editable([file.name])
+            self._mtimes[file.name] = time.time_ns()
+
+    def note_failure(self, file: OpenFile, error: Exception) -> None:
+        # These are refusals, which leave the tensor as it was. A damaged one cannot even be read into a map.
+        is_refusal = isinstance(error, Frozen) or (isinstance(error, Damaged) and not file.is_dirty)
+        if not (file.doubt or is_refusal):
+            with self._gate.entered():
+                file.note_failure(error)
+
+    def flush(self, file: OpenFile, is_final: bool = True) -> None:
+        if file.is_dirty and not file.is_detached:
+            with self._gate.entered():
+                file.stage(is_final)
+                with suppress(StorageError, OSError):  # the file is staged, so its writer must not hear of a failure
+                    self.stage.collect_garbage()
+
+    def sync(self) -> None:
+        self._gate.settle()
+        self.stage.sync()
+
+    def closed(self, file: OpenFile) -> None:
+        """One of its handles is released."""
+        with self.stage.lock:
+            if file.handles or self.by_name.get(file.name) is not file:
+                return
+            del self.by_name[file.name]
+            is_outdated = file.is_pinned or file.is_dirty or file.doubt
+            if is_outdated:
+                self.touch([file.name])
+        if is_outdated:
+            self._kernel.invalidate([file.name], [])
+
+    # Following names
+
+    def pin(self, scopes: list[str]) -> None:
+        """Have the files there fetch their bytes while their names still lead to them."""
+        for file in list(self.by_name.values()):
+            if any(is_within(file.name, scope) for scope in scopes):
+                with suppress(CkptfsError):
+                    file.source()
+
+    def detach(self, name: str) -> None:
+        with self.stage.lock:
+            if file := self.by_name.pop(name, None):
+                file.is_detached = True
+
+    def move(self, moves: Mapping[str, str]) -> None:
+        for file in self.by_name.values():
+            if source := next((name for name in moves if is_within(file.name, name)), None):
+                file.name = moves[source] + file.name[len(source) :]
+        self.by_name = {file.name: file for file in self.by_name.values()}

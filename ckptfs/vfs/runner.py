@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from ckptfs.commands.request import Reply, Request, execute
 from ckptfs.commands.verb import Data
-from ckptfs.errors import CkptfsError, IncompleteArray, Refused
+from ckptfs.errors import CkptfsError, IncompleteArray, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.stage.tree import is_marker
 from ckptfs.storage import Source, progress
@@ -63,14 +63,14 @@ class Runner:
 
     def _run(self, request: Request, watcher: Progress | None) -> Reply:
         tree, stage = self._tree, self._tree.stage
-        mapped = [file.name for file in list(tree.open_files.values()) if file.mappers]
+        mapped = [file.name for file in list(tree.open_files.by_name.values()) if file.mappers]
         tree.kernel.invalidate(mapped, mapped)
         # Each name that changed, and whether it existed before.
         changed: dict[str, bool] = {}
 
         def note(names: Iterable[str]) -> None:
             changed.update({name: changed.get(name, stage.is_file(name)) for name in names})
-            tree.touch(names)
+            tree.open_files.touch(names)
 
         reply = None
         try:
@@ -81,14 +81,14 @@ class Runner:
                 try:
                     reply = execute(request, self._workspace)
                 finally:
-                    self._running, stage.on_change = None, tree.touch
+                    self._running, stage.on_change = None, tree.open_files.touch
                     changed.update({path + SUFFIX: False for path in frozen ^ stage.frozen})
                     is_commit = reply is not None and request.verb.name == "commit" and bool(reply.data["method"])
                     if self._workspace.checkpoint is not before:
                         self._note_reopening(before, reply.data["changes"] if reply and is_commit else None, changed)
                     self._refresh_open_files(changed, is_commit, self._workspace.checkpoint is not before)
                     with stage.lock:
-                        tree.touch(changed)  # again, for whoever opened one before it was refreshed
+                        tree.open_files.touch(changed)  # again, for whoever opened one before it was refreshed
                     if request.edits:
                         stage.collect_garbage()
         finally:
@@ -98,9 +98,10 @@ class Runner:
         return reply
 
     def _collect(self) -> None:
-        for file in list(self._tree.open_files.values()):
+        for file in list(self._tree.open_files.by_name.values()):
             if not self._tree.stage.committing:
-                file.stage()
+                with suppress(StorageError):  # it is now a draft, which the command reports or discards
+                    file.stage()
             with suppress(CkptfsError):
                 file.source()  # while its name still leads there
 
@@ -119,13 +120,13 @@ class Runner:
 
     def _refresh_open_files(self, changed: dict[str, bool], is_commit: bool, reopened: bool) -> None:
         tree = self._tree
-        for name, file in list(tree.open_files.items()):
+        for name, file in list(tree.open_files.by_name.items()):
             if not (name in changed or reopened) or file.is_dirty:
                 continue
             if _is_half_written(file):
                 file.is_pinned = True  # the rest of its writer's bytes must not land on another value
             elif not tree.stage.is_file(name):
-                tree.detach(name)
+                tree.open_files.detach(name)
             elif is_commit and _header(file.source()) != _header(tree.source(name)):
                 file.is_pinned = True  # otherwise a reader or writer in mid-file would find the data shifted
             else:
@@ -144,7 +145,7 @@ class Runner:
 
     def _open_names(self, writers: bool = False) -> list[str]:
         with self._tree.stage.lock:
-            return [name for name, file in self._tree.open_files.items() if file.writers or not writers]
+            return [name for name, file in self._tree.open_files.by_name.items() if file.writers or not writers]
 
     def _refuse_own_paths(self, request: Request) -> None:
         for path in request.verb.disk_paths(request.arguments):

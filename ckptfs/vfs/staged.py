@@ -2,8 +2,7 @@
 
 import os
 import threading
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -15,10 +14,9 @@ from ckptfs.errors import (
     IsADirectory,
     NotADirectory,
     NotEmpty,
-    NotFound,
 )
 from ckptfs.stage import files
-from ckptfs.stage.content import EMPTY
+from ckptfs.stage.content import EMPTY, Content
 from ckptfs.stage.values import file_of, value_of, written
 from ckptfs.storage import Source
 from ckptfs.tensors.paths import NAME_MAX, SUFFIX, encode, is_tensor_file, is_within, leaf, parent
@@ -36,29 +34,21 @@ from ckptfs.vfs.interface import (
     no_such_file,
     wants_to_write,
 )
-from ckptfs.vfs.open_files import OpenFile
+from ckptfs.vfs.open_files import OpenFile, OpenFiles
 from ckptfs.vfs.stored import listing_of
 from ckptfs.workspace import Workspace
+
+_INTERRUPTED = Content(doubt="the mount stopped while it was being replaced or removed, so that must be done again")
 
 
 class StagedTree(Filesystem):
     def __init__(self, workspace: Workspace, kernel: Kernel) -> None:
         self.workspace, self.stage, self.kernel = workspace, workspace.stage, kernel
         self.gate = Gate(lambda: self.kernel.caller())
-        # Both are guarded by the stage's lock. A hidden file goes by its leaf, which is unique.
-        self.open_files: dict[str, OpenFile] = {}
+        self.open_files = OpenFiles(self.stage, self.gate, kernel, workspace.checkpoint.files[0].mtime_ns)
+        # By leaf, which is unique. The stage's lock guards it.
         self._hidden: dict[str, OpenFile] = {}
-        # The files whose pages in the kernel, if it has any, are current.
-        self._cached: set[str] = set()
-        self._default_mtime = workspace.checkpoint.files[0].mtime_ns
-        self._mtimes = dict.fromkeys([*self.stage.overlay, *self.stage.loose], self.stage.changed_ns)
-        self.stage.on_change = self.touch
-
-    def touch(self, names: Iterable[str]) -> None:
-        now = time.time_ns()
-        for name in names:
-            self._mtimes[name] = self._mtimes[parent(name)] = now
-            self._cached.discard(name)
+        self.stage.on_change = self.open_files.touch
 
     def source(self, name: str) -> Source:
         source = file_of(self.stage, name, self.workspace.options.raw)
@@ -69,22 +59,19 @@ class StagedTree(Filesystem):
     # Looking
 
     def attributes(self, name: str) -> Attributes:
-        try:
-            return self._attributes(name)
-        except NotFound:
-            self.gate.await_name(name)
-            return self._attributes(name)
-
-    def _attributes(self, name: str) -> Attributes:
+        self.gate.settle(name)
         with self.stage.lock:
             if self.stage.tree.is_directory(name):
-                return Attributes(DIRECTORY, 0, self._mtimes.get(name, self._default_mtime))
-            file = self._hidden.get(leaf(name)) if is_hidden(name) else self.open_files.get(name)
+                return Attributes(DIRECTORY, 0, self.open_files.mtime(name))
+            file = self._open_file(name)
         return self._file_attributes(file.name if file else name, file.size() if file else self.source(name).size)
 
     def _file_attributes(self, name: str, size: int) -> Attributes:
         mode = READ_ONLY if self.stage.is_frozen(name) or self._is_opaque(name) else WRITABLE
-        return Attributes(mode, size, self._mtimes.get(name, self._default_mtime))
+        return Attributes(mode, size, self.open_files.mtime(name))
+
+    def _open_file(self, name: str) -> OpenFile | None:
+        return self._hidden.get(leaf(name)) if is_hidden(name) else self.open_files.by_name.get(name)
 
     def _is_opaque(self, name: str) -> bool:
         with self.stage.lock:
@@ -92,6 +79,7 @@ class StagedTree(Filesystem):
             return node is not None and isinstance(node.value, str) and written(self.stage, node).dtype.kind == "opaque"
 
     def listing(self, name: str) -> Mapping[str, int]:
+        self.gate.settle()
         with self.stage.lock:
             return listing_of(self.stage.tree, name)
 
@@ -105,15 +93,16 @@ class StagedTree(Filesystem):
     # Open files
 
     def open(self, name: str, flags: int) -> Handle:
+        self.gate.settle(name)
         if wants_to_write(flags) and not is_hidden(name):
             self._check_writable(name)
         with self.stage.lock:
-            file = self._hidden.get(leaf(name)) if is_hidden(name) else self.open_files.get(name)
+            file = self._open_file(name)
             if file is None:
                 if not self.stage.is_file(name):
                     raise no_such_file(name)
-                file = self.open_files[name] = OpenFile(self.stage, name, self.source)
-            handle = StagedHandle(self, file, flags, keep_cache=name in self._cached)
+                file = self.open_files.by_name[name] = OpenFile(self.stage, name, self.source)
+            handle = StagedHandle(self.open_files, file, flags, self._file_attributes)
         if flags & os.O_TRUNC:
             handle.truncate(0)
         return handle
@@ -132,44 +121,8 @@ class StagedTree(Filesystem):
         finally:
             handle.release()
 
-    def file_attributes(self, file: OpenFile) -> Attributes:
-        return self._file_attributes(file.name, file.size())
-
-    def before_write(self, file: OpenFile) -> None:
-        if not file.is_detached:
-            if self.stage.frozen:
-                self.stage.check_editable([file.name])
-            self._mtimes[file.name] = time.time_ns()
-
-    def flush(self, file: OpenFile) -> None:
-        if file.is_dirty and not file.is_detached:
-            with self.gate.entered():
-                file.stage()
-                self.stage.collect_garbage()
-
-    def version_of(self, name: str) -> tuple[str, int | None]:
-        return name, self._mtimes.get(name)
-
-    def note_cached(self, version: tuple[str, int | None]) -> None:
-        """An open of that version has returned, so the kernel has dropped any older pages."""
-        with self.stage.lock:
-            if version == self.version_of(version[0]):
-                self._cached.add(version[0])
-
-    def closed(self, file: OpenFile) -> None:
-        """One of its handles is released."""
-        with self.stage.lock:
-            if file.handles or self.open_files.get(file.name) is not file:
-                return
-            del self.open_files[file.name]
-            is_outdated = file.is_pinned or file.is_dirty
-            if is_outdated:
-                self.touch([file.name])
-        if is_outdated:
-            self.kernel.invalidate([file.name], [])
-
     def sync(self) -> None:
-        self.stage.sync()
+        self.open_files.sync()
 
     def _check_writable(self, name: str) -> None:
         if self.stage.read_only:
@@ -202,10 +155,11 @@ class StagedTree(Filesystem):
             files.remove(self.stage, name + "/")
 
     def rename(self, old: str, new: str, exchange: bool = False) -> None:
-        with self.gate.entered() as hiding:
-            if is_hidden(new):
-                self._hide(old, new)
-            elif hiding and hiding.name == new:
+        if is_hidden(new):
+            self._hide(old, new)
+            return
+        with self.gate.entered(replacing=new) as hiding:
+            if hiding:
                 self._finish_replacing(hiding, old, exchange)
             elif old != new:
                 self._rename(old, new, exchange)
@@ -215,65 +169,62 @@ class StagedTree(Filesystem):
         self._check_rename(old, new, exchange)
         moves = {old: new, new: old} if exchange else {old: new}
         for name in moves:
-            if file := self.open_files.get(name):
+            if file := self.open_files.by_name.get(name):
                 file.stage()
-        self._pin_open_files([*moves, new])
+        self.open_files.pin([*moves, new])
         with self.stage.lock:
             files.rename(self.stage, old, new, exchange)
             if not exchange:
-                self.detach(new)
-            for file in self.open_files.values():
-                if source := next((name for name in moves if is_within(file.name, name)), None):
-                    file.name = moves[source] + file.name[len(source) :]
-            self.open_files = {file.name: file for file in self.open_files.values()}
+                self.open_files.detach(new)
+            self.open_files.move(moves)
 
-    def _remove(self, name: str) -> OpenFile | None:
+    def _remove(self, name: str) -> None:
         if not self.stage.is_file(name):
             raise IsADirectory(f"{name}: is a directory") if self.stage.tree.is_directory(name) else no_such_file(name)
-        self._pin_open_files([name])
+        self.open_files.pin([name])
         with self.stage.lock:
             files.remove(self.stage, name)
-            return self.detach(name)
-
-    def _pin_open_files(self, scopes: list[str]) -> None:
-        """Have them fetch their bytes while their names still lead there."""
-        for file in list(self.open_files.values()):
-            if any(is_within(file.name, scope) for scope in scopes):
-                with suppress(CkptfsError):
-                    file.source()
-
-    def detach(self, name: str) -> OpenFile | None:
-        with self.stage.lock:
-            if file := self.open_files.pop(name, None):
-                file.is_detached = True
-            return file
+            self.open_files.detach(name)
 
     def _hide(self, name: str, hidden_as: str) -> None:
-        stage = self.stage
-        tensors, loose, step = {name: stage.node(name)}, {name: stage.loose.get(name)}, stage.history.newest
-        # Its last handle may be released by now, but libfuse still expects a file under the hidden name.
-        stand_in = OpenFile(stage, name, self.source)
-        stand_in.follow_name(self.source(name))
-        stand_in.is_detached = True
-        self.gate.begin_hiding(name, hidden_as, partial(stage.apply, tensors, loose, rewind_to=step))
-        file = self._remove(name)
-        with stage.lock:
-            self._hidden[leaf(hidden_as)] = file or stand_in
+        """Begin an unlink or a replacement of an open file. A kill before a replacement ends must delete nothing."""
+        call, stage = self.kernel.system_call(), self.stage
+        with self.gate.entered():
+            # Its last handle may be released by now, but libfuse still expects a file under the hidden name.
+            stand_in = OpenFile(stage, name, self.source)
+            stand_in.follow_name(self.source(name))
+            stand_in.is_detached = True
+            self.open_files.pin([name])
+            file = self.open_files.by_name.get(name, stand_in)
+            if call == "unlink":
+                self._remove(name)
+            elif call is None:
+                # An unlink would now return as done. Until it is known which this is, a draft blocks commit.
+                is_tensor = is_tensor_file(name) and name not in stage.loose
+                stage.apply({}, {name: _INTERRUPTED} if is_tensor else {})
+            with stage.lock:
+                self._hidden[leaf(hidden_as)] = file
+            if call != "unlink":
+                finish_unlink = partial(self._finish_unlink, name) if call is None else lambda: None
+                self.gate.hiding = Hiding(name, self.kernel.caller(), self.kernel.watch_answer(), finish_unlink)
+        if call is None:
+            threading.Thread(target=self.gate.settle, daemon=True).start()
+
+    def _finish_unlink(self, name: str) -> None:
+        with suppress(CkptfsError):  # the draft stays, and says what to do
+            self._remove(name)
 
     def _finish_replacing(self, hiding: Hiding, old: str, exchange: bool) -> None:
-        """Make the two calls one edit. If the rename is refused, its target is still there."""
-        hiding.put_back()
+        """If the rename is refused, its target is still there."""
         is_replaced = False
         try:
+            if self.stage.loose.get(hiding.name) is _INTERRUPTED:
+                self.stage.apply({}, {hiding.name: None})
             self._rename(old, hiding.name, exchange)
             is_replaced = not exchange
         finally:
             if not is_replaced:  # the kernel has a name for the hidden file, and can drop it once this call returns
                 threading.Thread(target=self.kernel.forget, args=[[old, hiding.name]], daemon=True).start()
-        with self.stage.lock:
-            file = self._hidden.get(leaf(hiding.hidden_as))
-            if exchange and file and file.handles and old not in self.open_files:
-                file.name, file.is_detached, self.open_files[old] = old, False, file
 
     def _check_new(self, name: str) -> None:
         if self.stage.is_file(name) or self.stage.tree.is_directory(name):

@@ -1,18 +1,15 @@
 """Promises 3 and 4, with real processes and SIGKILL."""
 
-import os
 import signal
 import threading
-import time
 from contextlib import suppress
 
 import numpy as np
 import pytest
 
-from ckptfs.mount import mounts
-from ckptfs.stage import home
 from tests.support import cli, mounting, processes, staging
 from tests.support.kinds import KINDS
+from tests.support.mounting import kill_daemon, wait_until
 from tests.support.tf_oracle import bits
 
 KIND = KINDS["tensorflow"]
@@ -23,17 +20,6 @@ from ckptfs.storage import disk
 countdown, rename = iter(range({})), disk.rename
 disk.rename = lambda *names: os.kill(os.getpid(), 9) if next(countdown, None) is None else rename(*names)
 """
-
-
-def kill_daemon(point, pid=None):
-    os.kill(pid or mounting.daemon_pid(point), signal.SIGKILL)
-    dead = mounts.mount_at(str(point))
-    wait_until(lambda: dead.is_dead() and not home.mounted_at(dead.home))
-
-
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.001)
 
 
 @pytest.mark.parametrize(("renames", "has_landed"), [(0, False), (1, False), (2, True), (3, True)])

@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -15,6 +17,7 @@ import pytest
 
 from ckptfs.errors import Busy
 from ckptfs.mount import launch, mounts, wire
+from ckptfs.stage import home
 from tests.support import cli
 
 
@@ -72,6 +75,17 @@ def daemon_pid(point):
     with socket.socket(socket.AF_UNIX) as connection, wire.address(mounts.mount_at(str(point)).home) as address:
         connection.connect(address)
         return struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+def kill_daemon(point, pid=None):
+    os.kill(pid or daemon_pid(point), signal.SIGKILL)
+    dead = mounts.mount_at(str(point))
+    wait_until(lambda: dead.is_dead() and not home.mounted_at(dead.home))
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.001)
 
 
 @contextmanager
