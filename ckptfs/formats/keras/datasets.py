@@ -64,6 +64,8 @@ def tensor_of(hdf5: Hdf5File, contents: Source, key: str, dataset: Any) -> Tenso
         if start is None or start + stored_size > contents.size or stored_size < math.prod(shape) * kind.get_size():
             error = Damaged(f"{key}: {hdf5.path} lacks its bytes. Copy it again, or replace or remove this tensor")
             return Tensor(dtype, shape, Unreadable(size, error), key)
+        if stored_size > math.prod(shape) * kind.get_size():
+            hdf5.names.overlong.append(key)
         if kind == file_type(dtype):
             return Tensor(dtype, shape, Range(contents, start, size), key)
     return Tensor(dtype, shape, _Decoded(reader, stored_as(dtype)), key)

@@ -7,14 +7,14 @@ from ckptfs.errors import import_extra
 from ckptfs.formats.directory import file_at
 from ckptfs.formats.interface import Checkpoint, Format, Location, Options, Save
 from ckptfs.formats.zip import is_zip
-from ckptfs.storage import File, Source
+from ckptfs.storage import File
 
 ARCHIVE_SUFFIX = ".keras"
 WEIGHTS_MEMBER = "model.weights.h5"
 
 # One of the files that STEM.weights.json lists.
 _SHARD = re.compile(r"_[0-9]{5}\.weights\.h5\Z")
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # The signature follows a user block, whose size is a power of two.
 _SIGNATURE_OFFSETS = (0, *(1 << power for power in range(9, 17)))
 
@@ -44,23 +44,8 @@ def _is_keras(file: File) -> bool:
         from ckptfs.formats.zip.archive import Archive
 
         return WEIGHTS_MEMBER in Archive(file).members
-    start = file.read(0, _SIGNATURE_OFFSETS[-1] + len(_SIGNATURE))
-    return any(start.startswith(_SIGNATURE, offset) for offset in _SIGNATURE_OFFSETS)
-
-
-def hdf5_size(file: Source) -> int:
-    """Where the superblock of a file that the library has opened says that it ends. Free space is within that.
-
-    signature | version | ... the size of an address ... | base address | another address | end address
-    """
-    start = 0
-    while start < file.size and file.read(start, len(_SIGNATURE)) != _SIGNATURE:
-        start = max(2 * start, _SIGNATURE_OFFSETS[1])
-    block = file.read(start, 128).ljust(128, b"\0")
-    width, first = (block[13], 24 + 4 * block[8]) if block[8] < 2 else (block[9], 12)
-    base, end = (int.from_bytes(block[at : at + width], "little") for at in (first, first + 2 * width))
-    # A user block that was put in front later has moved everything.
-    return end - base + start
+    start = file.read(0, _SIGNATURE_OFFSETS[-1] + len(SIGNATURE))
+    return any(start.startswith(SIGNATURE, offset) for offset in _SIGNATURE_OFFSETS)
 
 
 FORMAT = KerasFormat()

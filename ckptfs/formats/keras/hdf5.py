@@ -43,6 +43,10 @@ class Names:
     links: list[str] = field(default_factory=list)
     # For each later name of a group or dataset, its first.
     first_names: dict[str, str] = field(default_factory=dict)
+    # Datasets that have more bytes than their shape uses.
+    overlong: list[str] = field(default_factory=list)
+    # Where each group's header is.
+    addresses: dict[str, int] = field(default_factory=dict)
 
 
 class Hdf5File:
@@ -85,7 +89,8 @@ class Hdf5File:
     def datasets(self) -> Iterator[tuple[str, Any]]:
         """Each dataset's key and identifier, depth first. It fills in `names` on the way."""
         names, root = self.names, self.open("")
-        seen = {h5o.get_info(root).addr: ""}
+        names.addresses[""] = h5o.get_info(root).addr
+        seen = {names.addresses[""]: ""}
         stack = [("", root, iter(_links_in(root)))]
         while stack:
             prefix, group, links = stack[-1]
@@ -105,6 +110,7 @@ class Hdf5File:
                 yield key, found
             elif isinstance(found, h5g.GroupID) and key not in names.first_names:
                 names.groups.append(key)
+                names.addresses[key] = address or 0
                 stack.append((key + "/", found, iter(_links_in(found))))
             else:
                 names.others.append(key)

@@ -4,14 +4,15 @@ from dataclasses import replace
 from functools import cached_property
 
 from ckptfs.errors import FormatError
-from ckptfs.formats.accounting import unexplained
+from ckptfs.formats.keras import structure
 from ckptfs.formats.keras.datasets import tensor_of
-from ckptfs.formats.keras.format import WEIGHTS_MEMBER, hdf5_size
+from ckptfs.formats.keras.format import WEIGHTS_MEMBER
 from ckptfs.formats.keras.hdf5 import Hdf5File
 from ckptfs.formats.zip import is_zip
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.storage import File
 from ckptfs.tensors.ranges import Range
+from ckptfs.text import some
 
 
 class Weights:
@@ -37,7 +38,10 @@ class Weights:
     @cached_property
     def unaccounted(self) -> list[str]:
         name = f"{self.hdf5.path}: {WEIGHTS_MEMBER} in it" if self.archive else self.hdf5.path
-        found = unexplained(name, self._unchecked, [(0, hdf5_size(self._unchecked))], "its HDF5 file")
+        # An archive's checksum covers its groups, and a rewrite verifies that.
+        found = structure.unaccounted(name, self._unchecked, {} if self.archive else self.hdf5.names.addresses)
+        if overlong := self.hdf5.names.overlong:
+            found.append(f"{name}: has more bytes than the shape uses in {some(overlong)}")
         return [*(self.archive.unaccounted if self.archive else ()), *found]
 
     @cached_property
