@@ -15,7 +15,7 @@ from ckptfs.workspace import Workspace
 PathLike = str | os.PathLike[str]
 Names = str | Iterable[str]
 
-_SWITCH = re.compile(r"(?<!\S)--(overwrite|keep-dtypes|new-dtypes|backup|histogram|apply)\b")
+_SWITCH = re.compile(r"(?<!\S)--(overwrite|keep-dtypes|new-dtypes|backup|no-backup|histogram|apply)\b")
 # Where the value is shown, as in `--to PATH`, it follows the sign.
 _OPTION = re.compile(
     r"(?<!\S)--(to|format|prefix|fill|axis|atol|rtol|last|weights|max-shard-size|step-pattern)\b"

@@ -36,6 +36,7 @@ class Checkpoint(Scope):
     graft = jobs.graft
 
     commit = writing.commit
+    rollback = writing.rollback
     convert = writing.convert
 
     @property

@@ -1,4 +1,4 @@
-"""Writing checkpoints: Checkpoint's `commit` and `convert`, and `create`."""
+"""Writing checkpoints: Checkpoint's `commit`, `rollback` and `convert`, and `create`."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -33,6 +33,11 @@ def commit(
     place = {"to": None if to is None else on_disk(to), "format_name": format, "overwrite": overwrite}
     dtypes = {"keep_dtypes": keep_dtypes, "new_dtypes": new_dtypes}
     return _write(self, "commit", **place, **dtypes, backup=backup, compact=compact, repair=repair)
+
+
+def rollback(self: "Checkpoint", backup: PathLike | None = None, *, no_backup: bool = False) -> str:
+    """Put back what `commit(backup=True)` kept: the directory `backup`, or the latest. Returns its own path."""
+    return _write(self, "rollback", backup=None if backup is None else on_disk(backup), no_backup=no_backup)
 
 
 def convert(

@@ -5,7 +5,7 @@ import os
 from ckptfs import storage
 from ckptfs.cli import terminal
 from ckptfs.commands.request import Reply, Request, execute
-from ckptfs.errors import Damaged, FormatError, Unavailable, UsageError
+from ckptfs.errors import Damaged, FormatError, NotFound, Unavailable, UsageError
 from ckptfs.formats.interface import Location
 from ckptfs.mount import mounts
 from ckptfs.stage import home
@@ -61,9 +61,14 @@ def run_on(target: str | None, request: Request) -> Reply:
     if target is None:
         with terminal.showing_progress():
             return execute(request, None)
+    place = None
     try:
-        return run_watched(find_target(target), request)
-    except (Damaged, FormatError) as error:
-        if request.verb.report_damage is None:
+        return run_watched(place := find_target(target), request)
+    except (Damaged, FormatError, NotFound) as error:
+        if request.verb.without_checkpoint and not isinstance(place, mounts.Mount):
+            with terminal.showing_progress():
+                if data := request.verb.without_checkpoint(place.name if place else target, **request.arguments):
+                    return Reply(data)
+        if request.verb.report_damage is None or isinstance(error, NotFound):
             raise
         return Reply(request.verb.report_damage(str(error)))

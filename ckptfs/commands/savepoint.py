@@ -22,8 +22,8 @@ def release(workspace: Workspace, name: str) -> Data:
         snapshots.drop(workspace.stage, name)
 
 
-@verb("rollback", render=lambda _: [], example="", edits=unless_dry_run)
-def rollback(workspace: Workspace, name: str, step: int, frozen: list[str], kept: list[str], own_steps: int) -> Data:
+@verb("rewind", render=lambda _: [], example="", edits=unless_dry_run)
+def rewind(workspace: Workspace, name: str, step: int, frozen: list[str], kept: list[str], own_steps: int) -> Data:
     """Returns whether there was anything to take back. The script made at most `own_steps` undo steps."""
     stage = workspace.stage
     if name not in stage.snapshots.created:

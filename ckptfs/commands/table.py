@@ -52,6 +52,7 @@ SECTIONS = {
         "status": "status:status",
         "mutations": "status:status",
         "commit": "commit:commit",
+        "rollback": "rollback:rollback",
         "undo": "revert:undo",
         "discard": "revert:discard",
         "convert": "convert:convert",
@@ -67,7 +68,7 @@ SECTIONS = {
 VERBS = {name: place for section in SECTIONS.values() for name, place in section.items()}
 
 # Sent by the shell, and never typed.
-_INTERNAL = {name: f"savepoint:{name}" for name in ("savepoint", "release", "rollback")}
+_INTERNAL = {name: f"savepoint:{name}" for name in ("savepoint", "release", "rewind")}
 
 
 def find_verb(name: str, internal: bool = False) -> Verb:

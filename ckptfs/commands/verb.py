@@ -119,6 +119,9 @@ class Verb:
     is_finding: Callable[[Data], bool] = _never
     # For a verb whose job is to find damage: its data, given why the checkpoint cannot even be opened.
     report_damage: Callable[[str], Data] | None = None
+    # For a verb that can replace a checkpoint that cannot be opened: its data, given the path and the arguments, or
+    # None if it cannot help.
+    without_checkpoint: Callable[..., Data] | None = None
     takes_target: bool = True
     # For arguments such as -1.
     allows_dashes: bool = False

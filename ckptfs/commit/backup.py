@@ -1,29 +1,76 @@
-"""Keeping the old checkpoint beside the new one."""
+"""Backups: copies of a checkpoint's files in a directory beside it, NAME.bak, NAME.bak2 and so on.
 
+Each has a manifest with the size and checksum of every file. Those of the first release have none, and are hard
+links, which a write to the live checkpoint may have changed.
+"""
+
+import json
 import os
-from itertools import count
+import re
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 
+from ckptfs import storage
+from ckptfs.commit.publish import check_space
 from ckptfs.commit.record import temporary_prefix
+from ckptfs.errors import Damaged, FormatError, NotFound, Refused
 from ckptfs.formats.interface import Checkpoint, Location
-from ckptfs.storage import disk
+from ckptfs.storage import disk, progress
+from ckptfs.storage.local import LocalFile
+from ckptfs.storage.source import Bytes
+
+MANIFEST = ".ckptfs-backup"
+_VERSION = 1
+_LARGEST_MANIFEST = 64 << 20
+# In bytes a second. A copied file is finished after its directory, by at most its size over this.
+_SLOWEST_COPY = 5e6
 
 
-def back_up(checkpoint: Checkpoint) -> str:
-    """Link the checkpoint's files, under their own names, into a new directory, and return that.
+@dataclass(frozen=True)
+class Manifest:
+    # The absolute name of the checkpoint that was copied.
+    checkpoint: str
+    # "commit" or "rollback".
+    made_by: str
+    # Seconds since the epoch.
+    time: float
+    # Name -> (size, CRC-32).
+    files: dict[str, tuple[int, int]]
 
-    Links cost no space, and a commit never writes through one.
-    """
-    location = checkpoint.location
-    temporary = _temporary(location)
-    names = [os.path.relpath(file.path, location.directory) for file in checkpoint.files]
-    copies = {name: os.path.join(temporary, name) for name in (*names, *checkpoint.companions())}
-    for name, copy in copies.items():
-        disk.make_directories(os.path.dirname(copy))
-        disk.link_or_copy(location.path(name), copy)
-    for directory in {os.path.dirname(copy) for copy in copies.values()}:
+
+def file_names(checkpoint: Checkpoint) -> list[str]:
+    """All of its files, relative to its directory. The anchor is first."""
+    opened = (os.path.relpath(file.path, checkpoint.location.directory) for file in checkpoint.files)
+    return list(dict.fromkeys([*opened, *checkpoint.companions()]))
+
+
+def back_up(checkpoint: Checkpoint, then_written: int = 0) -> str:
+    """Returns the new backup's directory. There must be room for it and for `then_written` more bytes."""
+    return back_up_files(checkpoint.location, file_names(checkpoint), then_written, "commit")
+
+
+def back_up_files(location: Location, names: Sequence[str], then_written: int, made_by: str) -> str:
+    """No copy shares an inode with its original, so no program that writes the one can change the other."""
+    temporary, files = _temporary(location), {name: LocalFile(location.path(name)) for name in names}
+    left, listed = sum(file.size for file in files.values()), {}
+    progress.start("Backing up", left)
+    for name, file in files.items():
+        disk.make_directories(os.path.dirname(copy := os.path.join(temporary, name)))
+        with disk.create(copy, like=file.path) as sink:
+            is_cloned = disk.clone(sink.descriptor, file.descriptor)
+            if not is_cloned:
+                check_space(location.directory, left + then_written, _without_backup(made_by))
+            listed[name] = (file.size, _checksum(file, None if is_cloned else sink.write))
+        left -= file.size
+    manifest = Manifest(location.name, made_by, time.time(), listed)
+    with disk.create(os.path.join(temporary, MANIFEST)) as sink:
+        sink.write(json.dumps({"version": _VERSION, **asdict(manifest)}).encode())
+    for directory in {os.path.dirname(os.path.join(temporary, name)) for name in (*names, MANIFEST)}:
         disk.sync_path(directory)
-    candidates = (f"{location.name}.bak{number if number > 1 else ''}" for number in count(1))
-    backup = next(candidate for candidate in candidates if not os.path.lexists(candidate))
+    number = max(_numbered(location.name), default=0) + 1
+    backup = f"{location.name}.bak{number if number > 1 else ''}"
     disk.rename(temporary, backup)
     try:
         disk.sync_path(os.path.dirname(backup))
@@ -33,6 +80,20 @@ def back_up(checkpoint: Checkpoint) -> str:
     return backup
 
 
+def _without_backup(made_by: str) -> str:
+    return f"do without the backup: {'leave out --backup' if made_by == 'commit' else 'add --no-backup'}"
+
+
+def _checksum(file: storage.File, write: Callable[[Bytes], None] | None = None) -> int:
+    crc = 0
+    for chunk in file.chunks():
+        crc = zlib.crc32(chunk, crc)
+        if write:
+            write(chunk)
+        progress.advance(len(chunk))
+    return crc
+
+
 def withdraw(location: Location, backup: str) -> None:
     """Leave it for recovery to remove. Half a backup must never stand under a backup's name."""
     disk.rename(backup, _temporary(location))
@@ -40,3 +101,89 @@ def withdraw(location: Location, backup: str) -> None:
 
 def _temporary(location: Location) -> str:
     return location.path(temporary_prefix(location) + "backup")
+
+
+def _numbered(checkpoint: str) -> dict[int, str]:
+    """The paths that are named like backups of `checkpoint`, by their numbers."""
+    directory, name = os.path.split(checkpoint)
+    pattern = re.compile(re.escape(name) + r"\.bak([2-9]|[1-9][0-9]{1,8})?")
+    matches = filter(None, map(pattern.fullmatch, storage.list_directory(directory)))
+    return {int(match[1] or 1): os.path.join(directory, match[0]) for match in matches}
+
+
+def read_manifest(backup: str) -> Manifest | None:
+    path = os.path.join(backup, MANIFEST)
+    if not os.path.lexists(path):
+        return None
+    try:
+        fields = json.loads(storage.read_small(path, _LARGEST_MANIFEST))
+        if fields["version"] > _VERSION:
+            raise Refused(f"{backup}: a backup of a newer ckptfs. Upgrade to put it back")
+        files = {name: (int(size), int(crc)) for name, (size, crc) in fields["files"].items()}
+        if any(os.path.isabs(name) or ".." in name.split("/") or b"\0" in os.fsencode(name) for name in files):
+            raise ValueError(path)
+        return Manifest(str(fields["checkpoint"]), str(fields["made_by"]), float(fields["time"]), files)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, FormatError):
+        raise Refused(
+            f"{path}: is damaged, so the backup cannot be checked. To use it unchecked, delete this"
+        ) from None
+
+
+def choose_backup(checkpoint: str, named: str | None) -> str:
+    """The directory `named`, if it is a backup of `checkpoint`. By default, the one that the last commit made."""
+    beside = [path for _, path in sorted(_numbered(checkpoint).items()) if os.path.isdir(path)]
+    if named is None:
+        return _latest(checkpoint, beside)
+    backup = storage.absolute(named)
+    if storage.is_remote(backup) or not os.path.isdir(backup):
+        raise NotFound(f"{backup}: no such directory. A backup is one, such as {checkpoint}.bak")
+    if backup not in map(os.path.realpath, beside):
+        manifest = read_manifest(backup)
+        if manifest is None or manifest.checkpoint != checkpoint:
+            whose = f"is a backup of {manifest.checkpoint}, not" if manifest else "nothing shows that it is a backup"
+            raise Refused(
+                f"{backup}: {whose} of {checkpoint}. If the two belong together, move it to {checkpoint}.bak, "
+                "or to that name with a number"
+            )
+    return backup
+
+
+def _latest(checkpoint: str, backups: Sequence[str]) -> str:
+    """What a rollback kept is passed over, so that running it twice does not undo it."""
+    times = {}
+    for backup in backups:
+        manifest = read_manifest(backup)
+        if manifest is None or manifest.made_by == "commit":
+            times[backup] = manifest.time if manifest else os.stat(backup).st_mtime
+    if not times:
+        raise NotFound(f"{checkpoint}: no backup from commit --backup is beside it. If it is elsewhere, name it")
+    last, newest = list(times)[-1], max(reversed(times), key=times.__getitem__)
+    if last != newest:
+        raise Refused(f"{last}: has the highest number, but {newest} is newer. Name the backup that you mean")
+    return last
+
+
+def require_unchanged(backup: str, names: Sequence[str]) -> None:
+    """Raises Damaged unless its files are as they were copied. `names` are those that its checkpoint has now."""
+    if (manifest := read_manifest(backup)) is None:
+        _require_not_written_since(backup, names)
+        return
+    progress.start("Checking the backup", sum(size for size, _ in manifest.files.values()))
+    for name in dict.fromkeys([*names, *manifest.files]):
+        file = storage.open_file(os.path.join(backup, name))
+        if manifest.files.get(name) != (file.size, _checksum(file)):
+            raise Damaged(
+                f"{name} is not as it was when the backup was made. If you changed it yourself, delete {MANIFEST} there"
+            )
+
+
+def _require_not_written_since(backup: str, names: Sequence[str]) -> None:
+    made = os.stat(backup).st_mtime
+    for name in names:
+        status = os.stat(os.path.join(backup, name))
+        copying = 0 if status.st_nlink > 1 else 1 + status.st_size / _SLOWEST_COPY
+        if made + copying < status.st_mtime <= time.time():
+            raise Damaged(
+                f"{name} was written after the backup was made, perhaps through a hard link. "
+                f"If you know that it is right: touch {backup}"
+            )

@@ -49,12 +49,15 @@ def commit_in_place(
             recover_locked(location)
             require_current(checkpoint)
             try:
-                kept = back_up(checkpoint) if backup else None
                 publication = checkpoint.write(changes, None, compact)
+                kept = back_up(checkpoint, publication.size) if backup else None
                 publish(location, publication, before_switch)
             except BaseException:
                 if not has_landed(location, stage):
-                    _take_back(location, stage, kept)
+                    take_back(location, kept)
+                    if stage.committing:
+                        with suppress(CkptfsError):
+                            stage.set_committing([])
                 raise
     except OSError as error:
         advice = "The checkpoint is unchanged and the edits are still staged"
@@ -62,15 +65,12 @@ def commit_in_place(
     return publication, kept
 
 
-def _take_back(location: Location, stage: Stage, backup: str | None) -> None:
-    """What fails here is done by the next command that writes."""
+def take_back(location: Location, backup: str | None) -> None:
+    """Clear up after a failure before the commit point. What fails here is done by the next command that writes."""
     with suppress(OSError, CkptfsError):
         if backup:
             withdraw(location, backup)
         recover_locked(location)
-    if stage.committing:
-        with suppress(CkptfsError):
-            stage.set_committing([])
 
 
 def keep_parked_files(stage: Stage) -> None:

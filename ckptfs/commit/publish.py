@@ -63,12 +63,12 @@ def _finish(location: Location) -> None:
         raise StorageError.of(error, location.name, NOT_CLEARED) from None
 
 
-def check_space(directory: str, needed: int) -> None:
+def check_space(directory: str, needed: int, way_out: str = "write to another disk with: commit --to PATH") -> None:
     free = disk.free_space(directory)
     if free < needed:
         raise StorageError(
             f"{directory}: {format_size(needed)} must be written and {format_size(free)} is free. "
-            "Make room, or write to another disk with: commit --to PATH",
+            f"Make room, or {way_out}",
             errno.ENOSPC,
         )
 

@@ -280,6 +280,10 @@ class Format(ABC):
         """Whether a commit to `location` may replace or delete the file `name`. Recovery touches no other."""
         return name == location.anchor
 
+    def detour(self, anchor: File, target: Location, shards: Sequence[str]) -> Detour:
+        """For putting a copy of the checkpoint that has this `anchor` at `target`, where `shards` are written anew."""
+        raise Refused(f"{target.name}: the files of a {self.name} checkpoint cannot be replaced at one stroke")
+
     def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
         """The checkpoints that some of `names` seem to make up, whole or not."""
         return [Save(self, name, (name,)) for name in names if name.lower().endswith(self.extensions)]

@@ -15,6 +15,7 @@ from ckptfs.storage.source import CHUNK, Bytes, Sink, Source
 
 _COPY_STEP = 32 << 20
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
+_FICLONE = 0x40049409  # fcntl has it only from Python 3.12
 _NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM)
 
 
@@ -32,6 +33,20 @@ def write_at(descriptor: int, data: Bytes, offset: int) -> None:
 
 def copy_at(descriptor: int, offset: int, source: int, source_offset: int, size: int) -> int:
     return os.copy_file_range(source, descriptor, size, source_offset, offset)
+
+
+def clone(descriptor: int, source: int) -> bool:
+    """Make an empty file a reflink of `source`: a copy that takes no space until one of them is written.
+
+    Returns False where the filesystem cannot.
+    """
+    try:
+        fcntl.ioctl(descriptor, _FICLONE, source)
+    except OSError as error:
+        if error.errno not in (*_NO_KERNEL_COPY, errno.ENOTTY, errno.EBADF, errno.EAGAIN):
+            raise
+        return False
+    return True
 
 
 def sync(descriptor: int) -> None:
@@ -151,7 +166,7 @@ def _durable(descriptor: int, position: int) -> Iterator[FileSink]:
 
 
 @contextmanager
-def create(path: str, like: str | None = None) -> Iterator[Sink]:
+def create(path: str, like: str | None = None) -> Iterator[FileSink]:
     """A new file, synced on leaving. It takes the mode and, if allowed, the owner of the file `like`."""
     model = os.stat(like) if like and os.path.exists(like) else None
     with _durable(open_new(path, 0o600 if model else 0o666), 0) as sink:

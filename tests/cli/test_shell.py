@@ -34,7 +34,7 @@ def test_paths_are_relative_to_the_current_scope_or_absolute(path):
         ("cd e*", "no such scope"),
         ("cd a b", "too many"),
         ("remane a b", "Did you mean rename?"),
-        ("rollback", "no such command"),
+        ("rewind", "no such command"),
         ("set notes 'open", "no closing quotation"),
         ("cat notes > file", "no pipes"),
         ("stages", "command line"),

@@ -152,3 +152,38 @@ def test_a_process_that_outlives_its_failed_commit_still_shows_the_edits_and_can
 
     assert simulated.fail_everywhere(attempt, check, code, lasting) > 4
     workspaces.pop().close()
+
+
+class Rollback:
+    """A committed scenario that is to be rolled back, and what must hold after anything that happens to that."""
+
+    def __init__(self, scenario, root):
+        self.commit = commit = Commit(scenario, root)
+        self.names = commit.names_on_disk()
+        self.backup = cli.data(*commit.words, "--backup")["backup"]
+        self.saved, self.words = self.in_backup(), ["rollback", commit.source]
+
+    def in_backup(self):
+        return {name: data for name, (data, *_) in staging.files_under(self.backup).items()}
+
+    def check(self, has_landed=None):
+        commit, found = self.commit, self.commit.on_disk()
+        assert found in (commit.old, commit.new) and has_landed in (None, found == commit.old)
+        cli.ok(*self.words)
+        assert commit.on_disk() == commit.old and not cli.changes(commit.source)
+        assert commit.names_on_disk() == self.names and self.in_backup() == self.saved
+        replaced = "" if commit.kind is SAVED_MODEL else commit.kind.file_name
+        assert commit.kind.bits(Path(self.backup + "2", replaced)) == commit.new
+
+    def check_result(self, result):
+        assert result.status in (0, 2) and "Traceback" not in result.err
+        self.check(has_landed=result.status == 0 or " written, but " in result.err)
+
+
+@pytest.mark.parametrize("name", ["tensorflow-shards", "safetensors-shards", "same index", "npz", "SavedModel append"])
+def test_a_rollback_that_crashes_or_fails_anywhere_leaves_one_version_and_both_backups(name, tmp_path, state_dir):
+    rollback = Rollback(SCENARIOS[name], tmp_path)
+    words, recover, check_done = rollback.words, rollback.commit.recover, lambda: rollback.check(has_landed=True)
+    with SimulatedDisk(tmp_path, state_dir) as simulated:
+        assert simulated.crash_everywhere(lambda: cli.ok(*words), rollback.check, recover, check_done) > 4
+        assert simulated.fail_everywhere(lambda: cli.run(*words), rollback.check_result, errno.ENOSPC) > 4

@@ -40,7 +40,7 @@ def killed_before_rename(number, *words):
     with (
         mock.patch.object(disk, "rename", dying),
         mock.patch.object(publish, "recover_locked"),
-        mock.patch("ckptfs.commit.in_place._take_back"),
+        mock.patch("ckptfs.commit.in_place.take_back"),
     ):
         try:
             cli.ok(*words)

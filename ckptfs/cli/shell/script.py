@@ -37,7 +37,7 @@ def run(place: Target, text: str) -> int:
 
 
 class _Transaction:
-    """Takes a savepoint before the first edit, and again before the first after each commit."""
+    """Takes a savepoint before the first edit, and again before the first after each commit or rollback."""
 
     def __init__(self, place: Target) -> None:
         self._place, self._name = place, f"before-script-{os.urandom(3).hex()}"
@@ -47,7 +47,9 @@ class _Transaction:
 
     def run(self, request: Request) -> Reply:
         name = request.verb.name
-        if request.edits and name != "commit" and self._savepoint is None:
+        if name == "rollback" and not self.has_edits:
+            self.release()  # it would refuse to lose the savepoint, which is a snapshot
+        if request.edits and name not in ("commit", "rollback") and self._savepoint is None:
             self._savepoint, self._own_steps, self._has_undone = self._send("savepoint", name=self._name), 0, False
         reply = run_watched(self._place, request)
         if name != "status":
@@ -76,7 +78,7 @@ class _Transaction:
         if self._savepoint is None:
             return
         try:
-            if self._send("rollback", **self._savepoint, own_steps=-1 if self._has_undone else self._own_steps):
+            if self._send("rewind", **self._savepoint, own_steps=-1 if self._has_undone else self._own_steps):
                 terminal.notify("The script stopped there, and what it had staged was taken back.")
         except CkptfsError as error:
             terminal.complain(f"the script's edits are still staged ({error}). Take them back: restore {self._name}")

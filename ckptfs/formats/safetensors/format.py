@@ -2,12 +2,12 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
 from ckptfs.formats.directory import files_in, only_one
-from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication, Save
+from ckptfs.formats.interface import Checkpoint, Contents, Detour, Format, Location, Options, Publication, Save
 from ckptfs.formats.safetensors.filenames import INDEX_MARK, INDEX_SUFFIX, SUFFIX, shard_stem, stem_of, unaliased
 from ckptfs.formats.safetensors.header import starts_as_header
 from ckptfs.formats.safetensors.index import read_index
@@ -82,6 +82,12 @@ class SafetensorsFormat(Format):
     def owns(self, location: Location, name: str) -> bool:
         is_possible_shard = location.anchor.endswith(".json") and name.endswith(SUFFIX)
         return name == location.anchor or is_possible_shard or _shares_stem(location, name)
+
+    def detour(self, anchor: storage.File, target: Location, shards: Sequence[str]) -> Detour:
+        from ckptfs.formats.safetensors.writer import detour
+
+        index = read_index(anchor)
+        return detour(target, shards, index, index.weight_map, {})
 
     def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
         saves = []

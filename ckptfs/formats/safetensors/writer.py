@@ -117,13 +117,19 @@ def write_set(
 ) -> Publication:
     """The shards in `plans`, and an index. Shards that loaders may be using are first listed under aliases."""
     outputs = [file_output(location, name, plan) for name, plan in plans.items()]
-    text, detour = index.updated(weight_map, totals), None
-    if plans and storage.stat(location.path(location.anchor)):
-        aliases = {name: _unused_alias(location, name) for name in plans}
-        interim = index.updated({key: aliases.get(name, name) for key, name in weight_map.items()}, totals)
-        detour = Detour({other: name for name, other in aliases.items()}, lambda sink: sink.write(interim))
+    text, is_in_use = index.updated(weight_map, totals), plans and storage.stat(location.path(location.anchor))
     outputs.append(Output(location.anchor, len(text), lambda sink: sink.write(text)))
-    return Publication("rewritten" if plans else "index only", outputs, detour=detour)
+    by_aliases = detour(location, plans, index, weight_map, totals) if is_in_use else None
+    return Publication("rewritten" if plans else "index only", outputs, detour=by_aliases)
+
+
+def detour(
+    location: Location, shards: Iterable[str], index: Index, weight_map: Mapping[str, str], totals: Mapping[str, int]
+) -> Detour:
+    """An index that lists `shards` under unused aliases."""
+    aliases = {name: _unused_alias(location, name) for name in shards}
+    interim = index.updated({key: aliases.get(name, name) for key, name in weight_map.items()}, totals)
+    return Detour({other: name for name, other in aliases.items()}, lambda sink: sink.write(interim))
 
 
 def _unused_alias(location: Location, name: str) -> str:

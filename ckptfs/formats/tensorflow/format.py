@@ -1,12 +1,22 @@
 """TensorFlow's three formats. Every path is offered to them first, so readers are imported only to open one."""
 
 import posixpath
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ckptfs import storage
 from ckptfs.errors import UsageError
-from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication, RunState, Save
+from ckptfs.formats.interface import (
+    Checkpoint,
+    Contents,
+    Detour,
+    Format,
+    Location,
+    Options,
+    Publication,
+    RunState,
+    Save,
+)
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, STATE_FILE, is_directory, is_file
 from ckptfs.formats.tensorflow.latest import latest_in
@@ -44,6 +54,11 @@ class _TensorFlowFormat(Format):
     def owns(self, location: Location, name: str) -> bool:
         meta = location.anchor.removesuffix(INDEX_SUFFIX) + filenames.META_SUFFIX
         return name in (location.anchor, meta) or SHARD_SUFFIX.sub(INDEX_SUFFIX, name) == location.anchor
+
+    def detour(self, anchor: storage.File, target: Location, shards: Sequence[str]) -> Detour:
+        from ckptfs.formats.tensorflow.writer import detour_to_copy
+
+        return detour_to_copy(anchor, target, shards)
 
 
 class BundleFormat(_TensorFlowFormat):

@@ -1,7 +1,7 @@
 """Writing a bundle by the cheapest safe way: the index alone, an append, or a rewrite of some shards."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -12,7 +12,7 @@ from ckptfs.formats.interface import Detour, Location, Output, Publication
 from ckptfs.formats.tensorflow import checksum
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name, shards_on_disk
-from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry
+from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry, read_index
 from ckptfs.formats.tensorflow.slices import slice_key
 from ckptfs.formats.tensorflow.variants import variant_crc
 from ckptfs.storage import Sink, progress
@@ -57,7 +57,7 @@ def write_new(target: Location, items: Iterable[Item], source: Bundle | None = N
         if source and isinstance(part.content, Entry):
             source.stored(part.content)  # a loss must show before anything is written
     output = writer.output(0, 1, writer.parts)
-    obsolete = [name for name in writer.shards_on_disk() if name != output.name]
+    obsolete = [name for name in _shards_at(target) if name != output.name]
     return writer.publication("written", 1, [output], obsolete=obsolete)
 
 
@@ -90,6 +90,34 @@ def write_in_place(
                 appends.append(writer.output(shard, shard_count, arriving))
     method = "rewritten" if outputs else "appended" if appends else "index only"
     return writer.publication(method, shard_count, outputs, appends)
+
+
+def detour_to_copy(index: storage.File, target: Location, shards: Sequence[str]) -> Detour:
+    """For putting the bundle whose index this is at `target`, where `shards` are written anew."""
+    header, entries = read_index(index.read())
+    records = [(name, entry.encoded) for name, entry in entries.items()]
+    return _detour(target, header.shard_count, shards, lambda n, sink: sink.write(build_index(header, n, records)))
+
+
+def _detour(
+    location: Location, shard_count: int, written: Sequence[str], write_index: Callable[[int, Sink], None]
+) -> Detour:
+    """The index names no files, only their count. Under a count that is not in use, all names are free."""
+    prefix, on_disk = location.anchor.removesuffix(INDEX_SUFFIX), _shards_at(location)
+    taken = {int(name[-5:]) for name in on_disk}
+    other = next(candidate for candidate in count(shard_count + 1) if candidate not in taken)
+    present = {*on_disk, *written}
+    aliases = {}
+    for shard in range(other):
+        name = shard_name(prefix, shard, shard_count)
+        aliases[shard_name(prefix, shard, other)] = name if name in present else None
+    return Detour(aliases, partial(write_index, other))
+
+
+def _shards_at(location: Location) -> list[str]:
+    """The data files of any count that have its prefix, relative to its directory."""
+    prefix = location.anchor.removesuffix(INDEX_SUFFIX)
+    return [posixpath.join(posixpath.dirname(prefix), name) for name in shards_on_disk(location.path(prefix))]
 
 
 def _stays(part: _Part) -> bool:
@@ -144,10 +172,6 @@ class _Writer:
                 self.encoded[slice_key(name, extents)] = piece.encoded
                 yield _Part(slice_key(name, extents), piece, piece.shard)
 
-    def shards_on_disk(self) -> list[str]:
-        directory = posixpath.dirname(self.prefix)
-        return [posixpath.join(directory, name) for name in shards_on_disk(self.location.path(self.prefix))]
-
     def output(self, shard: int, shard_count: int, parts: list[_Part]) -> Output:
         size = sum(part.size for part in parts)
         return Output(shard_name(self.prefix, shard, shard_count), size, partial(self._write_parts, parts))
@@ -163,20 +187,9 @@ class _Writer:
         size = sum(len(part.name) // 2 + 30 for part in self.parts) + 80
         index = Output(self.location.anchor, size, partial(self._write_index, shard_count))
         replaces_live_files = shards and storage.stat(self.location.path(self.location.anchor))
-        detour = self._detour(shard_count, shards) if replaces_live_files else None
+        names = [shard.name for shard in shards]
+        detour = _detour(self.location, shard_count, names, self._write_index) if replaces_live_files else None
         return Publication(method, [*shards, index], appends, detour, obsolete)
-
-    def _detour(self, shard_count: int, outputs: list[Output]) -> Detour:
-        """The index names no files, only their count. Under a count that is not in use, all names are free."""
-        on_disk = set(self.shards_on_disk())
-        taken = {int(name[-5:]) for name in on_disk}
-        other = next(candidate for candidate in count(shard_count + 1) if candidate not in taken)
-        present = on_disk | {output.name for output in outputs}
-        aliases = {}
-        for shard in range(other):
-            name = shard_name(self.prefix, shard, shard_count)
-            aliases[shard_name(self.prefix, shard, other)] = name if name in present else None
-        return Detour(aliases, partial(self._write_index, other))
 
     def _write_index(self, shard_count: int, sink: Sink) -> None:
         sink.write(build_index(self.header, shard_count, self.encoded.items()))

@@ -1,0 +1,101 @@
+"""Putting a backup back."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+import click
+
+from ckptfs.commands.summary import done, remarks
+from ckptfs.commands.verb import DISK_PATH, Data, dry_run_option, unless_dry_run, verb
+from ckptfs.commit.backup import read_manifest
+from ckptfs.commit.in_place import keep_parked_files
+from ckptfs.commit.publish import NOT_CLEARED
+from ckptfs.commit.rollback import Rollback, locate_by_backup, roll_back
+from ckptfs.errors import CkptfsError, Refused, StorageError
+from ckptfs.text import format_size, some
+from ckptfs.workspace import Workspace
+
+
+def _data(outcome: Rollback, dry_run: bool) -> Data:
+    publication, warnings = outcome.publication, []
+    if read_manifest(outcome.source) is None:
+        warnings.append(f"{outcome.source}: has no manifest, so only the format's own checksums, if any, were checked")
+    return {
+        "checkpoint": outcome.checkpoint,
+        "from": outcome.source,
+        "changed": publication is not None,
+        "bytes": publication.size if publication else 0,
+        "backup": outcome.kept,
+        "dry_run": dry_run,
+        "notes": [],
+        "warnings": warnings,
+    }
+
+
+def _render(data: Data) -> Iterator[str]:
+    if not data["changed"]:
+        yield f"Nothing to roll back: {data['checkpoint']} is the same as {data['from']}"
+        return
+    size = format_size(data["bytes"])
+    yield f"{done(data, 'Rolled', 'roll')} {data['checkpoint']} back to {data['from']} ({size})"
+    if data["backup"]:
+        yield f"What it replaced is in {data['backup']}"
+    yield from remarks(data)
+
+
+def _without_checkpoint(target: str, backup: str | None, no_backup: bool, dry_run: bool) -> Data:
+    """The stage is left alone, so any edits in it are kept."""
+    location = locate_by_backup(target, backup)
+    return location and _data(roll_back(location, backup, not no_backup, dry_run), dry_run)
+
+
+@verb(
+    "rollback",
+    render=_render,
+    example="rollback runs/bert\nrollback model.pt model.pt.bak2",
+    edits=unless_dry_run,
+    without_checkpoint=_without_checkpoint,
+)
+@click.argument("backup", required=False, type=DISK_PATH)
+@click.option("--no-backup", is_flag=True, help="Do not keep what is replaced.")
+@dry_run_option
+def rollback(workspace: Workspace, backup: str | None = None, no_backup: bool = False, dry_run: bool = False) -> Data:
+    """Put back what `commit --backup` kept, all or none.
+
+    BACKUP is a directory such as NAME.bak, by default the latest. It is checked first, and stays as it is. What it
+    replaces becomes another backup.
+    """
+    name, stage = workspace.location.name, workspace.stage
+    if not dry_run:
+        if stage.committing:
+            workspace.reopen()
+        stage.check_writable()
+    if stage.stale or workspace.has_edits():
+        raise Refused(f"{name}: has staged edits, which a rollback would lose. First commit or discard them")
+    if snapshots := list(stage.snapshots.created):
+        raise Refused(f"{name}: a rollback would lose its snapshots ({some(snapshots)}). First: snapshot --drop NAME")
+    try:
+        outcome = roll_back(workspace.location, backup, not no_backup, dry_run, partial(_empty_stage, workspace))
+    except BaseException:
+        with suppress(CkptfsError, OSError):  # it may have failed after its commit point
+            _follow_checkpoint(workspace, dry_run)
+        raise
+    try:
+        _follow_checkpoint(workspace, dry_run)
+    except StorageError as error:
+        raise StorageError(f"{error}. {NOT_CLEARED}", error.errno) from None
+    return _data(outcome, dry_run)
+
+
+def _empty_stage(workspace: Workspace) -> None:
+    """What made no difference to the old checkpoint must not outlive a crash, and pass for edits of the new."""
+    if workspace.stage.overlay:
+        keep_parked_files(workspace.stage)
+        workspace.stage.start_over(workspace.checkpoint.tensors, workspace.checkpoint.naming)
+        workspace.stage.sync()
+
+
+def _follow_checkpoint(workspace: Workspace, dry_run: bool) -> None:
+    if not (dry_run or workspace.is_current()):
+        workspace.reopen(recover=False)
