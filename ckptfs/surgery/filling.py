@@ -48,7 +48,7 @@ def fill(workspace: Workspace, path: str, text: str) -> list[str]:
         value = Tensor(STRING, old.shape, ListedStrings([encode(text)] * old.count))
     elif dtype.itemsize:
         given = in_dtype(path, numbers := _parse(path, text), dtype)
-        if flushed := np.count_nonzero(numbers) - np.count_nonzero(arrays.to_array(given)):
+        if flushed := int(np.count_nonzero(numbers) - np.count_nonzero(arrays.to_array(given))):
             warnings.append(f"{path}: underflow in {dtype.name} turns {counted(flushed, 'value')} into zero")
         value = _broadcast(path, given, old.shape)
     else:

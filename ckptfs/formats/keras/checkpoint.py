@@ -104,7 +104,7 @@ class KerasCheckpoint(Checkpoint):
                 if self._dialect.is_legacy
                 else "tf_keras saved this archive, and cannot load bfloat16"
             )
-            yield f"{some(narrowed)}: {reason}. Cast to float16 or float32, or use convert to write another format"
+            yield f"{some(narrowed)}: {reason}. Undo that and use float16, or use convert to write another format"
         texts = (change for change in changes if change.value and change.value.dtype.kind == "string")
         if paths := [change.path for change in texts if change.origin and self.tensors[change.origin].dtype.itemsize]:
             yield f"{some(paths)}: Keras cannot load strings into a variable of numbers. Write numbers"
