@@ -159,7 +159,14 @@ class Workspace:
         orphans = _orphans_at(self.location.picked_from) if self.location.picked_from else []
         return [orphan for orphan in orphans if orphan.checkpoint != self.location.name]
 
-    def orphans_nearby(self) -> list[StageSummary]:
+    def orphan_notices(self, looking_around: bool = True) -> list[str]:
+        """Of `orphans_of_run`. With `looking_around` and nothing staged here, of any that may be the missing edits."""
+        orphans = self.orphans_of_run()
+        if looking_around and not (orphans or self.stage.overlay):
+            orphans = self._orphans_nearby()
+        return [describe_orphans(orphans)] if orphans else []
+
+    def _orphans_nearby(self) -> list[StageSummary]:
         """The stages with edits on a checkpoint that is gone, and was this one, beside it, or a step of its run."""
         directory, run = _two_parents(self.location.name)
 

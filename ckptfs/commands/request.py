@@ -95,15 +95,12 @@ def _check_orphans(verb: str, workspace: "Workspace") -> list[str]:
     from ckptfs.workspace import describe_orphans
 
     is_writing, location = verb in ("commit", "convert", "save"), workspace.location
-    orphans = workspace.orphans_of_run()
-    if orphans and is_writing and not workspace.has_edits():
+    if is_writing and (orphans := workspace.orphans_of_run()) and not workspace.has_edits():
         raise Refused(
             f"{location.picked_from}: now stands for {location.name_in_run}, which has no edits. "
             f"{describe_orphans(orphans)}. To go on without them, name that step"
         )
-    if not orphans and (is_writing or verb in ("status", "discard", "undo")) and not workspace.stage.overlay:
-        orphans = workspace.orphans_nearby()
-    return [describe_orphans(orphans)] if orphans else []
+    return [] if verb == "status" else workspace.orphan_notices(is_writing or verb in ("discard", "undo"))
 
 
 def output_lines(request: Request, data: Data) -> Iterator[str]:

@@ -81,6 +81,7 @@ def status(workspace: Workspace, is_busy: bool = False) -> Data:
             warnings.append("a commit is running or was interrupted. To finish it or roll it back: commit")
         elif not workspace.is_current() and not workspace.stage.stale:
             warnings.append(changed_message(location.name))
+    warnings += workspace.orphan_notices()
     if workspace.stage.stale:
         warnings, blockers = [*warnings, *blockers], []
     return {

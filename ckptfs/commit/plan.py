@@ -68,8 +68,9 @@ def why_not_in_place(checkpoint: Checkpoint) -> str | None:
 
 def changed_message(name: str) -> str:
     return (
-        f"{name}: another program changed the checkpoint after these edits were staged. They are kept: copy out "
-        "the values that you need (cp on a mount, or save), then start from the new checkpoint with: discard"
+        f"{name}: another program changed the checkpoint after these edits were staged. They are kept. If it was "
+        "only touched or copied back, carry them over with: stages --rebase. Otherwise copy out the values that you "
+        "wrote (cp on a mount, or stages --export), then start from the new checkpoint with: discard"
     )
 
 

@@ -107,6 +107,7 @@ def _staged(workspace: Workspace) -> int:
 def _account(workspace: Workspace) -> wire.Message:
     checkpoint = workspace.checkpoint
     notices = [workspace.location.remark, *checkpoint.damage, *wholeness.notices(checkpoint), workspace.stage.stale]
+    notices += workspace.orphan_notices()
     if workspace.recovered:
         notices.append(f"An interrupted commit was {workspace.recovered}.")
         workspace.recovered = None

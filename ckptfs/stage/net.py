@@ -9,7 +9,7 @@ from ckptfs.stage.content import Content
 from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
-from ckptfs.stage.values import UNKNOWN, own_dtype, value_of, written
+from ckptfs.stage.values import UNKNOWN, own_dtype, unrounded, value_of, written
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import STRING, UNNAMED_BYTE, DType
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file
@@ -100,9 +100,8 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
     path, old = name[: -len(SUFFIX)], None if origin is None else stage.base.get(origin)
     value, own, notes = value_of(stage, name, node), own_dtype(stage, name, node), []
     problems = list(_flaws(node, value))
-    if dtypes == "new" and own and not node.as_written and written(stage, node).dtype is own.shown:
-        # A file on the mount has no other way to spell bfloat16 than float32. A command or an array has.
-        value = written(stage, node)
+    if dtypes == "new" and (wider := unrounded(stage, name, node)):
+        value = wider
     elif own and value.dtype not in (own, UNKNOWN) and dtypes != "new":
         if dtypes == "keep" and own.itemsize and value.dtype.kind != "opaque" and value.dtype.itemsize:
             from ckptfs.tensors.convert import converted

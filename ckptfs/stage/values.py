@@ -64,7 +64,9 @@ def value_of(stage: Stage, name: str, node: Node) -> Tensor:
     tensor, own = written(stage, node), own_dtype(stage, name, node)
     if stage.stale and isinstance(node.value, str) and name in stage.overlay:
         path = name.removesuffix(SUFFIX)
-        return _unknown(Stale(f"{path}: has the value that {node.value} had, which is not in the stage. {stage.stale}"))
+        return _unknown(
+            Stale(f"{path}: was moved or copied from {node.value}, whose value the stage does not hold. {stage.stale}")
+        )
     if own and tensor.dtype is UNNAMED_BYTE and own.is_widened and own.itemsize == 1:
         return Tensor(own, tensor.shape, tensor.data)
     marked = node.value.header.marked if isinstance(node.value, Content) and not node.value.flaw else None
@@ -74,6 +76,17 @@ def value_of(stage: Stage, name: str, node: Node) -> Tensor:
     from ckptfs.tensors.convert import converted
 
     return converted(tensor, dtype)
+
+
+def unrounded(stage: Stage, name: str, node: Node) -> Tensor | None:
+    """The value, if a command gave it in the wider dtype that the tensor is shown as, such as float32 for bfloat16.
+
+    A file on the mount has no other way to spell such a dtype, so for one of those it is no new dtype.
+    """
+    own = own_dtype(stage, name, node)
+    if own and own.is_widened and not node.as_written and (tensor := written(stage, node)).dtype is own.shown:
+        return tensor
+    return None
 
 
 def known_value_of(stage: Stage, name: str, node: Node) -> Tensor:

@@ -39,7 +39,7 @@ def test_other_commands_name_them(rotated):
     for words in [("status", run), ("ls", run), ("discard", run), ("status", latest), ("commit", latest)]:
         result = cli.run(*words)
         assert result.status == 0
-        assert f"{gone}, which is gone" in result.err
+        assert f"{gone}, which is gone" in (result.out if words[0] == "status" else result.err)
     assert "stages --rebase" in cli.fails("commit", gone)
     assert "which is gone" not in cli.run("ls", latest).err
 
