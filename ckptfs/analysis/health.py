@@ -47,7 +47,11 @@ def examine(workspace: Workspace, with_tensorflow: bool = False) -> list[Finding
     if strays := leftovers(workspace.location):
         message = f"{some(strays)}: from a commit that is running or was interrupted. To clear it up: commit"
         found.append(Finding("structure", message))
-    return found + of_tensorflow
+    found += of_tensorflow
+    # TensorFlow, and the search for stray files, go by names, which may lead to another version by now.
+    if any(finding.kind in ("structure", "tensorflow") for finding in found) and not checkpoint.is_current():
+        raise Stale(f"{workspace.location.name}: another program changed it during the check. Check it again")
+    return found
 
 
 def _ask_tensorflow(checkpoint: Checkpoint) -> list[Finding]:

@@ -141,6 +141,19 @@ def test_an_open_that_overlaps_a_commit_gets_one_version(kind, tmp_path, by_dire
     assert moment > 2
 
 
+def test_a_check_that_overlaps_a_commit_does_not_blame_the_checkpoint(tmp_path):
+    target = KINDS["tensorflow"].save(tmp_path, OLD)
+
+    def overtaken(_):
+        with ckptfs.open(target) as ck:
+            del ck["a"]
+            ck.commit()
+        return [("a", "not found in checkpoint")]
+
+    with mock.patch("ckptfs.analysis.second_opinion.complaints", overtaken):
+        assert "changed it during the check" in cli.fails("check", target, "--tensorflow")
+
+
 def test_a_checkpoint_that_is_replaced_at_every_try_is_said_to_be_changing(tmp_path):
     target, open_file = SHARDS.save(tmp_path, OLD), storage.open_file
 
