@@ -4,12 +4,13 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, StorageError, UsageError
 from ckptfs.stage.history import Nodes
+from ckptfs.storage.local import closing_dropped_files
 from ckptfs.workspace import Workspace
 
 PathLike = str | os.PathLike[str]
@@ -72,14 +73,16 @@ class Access:
         """What the command of that name prints with `--json`."""
         from ckptfs.commands.table import find_verb
 
-        with self() as workspace:
+        with self() as workspace, closing_dropped_files(lambda: workspace.checkpoint.files):
             return find_verb(verb).run(workspace, **arguments)
 
     def close(self, warn: bool = True) -> None:
         workspace, self._workspace = self._workspace, None
         if workspace is None:
             return
-        with python_errors(), workspace:
+        with python_errors(), workspace, ExitStack() as at_the_end:
+            for file in workspace.checkpoint.files:
+                at_the_end.callback(file.close)
             is_lost = warn and workspace.stage.overlay != self.exported and workspace.has_edits()
         if is_lost:
             message = f"{self.name}: closed with edits that were written nowhere. Call commit() or discard() first"

@@ -1,12 +1,13 @@
 """Reading local files, pinned to the bytes that they had when opened."""
 
 import _thread
+import gc
 import os
 import resource
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from ckptfs.errors import Damaged, FormatError, NotFound, Stale, StorageError
@@ -53,7 +54,8 @@ class LocalFile(File):
             raise NotFound(f"{path}: no such file") from None
         except OSError as error:
             raise StorageError.of(error, path) from None
-        weakref.finalize(self, _close, self.descriptor).atexit = False
+        self._closer = weakref.finalize(self, _close, self.descriptor)
+        self._closer.atexit = False
         status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{path}: not a regular file")
@@ -102,6 +104,11 @@ class LocalFile(File):
         except OSError:
             return False
 
+    def close(self) -> None:
+        # It takes no lock, since finalizers call it. A late read must fail, not reach the number's next file.
+        self.descriptor, self._stamp = -1, None
+        self._closer()
+
     def can_append(self) -> bool:
         try:
             status = os.lstat(self.path)
@@ -109,6 +116,24 @@ class LocalFile(File):
             return False
         alone = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
         return alone and bool(status.st_mode & stat.S_IWUSR) and os.access(self.path, os.W_OK)
+
+
+@contextmanager
+def closing_dropped_files(in_use: Callable[[], Iterable[File]]) -> Iterator[None]:
+    """At its end, close the files that were opened in it, or were `in_use`, if nothing needs them any more.
+
+    A file closes when it is dropped, but a parsed index may have cycles, and the collector can wait for long.
+    Until then a file that a commit replaced keeps its space on disk.
+    """
+    with _lock:
+        others = weakref.WeakSet(set(_open_files).difference(in_use()))
+    try:
+        yield
+    finally:
+        with _lock:
+            has_leftovers = any(file.descriptor >= 0 for file in set(_open_files).difference(others, in_use()))
+        if has_leftovers:
+            gc.collect()
 
 
 @contextmanager
@@ -123,4 +148,5 @@ def own_append(path: str) -> Iterator[None]:
         yield
     finally:
         for file in readers:
-            file._stamp = _stamp(os.fstat(file.descriptor))
+            with suppress(OSError):  # closed meanwhile
+                file._stamp = _stamp(os.fstat(file.descriptor))

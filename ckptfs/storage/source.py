@@ -82,6 +82,9 @@ class File(Source):
     def prefetch(self, offset: int, size: int) -> None:
         """Say that these few bytes will soon be read, so that a slow server can be asked for several at once."""
 
+    def close(self) -> None:
+        """Let go of it now, not when it is dropped. Nobody may read it any more."""
+
     def can_append(self) -> bool:
         """Whether it is writable and no other name would see the added bytes."""
         return False

@@ -28,7 +28,6 @@ from ckptfs.vfs.interface import (
 )
 from ckptfs.vfs.runner import BASE_DIRECTORY, Runner
 from ckptfs.vfs.stored import StoredTree
-from ckptfs.workspace import Workspace
 
 # File name -> its verb, and whether it is JSON.
 _REPORTS = {"status": ("status", False), "status.json": ("status", True), "tensors": ("tensors", False)}
@@ -40,20 +39,17 @@ _LONGEST_STREAM = 4 << 20
 
 
 class ControlDirectory(Filesystem):
-    def __init__(self, workspace: Workspace, runner: Runner, kernel: Kernel) -> None:
-        self._workspace, self._runner, self._kernel = workspace, runner, kernel
-        self._stored = StoredTree(workspace.checkpoint, workspace.options.raw)
+    def __init__(self, runner: Runner, kernel: Kernel) -> None:
+        self._runner, self._kernel = runner, kernel
         self.latest_reply = b""
 
     def _base(self, name: str) -> tuple[StoredTree, str] | None:
         first, _, rest = name.partition("/")
         if first != "base":
             return None
-        if self._stored.checkpoint is not self._workspace.checkpoint:
-            self._stored = StoredTree(self._workspace.checkpoint, self._workspace.options.raw)
         if rest:
             self._runner.base_names.add(join(BASE_DIRECTORY, rest))
-        return self._stored, rest
+        return self._runner.base, rest
 
     def attributes(self, name: str) -> Attributes:
         if base := self._base(name):

@@ -18,7 +18,7 @@ class MountedCheckpoint(Filesystem):
         kernel = kernel or Kernel()
         self._tree = StagedTree(workspace, kernel)
         self.runner = Runner(self._tree, mount_point)
-        self._control = ControlDirectory(workspace, self.runner, kernel)
+        self._control = ControlDirectory(self.runner, kernel)
 
     def _route(self, name: str) -> tuple[Filesystem, str]:
         first, _, rest = name.partition("/")

@@ -18,12 +18,14 @@ from ckptfs.errors import CkptfsError, IncompleteArray, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.stage.tree import is_marker
 from ckptfs.storage import Source, progress
+from ckptfs.storage.local import closing_dropped_files
 from ckptfs.storage.progress import Progress
 from ckptfs.tensors import npy
 from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, is_tensor_file, parent, scopes_of
 from ckptfs.vfs.open_files import OpenFile
 from ckptfs.vfs.outside import leads_into
 from ckptfs.vfs.staged import StagedTree
+from ckptfs.vfs.stored import StoredTree
 
 BASE_DIRECTORY = f"{CONTROL_DIRECTORY}/base"
 # A file's release comes a little after its close has returned.
@@ -37,13 +39,22 @@ class Runner:
         self.last_refusal: dict[str, str] | None = None
         # The names under BASE_DIRECTORY that the kernel has asked about.
         self.base_names: set[str] = set()
+        self._base: StoredTree | None = None
+
+    @property
+    def base(self) -> StoredTree:
+        """The tree under BASE_DIRECTORY."""
+        with self._tree.stage.lock:
+            if self._base is None or self._base.checkpoint is not self._workspace.checkpoint:
+                self._base = StoredTree(self._workspace.checkpoint, self._workspace.options.raw)
+            return self._base
 
     def run(self, request: Request, watcher: Progress | None = None) -> Reply:
         self._refuse_own_paths(request)
         watcher = watcher or Progress()
         if request.verb.name == "status":
             return self._status(request)
-        with progress.watched_by(watcher):
+        with progress.watched_by(watcher), closing_dropped_files(lambda: self._workspace.checkpoint.files):
             return self._run(request, watcher)
 
     def _status(self, request: Request) -> Reply:
@@ -117,6 +128,7 @@ class Runner:
         changed.update(names)
         changed.update(dict.fromkeys(self.base_names.copy(), True))
         self.base_names.clear()
+        self._base = None  # it would keep the old files open
 
     def _refresh_open_files(self, changed: dict[str, bool], is_commit: bool, reopened: bool) -> None:
         tree = self._tree

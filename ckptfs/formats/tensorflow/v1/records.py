@@ -19,6 +19,7 @@ class Records:
         blocks = table.data_blocks(file)
         self._last_keys, self._handles = [key for key, _ in blocks], [handle for _, handle in blocks]
         self._values: dict[int, dict[bytes, Source]] = {}
+        self._cache_key = object()  # not itself, or the cache would keep its file open
         # The latest block that was too large for the cache.
         self._large: tuple[Handle, bytes] | None = None
 
@@ -52,7 +53,9 @@ class Records:
         if large and large[0] == handle:
             return large[1]
         self._large = large = None
-        block = cache.cached((self, handle), lambda: table.read_block(self._file, handle, limits.MESSAGE_BYTES))
+        block = cache.cached(
+            (self._cache_key, handle), lambda: table.read_block(self._file, handle, limits.MESSAGE_BYTES)
+        )
         if len(block) > cache.SMALLEST_SIZE:
             self._large = (handle, block)
         return block
