@@ -20,7 +20,7 @@ from ckptfs.stage.net import DtypeChoice, has_edits
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.values import StagedTensors
 from ckptfs.tensors import patterns
-from ckptfs.tensors.paths import SUFFIX
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file
 from ckptfs.text import some
 
 # "look" shares the checkpoint's stage and creates nothing, "edit" holds it, "private" has one that ends with it.
@@ -91,7 +91,7 @@ class Workspace:
         """Open the checkpoint as it now is on disk. Edits that have landed are forgotten; with `forget`, all."""
         stage, location = self.stage, self.location
         landed = (recover or not forget) and self._settle_commit(recover and self.mode == "edit")
-        checkpoint = formats.open_checkpoint(location, self.options)
+        checkpoint = self._open_checkpoint(keeps_edits=not (forget or landed))
         settings = {"fingerprint": checkpoint.fingerprint, "raw": self.options.raw}
         is_same = all(stage.journal.setting(key) == value for key, value in settings.items())
         with stage.lock:
@@ -102,6 +102,28 @@ class Workspace:
             else:
                 stage.attach(checkpoint.tensors, checkpoint.naming)
                 stage.stale = None if is_same else changed_message(location.name)
+            self._follow_freezes()
+
+    def _open_checkpoint(self, keeps_edits: bool) -> Checkpoint:
+        """With the tensors that it showed when the stage's edits were made, so that these mean what they did."""
+        stage, options = self.stage, replace(self.options, first_listing=False)
+        checkpoint = formats.open_checkpoint(self.location, options)
+        has_work = (
+            stage.overlay or stage.history.newest or stage.snapshots.created or any(map(is_tensor_file, stage.loose))
+        )
+        if keeps_edits and has_work and checkpoint.needs_first_listing(stage.journal.setting("fingerprint") or ""):
+            options = replace(options, first_listing=True)
+            checkpoint = formats.open_checkpoint(self.location, options)
+        self.options = options
+        return checkpoint
+
+    def _follow_freezes(self) -> None:
+        """A tensor that was frozen under a former path stays frozen."""
+        lost = [path for path in self.stage.frozen if path not in self.checkpoint.tensors]
+        former = self.checkpoint.former_paths() if lost and not self.stage.read_only else {}
+        if moved := [path for path in lost if path in former]:
+            self.stage.set_frozen((former[path] for path in moved), True)
+            self.stage.set_frozen(moved, False)
 
     def identity(self) -> dict[str, object]:
         """The settings that tie a stage to the checkpoint as it was opened."""
@@ -201,13 +223,19 @@ class Workspace:
         return node.origin if node and node.origin in self.checkpoint.tensors else None
 
     def find(self, name: str) -> str | None:
-        """The path of the tensor that a path, file name or stored key names."""
+        """The path of the tensor that a path, file name, stored key or former path names."""
         if found := patterns.find(self.tensors, name):
             return found
         if self._paths_by_key is None:
             self._paths_by_key = {tensor.key: path for path, tensor in self.checkpoint.tensors.items()}
         by_key = self._paths_by_key.get(name)
-        return by_key if by_key and by_key in self.tensors else patterns.find(self.tensors, self.as_path(name))
+        if by_key and by_key in self.tensors:
+            return by_key
+        if found := patterns.find(self.tensors, self.as_path(name)):
+            return found
+        former = self.checkpoint.former_paths()
+        old = patterns.find(former, self.as_path(name))
+        return former[old] if old and former[old] in self.tensors else None
 
     def as_path(self, name: str) -> str:
         """Where keys are split at dots, no path has one. So `layers.0` can only mean `layers/0`."""
@@ -225,6 +253,11 @@ class Workspace:
         if pattern is None:
             return list(self.tensors)
         if paths := patterns.matching(self.tensors, self.as_path(pattern)) or list(filter(None, [self.find(pattern)])):
+            return paths
+        former = self.checkpoint.former_paths()
+        if paths := [
+            former[old] for old in patterns.matching(former, self.as_path(pattern)) if former[old] in self.tensors
+        ]:
             return paths
         raise patterns.not_found(self.tensors, pattern, "matches no tensor")
 

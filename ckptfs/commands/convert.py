@@ -49,7 +49,7 @@ def convert(
     only = None if len(paths) == len(workspace.tensors) else paths
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
     outcome = committing.commit_to(
-        workspace, dest, format_name, None, overwrite, dry_run, only, shard_size, allow_partial=allow_partial
+        workspace, dest, format_name, None, overwrite, dry_run, only, shard_size, allow_partial=allow_partial, flat=True
     )
     data = outcome_data(outcome, dry_run) | {"tensors": outcome.tensors}
     data["notes"] += left_out_by_role(workspace, pattern, roles)

@@ -10,6 +10,7 @@ from ckptfs import storage
 from ckptfs.errors import Refused
 from ckptfs.storage import File, Sink
 from ckptfs.tensors.changes import Change
+from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import Naming
 from ckptfs.tensors.tensor import Tensor
 
@@ -49,6 +50,9 @@ class Options:
     verify: bool = True
     # Literal keys, with no upkeep of an object graph.
     raw: bool = False
+    # The tensors as ckptfs first listed them, for edits that were staged then. In a PyTorch file that is without NumPy
+    # arrays, and with a DTensor or an old Parameter as a directory.
+    first_listing: bool = False
 
 
 @dataclass(frozen=True)
@@ -194,6 +198,22 @@ class Checkpoint(ABC):
     def key_for(self, path: str) -> str:
         """The key that a tensor would have if it were put at `path`."""
         return self.naming.key_of(path)
+
+    def needs_first_listing(self, fingerprint: str) -> bool:
+        """Whether edits that were staged on `fingerprint` need it opened again with `Options.first_listing`."""
+        return False
+
+    def former_paths(self) -> Mapping[str, str]:
+        """From the path that a tensor had in the first listing to its path, where the two differ."""
+        return {}
+
+    def flat_form(self) -> "Checkpoint | None":
+        """The same tensors, with a `write` that gives what `convert` promises, if this one's does not."""
+        return None
+
+    def why_not_dtype(self, path: str, dtype: DType) -> str | None:
+        """Why one of its tensors cannot have a dtype that others can. A cast of many leaves that one out."""
+        return None
 
     def role(self, path: str) -> Role | None:
         """What the checkpoint's structure, as opposed to the name, says that one of its tensors is."""

@@ -66,6 +66,11 @@ def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool
             skipped.append(path)
         elif {tensor.dtype, kept_dtype(workspace.stage, path)} != {dtype}:  # a write may be waiting for this consent
             tensors[path] = tensor
+    origins = {path: workspace.origin_of(path) for path in tensors}
+    reasons = {path: workspace.checkpoint.why_not_dtype(origin, dtype) for path, origin in origins.items() if origin}
+    unable = {path: reason for path, reason in reasons.items() if reason}
+    if len(unable) < len(tensors):
+        tensors = {path: tensor for path, tensor in tensors.items() if path not in unable}
     operation = Operation(workspace, writes={path: converted(tensors[path], dtype) for path in tensors}, retype=True)
     review = operation.review()
     if review.refusals:
@@ -73,6 +78,8 @@ def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool
     losses = count_losses(tensors, dict.fromkeys(tensors, dtype), "Choose a wider dtype, or a narrower pattern")
     left = _slots_left_behind(workspace, tensors, dtype)
     warnings = [f"these slots keep their variable's old dtype, and may not restore: {some(left)}"] if left else []
+    if unable:
+        warnings.append(f"{some(unable)}: not cast: {next(iter(unable.values()))}")
     warnings += underflow_warnings(workspace, losses)
     return Cast(tensors, losses, skipped, [*operation.stage(dry_run, review), *warnings])
 

@@ -114,8 +114,12 @@ def commit_to(
     max_shard_size: int | None = None,
     repair: bool = False,
     allow_partial: bool = False,
+    flat: bool = False,
 ) -> Outcome:
-    """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are."""
+    """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are.
+
+    With `flat`, a PyTorch file's nesting is left behind even if the new checkpoint is a PyTorch file too.
+    """
     path = storage.name_of(path)
     target = destination(workspace.location, path, format_name, max_shard_size)
     if is_same_place(target, workspace.location):
@@ -124,19 +128,21 @@ def commit_to(
         plan = _plan(workspace, dtypes, in_place=False, repair=repair)
         shortfalls = require_whole(workspace.checkpoint, allow_partial)
         changes, converts = plan.changes, is_conversion(workspace.location, target)
-        if only is not None and converts:
+        flat_form = workspace.checkpoint.flat_form() if flat and not converts else None
+        source = flat_form or workspace.checkpoint
+        if only is not None and (converts or flat_form):
             changes = _picked(workspace, plan, set(only))
         elif only is not None:
             changes, warnings = _without_the_rest(workspace, plan, set(only))
             plan = replace(plan, warnings=[*plan.warnings, *warnings])
         count = len(workspace.checkpoint.tensors) + sum((c.origin is None) - (c.value is None) for c in changes)
         tensors_only = converts or max_shard_size is not None
-        omissions = not_carried(workspace.checkpoint, changes, target, tensors_only)
-        if not count and tensors_only:
+        omissions = not_carried(source, changes, target, tensors_only)
+        if not count and (tensors_only or flat_form):
             raise Refused(f"{workspace.location.name}: has no tensors, so {target.name} would be empty. See: info")
         if not count:
             omissions.append(f"{target.name}: has no tensors")
-        describe = partial(changed_copy, workspace.checkpoint, changes, target, max_shard_size)
+        describe = partial(changed_copy, source, changes, target, max_shard_size)
         publication = (preview if dry_run else export)(target, describe, overwrite)
     return Outcome(
         target.name, plan, publication, is_conversion=converts, tensors=count, omissions=shortfalls + omissions

@@ -25,7 +25,7 @@ def rename(workspace: Workspace, moves: Mapping[str, str], dry_run: bool = False
 
 
 def by_regex(workspace: Workspace, regex: str, replacement: str, paths: Iterable[str] | None = None) -> dict[str, str]:
-    """Each match in a path is replaced, as by `re.sub`. If no path has one, the stored keys are tried."""
+    """Each match in a path is replaced, as by `re.sub`. If none has one, stored keys and former paths are tried."""
     paths = list(workspace.tensors if paths is None else paths)
     pattern = _compiled(regex, replacement)
     moves = {path: pattern.sub(replacement, path) for path in paths if pattern.search(path)}
@@ -33,6 +33,11 @@ def by_regex(workspace: Workspace, regex: str, replacement: str, paths: Iterable
         keys = {path: key for path in paths if pattern.search(key := workspace.key_of(path))}
         path_of = workspace.checkpoint.naming.path_of
         moves = {path: path_of(pattern.sub(replacement, key)) for path, key in keys.items()}
+    if not moves:
+        former = {path: old for old, path in workspace.checkpoint.former_paths().items()}
+        moves = {
+            path: pattern.sub(replacement, old) for path in paths if (old := former.get(path)) and pattern.search(old)
+        }
     if not moves:
         raise NoSuchTensor(f"{regex}: this regular expression matches no path. List them with: tensors")
     for path, new in moves.items():

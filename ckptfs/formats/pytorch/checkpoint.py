@@ -1,22 +1,31 @@
 """A file from `torch.save`, of either format, as a Checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 
 from ckptfs import storage
 from ckptfs.errors import FormatError, Refused
 from ckptfs.formats.interface import Checkpoint, Location, Options, Publication, Review, Role
+from ckptfs.formats.pytorch import dtensors, numpy_arrays
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.dtypes import unstorable
 from ckptfs.formats.pytorch.edit import Edit
+from ckptfs.formats.pytorch.flat import KEPT_WHOLE, flat_document
 from ckptfs.formats.pytorch.legacy import read_legacy
 from ckptfs.formats.pytorch.other_values import other_values
+from ckptfs.formats.pytorch.rebuild import layers
 from ckptfs.formats.pytorch.sharing import Sharing, cut_down
 from ckptfs.formats.pytorch.styles import metadata_of
-from ckptfs.formats.pytorch.tree import Branch, lineage
+from ckptfs.formats.pytorch.tree import Leaf, lineage
 from ckptfs.formats.pytorch.zipped import read_zipped, write_zipped
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.tensors.changes import Change
+from ckptfs.tensors.dtypes import DType
+from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
+
+# Ends the fingerprint of a file that shows other tensors than it does in the first listing.
+_SECOND_LISTING = ":listing-2"
 
 
 class TorchCheckpoint(Checkpoint):
@@ -27,10 +36,13 @@ class TorchCheckpoint(Checkpoint):
         archive = None if is_legacy else Archive(file, options.verify)
         try:
             self._saved = read_zipped(archive) if archive else read_legacy(file)
-            self._contents = Contents(self._saved.document, options.raw)
+            self._contents = Contents(self._saved.document, options.raw, options.first_listing)
         except FormatError as error:
             raise FormatError(f"{file.path}: {error}. Copy or download it again") from None
         self.files, self.fingerprint = [file], self._saved.fingerprint
+        if self._contents.tree.has_two_listings and not options.first_listing:
+            self.fingerprint += _SECOND_LISTING
+        self._is_flat = False
         self.naming, self.tensors = self._contents.tree.naming, self._contents.tensors
         if lost := [found for found in self._saved.storages if isinstance(found.origin, str)]:
             cause = f"truncated at {file.size:,} bytes" if is_legacy else "incomplete"
@@ -40,7 +52,7 @@ class TorchCheckpoint(Checkpoint):
             self.is_wrecked = len(lost) == len(self._saved.storages)
 
     def review(self, changes: Sequence[Change]) -> Review:
-        refusals = self._unstorable(changes)
+        refusals = list(self._unstorable(changes))
         if refusals or not changes:
             return Review(changes, (), refusals)
         sharing = Sharing(self._contents, changes, compact=False, may_read=False)
@@ -49,13 +61,15 @@ class TorchCheckpoint(Checkpoint):
             edit.check_paths()
         except FormatError as error:
             edit.refusals.append(f"{self.location.name}: after these edits, {error}. Undo some of them")
-        return Review(changes, [*sharing.warnings(), *edit.warnings], edit.refusals)
+        return Review(changes, [*sharing.warnings(), *edit.warnings, *self.findings()], edit.refusals)
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         if self._is_legacy and target is None:
             raise Refused(f"{self.location.name}: the legacy format is only read. Use: commit --to PATH")
         document = self._saved.document
-        if changes or compact:
+        if self._is_flat:
+            document = flat_document(self._contents, changes)
+        elif changes or compact:
             edit = Edit(self._contents, changes, Sharing(self._contents, changes, compact, may_read=True))
             if edit.refusals:
                 raise Refused(edit.refusals[0])
@@ -66,8 +80,35 @@ class TorchCheckpoint(Checkpoint):
 
     def role(self, path: str) -> Role | None:
         leaf = self._contents.tree.leaves.get(path)
-        branches = lineage(leaf) if leaf else ()
-        return "optimizer" if any(map(_is_part_of_optimizer, branches)) else None
+        # A model may be kept in the same dict as an optimizer's two parts, which is why they are named.
+        parts = {up.label for up in (lineage(leaf) if leaf else ()) if up.parent and up.parent.is_optimizer}
+        # `param_groups` has settings, such as a learning rate, and in a pickled optimizer the model's own parameters.
+        return "other" if "param_groups" in parts else "optimizer" if "state" in parts else None
+
+    def flat_form(self) -> Checkpoint:
+        flat = copy(self)
+        flat._is_flat = True
+        return flat
+
+    def needs_first_listing(self, fingerprint: str) -> bool:
+        return self.fingerprint.endswith(_SECOND_LISTING) and not fingerprint.endswith(_SECOND_LISTING)
+
+    def former_paths(self) -> Mapping[str, str]:
+        return self._contents.former_paths
+
+    def findings(self) -> list[str]:
+        if not (self._contents.tree.first_listing and self._contents.tree.has_two_listings):
+            return []
+        return [
+            f"{self.location.name}: an earlier ckptfs staged edits on it. Until a commit it is shown as it was then, "
+            "without NumPy arrays, and with DTensors and old Parameters as directories"
+        ]
+
+    def why_not_dtype(self, path: str, dtype: DType) -> str | None:
+        value = self._contents.tree.leaves[path].value
+        if numpy_arrays.is_array(value) and not numpy_arrays.can_hold(value, dtype):
+            return f"stored as a NumPy array, and NumPy has no {dtype.name}"
+        return None
 
     def is_in_model(self, path: str) -> bool:
         leaf = self._contents.tree.leaves.get(path)
@@ -81,8 +122,15 @@ class TorchCheckpoint(Checkpoint):
         return [paths for paths in groups.values() if len(paths) > 1]
 
     def left_behind(self, target: Location | None) -> list[str]:
-        names = [] if target else list(other_values(self._contents.tree.root))
-        return [f"the values that are not tensors ({some(names, most=6)})"] if names else []
+        if target and not self._is_flat:
+            return []
+        tree, parts = self._contents.tree, []
+        kept = KEPT_WHOLE if self._is_flat else ()
+        if names := [name for name in other_values(tree.root) if set(kept).isdisjoint(name.split("."))]:
+            parts.append(f"the values that are not tensors ({some(names, most=6)})")
+        if shards := [path for path, leaf in tree.leaves.items() if _is_shard(leaf, self.tensors[path])]:
+            parts.append(f"the rest of each DTensor, of which this file has only one rank's part ({some(shards)})")
+        return parts
 
     def unaccounted(self) -> list[str]:
         return self._saved.unaccounted()
@@ -94,15 +142,36 @@ class TorchCheckpoint(Checkpoint):
                 dead += max(found.size - sum(piece.size for piece in {view.storage for view in cut.values()}), 0)
         return dead
 
-    def _unstorable(self, changes: Sequence[Change]) -> list[str]:
-        return [
-            f"{change.path}: {reason}"
-            for change in changes
-            if change.value and (reason := unstorable(change.value))
-            if self._contents.path_of(change.value) is None
-        ]
+    def _unstorable(self, changes: Sequence[Change]) -> Iterator[str]:
+        for change in changes:
+            if change.value is None:
+                continue
+            is_new = self._contents.path_of(change.value) is None
+            reason = unstorable(change.value) if is_new else None
+            if reason is None and change.origin is not None:
+                reason = self._why_not_replaced(change.origin, change.value)
+            if reason:
+                yield f"{change.path}: {reason}"
+
+    def _why_not_replaced(self, path: str, new: Tensor) -> str | None:
+        """Why what holds the tensor at `path` cannot follow it to another dtype or shape."""
+        old, leaf = self.tensors[path], self._contents.tree.leaves[path]
+        if (old.dtype, old.shape) == (new.dtype, new.shape):
+            return None
+        if new.dtype.itemsize and (reason := self.why_not_dtype(path, new.dtype)):
+            return f"{reason}. Choose another dtype"
+        own = layers(leaf.value)
+        for wrapper in (*own, *(branch.value for branch in lineage(leaf))):
+            if kind := dtensors.wrapper_class(wrapper):
+                if dtensors.local_tensor(wrapper) in own:
+                    reason = dtensors.why_fixed(wrapper, old, new)
+                else:
+                    reason = f"it is part of a {kind.name}, which describes it in a way that ckptfs cannot update"
+                if reason:
+                    return f"must stay {old.describe()}: {reason}. Change it in PyTorch"
+        return None
 
 
-def _is_part_of_optimizer(branch: Branch) -> bool:
-    """A model may be kept in the same dict, beside these two."""
-    return branch.label in ("state", "param_groups") and branch.parent is not None and branch.parent.is_optimizer
+def _is_shard(leaf: Leaf, tensor: Tensor) -> bool:
+    wrappers = filter(dtensors.wrapper_class, layers(leaf.value))
+    return any(dtensors.whole_shape(wrapper) != tensor.shape for wrapper in wrappers)

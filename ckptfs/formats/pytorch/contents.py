@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ckptfs.formats.pytorch.nodes import Document, Value
-from ckptfs.formats.pytorch.rebuild import interpret
+from ckptfs.formats.pytorch.rebuild import interpret, layers
 from ckptfs.formats.pytorch.storages import Storage, pickled
-from ckptfs.formats.pytorch.tree import Tree
+from ckptfs.formats.pytorch.tree import LONE, Tree, lineage
 from ckptfs.formats.pytorch.views import View
 from ckptfs.formats.zip.member import Member
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
+from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.ranges import Concatenation
-from ckptfs.tensors.tensor import Tensor
+from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import some
 
 # Of the pickle of one opaque tensor, not counting long strings.
@@ -46,16 +47,18 @@ class Saved:
 
 
 class Contents:
-    def __init__(self, document: Document, raw: bool) -> None:
-        self.tree = Tree(document, raw)
+    def __init__(self, document: Document, raw: bool, first_listing: bool) -> None:
+        self.tree = Tree(document, raw, first_listing)
         # Opaque tensors have none.
         self.views: dict[str, View] = {}
         # The paths of the tensors that have bytes in each storage.
         self.users: dict[Storage, list[str]] = defaultdict(list)
         self._described = 0
         opaque = {}
+        # By id. A NumPy array that is shown twice has one storage.
+        interpreted: dict[int, View | tuple[DType, Shape]] = {}
         for path, leaf in self.tree.leaves.items():
-            found = interpret(leaf.value, path)
+            found = interpreted[id(leaf.value)] = interpreted.get(id(leaf.value)) or interpret(leaf.value, path)
             if isinstance(found, View):
                 self.views[path] = found
                 self.users[found.storage].append(path)
@@ -76,6 +79,22 @@ class Contents:
     def pinned(self) -> set[Storage]:
         """The storages that something without a path refers to."""
         return self.tree.unshown_storages()
+
+    @cached_property
+    def former_paths(self) -> dict[str, str]:
+        """From the path that the first listing gave a wrapped tensor to the one that it has now."""
+        tree = self.tree
+        if tree.first_listing or not tree.has_two_listings:
+            return {}
+        now = {(leaf.key, id(layers(leaf.value)[-1])): path for path, leaf in tree.leaves.items() if layers(leaf.value)}
+        found = {}
+        for path, leaf in Tree(tree.document, tree.raw, first_listing=True).leaves.items():
+            core = layers(leaf.value)[-1:]
+            for branch in lineage(leaf) if core and path not in tree.leaves else ():
+                key = branch.prefix.removesuffix(tree.separator) if branch.prefix else LONE
+                if new := now.get((key, id(core[0]))):
+                    found[path] = new
+        return found
 
     def path_of(self, tensor: Tensor) -> str | None:
         """Where `tensor` is, if it is one of these."""

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pickle import REDUCE
 
 from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Value
+from ckptfs.formats.pytorch.rebuild import in_agreement
 from ckptfs.formats.pytorch.styles import METADATA, Style
-from ckptfs.formats.pytorch.tree import ITEMS, LONE, PAIRS, Branch, Mode, Tree, entries, is_tensor, label_of, lineage
+from ckptfs.formats.pytorch.tree import ITEMS, LONE, PAIRS, Branch, Mode, Tree, entries, label_of, lineage
 
 VACANT = object()
 
@@ -28,6 +29,8 @@ class Draft:
                 self.by_label.setdefault(label_of(key, index), index)
         # The versions of a state dict's modules, if they have changed.
         self.metadata: dict[str, Value] | None = None
+        # Whether a vacant entry goes, even though this is a part of an object.
+        self.closes_gaps = False
 
     @property
     def is_open_dict(self) -> bool:
@@ -73,7 +76,7 @@ class Draft:
         values = [built[value] if isinstance(value, Draft) else value for value in self.values]
         if self.kind is Call:
             return self._build_call(values)
-        if self.is_open_dict:
+        if self.is_open_dict or (self.closes_gaps and self.kind is Dict):
             pairs = Dict.of(pair for pair in zip(self.keys, values, strict=True) if pair[1] is not VACANT)
             if self.branch is None and self.metadata:
                 return Call(REDUCE, (ORDERED_DICT, ()), None, pairs, Dict([METADATA, Dict.of(self.metadata.items())]))
@@ -92,7 +95,7 @@ class Draft:
             table = replace(table, pairs=versions) if type(table) is Call else versions
             state = Dict.of((key, table if key == METADATA else value) for key, value in state.pairs())
         operands = old.operands if arguments is None else (old.operands[0], arguments)
-        return replace(old, operands=operands, items=items, pairs=pairs, state=state)
+        return in_agreement(old, replace(old, operands=operands, items=items, pairs=pairs, state=state))
 
 
 class Drafts:
@@ -137,7 +140,7 @@ class Drafts:
             found.extend(draft.inner())
         return found
 
-    def document(self, tensors: list[Value]) -> Document:
+    def document(self, tensors: list[Value], may_be_lone: bool = True) -> Document:
         """`tensors` are the calls that were put in; one may be in several places."""
         old, built = self.tree.document, dict[Draft, Value]()
         shared, replaced = old.shared | {id(tensor): tensor for tensor in tensors}, {}
@@ -147,6 +150,6 @@ class Drafts:
                 # References that are not shown, such as one from a child back to its parent, follow.
                 replaced[id(draft.branch.value)] = shared[id(new)] = new
         root = built[self.root]
-        if self.tree.is_lone and root[::2] == [LONE] and is_tensor(root[1]):
+        if may_be_lone and self.tree.is_lone and root[::2] == [LONE] and self.tree.is_tensor(root[1]):
             root = root[1]
         return replace(old, root=root, shared=shared, replaced=replaced)

@@ -2,18 +2,22 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
 from ckptfs.formats.pytorch.modules import follow_modules
-from ckptfs.formats.pytorch.nodes import Call, Value
+from ckptfs.formats.pytorch.nodes import Call, Global, Value
 from ckptfs.formats.pytorch.placement import Placer, Spot, Unplaceable
 from ckptfs.formats.pytorch.sharing import Sharing
-from ckptfs.formats.pytorch.styles import body, is_optimizer_state
-from ckptfs.formats.pytorch.tree import Branch, Leaf, Mode, Tree, lineage
+from ckptfs.formats.pytorch.styles import body, is_optimizer_state, metadata_of
+from ckptfs.formats.pytorch.tree import STATE, Branch, Leaf, Mode, Tree, is_module, lineage
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import scopes_of
 from ckptfs.text import some
+
+# Modules that are nothing but their children, and work with one fewer.
+_CONTAINERS = [Global("torch.nn.modules.container", name) for name in ("Sequential", "ModuleList", "ModuleDict")]
 
 
 class Edit:
@@ -30,11 +34,15 @@ class Edit:
         # The tensors that leave their entries, and how many leave each branch.
         self._leaving = {c.origin: c for c in changes if c.origin is not None and c.op != "modified"}
         self._losses: Counter[Branch] = Counter()
+        # The new key of each container that moves.
+        self._new_keys: dict[Branch, str] = {}
+        self._dropped_objects: list[Branch] = []
         displaced = dict(sharing.displaced())
         for path, value in displaced.items():
             self._set(self._tree.leaves[path], value)
         self._take_out()
         self._move_containers()
+        self._drop_objects()
         self._drop_emptied()
         self._put_in()
         if self._leaving or self._moves:
@@ -49,7 +57,7 @@ class Edit:
             return
         if self._tree.is_lone:
             self.warnings.append("the file holds a bare tensor now, and will hold a dict")
-        after = Tree(self.document, self._tree.raw).leaves
+        after = Tree(self.document, self._tree.raw, self._tree.first_listing).leaves
         arrivals = [change.path for change in self._changes if change.op in ("added", "renamed")]
         self.refusals += [
             f"{path}: among this file's other keys, its key would be read as another path. Choose another name"
@@ -59,6 +67,9 @@ class Edit:
         shifted = [path for path in self._tree.leaves if path not in after and path not in self._leaving]
         if shifted and not self.refusals:
             self.warnings.append(f"{some(shifted)}: will keep the same key, but be shown at another path")
+        known = {*self._tree.leaves, *arrivals}
+        if self._dropped_objects and not shifted and (kept := [path for path in after if path not in known]):
+            self.warnings.append(f"{some(kept)}: will appear, because the file refers to a removed object there too")
 
     def _set(self, place: Leaf | Branch, value: Value) -> None:
         assert place.parent is not None
@@ -104,13 +115,45 @@ class Edit:
         except Unplaceable:
             self._set(branch, draft)
             return False
+        self._new_keys[branch] = key
         return True
+
+    @cached_property
+    def _wanted(self) -> set[str]:
+        """The prefixes of the containers that tensors arrive in."""
+        arrivals = (change.path for change in self._changes if change.op in ("added", "renamed"))
+        return {self._tree.naming.key_of(scope) + self._tree.separator for scope in scopes_of(arrivals)}
+
+    def _prefix_after(self, branch: Branch) -> str:
+        moved = next((up for up in (branch, *lineage(branch)) if up in self._new_keys), None)
+        if moved is None:
+            return branch.prefix
+        return self._new_keys[moved] + self._tree.separator + branch.prefix[len(moved.prefix) :]
+
+    def _drop_objects(self) -> None:
+        """A pickled module or optimizer goes with the last of its tensors: its shell would load, and then fail."""
+        bereft = {
+            branch
+            for branch, lost in self._losses.items()
+            if lost == branch.count and branch.label is not None and branch not in self._new_keys
+            if (is_module(branch) or _is_pickled_optimizer(branch)) and self._prefix_after(branch) not in self._wanted
+        }
+        for branch in filter(bereft.__contains__, self._losses):
+            assert branch.parent is not None
+            if branch.mode is Mode.SEALED or not bereft.isdisjoint(lineage(branch)):
+                continue
+            self._set(branch, VACANT)
+            self._dropped_objects.append(branch)
+            owner = next((up.value for up in lineage(branch) if is_module(up)), None)
+            if owner and branch.parent.mode is Mode.FIXED and owner.operands[0] in _CONTAINERS:
+                self._drafts.of(branch.parent).closes_gaps = True
+        if self._dropped_objects:
+            paths = [self._tree.naming.path_of(b.prefix[: -len(self._tree.separator)]) for b in self._dropped_objects]
+            self.warnings.append(f"{some(paths)}: no tensor is left in this pickled object, so all of it will go")
 
     def _drop_emptied(self) -> None:
         """Remove the containers that the edit leaves with no purpose."""
-        naming, separator = self._tree.naming, self._tree.separator
-        arrivals = (change.path for change in self._changes if change.op in ("added", "renamed"))
-        wanted = {naming.key_of(scope) + separator for scope in scopes_of(arrivals)}
+        wanted = self._wanted
         moved = {origin for origin, _ in self._moves}
         for draft in reversed(self._drafts.reachable()):
             for index, inner in enumerate(draft.values):
@@ -135,18 +178,29 @@ class Edit:
         return all(value is VACANT for value in parts[0].values)
 
     def _put_in(self) -> None:
+        arrivals, split = [], {}
         for change in self._changes:
             if change.op in ("added", "renamed") and change.value:
                 source = self._contents.path_of(change.value) if change.origin is None else change.origin
                 origin = None if source is None else self._tree.leaves[source]
-                key, value = self._tree.naming.key_of(change.path), self._calls[change.path]
-                try:
-                    spot = self._placer.place(key, value, None if change.origin is None else origin)
-                except Unplaceable as reason:
-                    self.refusals.append(f"{change.path}: {reason}")
-                    continue
+                arrivals.append((change, key := self._tree.naming.key_of(change.path), origin))
                 if origin:
-                    self._moves.append((origin, spot))
+                    self._placer.expect(key, origin)
+        for change, key, origin in arrivals:
+            try:
+                spot = self._placer.place(key, self._calls[change.path], None if change.origin is None else origin)
+            except Unplaceable as reason:
+                self.refusals.append(f"{change.path}: {reason}")
+                continue
+            if origin:
+                self._moves.append((origin, spot))
+                if spot.draft.branch is None and spot.label != origin.label and metadata_of(origin.parent):
+                    split[change.path] = spot.label
+        if split:
+            self.warnings.append(
+                f"{some(split)}: a commit will put this in a new dict, under a key such as "
+                f"{next(iter(split.values()))}. Only convert gives one dict with the whole path as the key"
+            )
 
     def _check_gaps(self) -> None:
         ends, nones = {draft: draft.end() for draft in self._drafts.reachable()}, []
@@ -164,3 +218,8 @@ class Edit:
                 nones.append(path)
         if nones:
             self.warnings.append(f"{some(nones)}: None will take its place in the list, tuple or object that holds it")
+
+
+def _is_pickled_optimizer(branch: Branch) -> bool:
+    state = branch.children.get(STATE)
+    return isinstance(state, Branch) and state.is_optimizer

@@ -10,7 +10,7 @@ from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
 from ckptfs.formats.pytorch.nodes import Call, Dict, Value
 from ckptfs.formats.pytorch.placement import Spot
 from ckptfs.formats.pytorch.styles import metadata_of
-from ckptfs.formats.pytorch.tree import Branch, Leaf, holds_tensors, is_tensor
+from ckptfs.formats.pytorch.tree import Branch, Leaf, holds_tensors
 from ckptfs.text import some
 
 
@@ -41,6 +41,7 @@ def _versions(branch: Branch | None) -> dict[str, Value] | None:
 class _Follower:
     def __init__(self, drafts: Drafts, moves: Iterable[tuple[Leaf | Branch, Spot]]) -> None:
         self.warnings: list[str] = []
+        self._tree = drafts.tree
         # For each dict, where each of its modules has gone.
         self._targets: dict[Branch | None, dict[str, Spot]] = defaultdict(dict)
         self._before: dict[Draft, set[str]] = {}
@@ -75,7 +76,7 @@ class _Follower:
             value, child = draft.values[index], branch.children.get(index)
             if value is VACANT:
                 continue
-            if isinstance(value, Draft) or (child and holds_tensors(child)) or is_tensor(value):
+            if isinstance(value, Draft) or (child and holds_tensors(child)) or self._tree.is_tensor(value):
                 inhabited.update(_modules(label))
             else:
                 others.append(label)

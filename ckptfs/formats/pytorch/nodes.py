@@ -36,6 +36,14 @@ class Verbatim:
     body: Source
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Payload:
+    """The bytes of a new NumPy array, and the opcode to write them with. They are not read until then."""
+
+    opcode: bytes
+    data: Source
+
+
 class Dict(list[Value]):
     """Keys and values in turn."""
 

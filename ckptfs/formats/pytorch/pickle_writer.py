@@ -4,7 +4,8 @@ import pickle as op
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from ckptfs.formats.pytorch.nodes import Call, Dict, Document, External, Global, OldString, Value, Verbatim
+from ckptfs.formats.pytorch.latin1 import as_text
+from ckptfs.formats.pytorch.nodes import Call, Dict, Document, External, Global, OldString, Payload, Value, Verbatim
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import encode
@@ -79,7 +80,7 @@ class _Writer:
             self.out += _name(value, self.document.protocol)
             self._remember(value)
         else:
-            self._literal(value)
+            self._literal(_spelled(value) if kind is Payload else value)
             self._remember_if_shared(value)
         return None
 
@@ -134,6 +135,11 @@ class _Writer:
         put, get, width = (op.BINPUT, op.BINGET, 1) if index < 256 else (op.LONG_BINPUT, op.LONG_BINGET, 4)
         self.out += put + index.to_bytes(width, "little")
         self.memo[key] = get + index.to_bytes(width, "little")
+
+
+def _spelled(payload: Payload) -> Verbatim:
+    body, width = (as_text(payload.data), 4) if payload.opcode == op.BINUNICODE else (payload.data, 8)
+    return Verbatim(payload.opcode + body.size.to_bytes(width, "little"), body)
 
 
 def _integer(value: int) -> bytes:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ckptfs.formats.pytorch.drafts import Draft, Drafts
 from ckptfs.formats.pytorch.nodes import Dict, Value
 from ckptfs.formats.pytorch.styles import as_integer
-from ckptfs.formats.pytorch.tree import Branch, Leaf, Mode
+from ckptfs.formats.pytorch.tree import Branch, Leaf, Mode, lineage
 
 # How far past the end of a list an item may be put.
 _LARGEST_GAP = 10_000
@@ -29,6 +29,17 @@ class Placer:
     def is_container(self, key: str) -> bool:
         draft, rest = self._trail(key.split(self._separator))[-1]
         return self._child(draft, self._separator.join(rest)) is not None
+
+    def expect(self, key: str, origin: Leaf) -> None:
+        """A dotted key that only loses a prefix, and so rises to an outer dict, makes a state dict of that one."""
+        draft, rest = self._trail(key.split(self._separator))[-1]
+        if len(rest) > 1 and self._is_end_of_key(rest, origin) and draft.branch in lineage(origin):
+            part = next(self._drafts.parts(draft), None)
+            if part and part.is_open_dict:
+                part.style.flatten()
+
+    def _is_end_of_key(self, names: Sequence[str], origin: Leaf | Branch | None) -> bool:
+        return isinstance(origin, Leaf) and origin.label.split(self._separator)[-len(names) :] == list(names)
 
     def place(self, key: str, value: Value, origin: Leaf | Branch | None = None) -> Spot:
         """Put `value` in the deepest container that `key` leads into. `origin` is where it has been taken from."""
@@ -87,7 +98,7 @@ class Placer:
                 break
             elif (origin and origin.label == label) or not draft.is_free(rest[0]):
                 break
-            if len(rest) == 1:
+            if len(rest) == 1 or (draft.branch is None and self._is_end_of_key(rest, origin)):
                 break
             inner = Draft(None, draft.style.for_new_dict(rest[1]))
             self._fill(draft, rest[0], inner, origin)

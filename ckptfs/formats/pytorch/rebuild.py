@@ -5,14 +5,18 @@
     _rebuild_tensor_v3(..., requires_grad, hooks, dtype[, flags])
 
 Wrappers around these make a Parameter, an instance of a subclass, or a tensor on a device that has no storages.
+Before PyTorch 0.4 a Parameter was an object with the state (tensor, gradient, hooks, requires_grad, volatile).
+DTensors and NumPy arrays are tensors too, and each have a module of their own.
 """
 
 from dataclasses import replace
+from pickle import NEWOBJ, REDUCE
 
 from ckptfs.errors import FormatError
-from ckptfs.formats.pytorch import dtypes
+from ckptfs.formats.pytorch import dtensors, dtypes
 from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Global, Value, call
-from ckptfs.formats.pytorch.storages import Storage, is_count
+from ckptfs.formats.pytorch.numpy_arrays import array_view, is_array, rebuilt_array
+from ckptfs.formats.pytorch.storages import Storage, is_count, is_shape
 from ckptfs.formats.pytorch.views import FLAGS, View
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import DType
@@ -35,6 +39,7 @@ _WRAPPERS = {"_rebuild_parameter": 1, "_rebuild_parameter_with_state": 1, "Param
 # Their arguments are a function, the class, that function's arguments, and attributes.
 _SUBCLASSES = ("_rebuild_from_type", "_rebuild_from_type_v2")
 _MODULES = ("torch._utils", "torch._tensor", "torch.tensor", "torch.nn.parameter")
+_VARIABLES = (Global("torch.nn.parameter", "Parameter"), Global("torch.autograd.variable", "Variable"))
 _MOST_LAYERS = 4
 
 
@@ -46,24 +51,50 @@ def _name(value: Value) -> str | None:
 def layers(value: Value) -> list[Call]:
     """The wrappers of a tensor and then its own call; none if `value` is not a tensor."""
     found: list[Call] = []
-    while len(found) < _MOST_LAYERS and (name := _name(value)):
+    while len(found) < _MOST_LAYERS and type(value) is Call:
         found.append(value)
-        arguments = value.operands[1]
-        if name in (_V2, _V3, _V1) or name in _OPAQUE:
+        name = _name(value)
+        if name in (_V2, _V3, _V1) or name in _OPAQUE or (len(found) == 1 and is_array(value)):
             return found
-        if name in _WRAPPERS and len(arguments) > _WRAPPERS[name]:
-            value = arguments[0]
-        elif name in _SUBCLASSES and len(arguments) == 4:
-            value = Call(value.opcode, (arguments[0], arguments[2]))
+        if name in _WRAPPERS and len(value.operands[1]) > _WRAPPERS[name]:
+            value = value.operands[1][0]
+        elif name in _SUBCLASSES and len(arguments := value.operands[1]) == 4:
+            value = dtensors.local_tensor(value) or Call(value.opcode, (arguments[0], arguments[2]))
+        elif _is_variable(value):
+            value = value.state[0] if value.state else value.operands[1][0]
         else:
             break
     return []
 
 
+def _is_variable(value: Call) -> bool:
+    """Whether it is a Parameter or Variable as PyTorch pickled them before 0.4."""
+    if value.opcode not in (NEWOBJ, REDUCE) or type(value.operands[0]) is not Global:
+        return False
+    if value.operands[0] not in _VARIABLES or type(arguments := value.operands[1]) is not tuple:
+        return False
+    if value.state is None:
+        return len(arguments) == 1
+    return len(arguments) <= 1 and type(value.state) is tuple and len(value.state) == 5
+
+
+def was_unrecognised(tensor: list[Call]) -> bool:
+    """Whether the first listing took a tensor with these layers for an ordinary object. See `Options.first_listing`."""
+    *wrappers, core = tensor
+    return _name(core) is None or any(_is_variable(layer) or dtensors.wrapper_class(layer) for layer in wrappers)
+
+
 def attributes(tensor: list[Call]) -> list[Value]:
     """What was hung on a tensor, given its layers."""
-    extras = [layer.operands[1][3:] for layer in tensor[:-1]]
-    return extras + [layer.state for layer in tensor if layer.state is not None]
+    extras: list[Value] = []
+    for layer in tensor[:-1]:
+        if _is_variable(layer):
+            extras.append(layer.state and layer.state[1:])
+        else:
+            bare = dtensors.with_local_tensor(layer, None) if dtensors.wrapper_class(layer) else layer
+            extras += [bare.operands[1][3:], layer.state]
+    extras += [core.state for core in tensor[-1:]]
+    return [extra for extra in extras if extra is not None]
 
 
 def interpret(value: Call | Storage, name: str) -> View | tuple[DType, Shape]:
@@ -71,6 +102,8 @@ def interpret(value: Call | Storage, name: str) -> View | tuple[DType, Shape]:
     if isinstance(value, Storage):
         return dtypes.opaque("storage"), (value.count,)
     core = layers(value)[-1]
+    if is_array(core):
+        return array_view(core, name)
     function, arguments = core.operands[0].name, core.operands[1]
     if function in _OPAQUE:
         kind, place = _OPAQUE[function]
@@ -79,15 +112,11 @@ def interpret(value: Call | Storage, name: str) -> View | tuple[DType, Shape]:
         return dtypes.opaque(kind), shape
     match arguments:
         case (Storage() as storage, offset, shape, strides, *rest) if is_count(offset):
-            if _is_shape(shape) and _is_shape(strides) and len(shape) == len(strides):
+            if is_shape(shape) and is_shape(strides) and len(shape) == len(strides):
                 limits.check_shape(name, shape, storage.element.itemsize)
                 view = View(storage, storage.element, shape, offset, strides)
                 return _refine(view, rest[2:], function == _V3) if rest[2:] else view
     raise FormatError(f"{name} is not a well-formed tensor")
-
-
-def _is_shape(value: Value) -> bool:
-    return type(value) is tuple and len(value) <= limits.RANK and all(map(is_count, value))
 
 
 def _opaque_shape(value: Value) -> Shape:
@@ -95,7 +124,7 @@ def _opaque_shape(value: Value) -> Shape:
     for part in value[:4] if type(value) is tuple else ():
         if type(part) is Call and part.function == Global("torch", "Size") and part.operands[1]:
             value = part.operands[1][0]
-    return value if _is_shape(value) else ()
+    return value if is_shape(value) else ()
 
 
 def _refine(view: View, rest: list[Value], names_dtype: bool) -> View | tuple[DType, Shape]:
@@ -113,7 +142,9 @@ def _refine(view: View, rest: list[Value], names_dtype: bool) -> View | tuple[DT
 
 
 def rebuilt(view: View, like: Value = None) -> Call:
-    """The call for `view`. It is a Parameter, needs a gradient and so on, if the tensor `like` does."""
+    """The call for `view`. It is a Parameter or a NumPy array, needs a gradient and so on, if `like` does."""
+    if is_array(like):
+        return rebuilt_array(view, like)
     old = layers(like)
     can_learn = view.dtype.kind in ("float", "complex")
     learns = can_learn and bool(old) and _name(old[-1]) in (_V2, _V3) and old[-1].operands[1][4:5] == (True,)
@@ -129,8 +160,24 @@ def rebuilt(view: View, like: Value = None) -> Call:
     return node
 
 
+def in_agreement(old: Call, new: Call) -> Call:
+    """`new`, which is `old` with other contents. If it is a DTensor, its description follows its local tensor."""
+    inner = [dtensors.local_tensor(old), dtensors.local_tensor(new)]
+    if not all(map(layers, inner)):
+        return new
+    before, after = (interpret(local, "a DTensor") for local in inner)
+    return dtensors.described_as(new, before, after) if isinstance(before, View) and isinstance(after, View) else new
+
+
 def _rewrapped(wrapper: Call, node: Call, dtype: Global, can_learn: bool) -> Call:
     function, arguments = wrapper.operands[0], list(wrapper.operands[1])
+    if dtensors.wrapper_class(wrapper):
+        return in_agreement(wrapper, dtensors.with_local_tensor(wrapper, node))
+    if _is_variable(wrapper):
+        if wrapper.state is None:
+            return call(_VARIABLES[0], node, can_learn and function == _VARIABLES[0])
+        _, gradient, hooks, learns, volatile = wrapper.state
+        return Call(NEWOBJ, (function, ()), state=(node, gradient, hooks, can_learn and learns, volatile))
     if function.name in _SUBCLASSES:
         arguments[0], arguments[2] = node.operands
     else:

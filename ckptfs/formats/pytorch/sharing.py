@@ -38,8 +38,8 @@ class Sharing:
         for storage in contents.users if compact else bereft:
             self._cut_down(storage)
 
-    def call_for(self, change: Change) -> Value:
-        """What stands for a changed tensor in the pickle."""
+    def call_for(self, change: Change, plain: bool = False) -> Value:
+        """What stands for a changed tensor in the pickle. It keeps its class, unless it is to be a `plain` tensor."""
         contents, value = self._contents, change.value
         assert value is not None
         source = contents.path_of(value)
@@ -52,7 +52,7 @@ class Sharing:
             view = self._cut.get(contents.views[source], contents.views[source])
         else:
             view = _copy(contents.views[source], value)
-        return rebuilt(view) if model is None else self._call(model, view)
+        return rebuilt(view) if plain or model is None else self._call(model, view)
 
     def displaced(self) -> Iterator[tuple[str, Value]]:
         """The untouched tensors whose storage is cut down, each with its new call."""

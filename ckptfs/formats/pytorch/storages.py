@@ -66,6 +66,10 @@ def is_count(value: Value) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
 
+def is_shape(value: Value) -> bool:
+    return type(value) is tuple and len(value) <= limits.RANK and all(map(is_count, value))
+
+
 class StorageTable:
     """The storages that a pickle refers to, by key. Each is lost for the reason `missing` until it is found."""
 

@@ -59,6 +59,10 @@ class Style:
         has_scopes = any(self._separator in (child.label or "") for child in filter(holds_tensors, self._children))
         return has_scopes or not (self._inner or self.is_numbered)
 
+    def flatten(self) -> None:
+        """From now on it has dotted keys."""
+        self.is_flat = True
+
     def key(self, label: str) -> Value:
         number = as_integer(label) if self.is_numbered else None
         return label if number is None else number

@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import takewhile
 from pickle import NEWOBJ, REDUCE
 
 from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Global, Value, parts
-from ckptfs.formats.pytorch.rebuild import attributes, layers
+from ckptfs.formats.pytorch.numpy_arrays import is_array
+from ckptfs.formats.pytorch.rebuild import attributes, layers, was_unrecognised
 from ckptfs.formats.pytorch.storages import Storage
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import Naming, decode
@@ -71,10 +73,6 @@ def lineage(place: Leaf | Branch) -> Iterator[Branch]:
         branch = branch.parent
 
 
-def is_tensor(value: Value) -> bool:
-    return type(value) is Storage or bool(layers(value))
-
-
 def entries(value: Value) -> list[tuple[Value, Value]]:
     if type(value) is Dict:
         return value.pairs()
@@ -101,11 +99,13 @@ def _is_small_integer(value: Value) -> bool:
 
 
 class Tree:
-    """With `raw`, a dot does not make a scope."""
+    """With `raw`, a dot does not make a scope. For `first_listing`, see `Options`."""
 
-    def __init__(self, document: Document, raw: bool) -> None:
-        self.document, self.raw = document, raw
-        self.is_lone = is_tensor(document.root)
+    def __init__(self, document: Document, raw: bool, first_listing: bool = False) -> None:
+        self.document, self.raw, self.first_listing = document, raw, first_listing
+        # Whether the first listing and today's differ for this file.
+        self.has_two_listings = False
+        self.is_lone = self.is_tensor(document.root)
         self.root = Branch(Dict([LONE, document.root]) if self.is_lone else document.root, None, 0, None)
         # By id, how many places each shared container is shown at.
         self.places: Counter[int] = Counter()
@@ -115,10 +115,29 @@ class Tree:
         self._barren: set[int] = set()
         self._allowance = _REPEATS
         self._walk()
-        labels = (place.label or "" for place in self._descend() if holds_tensors(place))
-        self.naming = Naming("/") if raw else Naming.for_dotted(labels)
+        # A NumPy array, such as a history of "val/loss", must not change what the model's tensors are called.
+        self._arrays = {leaf for leaf in self._found if is_array(leaf.value)} if self.has_two_listings else set()
+        self.naming = Naming("/") if raw else Naming.for_dotted(self._deciding_labels())
         self.separator = self.naming.separator or "."
         self.leaves = self._name_leaves()
+
+    def is_tensor(self, value: Value) -> bool:
+        return type(value) is Storage or bool(self._layers(value))
+
+    def _layers(self, value: Value) -> list[Call]:
+        tensor = layers(value)
+        if tensor and was_unrecognised(tensor):
+            self.has_two_listings = True
+            return [] if self.first_listing else tensor
+        return tensor
+
+    def _deciding_labels(self) -> Iterator[str]:
+        seen: set[Branch] = set()
+        for leaf in [leaf for leaf in self._found if leaf not in self._arrays] or self._found:
+            yield leaf.label
+            for branch in takewhile(lambda branch: branch not in seen, lineage(leaf)):
+                seen.add(branch)
+                yield branch.label or ""
 
     def unshown_storages(self) -> set[Storage]:
         """Those of tensors that have no place of their own, such as the keys of a dict."""
@@ -161,7 +180,7 @@ class Tree:
             if type(value) not in _WALKED:
                 continue
             value = self.document.replaced.get(id(value), value)
-            if (tensor := layers(value)) or type(value) is Storage:
+            if (tensor := self._layers(value)) or type(value) is Storage:
                 self._add_leaf(Leaf(value, branch, index, label_of(key, index)), tensor)
             elif self._admit(value):
                 yield Branch(value, branch, index, *_label_and_mode(branch, index, key, value))
@@ -218,7 +237,7 @@ class Tree:
             else:
                 place.prefix = name if place.label is None else name + self.separator
         taken, uses = {leaf.key for leaf in self._found}, Counter[str]()
-        for leaf in self._found:
+        for leaf in sorted(self._found, key=self._arrays.__contains__):
             key = leaf.key
             uses[key] += 1
             if uses[key] > 1:
@@ -226,6 +245,12 @@ class Tree:
                     uses[key] += 1
                 leaf.key = f"{key}~{uses[key]}"
         return {self.naming.path_of(leaf.key): leaf for leaf in self._found}
+
+
+def is_module(branch: Branch) -> bool:
+    """Whether it is a whole pickled `torch.nn.Module`."""
+    state = branch.value.state if type(branch.value) is Call else None
+    return type(state) is Dict and all(state.get(table) is not None for table in _MODULE_TABLES)
 
 
 def holds_tensors(place: Branch | Leaf) -> bool:

@@ -34,7 +34,7 @@ class View:
         """`tensor` in a storage of its own."""
         kind = STORAGE_CLASSES.get(tensor.dtype)
         storage = Storage(kind or UNTYPED_STORAGE, device, tensor.count if kind else tensor.nbytes, tensor.data)
-        return cls(storage, tensor.dtype, tensor.shape, 0, _packed_strides(tensor.shape), flags)
+        return cls(storage, tensor.dtype, tensor.shape, 0, packed_strides(tensor.shape), flags)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -61,7 +61,7 @@ class View:
             return Zeros(0)
         if stop > self.storage.size:
             return Unreadable(size, Damaged(f"{name}: reaches past the end of its storage. Replace or remove it"))
-        data, packed = part_of(self.storage.data(), start, stop - start), _packed_strides(self.shape)
+        data, packed = part_of(self.storage.data(), start, stop - start), packed_strides(self.shape)
         if self.strides == packed:
             return data
         from ckptfs.tensors.layout import strided
@@ -88,7 +88,7 @@ class View:
         return stored
 
 
-def _packed_strides(shape: Shape) -> Shape:
+def packed_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for length in reversed(shape):
         strides.append(step)

@@ -22,8 +22,8 @@ def test_a_module_named_like_an_optimizer_is_still_part_of_the_model(saved, trai
     model = network(head="optimizer")
     path = saved({"model": model.state_dict(), "opt": training["opt"]})
     cli.ok("convert", path, tmp_path / "new.pt", "--role", "weight", "--role", "counter")
-    model.load_state_dict(load_object(tmp_path / "new.pt")["model"], strict=True)
-    assert not load_object(tmp_path / "new.pt")["opt"]["state"]
+    state = load_object(tmp_path / "new.pt")
+    model.load_state_dict({key.removeprefix("model."): value for key, value in state.items()}, strict=True)
 
 
 @pytest.mark.mount

@@ -227,7 +227,8 @@ def test_a_whole_pickled_optimizer_can_be_stripped(torch, saved, network):
     commit(path, delete=[name for name in checkpoint.tensors if checkpoint.role(name) == "optimizer"])
     loaded = load_object(path, weights_only=False)
     model.load_state_dict(loaded["model"].state_dict(), strict=True)
-    assert not loaded["o"].state and not under(path, "o")
+    assert not loaded["o"].state
+    assert list(map(id, loaded["o"].param_groups[0]["params"])) == list(map(id, loaded["model"].parameters()))
 
 
 @pytest.fixture
