@@ -9,9 +9,8 @@ from ckptfs.errors import UsageError
 from ckptfs.runs import average as averaging
 from ckptfs.runs import repair as repairing
 from ckptfs.runs import retention
-from ckptfs.runs.discovery import find_run
-from ckptfs.runs.gc import collect
-from ckptfs.runs.listing import describe_steps
+from ckptfs.runs.discovery import describe_steps, find_run
+from ckptfs.runs.gc import Policy, collect
 
 
 def steps(directory: PathLike, *, step_pattern: str | None = None) -> list[dict[str, Any]]:
@@ -41,15 +40,24 @@ def gc(
     directory: PathLike,
     *rules: retention.Rule,
     keep: Names | None = None,
+    keep_best: int | None = None,
+    metric: str | None = None,
+    unlisted: bool = False,
+    force: bool = False,
     step_pattern: str | None = None,
     apply: bool = False,
 ) -> dict[str, Any]:
-    """Say which steps neither a rule nor a glob in `keep` keeps, and with `apply`, delete them."""
-    if not (rules or keep) or not all(map(callable, rules)):
+    """Say which steps no rule, glob in `keep` or `keep_best` keeps, and with `apply`, delete them.
+
+    A step that may not be an older one of the same run stays unless `force`, and one that the `checkpoint` file has
+    dropped stays unless `unlisted`.
+    """
+    if not (rules or keep or keep_best or unlisted) or not all(map(callable, rules)):
         raise UsageError("gc needs a rule, such as ckptfs.retention.largest(3), or keep=GLOB")
     labelled = {f"rule {number}": rule for number, rule in enumerate(rules, 1)}
     with python_errors():
-        return collect(os.fspath(directory), labelled, listed(keep), apply, step_pattern)
+        policy = Policy(labelled, listed(keep), keep_best, metric, unlisted, force)
+        return collect(os.fspath(directory), policy, apply, step_pattern)
 
 
 def repair(directory: PathLike, *, step_pattern: str | None = None, apply: bool = False) -> dict[str, Any]:

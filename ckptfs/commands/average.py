@@ -29,7 +29,7 @@ def _render(data: Data) -> Iterator[str]:
 )
 @click.argument("checkpoints", metavar="CHECKPOINT...", nargs=-1, required=True, type=DISK_PATH)
 @click.option("--to", type=DISK_PATH, metavar="PATH", required=True, help="The new checkpoint.")
-@click.option("--last", type=click.IntRange(min=1), metavar="N", help="Take the N highest steps of one directory.")
+@click.option("--last", type=click.IntRange(min=1), metavar="N", help="Take the N latest steps of one directory.")
 @click.option("--weights", metavar="W,W,...", help="One for each checkpoint, in order; with --last, oldest first.")
 @step_pattern_option
 @format_option

@@ -8,9 +8,8 @@ import click
 from ckptfs.commands.render import columns
 from ckptfs.commands.verb import DISK_PATH, Data, verb
 from ckptfs.errors import UsageError
-from ckptfs.runs.discovery import find_run
-from ckptfs.runs.listing import describe_steps
-from ckptfs.runs.model import Run
+from ckptfs.runs.discovery import describe_steps, find_run
+from ckptfs.runs.run import Run
 from ckptfs.text import format_size
 
 directory_argument = click.argument("directory", metavar="DIR", type=DISK_PATH)
@@ -42,6 +41,7 @@ def _time(seconds: float) -> str:
 def _notes(row: Data) -> Iterator[str]:
     notes = {
         "latest": row["latest"],
+        "set aside": row["set_aside"],
         "incomplete": row["incomplete"],
         "not listed": row["listed"] is False,
         "staged edits": row["staged"],
@@ -88,10 +88,10 @@ def steps(directory: str, track: str | None = None, output: str | None = None, s
 
 def _tracked(run: Run, path: str, output: str | None) -> Data:
     from ckptfs.analysis.figures import drawing
-    from ckptfs.runs import track, track_plot
+    from ckptfs.runs import track
 
     if output is None:
         return track.track(run, path)
-    with drawing(output, track_plot.INCHES) as figure:
-        track_plot.draw(figure, tracked := track.track(run, path))
+    with drawing(output, track.PLOT_INCHES) as figure:
+        track.draw(figure, tracked := track.track(run, path))
     return tracked

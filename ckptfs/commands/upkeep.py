@@ -41,10 +41,14 @@ def _count_option(name: str, help: str) -> Callable[[Callable[..., Data]], Calla
 
 @verb("gc", render=_render_gc, example="gc runs/bert --keep-last 3 --keep-every 10000 --apply", takes_target=False)
 @directory_argument
-@_count_option("--keep-last", "Keep the N highest steps.")
+@_count_option("--keep-last", "Keep the N latest steps.")
 @_count_option("--keep-every", "Keep the steps that are multiples of N.")
 @_count_option("--keep-one-per", "Keep the highest step in each of [0, N], (N, 2N], ...")
+@click.option("--keep-best", type=click.IntRange(min=1), metavar="N", help="Keep the N steps with the best metric.")
+@click.option("--metric", metavar="NAME[:min|:max]", help="What --keep-best goes by, if not the trainer's choice.")
 @click.option("--keep", metavar="GLOB", multiple=True, help="Keep the steps whose names match.")
+@click.option("--unlisted", is_flag=True, help="Delete steps that the `checkpoint` file has dropped, too.")
+@click.option("--force", is_flag=True, help="Delete steps that may not be older steps of the same run, too.")
 @step_pattern_option
 @_apply_option
 def gc(
@@ -52,23 +56,28 @@ def gc(
     keep_last: Sequence[int] = (),
     keep_every: Sequence[int] = (),
     keep_one_per: Sequence[int] = (),
+    keep_best: int | None = None,
+    metric: str | None = None,
     keep: Sequence[str] = (),
+    unlisted: bool = False,
+    force: bool = False,
     step_pattern: str | None = None,
     apply: bool = False,
 ) -> Data:
     """Delete the steps that no rule keeps.
 
-    Each rule may be repeated. It always keeps the latest step, those with no number, those that are half-written,
-    mounted or staged upon, and every file that is not part of a step.
+    It deletes only what is surely an older step of the same run, and says why it keeps the rest. It always keeps the
+    latest step, the recorded best, those with no number, those that are half-written, linked to, mounted or staged
+    upon, and every file that is not part of a step.
     """
-    from ckptfs.runs.gc import collect
+    from ckptfs.runs.gc import Policy, collect
 
     rules = {
         **{f"--keep-last {n}": retention.largest(n) for n in keep_last},
         **{f"--keep-every {n}": retention.multiples_of(n) for n in keep_every},
         **{f"--keep-one-per {n}": retention.one_per(n) for n in keep_one_per},
     }
-    return collect(directory, rules, keep, apply, step_pattern)
+    return collect(directory, Policy(rules, keep, keep_best, metric, unlisted, force), apply, step_pattern)
 
 
 def _render_repair(data: Data) -> Iterator[str]:

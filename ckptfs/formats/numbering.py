@@ -1,17 +1,20 @@
-"""The step, epoch or version in a checkpoint's name."""
+"""What a checkpoint's name says: its step, epoch or version, the series that it belongs to, and any metric."""
 
 import re
 from typing import NamedTuple
 
 from ckptfs.errors import UsageError
 
-# TensorFlow appends `-STEP`. Keras callbacks put the epoch anywhere, often before a loss: weights.05-0.23.ckpt.
-_STEP_NUMBERS = (
-    re.compile(r"-([0-9]{1,30})\Z"),
-    re.compile(r"epoch[-_=]?[0-9]+[-_]step[-_=]?([0-9]{1,30})(?![0-9])", re.IGNORECASE),
-    re.compile(r"(?:epoch|step|iter|ckpt|checkpoint)[-_=.]?([0-9]{1,30})(?![0-9])", re.IGNORECASE),
-    re.compile(r"(?<![^\W_])(?<![0-9]\.)([0-9]{1,30})(?![^\W_]|\.[0-9])"),
-)
+_DIGITS = r"[-_=.]?([0-9]{1,30})(?![0-9])"
+# max_epoch50 is a setting.
+_NO_SETTING = r"(?<!max)(?<!max_)(?<!num_)(?<!warmup_)"
+_STEP = re.compile(rf"{_NO_SETTING}(?:step|iter|iteration){_DIGITS}", re.IGNORECASE)
+_EPOCH = re.compile(rf"{_NO_SETTING}epoch{_DIGITS}", re.IGNORECASE)
+_CHECKPOINT = re.compile(rf"(?:ckpt|checkpoint){_DIGITS}", re.IGNORECASE)
+# What TensorFlow appends, as opposed to the end of 1e-4.
+_FINAL = re.compile(r"(?<![0-9]e)-([0-9]{1,30})\Z")
+# Keras callbacks put the epoch anywhere, often before a loss: weights.05-0.23.ckpt.
+_ALONE = re.compile(r"(?<![^\W_])(?<![0-9]\.)(?<![0-9]e-)([0-9]{1,30})(?![^\W_]|\.[0-9])")
 # A directory is deleted whole, so its name must say that it is a step: run-1 and seed_42 are not.
 _STEP_DIRECTORY = re.compile(
     r"(?:.*(?:checkpoint|ckpt|epoch|iter|iteration|snapshot|step)[-_=.]?|(?:export|model|v)[-_.]?)?([0-9]{1,30})",
@@ -19,17 +22,49 @@ _STEP_DIRECTORY = re.compile(
 )
 # These number things that exist side by side.
 _COUNTS_PARTS = re.compile(
-    r"(?<![a-z])(consolidated|fold|layer|part|rank|rng_state|seed|shard)[-_=.]?\Z", re.IGNORECASE
+    r"(?<![a-z])(consolidated|fold|layer|part|rank|rng_state|seed|shard|split|trial)[-_=.]?\Z", re.IGNORECASE
 )
-_EPOCH_BEFORE_STEP = re.compile(r"(?<=epoch)[-_=]?[0-9]+(?=[-_]step[-_=]?\Z)", re.IGNORECASE)
-# Such as a loss, which differs from step to step.
-_FIGURE = re.compile(r"-?[0-9]+(\.[0-9]+)?(e-?[0-9]+)?")
+_COUNTS_STEPS = re.compile(
+    r"(checkpoints?|ckpt|epoch|iter|iteration|snapshot|step|(?<![a-z])(cp|e|ep|it))[-_=.]?\*"
+    r"|\*[-_]?(epoch(?!s)|iter|step)|(\A|net_?)[gd][-_]\*|\*_net",
+    re.IGNORECASE,
+)
+
+LOWER_IS_BETTER = "loss|error|err|wer|cer|ppl|perplexity|mae|mse|rmse|fid|nll"
+HIGHER_IS_BETTER = "accuracy|acc|auc|auroc|f1|bleu|rouge|dice|miou|iou|map|precision|recall|psnr|ssim|reward"
+_DECIMAL = r"-?[0-9]{1,30}\.[0-9]{1,30}(?:e-?[0-9]{1,3})?"
+# Only a figure that is surely a measurement may differ within a series. Any other, as in lr0.001, is a setting.
+_NAMED_METRIC = re.compile(
+    rf"(?<![a-z])((?:(?:val|valid|eval|test|train)_?)?(?:{LOWER_IS_BETTER}|{HIGHER_IS_BETTER}|score|metric)"
+    rf"|val_[a-z][a-z0-9_]*(?==))[-_=]?({_DECIMAL})",
+    re.IGNORECASE,
+)
+# Straight after the number, or after another such figure.
+_BARE_METRIC = re.compile(r"(?<=[*#])([-_])(-?[0-9]{1,30}\.([0-9]{2,30}))(?![0-9]|e-?[0-9])")
+# With as many decimals a figure is not rounded, and their count varies.
+_UNROUNDED = 7
 
 
 class Number(NamedTuple):
     value: int
-    # What the names of its neighbours have in common. Only numbers of one series can be compared.
+    # What the names of its neighbours have in common, with * for the number and # for a metric.
+    # Only numbers of one series can be compared.
     series: str
+    # If the name has both an epoch and a step. Steps may then start again in each epoch.
+    epoch: int | None = None
+    # As written, with any leading zeros.
+    digits: str = ""
+    # The figures in the name, each with what it measures, or with "" if the name does not say.
+    metrics: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return (self.value,) if self.epoch is None else (self.epoch, self.value)
+
+    @property
+    def is_surely_a_step(self) -> bool:
+        """Whether the name or the user's pattern says so. In resnet_18 and model_2 it could count anything."""
+        return not self.series or bool(_COUNTS_STEPS.search(self.series))
 
 
 class Numbering:
@@ -44,8 +79,9 @@ class Numbering:
     def of_file(self, name: str) -> Number | None:
         if self._regex:
             return self._by_pattern(self._regex, name)
-        match = number_match(name)
-        return None if match is None or _COUNTS_PARTS.search(name, 0, match.start(1)) else _number(match)
+        matches = (pattern.search(name) for pattern in (_FINAL, _STEP, _EPOCH, _CHECKPOINT, _ALONE))
+        counting = (match for match in matches if match and not _COUNTS_PARTS.search(name, 0, match.start(1)))
+        return next(map(_number, counting), None)
 
     def of_directory(self, name: str) -> Number | None:
         if self._regex:
@@ -66,11 +102,17 @@ class Numbering:
         return Number(int(digits), "")
 
 
-def number_match(name: str) -> re.Match[str] | None:
-    """Its first group is the number."""
-    return next(filter(None, (pattern.search(name) for pattern in _STEP_NUMBERS)), None)
-
-
 def _number(match: re.Match[str]) -> Number:
-    before, after = match.string[: match.start(1)], match.string[match.end(1) :]
-    return Number(int(match[1]), f"{_EPOCH_BEFORE_STEP.sub('*', before)}*{_FIGURE.sub('*', after)}")
+    name = match.string
+    series = f"{name[: match.start(1)]}*{name[match.end(1) :]}"
+    epoch = _EPOCH.search(series) if match.span(1) in (step.span(1) for step in _STEP.finditer(name)) else None
+    if epoch:
+        series = f"{series[: epoch.start(1)]}*{series[epoch.end(1) :]}"
+    metrics = [(found[1].lower(), float(found[2])) for found in _NAMED_METRIC.finditer(series)]
+    series = _NAMED_METRIC.sub(lambda found: found[0].removesuffix(found[2]) + "#", series)
+    while found := _BARE_METRIC.search(series):
+        metrics.append(("", float(found[2])))
+        # A trainer rounds every step's figure alike. 0.01 and 0.001 are two settings.
+        decimals = "#" * min(len(found[3]), _UNROUNDED)
+        series = f"{series[: found.start(2)]}#.{decimals}{series[found.end(2) :]}"
+    return Number(int(match[1]), series, int(epoch[1]) if epoch else None, match[1], tuple(metrics))

@@ -9,8 +9,8 @@ from ckptfs.errors import UsageError
 from ckptfs.formats.interface import Options
 from ckptfs.mount import wire
 from ckptfs.mount.launch import MountSettings
-from ckptfs.runs.model import Run
-from ckptfs.runs.watch import Watch
+from ckptfs.runs.discovery import Watch
+from ckptfs.runs.run import Run
 from ckptfs.stage import home
 from ckptfs.storage.progress import Progress
 from ckptfs.vfs.all_steps import AllSteps

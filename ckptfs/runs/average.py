@@ -1,9 +1,13 @@
-"""Writing the average of several checkpoints."""
+"""Writing the average of several checkpoints. Each mean is computed as it is read."""
 
 import math
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ckptfs import formats, storage, workspace
 from ckptfs.analysis.role_names import role_by_name
@@ -14,11 +18,20 @@ from ckptfs.commit.not_carried import not_carried
 from ckptfs.errors import Damaged, NotFound, Refused, UsageError
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.formats.numbering import Number, Numbering
+from ckptfs.formats.series import Dated, count_steps, timeline
 from ckptfs.runs.discovery import find_run
-from ckptfs.runs.mean import mean
-from ckptfs.runs.use import may_have_edits
+from ckptfs.runs.in_use import may_have_edits
+from ckptfs.storage import CHUNK
+from ckptfs.storage.source import Bytes
 from ckptfs.tensors.changes import Change
+from ckptfs.tensors.convert import narrow, widen
+from ckptfs.tensors.layout import Array, bytes_of
+from ckptfs.tensors.ranges import Sized
+from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
+
+# A pass over a tensor checks it on the way, but holds a chunk of it. More tensors than this are checked first instead.
+_MOST_PASSES = 32
 
 
 def average(
@@ -43,10 +56,15 @@ def average(
     target = destination(newest.location, to, format_name)
     if any(is_same_place(target, location) for location in locations):
         raise Refused(f"{target.name}: is one of the checkpoints to average. Name a new one")
-    review = newest.review(list(_averaged(inputs, shares, newest)))
+    spoilt: dict[str, set[str]] = defaultdict(set)
+    review = newest.review(list(_averaged(inputs, shares, newest, spoilt)))
     if review.refusals:
         raise Refused(review.refusals[0])
     publication = export(target, lambda: changed_copy(newest, review.changes, target, also_read=inputs), overwrite)
+    warnings += (
+        f"{name}: has NaN or infinite values in {some(sorted(paths))}, and so has the average. Average without it"
+        for name, paths in sorted(spoilt.items())
+    )
     warnings += (
         f"{found.name}: its staged edits are not in the average" for found in locations if may_have_edits(found.name)
     )
@@ -91,7 +109,16 @@ def _last_steps(sources: Sequence[str], last: int, step_pattern: str | None) -> 
         )
     later = run.steps[run.steps.index(steps[0]) :]
     skipped = [step.name for step in later if step.problem and step.number is not None]
-    return [step.checkpoint for step in steps], [f"{name}: is incomplete, and is left out" for name in skipped]
+    warnings = [f"{name}: is incomplete, and is left out" for name in skipped]
+    series = steps[0].series
+    if remark := run.timelines[series].remark:
+        warnings.append(f"{run.directory}: {remark}")
+    if len(run.series) > 1:
+        warnings.append(f"{run.directory}: has several series, and only {series} is averaged: {some(run.series)}")
+    is_listed = all(step.name in run.mentions for step in steps)
+    if not (is_listed or count_steps([step.numbering for step in run.series[series] if step.numbering])):
+        warnings.append(f"{some(step.name for step in steps)}: nothing shows that these are steps of one run")
+    return [step.checkpoint for step in steps], warnings
 
 
 def _checked_weights(weights: Sequence[float] | None, locations: Sequence[Location]) -> list[float]:
@@ -116,14 +143,18 @@ def _open_whole(location: Location) -> Checkpoint:
 
 
 def _newest(inputs: Sequence[Checkpoint], numbering: Numbering) -> Checkpoint:
-    """By step number, if all have one of the same series; then by time; then the last named."""
+    """The latest step, if all are of one series. Otherwise the last written, and of those the last named."""
     numbers = [_number_of(checkpoint.location, numbering) for checkpoint in inputs]
     are_comparable = all(numbers) and len({number.series for number in numbers if number}) == 1
-    ranks = [
-        (number.value if number and are_comparable else 0, checkpoint.files[0].mtime_ns, position)
-        for position, (checkpoint, number) in enumerate(zip(inputs, numbers, strict=True))
-    ]
-    return inputs[max(ranks)[-1]]
+    if not are_comparable:
+        return max(reversed(inputs), key=lambda checkpoint: checkpoint.files[0].mtime_ns)
+    named = {checkpoint.location.name: checkpoint for checkpoint in inputs}
+    dated = (
+        Dated(checkpoint.location.name, number, checkpoint.files[0].mtime_ns)
+        for checkpoint, number in zip(inputs, numbers, strict=True)
+        if number
+    )
+    return named[timeline(dated).current[-1]]
 
 
 def _number_of(location: Location, numbering: Numbering) -> Number | None:
@@ -163,10 +194,94 @@ def _weights_not_averaged(inputs: Sequence[Checkpoint], newest: Checkpoint) -> l
     ]
 
 
-def _averaged(inputs: Sequence[Checkpoint], weights: Sequence[float], newest: Checkpoint) -> Iterator[Change]:
+def _averaged(
+    inputs: Sequence[Checkpoint], weights: Sequence[float], newest: Checkpoint, spoilt: dict[str, set[str]]
+) -> Iterator[Change]:
+    """As the means are read, `spoilt` gets for each input the paths in which it spoils them."""
+
+    def note(path: str, position: int) -> None:
+        spoilt[counting[position].location.name].add(path)
+
     # Nothing times NaN is still NaN.
     counting = [checkpoint for checkpoint, weight in zip(inputs, weights, strict=True) if weight]
     shares = list(filter(None, weights))
     for path, tensor in newest.tensors.items():
         if tensor.dtype.kind in ("float", "complex"):
-            yield Change("modified", path, path, mean([checkpoint.tensors[path] for checkpoint in counting], shares))
+            tensors = [checkpoint.tensors[path] for checkpoint in counting]
+            yield Change("modified", path, path, mean(tensors, shares, partial(note, path)))
+
+
+def mean(tensors: Sequence[Tensor], weights: Sequence[float], on_spoilt: Callable[[int], None] | None = None) -> Tensor:
+    """The tensors are floats of one dtype and shape, and the weights are positive.
+
+    `on_spoilt` is given the position of one that has a NaN, or infinities that the others do not all have.
+    """
+    return Tensor(tensors[0].dtype, tensors[0].shape, _Mean(tensors, weights, on_spoilt))
+
+
+class _Mean(Sized):
+    def __init__(
+        self, tensors: Sequence[Tensor], weights: Sequence[float], on_spoilt: Callable[[int], None] | None
+    ) -> None:
+        super().__init__(tensors[0].data.size)
+        self._on_spoilt = on_spoilt
+        self._tensors, self._weights, self._dtype = tensors, weights, tensors[0].dtype
+
+    def verify(self) -> None:
+        for tensor in self._tensors:
+            tensor.data.verify()
+
+    def chunks(self) -> Iterator[memoryview]:
+        if len(self._tensors) > _MOST_PASSES:
+            return super().chunks()
+        return map(self._combine, zip(*(tensor.data.chunks() for tensor in self._tensors), strict=True))
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        itemsize = self._dtype.itemsize
+        while buffer:
+            skipped = offset % itemsize
+            size = min(CHUNK, math.ceil((skipped + len(buffer)) / itemsize) * itemsize)
+            whole = self._combine(tensor.data.read(offset - skipped, size) for tensor in self._tensors)
+            part = whole[skipped : skipped + len(buffer)]
+            buffer[: len(part)] = part
+            buffer, offset = buffer[len(part) :], offset + len(part)
+
+    def _combine(self, parts: Iterable[Bytes]) -> memoryview:
+        blocks = self._watched(map(self._reals, parts))
+        # Dividing by a power of two is exact, and keeps the sum from overflowing.
+        scale = math.ldexp(1, -math.frexp(math.fsum(self._weights))[1])
+        first = next(blocks)
+        with np.errstate(all="ignore"):
+            total = np.multiply(first, self._weights[0] * scale, dtype=np.float64)
+            term = np.empty_like(total)
+            # Only float64 is fine enough to show the sum's rounding, which must not move a frozen value.
+            is_frozen = np.ones(first.shape, bool) if first.dtype == np.float64 else None
+            for block, weight in zip(blocks, self._weights[1:], strict=True):
+                total += np.multiply(block, weight * scale, out=term, dtype=np.float64)
+                if is_frozen is not None:
+                    is_frozen &= block == first
+            total /= math.fsum(self._weights) * scale
+        if is_frozen is not None:
+            np.copyto(total, first, where=is_frozen)
+        return bytes_of(narrow(total.view(np.complex128) if self._dtype.kind == "complex" else total, self._dtype))
+
+    def _watched(self, blocks: Iterable[Array]) -> Iterator[Array]:
+        """An infinity that all have, as in an attention mask, is meant."""
+        infinities: dict[int, int] = {}
+        spoilt = set()
+        for position, block in enumerate(blocks):
+            if not np.isfinite(block).all():
+                if np.isnan(block).any():
+                    spoilt.add(position)
+                else:
+                    infinities[position] = hash(np.where(np.isinf(block), block, 0).tobytes())
+            yield block
+        if len(infinities) + len(spoilt) < len(self._tensors) or len(set(infinities.values())) > 1:
+            spoilt.update(infinities)
+        if self._on_spoilt:
+            for position in spoilt:
+                self._on_spoilt(position)
+
+    def _reals(self, part: Bytes) -> Array:
+        values = widen(np.frombuffer(part, np.uint8), self._dtype)
+        return values.view(values.real.dtype)

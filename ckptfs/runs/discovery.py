@@ -1,10 +1,13 @@
-"""Finding a directory's steps from its files."""
+"""Finding a directory's steps from its files, once or again and again while a trainer writes to it."""
 
 import errno
+import os
 import posixpath
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptfs import formats, storage
 from ckptfs.errors import (
@@ -22,14 +25,19 @@ from ckptfs.formats import folders
 from ckptfs.formats.interface import Format, Location, Options, RunState, Save
 from ckptfs.formats.numbering import Number, Numbering
 from ckptfs.formats.saves import locate_save, saves_in, state_in
-from ckptfs.runs.model import Run, Step
-from ckptfs.runs.walking import walk
+from ckptfs.formats.series import recorded_latest
+from ckptfs.runs.in_use import Uses
+from ckptfs.runs.run import Run, Step
 from ckptfs.storage import Stat, progress
 from ckptfs.text import natural_order, some
 
 # Literal keys spare the work on an object graph.
 _QUICKLY = Options(raw=True)
 _MOST_LOOKED_INTO = 50
+# A look is good for a few times as long as it took, so that a large run is not looked at all the time.
+_REST_PER_LOOK = 10
+# At most for a local directory, and at least for a server.
+_REST_SECONDS = 2.0
 
 
 class _Candidate(NamedTuple):
@@ -81,8 +89,9 @@ class Survey:
         progress.start("Looking at steps", sum(file.size for found in candidates for file in found.files.values()))
         self._known = {candidate.save.name: (candidate, self._step(candidate)) for candidate in candidates}
         steps = _of_first_rank([step for _, step in self._known.values() if step], state)
-        steps.sort(key=lambda step: (step.number is None, step.number or 0, natural_order(step.name)))
-        return Run(self.directory, names, steps, state)
+        steps.sort(key=lambda step: (step.number is None, step.order, natural_order(step.name)))
+        numbers = {step.name: step.numbering for step in steps if step.numbering}
+        return Run(self.directory, names, steps, state, recorded_latest(self.directory, names, numbers))
 
     def _state(self, names: list[str], saves: list[Save]) -> RunState | None:
         with suppress(Stale):  # a trainer that writes it in place
@@ -138,8 +147,7 @@ class Survey:
             if isinstance(error, StorageError) and not _is_forbidden(error):
                 raise
             problem = str(error)
-        value, series = number or (None, "")
-        return Step(save, value, series, files, is_directory, location, problem)
+        return Step(save, number, files, is_directory, location, problem)
 
     def _damage(self, location: Location, sizes: tuple[int, ...]) -> str | None:
         if self._by_size and sizes in self._whole_sizes:
@@ -191,3 +199,76 @@ def _passing_over_the_forbidden() -> Iterator[None]:
     except StorageError as error:
         if not _is_forbidden(error):
             raise
+
+
+def walk(directory: str, name: str) -> Iterator[tuple[str, Stat]]:
+    """`name` and all that is under it. Links and mounts inside it are not entered."""
+    path = posixpath.join(directory, name)
+    if status := storage.stat(path):
+        yield name, status
+        is_boundary = "/" in name and status.is_directory and (os.path.islink(path) or os.path.ismount(path))
+        if status.is_directory and not is_boundary:
+            for member in sorted(storage.list_directory(path)):
+                yield from walk(directory, posixpath.join(name, member))
+
+
+class Watch:
+    """Follows a directory that a trainer is writing to."""
+
+    def __init__(self, path: str, step_pattern: str | None) -> None:
+        self._survey = Survey(path, step_pattern, by_size=True)
+        self._is_remote = storage.is_remote(path)
+        self._lock = threading.Lock()
+        self._look()
+
+    def run(self, afresh: bool = False) -> Run:
+        """If a look fails, the last one stands.
+
+        It never waits for another thread's look, which may itself be waiting for us through a link to the mount.
+        """
+        if self._lock.acquire(blocking=False):
+            try:
+                with suppress(CkptfsError):
+                    if self._is_due(afresh):
+                        self._look()
+            finally:
+                self._lock.release()
+        return self._run
+
+    def _is_due(self, afresh: bool) -> bool:
+        if time.monotonic() >= self._good_until:
+            return True
+        return not self._is_remote and (afresh or storage.stat(self._survey.directory) != self._status)
+
+    def _look(self) -> None:
+        started = time.monotonic()
+        try:
+            storage.look_afresh(self._survey.directory)
+            self._status = storage.stat(self._survey.directory)
+            self._run = self._survey.look()
+        finally:
+            rest = _REST_PER_LOOK * (time.monotonic() - started)
+            rest = max(rest, _REST_SECONDS) if self._is_remote else min(rest, _REST_SECONDS)
+            self._good_until = time.monotonic() + rest
+
+
+def describe_steps(run: Run) -> list[dict[str, Any]]:
+    """As plain data."""
+    uses, set_aside = Uses(run), {name for line in run.timelines.values() for name in line.set_aside}
+    return [
+        {
+            "name": step.name,
+            "step": step.number,
+            "path": step.location.name if step.location else run.path(step.name),
+            "time": run.time_of(step),
+            "bytes": step.size,
+            "latest": step is run.latest,
+            "set_aside": step.name in set_aside,
+            "incomplete": step.problem is not None,
+            "problem": step.problem,
+            "listed": step.name in run.mentions if run.state else None,
+            "staged": use.is_staged_upon,
+            "mounted_at": use.mounted_at,
+        }
+        for step, use in zip(run.steps, map(uses.of, run.steps), strict=True)
+    ]

@@ -6,8 +6,8 @@ from typing import Any
 
 from ckptfs.errors import Refused
 from ckptfs.formats.interface import Mention, RunState
-from ckptfs.runs.model import Run, Step
-from ckptfs.runs.upkeep import maintain, unsettled, write_state
+from ckptfs.runs.maintenance import maintain, unsettled, write_state
+from ckptfs.runs.run import Run, Step
 from ckptfs.storage import disk
 
 # `fix` is "rewrite" (the file), "relocate" (a path in it), "drop" (a path from it) or "delete" (the file).

@@ -2,16 +2,29 @@
 
 import operator
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from ckptfs.errors import UsageError
 
 Rule = Callable[[Collection[int]], set[int]]
 
 
+@dataclass(frozen=True)
+class _Largest:
+    n: int
+
+    def __call__(self, steps: Collection[int]) -> set[int]:
+        return set(sorted(set(steps))[-self.n :])
+
+
 def largest(n: int) -> Rule:
     """Keep the `n` largest steps."""
-    n = _at_least_one(n)
-    return lambda steps: set(sorted(set(steps))[-n:])
+    return _Largest(_at_least_one(n))
+
+
+def goes_by_rank(rule: Rule) -> bool:
+    """Whether only the order of the numbers matters to it."""
+    return isinstance(rule, _Largest)
 
 
 def multiples_of(n: int) -> Rule:

@@ -1,4 +1,4 @@
-"""One tensor over a run: its norm, how far it moves, and where it first has a NaN."""
+"""One tensor over a run: its norm, how far it moves and where it first has a NaN, as figures and as a plot."""
 
 import math
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from ckptfs import formats
+from ckptfs.analysis.figures import label
 from ckptfs.analysis.scan import is_numeric, numbers
 from ckptfs.analysis.statistics import Statistics, statistics
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused, Stale
-from ckptfs.runs.model import Run, Step
+from ckptfs.runs.run import Run, Step
 from ckptfs.storage import progress
 from ckptfs.tensors import patterns
 from ckptfs.tensors.convert import converted
@@ -19,6 +20,8 @@ from ckptfs.workspace import Workspace
 
 Row = dict[str, Any]
 _MEASURES = ("norm", "change", "drift", "nan", "inf")
+PLOT_INCHES = (10, 6)
+_MOST_MARKERS = 100
 
 
 def track(run: Run, name: str) -> dict[str, Any]:
@@ -52,13 +55,13 @@ class _Tracker:
         self._first: Tensor | None = None
         self._previous: Tensor | None = None
 
-    def row(self, step: Step, label: str) -> Row:
+    def row(self, step: Step, caption: str) -> Row:
         row = {"name": step.name, "step": step.number, **dict.fromkeys(_MEASURES), "problem": None}
         try:
             tensor = formats.open_checkpoint(step.checkpoint).tensors.get(self._path)
             if tensor is None or not is_numeric(tensor):
                 return row | {"problem": "no such tensor" if tensor is None else f"is {tensor.describe()}"}
-            progress.start(label, 5 * tensor.nbytes)
+            progress.start(caption, 5 * tensor.nbytes)
             return row | self._measure(tensor)
         except (Damaged, FormatError, NotFound, Stale) as error:
             return row | {"problem": str(error)}
@@ -89,3 +92,36 @@ def _distance(first: Tensor, second: Tensor) -> float | None:
         for ours, theirs in zip(numbers(first), numbers(second), strict=True):
             found.add(np.abs(np.subtract(ours, theirs, dtype=wide.descr)), np.empty(ours.size))
     return _norm(found)
+
+
+def draw(figure: Any, tracked: dict[str, Any]) -> None:
+    rows = tracked["steps"]
+    numbers = [row["step"] for row in rows]
+    is_numbered = None not in numbers and numbers == sorted(numbers)
+    places = [float(row["step"] if is_numbered else position) for position, row in enumerate(rows)]
+    figure.suptitle(label(tracked["path"]))
+    upper, lower = figure.subplots(2, 1, sharex=True)
+    lines = (
+        (upper, "norm", "norm"),
+        (lower, "drift", "from the first step"),
+        (lower, "change", "from the step before"),
+    )
+    for axes, measure, legend in lines:
+        values = [math.nan if row[measure] is None else row[measure] for row in rows]
+        axes.plot(places, values, marker="." if len(rows) <= _MOST_MARKERS else "", label=legend)
+    for axes, title in ((upper, "L2 norm"), (lower, "L2 distance")):
+        axes.set_ylabel(title)
+        axes.grid(alpha=0.3)
+        for place, row in zip(places, rows, strict=True):
+            if row["name"] == tracked["first_nan"]:
+                axes.axvline(place, color="red", linestyle="--", label=f"first NaN: {label(row['name'])}")
+    # Steps with nothing to draw still belong on the axis.
+    lower.update_datalim([(places[0], 0), (places[-1], 0)])
+    lower.autoscale_view()
+    lower.legend()
+    if is_numbered:
+        lower.set_xlabel("step")
+        lower.locator_params(axis="x", integer=True)
+        lower.ticklabel_format(axis="x", style="plain", useOffset=False)
+    else:
+        lower.set_xticks(places, [label(row["name"]) for row in rows], rotation=30, ha="right")

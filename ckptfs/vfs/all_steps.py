@@ -9,9 +9,9 @@ from cachetools import TTLCache
 
 from ckptfs import formats
 from ckptfs.formats.interface import Options
-from ckptfs.runs import claims
-from ckptfs.runs.model import Step
-from ckptfs.runs.watch import Watch
+from ckptfs.runs import in_use
+from ckptfs.runs.discovery import Watch
+from ckptfs.runs.run import Step
 from ckptfs.tensors.paths import encode
 from ckptfs.vfs.interface import DIRECTORY, Attributes, Filesystem, Handle, no_such_file
 from ckptfs.vfs.stored import StoredTree
@@ -29,10 +29,10 @@ def _room_for(tree: StoredTree) -> int:
 class AllSteps(Filesystem):
     def __init__(self, watch: Watch, options: Options, home: str) -> None:
         """`home` is the mount's own directory under the state directory."""
-        self._watch, self._options, self._claims = watch, options, claims.Claims(home)
+        self._watch, self._options, self._claims = watch, options, in_use.Claims(home)
         self._lock = threading.Lock()
         # A step that is saved again is another Step.
-        self._trees: TTLCache[Step, StoredTree] = TTLCache(_ROOM, claims.LINGER_SECONDS, getsizeof=_room_for)
+        self._trees: TTLCache[Step, StoredTree] = TTLCache(_ROOM, in_use.LINGER_SECONDS, getsizeof=_room_for)
         self._readers: dict[str, weakref.WeakKeyDictionary[Handle, Step]] = {}
 
     def attributes(self, name: str) -> Attributes:

@@ -11,8 +11,8 @@ import pytest
 from ckptfs import formats
 from ckptfs.formats.interface import Options
 from ckptfs.mount import mounts
-from ckptfs.runs import claims
-from ckptfs.runs.watch import Watch
+from ckptfs.runs import in_use
+from ckptfs.runs.discovery import Watch
 from ckptfs.stage import home
 from ckptfs.vfs.all_steps import AllSteps
 from tests.support import cli, mounting, runs, staging
@@ -91,9 +91,9 @@ def test_a_claim_ends_a_while_after_the_last_close(tmp_path, monkeypatch):
     handle = filesystem.open("m-1.safetensors/w.npy", os.O_RDONLY)
 
     def is_claimed(linger):
-        monkeypatch.setattr(claims, "LINGER_SECONDS", linger)
+        monkeypatch.setattr(in_use, "LINGER_SECONDS", linger)
         filesystem.tidy()
-        return bool(os.listdir(tmp_path / claims.DIRECTORY))
+        return bool(os.listdir(tmp_path / in_use.DIRECTORY))
 
     assert is_claimed(linger=0)
     handle.release()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckptfs
-from ckptfs.runs.mean import mean
+from ckptfs.runs.average import mean
 from ckptfs.tensors.arrays import from_array
 from tests.support import cli, runs, staging, tf_oracle
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ckptfs
-from ckptfs.runs import removal
+from ckptfs.runs import maintenance
 from ckptfs.storage import disk
 from tests.support import cli, runs, staging, tf_oracle
 
@@ -168,7 +168,7 @@ def test_a_save_between_reading_and_rewriting_the_state_file_is_not_lost(tmp_pat
 
 
 def test_a_step_that_is_edited_or_saved_again_after_the_verdict_stays(tmp_path, monkeypatch):
-    begin = removal.begin
+    begin = maintenance.begin
 
     def interfere(run, steps):
         begin(run, steps)
@@ -176,7 +176,7 @@ def test_a_step_that_is_edited_or_saved_again_after_the_verdict_stays(tmp_path, 
         tf_oracle.save(tmp_path / "ckpt-2", {"w": [2.0]})
 
     runs.managed(tmp_path, 1, 2, 3, 4)
-    monkeypatch.setattr(removal, "begin", interfere)
+    monkeypatch.setattr(maintenance, "begin", interfere)
     assert list(kept(tmp_path, "--keep-last", 1)) == ["ckpt-1", "ckpt-2", "ckpt-4"]
 
 

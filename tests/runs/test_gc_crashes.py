@@ -44,12 +44,12 @@ def test_the_manager_resumes_after_a_crash_at_any_point(tmp_path):
 def test_a_directory_is_whole_or_gone_after_a_crash(tmp_path):
     run = tmp_path / "run"
     for step in (1, 2, 3):
-        runs.safetensors_at(run / str(step), "model.safetensors", "assets/a.safetensors")
-    whole = runs.contents(run / "3")
+        runs.safetensors_at(run / f"step_{step}", "model.safetensors", "assets/a.safetensors")
+    whole = runs.contents(run / "step_3")
 
     def check():
-        assert (run / "3").exists()
-        assert all(runs.contents(path) == whole for path in run.glob("[0-9]"))
+        assert (run / "step_3").exists()
+        assert all(runs.contents(path) == whole for path in run.glob("step_*"))
 
     survives(run, ["gc", run, "--keep-last", 1, "--apply"], check)
 

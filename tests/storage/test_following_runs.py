@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckptfs.runs import watch
+from ckptfs.runs import discovery
 from tests.support import cli, runs, servers
 
 
@@ -13,9 +13,9 @@ def test_a_tensor_is_tracked_through_a_managers_steps(tmp_path, bucket):
 
 
 def test_a_watched_url_gains_steps_and_outlives_an_outage(tmp_path, bucket, monkeypatch):
-    monkeypatch.setattr(watch, "_REST_SECONDS", 0)
-    monkeypatch.setattr(watch, "_REST_PER_LOOK", 0)
-    watched = watch.Watch(servers.put_all(bucket, runs.managed(tmp_path, 1)), None)
+    monkeypatch.setattr(discovery, "_REST_SECONDS", 0)
+    monkeypatch.setattr(discovery, "_REST_PER_LOOK", 0)
+    watched = discovery.Watch(servers.put_all(bucket, runs.managed(tmp_path, 1)), None)
     servers.put_all(bucket, runs.managed(tmp_path, 2))
     assert list(watched.run().whole) == ["ckpt-1", "ckpt-2"]
     bucket.server.fail(503)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ckptfs import storage
 from ckptfs.errors import FormatError, StorageError
+from ckptfs.formats.series import Dated, timeline
 from ckptfs.formats.tensorflow.filenames import STATE_FILE, is_file, prefix_of
 from ckptfs.formats.tensorflow.state_file import State, read_state
 from ckptfs.formats.tensorflow.steps import Step, step_at, steps_in
@@ -77,6 +78,10 @@ def _guess(steps: Sequence[Step], problem: str) -> Choice | None:
     if len(ends) > 1:
         step = max(reversed(ends.values()), key=_written_at)
         reason = f"written after {some(other.name for other in ends.values() if other is not step)}"
+    series = {found.name: found for found in steps if found.series == step.series}
+    dated = [Dated(name, found.number, _written_at(found)) for name, found in series.items() if found.number]
+    if dated and (remark := (line := timeline(dated)).remark):
+        return Choice(series[line.current[-1]], f"{problem}; took {line.current[-1]}: {remark}")
     return Choice(step, f"{problem}; took {step.name}, {reason}")
 
 
@@ -87,7 +92,7 @@ def _written_at(step: Step) -> int:
 
 def _later_steps(state_path: str, chosen: Step, steps: Sequence[Step]) -> str | None:
     last = next((step for step in reversed(steps) if step.series == chosen.series), chosen)
-    if (last.number or 0) > (chosen.number or 0):
+    if last.order > chosen.order:
         return f"{state_path} names {chosen.name} as the latest, though {last.name} is here too"
     return None
 

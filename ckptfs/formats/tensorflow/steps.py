@@ -7,7 +7,7 @@ from typing import Literal
 
 from ckptfs import storage
 from ckptfs.errors import Cancelled, CkptfsError, Unreachable
-from ckptfs.formats.numbering import number_match
+from ckptfs.formats.numbering import Number, Numbering
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, VARIABLES_PREFIX, is_file
 from ckptfs.formats.tensorflow.table import is_table
@@ -36,16 +36,16 @@ class Step:
         return posixpath.basename(self.prefix) or posixpath.basename(self.anchor)
 
     @property
-    def number(self) -> int | None:
-        """The step, epoch or version in its name."""
-        match = number_match(self.name)
-        return int(match[1]) if match else None
+    def number(self) -> Number | None:
+        return Numbering().of_file(self.name)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return number.order if (number := self.number) else ()
 
     @property
     def series(self) -> str:
-        """Its name up to that number. Only numbers of one series can be compared."""
-        match = number_match(self.name)
-        return self.name[: match.start(1)] if match else self.name
+        return number.series if (number := self.number) else self.name
 
 
 def step_at(path: str) -> Step | None:
@@ -84,7 +84,7 @@ def steps_in(directory: str) -> list[Step]:
             found[stem] = Step("V1", posixpath.join(directory, stem), path)
     versions = (_saved_model(posixpath.join(directory, name)) for name in names if name.isascii() and name.isdigit())
     steps = found.values() or filter(None, versions)
-    return sorted(steps, key=lambda step: (-1 if step.number is None else step.number, natural_order(step.name)))
+    return sorted(steps, key=lambda step: (step.order, natural_order(step.name)))
 
 
 def _bundle(prefix: str) -> Step:

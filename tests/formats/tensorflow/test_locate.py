@@ -134,18 +134,18 @@ def test_every_field_of_a_managers_state_file_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("name", "series", "number"),
     [
-        ("model.ckpt-1000", "model.ckpt-", 1000),
-        ("resnet_50-7", "resnet_50-", 7),
-        ("cp-0005.ckpt", "cp-", 5),
-        ("weights.05-0.23.ckpt", "weights.", 5),
-        ("net_2_epoch12.ckpt", "net_2_epoch", 12),
-        ("00000123", "", 123),
+        ("model.ckpt-1000", "model.ckpt-*", 1000),
+        ("resnet_50-7", "resnet_50-*", 7),
+        ("cp-0005.ckpt", "cp-*.ckpt", 5),
+        ("weights.05-0.23.ckpt", "weights.*-#.##.ckpt", 5),
+        ("net_2_epoch12.ckpt", "net_2_epoch*.ckpt", 12),
+        ("00000123", "*", 123),
         ("inception_v3.ckpt", "inception_v3.ckpt", None),
     ],
 )
 def test_a_steps_number_is_found_in_its_name(name, series, number):
     step = Step("bundle", f"/run-5/{name}", "")
-    assert (step.series, step.number) == (series, number)
+    assert (step.series, step.number and step.number.value) == (series, number)
 
 
 def test_steps_are_listed_by_number_without_backups_or_strangers(tmp_path):

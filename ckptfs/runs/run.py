@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ckptfs.formats.interface import Location, Mention, RunState, Save
+from ckptfs.formats.numbering import Number
+from ckptfs.formats.series import Dated, Recorded, Timeline, timeline
 from ckptfs.storage import Stat
 
 
@@ -14,8 +16,8 @@ class Step:
     """One checkpoint of a run, whatever files make it up. Names are relative to the run's directory."""
 
     save: Save
-    number: int | None
-    series: str
+    # What its name says.
+    numbering: Number | None
     # Every file, also those inside a step that is a directory.
     files: Mapping[str, Stat]
     is_directory: bool
@@ -27,6 +29,25 @@ class Step:
     @property
     def name(self) -> str:
         return self.save.name
+
+    @property
+    def number(self) -> int | None:
+        return self.numbering.value if self.numbering else None
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.numbering.order if self.numbering else ()
+
+    @property
+    def series(self) -> str:
+        return self.numbering.series if self.numbering else ""
+
+    @property
+    def written_ns(self) -> int:
+        """When its model was written. Other files may have been put beside that since."""
+        anchor = self.location.path(self.location.anchor) if self.location else ""
+        times = (status.mtime_ns for name, status in self.files.items() if anchor.endswith(f"/{name}"))
+        return next(times, self.mtime_ns)
 
     @property
     def size(self) -> int:
@@ -52,6 +73,8 @@ class Run:
     # By number. Those with none are last.
     steps: Sequence[Step]
     state: RunState | None
+    # What a file such as DeepSpeed's `latest` names.
+    pointer: Recorded | None
 
     def path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
@@ -82,20 +105,44 @@ class Run:
         return grouped
 
     @cached_property
-    def latest(self) -> Step | None:
-        """The last whole step that the state file lists, or else the highest of the series that was written last."""
+    def recorded(self) -> Recorded | None:
+        """The last whole step that the state file lists, or else the one that the pointer names."""
         for mention in reversed(self.state.mentions if self.state else ()):
-            if mention.step is not None and mention.step in self.whole:
-                return self.whole[mention.step]
-        ends = [steps[-1] for steps in self.series.values()] or list(self.whole.values())
+            if self.state and mention.step is not None and mention.step in self.whole:
+                return Recorded(mention.step, posixpath.basename(self.state.file.path))
+        return self.pointer if self.pointer and self.pointer.step in self.whole else None
+
+    @cached_property
+    def timelines(self) -> dict[str, Timeline]:
+        return {
+            series: timeline(
+                (Dated(step.name, step.numbering, step.written_ns) for step in steps if step.numbering), self.recorded
+            )
+            for series, steps in self.series.items()
+        }
+
+    def current(self, series: str) -> list[Step]:
+        """The steps that lead up to the latest of a series."""
+        return [self.whole[name] for name in self.timelines[series].current]
+
+    def set_aside(self, series: str) -> list[Step]:
+        """Its other steps, such as those from before a restart."""
+        return [self.whole[name] for name in self.timelines[series].set_aside]
+
+    @cached_property
+    def latest(self) -> Step | None:
+        """The one that the trainer has recorded, or else the latest of the series that was written last."""
+        if self.recorded:
+            return self.whole[self.recorded.step]
+        ends = [self.current(series)[-1] for series in self.series] or list(self.whole.values())
         return max(reversed(ends), key=lambda step: step.mtime_ns, default=None)
 
     @property
     def main_series(self) -> list[Step]:
-        """That of the latest step, or if that has no number, the longest."""
+        """The steps that lead up to the latest, or if that has no number, those of the longest series."""
         if self.latest and self.latest.number is not None:
-            return self.series[self.latest.series]
-        return max(self.series.values(), key=len, default=[])
+            return self.current(self.latest.series)
+        return max(map(self.current, self.series), key=len, default=[])
 
     def time_of(self, step: Step) -> float:
         """Seconds since the epoch. The state file knows best: copying a run changes the times of its files."""

@@ -1,0 +1,160 @@
+"""Changing a directory that a trainer may be writing to, for gc and repair: its state file, and deleting steps.
+
+No crash leaves a step that looks whole and is not, or one that gc will never touch again. A directory is renamed to a
+hidden name, and then emptied. A step of files loses its anchor first, after which it looks half-written. So the files
+are noted beforehand, each by its inode, size and time, and the next gc knows them.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from ckptfs import storage
+from ckptfs.commit.record import file_mark, temporary_prefix
+from ckptfs.commit.recover import leftovers
+from ckptfs.errors import Busy, Refused, StorageError
+from ckptfs.formats.interface import Mention
+from ckptfs.runs.discovery import Survey, walk
+from ckptfs.runs.run import Run, Step
+from ckptfs.storage import disk
+from ckptfs.tensors.paths import decode, encode
+
+Result = TypeVar("Result")
+
+# Every name that gc and repair make in a run's directory starts with this.
+OWN_PREFIX = ".ckptfs-"
+_NEW_STATE = OWN_PREFIX + "state"
+_NOTE = OWN_PREFIX + "gc"
+_NEW_NOTE = _NOTE + "-new"
+_TRASH = OWN_PREFIX + "trash-"
+_LARGEST_NOTE = 256 << 20
+_ATTEMPTS = 5
+
+
+class _Overtaken(Exception):
+    """The trainer has rewritten the state file since it was read."""
+
+
+def maintain(verb: str, path: str, step_pattern: str | None, apply: bool, act: Callable[[Run], Result]) -> Result:
+    """Call `act` with the run as it is now: to `apply`, under the directory's lock."""
+    path = storage.name_of(path)
+    if storage.is_remote(path):
+        raise Refused(f"{path}: {verb} never changes a URL. Run it where the files are local, or on a copy of them")
+    survey = Survey(path, step_pattern)
+    if not apply:
+        return act(survey.find())
+    try:
+        with disk.locked(survey.directory):
+            for _ in range(_ATTEMPTS):
+                try:
+                    return act(survey.find())
+                except _Overtaken:
+                    continue
+    except OSError as error:
+        raise StorageError.of(error, path, f"No step that stays is harmed. Mend that, and run {verb} again") from None
+    raise Busy(f"{path}: a trainer keeps saving here, so nothing was changed. Run {verb} between two saves")
+
+
+def write_state(run: Run, mentions: Sequence[Mention]) -> None:
+    """Atomically. A trainer takes no lock, so the old file is checked at the last possible moment."""
+    assert run.state
+    old, temporary = run.state.file, run.path(_NEW_STATE)
+    disk.unlink(temporary)
+    try:
+        with disk.create(temporary, like=old.path) as sink:
+            sink.write(run.state.listing(mentions))
+        if not old.is_current():
+            raise _Overtaken
+        disk.rename(temporary, old.path)
+    except BaseException:
+        disk.unlink(temporary)
+        raise
+    disk.sync_path(run.directory)
+
+
+def unsettled(run: Run, step: Step) -> str | None:
+    """Says so if some writer has yet to finish with the step, or never did."""
+    if step.save.unfinished:
+        return f"unfinished save in {step.save.unfinished[0]}"
+    if step.location is None:
+        return None
+    if step.is_directory:
+        is_committing = bool(leftovers(step.location))
+    else:
+        is_committing = any(name.startswith(temporary_prefix(step.location)) for name in run.hidden_names)
+    return "interrupted commit" if is_committing else None
+
+
+def _mark(run: Run, name: str) -> str:
+    return f"{file_mark(run.path(name))} {name}"
+
+
+def noted(run: Run) -> set[str]:
+    """The files that an interrupted gc was to delete, and that nobody has written since."""
+    if _NOTE not in run.hidden_names:
+        return set()
+    marks = set(decode(storage.read_small(run.path(_NOTE), _LARGEST_NOTE)).split("\0"))
+    return {name for name in run.names if _mark(run, name) in marks}
+
+
+def half_deleted(run: Run) -> set[Step]:
+    doomed = noted(run)
+    broken = (step for step in run.steps if step.problem and step.files and not step.save.unfinished)
+    return {step for step in broken if doomed.issuperset(step.save.files)}
+
+
+def _remains(run: Run) -> list[str]:
+    """What an interrupted gc left that no longer looks like a step at all."""
+    loose = noted(run) - {name for step in run.steps for name in step.save.files}
+    return [*sorted(loose), *(name for name in run.hidden_names if name.startswith(_TRASH))]
+
+
+def bytes_freed(run: Run, steps: Iterable[Step]) -> int:
+    """A file that has other names, as in a backup, frees nothing."""
+    entries = {*(name for step in steps for name in step.save.files), *_remains(run)}
+    names = [name for entry in entries if not os.path.islink(run.path(entry)) for name, _ in walk(run.directory, entry)]
+    statuses = [os.lstat(path) for path in map(run.path, names) if os.path.isfile(path) and not os.path.islink(path)]
+    links = Counter((status.st_ino, status.st_nlink, status.st_size) for status in statuses)
+    return sum(size for (_, count, size), going in links.items() if going >= count)
+
+
+def begin(run: Run, steps: Sequence[Step]) -> None:
+    if steps or any(name.startswith(OWN_PREFIX) for name in run.hidden_names):
+        disk.sync_path(run.directory)  # what a killed gc did may not be durable yet
+    if remains := _remains(run):
+        for path in map(run.path, remains):
+            (disk.remove_tree if os.path.isdir(path) and not os.path.islink(path) else disk.unlink)(path)
+        disk.sync_path(run.directory)
+    if marks := [_mark(run, name) for step in steps if not step.is_directory for name in step.save.files]:
+        disk.unlink(run.path(_NEW_NOTE))
+        with disk.create(run.path(_NEW_NOTE)) as sink:
+            sink.write(encode("\0".join(marks)))
+        disk.rename(run.path(_NEW_NOTE), run.path(_NOTE))
+        disk.sync_path(run.directory)
+
+
+def is_unchanged(run: Run, step: Step) -> bool:
+    """A trainer that was restarted may have saved over it since the run was looked at."""
+    now = {name: status for entry in step.save.files for name, status in walk(run.directory, entry)}
+    return now.items() <= step.files.items()
+
+
+def remove(run: Run, step: Step) -> None:
+    path = run.path(step.name)
+    if step.is_directory and not os.path.islink(path):
+        trash = run.path(_TRASH + os.urandom(4).hex())
+        disk.rename(path, trash)
+        disk.sync_path(run.directory)
+        disk.remove_tree(trash)
+    else:
+        for name in step.save.files:
+            disk.unlink(run.path(name))
+
+
+def finish(run: Run) -> None:
+    notes = list(filter(os.path.lexists, map(run.path, (_NEW_NOTE, _NOTE, _NEW_STATE))))
+    if notes:
+        disk.sync_path(run.directory)  # the note must outlast what it lists
+    for path in notes:
+        disk.unlink(path)
