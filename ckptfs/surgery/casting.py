@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from ckptfs.analysis.roles import Roles
 from ckptfs.analysis.scan import is_numeric, scan
 from ckptfs.errors import Refused, UsageError
-from ckptfs.stage.values import kept_dtype
+from ckptfs.stage.values import kept_dtype, unrounded
 from ckptfs.surgery.operation import Operation
 from ckptfs.tensors.convert import Loss, converted, loss
 from ckptfs.tensors.dtypes import DType
+from ckptfs.tensors.paths import SUFFIX
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
 from ckptfs.workspace import Workspace
@@ -61,7 +62,8 @@ def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool
         raise UsageError(f"{dtype.name}: only numbers can be cast. Name a dtype such as float32 or int64")
     tensors, skipped = {}, []
     for path in paths:
-        tensor = workspace.tensors[path]
+        node = workspace.stage.overlay.get(path + SUFFIX)
+        tensor = (node and unrounded(workspace.stage, path + SUFFIX, node)) or workspace.tensors[path]
         if not is_numeric(tensor) or (_is_inexact(dtype) and not _is_inexact(tensor.dtype)):
             skipped.append(path)
         elif {tensor.dtype, kept_dtype(workspace.stage, path)} != {dtype}:  # a write may be waiting for this consent

@@ -17,7 +17,7 @@ from ckptfs.errors import (
 )
 from ckptfs.stage import files
 from ckptfs.stage.content import EMPTY, Content
-from ckptfs.stage.values import file_of, value_of, written
+from ckptfs.stage.values import file_of, known_value_of, written
 from ckptfs.storage import Source
 from ckptfs.tensors.paths import NAME_MAX, SUFFIX, encode, is_tensor_file, is_within, leaf, parent
 from ckptfs.vfs.gate import Gate, Hiding, is_hidden
@@ -88,7 +88,7 @@ class StagedTree(Filesystem):
             node = self.stage.node(name)
             if node is None or name in self.stage.loose or not is_tensor_file(name):
                 return {}
-            return describing(value_of(self.stage, name, node), self.workspace.key_of(name[: -len(SUFFIX)]))
+            return describing(known_value_of(self.stage, name, node), self.workspace.key_of(name[: -len(SUFFIX)]))
 
     # Open files
 

@@ -46,3 +46,12 @@ def test_a_saved_bfloat16_tensor_that_is_loaded_again_is_not_a_new_dtype(tmp_pat
     cli.ok("load", target, "v", tmp_path / "w.npy")
     cli.ok("commit", target, "--new-dtypes")
     assert load_file(target)["v"].dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cast_settles_the_dtype_and_starts_from_the_value_as_it_was_given(target, dtype):
+    with ckptfs.open(target) as checkpoint:
+        checkpoint["w"] = FINE
+        checkpoint.cast("w", dtype)
+        checkpoint.commit(new_dtypes=True)
+    assert_stored(target, is_new=dtype == "float32")

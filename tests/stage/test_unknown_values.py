@@ -59,6 +59,8 @@ def test_a_mount_of_a_stale_stage_serves_written_values_and_no_byte_of_moved_one
     for name in ("z.npy", "twin.npy"):
         with mounting.refused(errno.ESTALE), open(point / name, "rb", buffering=0) as file:
             file.read(1)
+        with mounting.refused(errno.ESTALE):
+            os.getxattr(point / name, "user.ckptfs.shape")
 
 
 def test_a_value_whose_staged_bytes_were_deleted_is_not_saved_as_an_empty_array(tmp_path, state_dir):
