@@ -9,6 +9,7 @@ from ckptfs.api import editing, jobs, writing
 from ckptfs.api.access import Access, PathLike, python_errors
 from ckptfs.api.scope import Scope
 from ckptfs.errors import UsageError
+from ckptfs.formats.pieces import piece_of
 from ckptfs.workspace import Workspace
 
 
@@ -64,4 +65,7 @@ def open(path: PathLike, *, verify: bool = True) -> Checkpoint:
         location = formats.locate(path)
         if location.remark:
             warnings.warn(location.remark, stacklevel=2)
-        return Checkpoint(Access(Workspace(location, "private", verify)))
+        checkpoint = Checkpoint(Access(workspace := Workspace(location, "private", verify)))
+        if (piece := piece_of(workspace.checkpoint)) and piece.is_fragment:
+            warnings.warn(piece.notice, stacklevel=2)
+        return checkpoint

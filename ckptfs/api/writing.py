@@ -28,11 +28,14 @@ def commit(
     repair: bool = False,
     keep_dtypes: bool = False,
     new_dtypes: bool = False,
+    allow_partial: bool = False,
 ) -> str:
     """Write the staged edits, all or none: in place, or as a new checkpoint at `to`. Returns its path."""
     place = {"to": None if to is None else on_disk(to), "format_name": format, "overwrite": overwrite}
     dtypes = {"keep_dtypes": keep_dtypes, "new_dtypes": new_dtypes}
-    return _write(self, "commit", **place, **dtypes, backup=backup, compact=compact, repair=repair)
+    return _write(
+        self, "commit", **place, **dtypes, backup=backup, compact=compact, repair=repair, allow_partial=allow_partial
+    )
 
 
 def rollback(self: "Checkpoint", backup: PathLike | None = None, *, no_backup: bool = False) -> str:
@@ -49,11 +52,14 @@ def convert(
     format: str | None = None,
     max_shard_size: int | str | None = None,
     overwrite: bool = False,
+    allow_partial: bool = False,
 ) -> str:
     """Write the staged tensors, or those that match, as a new checkpoint of any format. Returns its path."""
     place = {"dest": on_disk(dest), "format_name": format, "overwrite": overwrite}
     size = None if max_shard_size is None else str(max_shard_size)
-    return _write(self, "convert", **place, pattern=pattern, roles=listed(role), max_shard_size=size)
+    return _write(
+        self, "convert", **place, pattern=pattern, roles=listed(role), max_shard_size=size, allow_partial=allow_partial
+    )
 
 
 def _write(checkpoint: "Checkpoint", verb: str, **arguments: Any) -> str:

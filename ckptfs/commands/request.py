@@ -16,6 +16,8 @@ from ckptfs.text import printable, without_secrets
 if TYPE_CHECKING:
     from ckptfs.workspace import Workspace
 
+# These say in their own output what a file is a part of.
+_TELL_OF_PIECES = ("info", "check", "commit", "convert")
 EDITS_PENDING = "Edits are staged and not yet committed. See: status"
 
 
@@ -83,6 +85,10 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
         workspace.recovered = None
     if request.verb.name != "status":
         notices += () if request.verb.report_damage else workspace.checkpoint.damage
+        if request.verb.name not in _TELL_OF_PIECES:
+            from ckptfs.formats.pieces import piece_of
+
+            notices += [piece.notice] if (piece := piece_of(workspace.checkpoint)) else []
         if workspace.stage.stale:
             notices.append(workspace.stage.stale)
         elif request.verb.name != "commit" and workspace.has_edits():

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from safetensors.numpy import load_file, save_file
 
+import ckptfs
 from tests.support import cli, keras_oracle, torch_oracle
 from tests.support.mutations import MUTATIONS, mutated
 
@@ -25,6 +26,7 @@ def save(path, values=None):
 def assert_is_part_of(path, words):
     assert words in cli.data("info", path)["part_of"]
     assert all(words in cli.run(verb, path).out for verb in ("info", "status", "check"))
+    assert words in cli.run("ls", path).err
 
 
 def refusal(path, verb, *words):
@@ -64,6 +66,8 @@ def test_a_distcp_file_is_neither_rewritten_nor_converted(tmp_path, dcp, count):
     dcp.save(dict(list(two_tensors().items())[:count]), checkpoint_id=tmp_path)
     assert_is_part_of(path := tmp_path / "__0_0.distcp", "torch.distributed")
     assert cli.run("check", path).status == 1
+    with pytest.warns(UserWarning, match="is only a part of"):
+        ckptfs.open(path).close()
     assert ".metadata would point" in refusal(path, "zero", "*")
     assert "dcp_to_torch" in cli.fails("commit", path, "--compact")
     assert "dcp_to_torch" in cli.fails("convert", path, tmp_path / "out.npz")
