@@ -119,7 +119,7 @@ class LocalFile(File):
 
 
 @contextmanager
-def closing_dropped_files(in_use: Callable[[], Iterable[File]]) -> Iterator[None]:
+def closing_dropped_files(in_use: Callable[[], Iterable[File]] = tuple) -> Iterator[None]:
     """At its end, close the files that were opened in it, or were `in_use`, if nothing needs them any more.
 
     A file closes when it is dropped, but a parsed index may have cycles, and the collector can wait for long.

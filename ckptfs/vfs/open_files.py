@@ -152,9 +152,8 @@ class OpenFile:
 
 
 def _doubt_after(error: Exception) -> str:
-    if isinstance(error, StorageError | OSError) and error.errno:
-        return f"a write to it failed ({os.strerror(error.errno)}), so it must be saved again from the start"
-    return f"a write to it failed ({error}), so it must be saved again from the start"
+    cause = os.strerror(error.errno) if isinstance(error, StorageError | OSError) and error.errno else error
+    return f"a write to it failed and it must be saved again from the start: {cause}"
 
 
 class OpenFiles:

@@ -81,3 +81,8 @@ def test_the_api_leaves_nothing_open(tmp_path, state_dir, kind):
     checkpoint.close()
     assert open_under(tmp_path) + open_under(state_dir) == [], error
     assert kept.tolist() == staging.values()["big"].tolist()
+
+
+def test_the_shell_keeps_no_file_between_commands(tmp_path):
+    cli.ok("shell", KINDS["pytorch"].save(tmp_path, staging.values()), "-c", "rm a; commit")
+    assert open_under(tmp_path) == []

@@ -9,6 +9,7 @@ from ckptfs.commands import table
 from ckptfs.commands.request import EDITS_PENDING, HelpWanted, Reply, Request, parse, split_words
 from ckptfs.commands.verb import TREE_PATH, Place
 from ckptfs.errors import NotFound, StorageError, UsageError
+from ckptfs.storage.local import closing_dropped_files
 
 OWN_COMMANDS = {
     "cd": "Go to a scope: a path, .. for the one above, - for the last one, nothing for the root.",
@@ -32,7 +33,8 @@ class Interpreter:
     def obey(self, typed: Sequence[str]) -> int:
         """The exit status: 1 for a finding. A failure is a CkptfsError."""
         try:
-            return self._obey([word for quoted in typed for word in split_words(quoted)], typed)
+            with closing_dropped_files():
+                return self._obey([word for quoted in typed for word in split_words(quoted)], typed)
         except HelpWanted as wanted:
             terminal.say(*str(wanted).split("\n"))
             return 0
