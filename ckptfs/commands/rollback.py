@@ -19,8 +19,10 @@ from ckptfs.workspace import Workspace
 
 def _data(outcome: Rollback, dry_run: bool) -> Data:
     publication, warnings = outcome.publication, []
-    if read_manifest(outcome.source) is None:
+    if (manifest := read_manifest(outcome.source)) is None:
         warnings.append(f"{outcome.source}: has no manifest, so only the format's own checksums, if any, were checked")
+    elif manifest.checkpoint != outcome.checkpoint:
+        warnings.append(f"{outcome.source}: was made of {manifest.checkpoint}, which is taken to have moved here")
     return {
         "checkpoint": outcome.checkpoint,
         "from": outcome.source,

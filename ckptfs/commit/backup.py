@@ -69,9 +69,7 @@ def back_up_files(location: Location, names: Sequence[str], then_written: int, m
         sink.write(json.dumps({"version": _VERSION, **asdict(manifest)}).encode())
     for directory in {os.path.dirname(os.path.join(temporary, name)) for name in (*names, MANIFEST)}:
         disk.sync_path(directory)
-    number = max(_numbered(location.name), default=0) + 1
-    backup = f"{location.name}.bak{number if number > 1 else ''}"
-    disk.rename(temporary, backup)
+    disk.rename(temporary, backup := _next_name(location.name))
     try:
         disk.sync_path(os.path.dirname(backup))
     except OSError:
@@ -111,6 +109,12 @@ def _numbered(checkpoint: str) -> dict[int, str]:
     return {int(match[1] or 1): os.path.join(directory, match[0]) for match in matches}
 
 
+def _next_name(checkpoint: str) -> str:
+    """A gap is not filled, so that a later backup has a higher number."""
+    number = max(_numbered(checkpoint), default=0) + 1
+    return f"{checkpoint}.bak{number if number > 1 else ''}"
+
+
 def read_manifest(backup: str) -> Manifest | None:
     path = os.path.join(backup, MANIFEST)
     if not os.path.lexists(path):
@@ -136,14 +140,14 @@ def choose_backup(checkpoint: str, named: str | None) -> str:
         return _latest(checkpoint, beside)
     backup = storage.absolute(named)
     if storage.is_remote(backup) or not os.path.isdir(backup):
-        raise NotFound(f"{backup}: no such directory. A backup is one, such as {checkpoint}.bak")
+        raise NotFound(f"{backup}: not a directory. A backup is one, such as {checkpoint}.bak")
     if backup not in map(os.path.realpath, beside):
         manifest = read_manifest(backup)
         if manifest is None or manifest.checkpoint != checkpoint:
             whose = f"is a backup of {manifest.checkpoint}, not" if manifest else "nothing shows that it is a backup"
             raise Refused(
-                f"{backup}: {whose} of {checkpoint}. If the two belong together, move it to {checkpoint}.bak, "
-                "or to that name with a number"
+                f"{backup}: {whose} of {checkpoint}. If the two belong together, move it to {_next_name(checkpoint)} "
+                "and name that"
             )
     return backup
 

@@ -97,7 +97,8 @@ class Runner:
                     is_commit = reply is not None and request.verb.name == "commit" and bool(reply.data["method"])
                     if self._workspace.checkpoint is not before:
                         self._note_reopening(before, reply.data["changes"] if reply and is_commit else None, changed)
-                    self._refresh_open_files(changed, is_commit, self._workspace.checkpoint is not before)
+                    is_rewritten = is_commit or request.verb.name == "rollback"
+                    self._refresh_open_files(changed, is_rewritten, self._workspace.checkpoint is not before)
                     with stage.lock:
                         tree.open_files.touch(changed)  # again, for whoever opened one before it was refreshed
                     if request.edits:
@@ -130,7 +131,7 @@ class Runner:
         self.base_names.clear()
         self._base = None  # it would keep the old files open
 
-    def _refresh_open_files(self, changed: dict[str, bool], is_commit: bool, reopened: bool) -> None:
+    def _refresh_open_files(self, changed: dict[str, bool], is_rewritten: bool, reopened: bool) -> None:
         tree = self._tree
         for name, file in list(tree.open_files.by_name.items()):
             if not (name in changed or reopened) or file.is_dirty:
@@ -139,7 +140,7 @@ class Runner:
                 file.is_pinned = True  # the rest of its writer's bytes must not land on another value
             elif not tree.stage.is_file(name):
                 tree.open_files.detach(name)
-            elif is_commit and _header(file.source()) != _header(tree.source(name)):
+            elif is_rewritten and _header(file.source()) != _header(tree.source(name)):
                 file.is_pinned = True  # otherwise a reader or writer in mid-file would find the data shifted
             else:
                 file.follow_name(tree.source(name))

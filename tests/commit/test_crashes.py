@@ -1,6 +1,7 @@
 """Promises 3 and 4: every kind of commit, stopped or failed at every durable call."""
 
 import errno
+import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -180,10 +181,16 @@ class Rollback:
         self.check(has_landed=result.status == 0 or " written, but " in result.err)
 
 
-@pytest.mark.parametrize("name", ["tensorflow-shards", "safetensors-shards", "same index", "npz", "SavedModel append"])
+# A rollback is published and recovered as a commit is, so the rest, and crashes of its recovery, are for longer runs.
+IS_LONG_RUN = float(os.environ.get("CKPTFS_TEST_EFFORT", "1")) > 1
+ROLLBACKS = ["tensorflow-shards", "same index"] + ["safetensors-shards", "npz", "SavedModel append"] * IS_LONG_RUN
+
+
+@pytest.mark.parametrize("name", ROLLBACKS)
 def test_a_rollback_that_crashes_or_fails_anywhere_leaves_one_version_and_both_backups(name, tmp_path, state_dir):
     rollback = Rollback(SCENARIOS[name], tmp_path)
-    words, recover, check_done = rollback.words, rollback.commit.recover, lambda: rollback.check(has_landed=True)
+    words, check_done = rollback.words, lambda: rollback.check(has_landed=True)
+    recover = rollback.commit.recover if IS_LONG_RUN else None
     with SimulatedDisk(tmp_path, state_dir) as simulated:
         assert simulated.crash_everywhere(lambda: cli.ok(*words), rollback.check, recover, check_done) > 4
         assert simulated.fail_everywhere(lambda: cli.run(*words), rollback.check_result, errno.ENOSPC) > 4

@@ -135,12 +135,13 @@ def test_only_a_backup_of_this_checkpoint_is_taken_though_either_may_have_moved(
     _, foreign = committed(NPZ, tmp_path / "other")
     assert f"is a backup of {tmp_path}/other/model.npz" in refusal(run, target, foreign)
     assert "nothing shows" in refusal(run, target, tmp_path / "other")
-    assert "no such directory" in refusal(run, target, tmp_path / "absent")
+    assert "not a directory" in refusal(run, target, tmp_path / "absent")
     backup.rename(tmp_path / "archived")
     assert "no backup" in refusal(run, target)
     assert cli.data("rollback", target, tmp_path / "archived")["changed"]
     (tmp_path / "other").rename(tmp_path / "moved")
-    assert cli.data("rollback", tmp_path / "moved/model.npz")["changed"]
+    assert "to have moved here" in cli.ok("rollback", tmp_path / "moved/model.npz")
+    assert NPZ.bits(tmp_path / "moved/model.npz") == bits(OLD)
 
 
 def test_the_default_is_the_backup_of_the_last_commit(tmp_path):
@@ -234,6 +235,16 @@ def test_a_mount_shows_the_old_tensors_at_once(kind, tmp_path, mount):
     np.save(mnt / "b.npy", ZEROS["a"])
     cli.ok("commit", mnt)
     assert kind.bits(target) == bits(OLD | {"b": ZEROS["a"]})
+
+
+def test_a_file_that_is_open_across_a_rollback_does_not_change_its_shape(tmp_path, mount):
+    target, _ = committed(NPZ, tmp_path / "run", put={"big": (wide := np.ones((2, 3), "f4"))})
+    mnt = Path(mount(target))
+    with open(mnt / "big.npy", "rb", buffering=0) as file:
+        start = file.read(100)
+        cli.ok("rollback", mnt)
+        assert start + file.read() == staging.npy(wide)
+    assert NPZ.bits(target) == bits(OLD)
 
 
 NAMES = st.sampled_from(["", "1", "m", "../m", "/m", "\0", "\ud800"])
