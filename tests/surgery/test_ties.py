@@ -59,3 +59,18 @@ def test_random_rows_keep_averages_tied_and_other_weights_apart(torch):
         assert len(state["head.weight"]) == 60 and state["embed.weight"].data_ptr() == state["head.weight"].data_ptr()
     rows = torch.stack([saved["other"][6:].ravel(), saved["model"]["head.weight"][6:].ravel()])
     assert abs(torch.corrcoef(rows)[0, 1]) < 0.5
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (2, 0, 1)])
+def test_a_transposed_tie_lasts_through_a_cast_but_not_through_unequal_values(torch, order):
+    weight = torch.randn(3, 3, 5)
+    torch.save({"encode": weight, "decode": weight.permute(order)}, "m.pt")
+    cli.ok("cast", "m.pt", "**", "float16")
+    cli.ok("commit", "m.pt")
+    saved = torch.load("m.pt")
+    assert torch.equal(saved["encode"], weight.half()) and torch.equal(saved["decode"], weight.half().permute(order))
+    assert saved["encode"].data_ptr() == saved["decode"].data_ptr()
+    cli.ok("set", "m.pt", "encode", 1)
+    cli.ok("set", "m.pt", "decode", 2)
+    cli.ok("commit", "m.pt")
+    assert [value.unique().tolist() for value in torch.load("m.pt").values()] == [[1], [2]]

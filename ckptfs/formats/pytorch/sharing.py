@@ -29,7 +29,8 @@ class Sharing:
         self._changes = {change.origin: change for change in changes if change.origin is not None}
         # For each touched tensor whose bytes stay in use as they are, the path that has them afterwards.
         self._heirs = self._find_heirs(changes)
-        self._new_values: dict[View, list[tuple[Tensor, View]]] = defaultdict(list)
+        # For the bytes that tied tensors had: the old view, new value and new view of the first and the last.
+        self._new_values: dict[object, list[tuple[View, Tensor, View]]] = defaultdict(list)
         self._calls: dict[tuple[int, View], Value] = {}
         bereft = {
             contents.views[path].storage for path in self._changes if path in contents.views and self._is_lost(path)
@@ -107,11 +108,15 @@ class Sharing:
         if old is None:
             return View.of(value)
         # Tied tensors that are all given one value, as by a cast, stay tied.
-        for other, view in self._new_values[old]:
+        axes = tuple(sorted(zip(old.strides, old.shape, strict=True)))
+        earlier = self._new_values[old.storage, old.dtype, old.offset, old.flags, axes]
+        for other_old, other, view in earlier:
+            if other_old != old and len(other.shape) == len(old.shape):
+                other, view = _transposed(other, view, other_old, old)
             if other is value or (self._may_read and other.same_as(value)):
                 return view
         view = View.of(value, old.storage.device)
-        self._new_values[old][1:] = [(value, view)]
+        earlier[1:] = [(old, value, view)]
         return view
 
     def _call(self, model: str, view: View) -> Value:
@@ -133,6 +138,17 @@ class Sharing:
         except Damaged:
             return  # it is copied whole, with its old checksum
         self._cut |= cut
+
+
+def _transposed(value: Tensor, view: View, first: View, second: View) -> tuple[Tensor, View]:
+    """`value` and its `view`, with their axes reordered as those of `first` are in `second`."""
+
+    def axes(of: View) -> list[int]:
+        return sorted(range(len(of.shape)), key=lambda axis: (of.strides[axis], of.shape[axis]))
+
+    order = [axis for _, axis in sorted(zip(axes(second), axes(first), strict=True))]
+    view = replace(view, shape=tuple(view.shape[n] for n in order), strides=tuple(view.strides[n] for n in order))
+    return Tensor(value.dtype, view.shape, view.stored("a tied tensor")), view
 
 
 def _copy(view: View, tensor: Tensor) -> View:
