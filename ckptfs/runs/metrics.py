@@ -1,4 +1,4 @@
-"""The metrics that trainers record for their steps: in names, in trainer_state.json, and inside Lightning's files."""
+"""What trainers record of their steps: metrics, in names, trainer_state.json or Lightning's files, and counters."""
 
 import json
 import math
@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -23,6 +24,9 @@ _LARGEST_TRAINER_STATE = 256 << 20
 _LIGHTNING_SCORE = re.compile(
     r"callbacks/.*\{'monitor': '([^']+)', 'mode': '(min|max)'.*/best_k_models/(.*)", re.DOTALL
 )
+# Keras 3 saves an optimizer's variables by position, and its count is the first.
+_UPDATE_COUNT = re.compile(r".*(step|iter|iterations?|num_batches_tracked|optimizer/vars/0)")
+_MOST_COUNTS = 4
 _MODES = {"min": LOWER_IS_BETTER, "max": HIGHER_IS_BETTER}
 # Taken if there are several, and the trainer has chosen none.
 _USUAL = ("eval_loss", "val_loss")
@@ -147,13 +151,23 @@ def _lightning_scores(step: Step) -> Iterator[tuple[str, _Score]]:
     """Those that its callbacks knew of when it was saved, each with the path of the file that got it."""
     if step.is_directory or not step.name.endswith(".ckpt") or not step.checkpoint.format.name.startswith("pytorch"):
         return
+    for match, value in _scalars(step, _LIGHTNING_SCORE):
+        yield unquote(match[3]), _Score(unquote(match[1].replace("/", ".")), value, match[2])
+
+
+def update_counts(step: Step) -> dict[str, float]:
+    """By path, a few of the counters that its optimizer or its batch normalization keeps."""
+    return {match[0]: value for match, value in islice(_scalars(step, _UPDATE_COUNT), _MOST_COUNTS)}
+
+
+def _scalars(step: Step, pattern: re.Pattern[str]) -> Iterator[tuple[re.Match[str], float]]:
+    """Those whose paths match, as far as they can be read."""
     from ckptfs.analysis.scan import is_numeric, numbers
 
     with suppress(CkptfsError):
         for path, tensor in formats.open_checkpoint(step.checkpoint).tensors.items():
-            if (match := _LIGHTNING_SCORE.fullmatch(path)) and is_numeric(tensor) and tensor.count == 1:
-                value = float(next(numbers(tensor))[0].real)
-                yield unquote(match[3]), _Score(unquote(match[1].replace("/", ".")), value, match[2])
+            if not tensor.shape and is_numeric(tensor) and (match := pattern.fullmatch(path)):
+                yield match, float(next(numbers(tensor))[0].real)
 
 
 def _own_lightning_scores(step: Step) -> list[_Score]:

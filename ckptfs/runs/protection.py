@@ -14,7 +14,7 @@ from ckptfs.formats.interface import Options
 from ckptfs.formats.series import PROJECT_MARKS, count_steps, read_note, shapes_of
 from ckptfs.runs.in_use import Use
 from ckptfs.runs.maintenance import OWN_PREFIX, unsettled
-from ckptfs.runs.metrics import recorded_best
+from ckptfs.runs.metrics import recorded_best, update_counts
 from ckptfs.runs.run import Run, Step
 from ckptfs.text import some
 
@@ -189,7 +189,23 @@ class Evidence:
             return f"cannot be compared with {latest}"
         if step.is_directory and (extra := self._extra_files(step)):
             return f"holds {some(extra, most=1)}, which {latest} does not"
-        return None if self._count_steps else f"nothing shows that {step.number} counts steps"
+        if self._count_steps or self._has_trained_in_proportion(step):
+            return None
+        return f"nothing shows that {step.number} counts steps"
+
+    def _has_trained_in_proportion(self, step: Step) -> bool:
+        """After 2 epochs of 5, an optimizer has counted two fifths of its updates. Members of an ensemble are level."""
+        number, last = step.order[-1], self._latest.order[-1]
+        return any(
+            0 < count < (total := self._latest_counts.get(path, 0))
+            and count * (last + start) == total * (number + start)
+            for path, count in update_counts(step).items()
+            for start in (0, 1)
+        )
+
+    @cached_property
+    def _latest_counts(self) -> dict[str, float]:
+        return update_counts(self._latest)
 
     @cached_property
     def _count_steps(self) -> bool:

@@ -99,6 +99,13 @@ def test_an_ordinary_run_is_pruned_with_no_warning(tmp_path, names):
     assert deleted(tmp_path) == older
 
 
+@pytest.mark.parametrize(("updates", "going"), [((30, 60, 90), 2), ((90, 90, 90), 0), ((40, 55, 90), 0)])
+def test_an_optimizers_count_tells_epochs_from_the_members_of_an_ensemble(tmp_path, updates, going):
+    for number, count in enumerate(updates):
+        save_file({"w": np.ones(2), "optimizer.step": np.array(count)}, tmp_path / f"model_{number}.pt")
+    assert len(deleted(tmp_path)) == going
+
+
 def test_a_doubt_is_explained_and_can_be_overruled(tmp_path):
     saved(tmp_path, "model_1.pt", "model_2.pt", "model_3.pt")
     said = cli.ok("gc", tmp_path, "--keep-last", 1)
