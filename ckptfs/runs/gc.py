@@ -134,15 +134,14 @@ def _keep_what_is_needed(run: Run, verdicts: Verdicts) -> None:
 
 def _by_rules(run: Run, policy: Policy, dropped: set[Step], abandoned: set[Step]) -> Verdicts:
     verdicts: Verdicts = {step: [] for step in run.steps}
-    lines = [line for series in run.series for line in (run.current(series), run.set_aside(series)) if line]
     for label, rule in policy.rules.items():
-        for line in lines:
+        for line in run.lines:
             for step in _kept_by(rule, line):
                 if not (step in abandoned and goes_by_rank(rule)):
                     verdicts[step].append(label)
     if policy.best:
         metric = chosen_metric(run, policy.metric)
-        for line in lines:
+        for line in run.lines:
             for step in metric.best_first(line)[: policy.best]:
                 verdicts[step].append(f"--keep-best {policy.best} ({metric.describe(step)})")
             for step in line:
@@ -152,7 +151,7 @@ def _by_rules(run: Run, policy: Policy, dropped: set[Step], abandoned: set[Step]
         for step in _matching(run, glob):
             verdicts[step].append(f"--keep {glob}")
     if not policy.has_rules:
-        for step in (step for line in lines for step in line if step not in dropped):
+        for step in (step for line in run.lines for step in line if step not in dropped):
             verdicts[step].append("listed" if step.name in run.mentions else "its series is not listed")
     return verdicts
 

@@ -91,16 +91,15 @@ def chosen_metric(run: Run, wish: str | None) -> Metric:
 
 def recorded_best(run: Run) -> dict[str, str]:
     """The names of the steps that a trainer now holds to be its best, each with the file that says so."""
-    lines = [line for series in run.series for line in (run.current(series), run.set_aside(series)) if line]
     unnumbered = [step for step in run.whole.values() if step.number is None]
     best: dict[str, str] = {}
-    for files in ([_TRAINER_STATE], *([f"{step.name}/{_TRAINER_STATE}" for step in line] for line in lines)):
+    for files in ([_TRAINER_STATE], *([f"{step.name}/{_TRAINER_STATE}" for step in line] for line in run.lines)):
         # The last step's may not have been written yet.
         states = ((file, _trainer_state(run, file)) for file in reversed(files))
         file, state = next(((file, state) for file, state in states if state), ("", {}))
         if isinstance(path := state.get("best_model_checkpoint"), str):
             best[_base_name(path)] = file
-    for step in (*(line[-1] for line in lines), *unnumbered):
+    for step in (*(line[-1] for line in run.lines), *unnumbered):
         scores = list(_lightning_scores(step))
         for name, score in scores:
             rivals = [other.value for _, other in scores if other.metric == score.metric]

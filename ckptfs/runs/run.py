@@ -130,6 +130,11 @@ class Run:
         return [self.whole[name] for name in self.timelines[series].set_aside]
 
     @cached_property
+    def lines(self) -> list[list[Step]]:
+        """For each series its current steps, and by themselves any that are set aside."""
+        return [line for series in self.series for line in (self.current(series), self.set_aside(series)) if line]
+
+    @cached_property
     def latest(self) -> Step | None:
         """The one that the trainer has recorded, or else the latest of the series that was written last."""
         if self.recorded:
