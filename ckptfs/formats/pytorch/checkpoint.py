@@ -125,7 +125,7 @@ class TorchCheckpoint(Checkpoint):
         if target and not self._is_flat:
             return []
         tree, parts = self._contents.tree, []
-        kept = KEPT_WHOLE if self._is_flat else ()
+        kept = KEPT_WHOLE if self._is_flat and tree.separator == "." else ()
         if names := [name for name in other_values(tree.root) if set(kept).isdisjoint(name.split("."))]:
             parts.append(f"the values that are not tensors ({some(names, most=6)})")
         if shards := [path for path, leaf in tree.leaves.items() if _is_shard(leaf, self.tensors[path])]:

@@ -10,7 +10,7 @@ from ckptfs.formats.pytorch.modules import follow_modules
 from ckptfs.formats.pytorch.nodes import Call, Global, Value
 from ckptfs.formats.pytorch.placement import Placer, Spot, Unplaceable
 from ckptfs.formats.pytorch.sharing import Sharing
-from ckptfs.formats.pytorch.styles import body, is_optimizer_state, metadata_of
+from ckptfs.formats.pytorch.styles import body, is_optimizer_state
 from ckptfs.formats.pytorch.tree import STATE, Branch, Leaf, Mode, Tree, is_module, lineage
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import scopes_of
@@ -50,6 +50,7 @@ class Edit:
             self._drop_emptied()
             self._check_gaps()
         self.document = self._drafts.document([*self._calls.values(), *displaced.values()])
+        self.document.replaced |= sharing.successors(self._calls)
 
     def check_paths(self) -> None:
         """Name the result as the next reader will: the separator, for one, depends on all the keys."""
@@ -194,7 +195,7 @@ class Edit:
                 continue
             if origin:
                 self._moves.append((origin, spot))
-                if spot.draft.branch is None and spot.label != origin.label and metadata_of(origin.parent):
+                if spot.draft.branch is None and spot.label != origin.label and self._tree.separator in origin.label:
                     split[change.path] = spot.label
         if split:
             self.warnings.append(

@@ -45,9 +45,10 @@ def _parse(value: Value) -> _Array | None:
     function = value.function if type(value) is Call else None
     if function is None or function.module not in _MODULES or value.items or value.pairs or value.later:
         return None
+    rest: list[Value] = []
     match function.name, value.operands[1], value.state:
         case "_reconstruct", (Global(name=kind), *_), (1, shape, dtype, is_fortran, content) if kind in _CLASSES:
-            order, rest = "F" if is_fortran else "C", []
+            order = "F" if is_fortran else "C"
         case "_frombuffer", (content, dtype, shape, str(order), *rest), None:
             pass
         case _:

@@ -33,7 +33,7 @@ class Placer:
     def expect(self, key: str, origin: Leaf) -> None:
         """A dotted key that only loses a prefix, and so rises to an outer dict, makes a state dict of that one."""
         draft, rest = self._trail(key.split(self._separator))[-1]
-        if len(rest) > 1 and self._is_end_of_key(rest, origin) and draft.branch in lineage(origin):
+        if len(rest) > 1 and self._is_end_of_key(rest, origin) and any(up is draft.branch for up in lineage(origin)):
             part = next(self._drafts.parts(draft), None)
             if part and part.is_open_dict:
                 part.style.flatten()

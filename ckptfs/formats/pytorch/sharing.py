@@ -6,7 +6,7 @@ and a storage that loses a tensor is cut down to what the others use.
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs.errors import Damaged
@@ -62,13 +62,31 @@ class Sharing:
                 if view in self._cut and path not in self._changes:
                     yield path, self._call(path, self._cut[view])
 
+    def _renewed(self) -> dict[int, list[Change]]:
+        """By id, the tensors that get a new value at every place where they are shown."""
+        places: dict[int, list[Change | None]] = defaultdict(list)
+        for path in self._contents.views if self._changes else ():
+            change = self._changes.get(path)
+            is_new = change and change.value and self._contents.path_of(change.value) is None
+            places[id(self._contents.tree.leaves[path].value)].append(change if is_new else None)
+        return {identity: list(filter(None, changes)) for identity, changes in places.items() if all(changes)}
+
+    def successors(self, calls: Mapping[str, Value]) -> dict[int, Value]:
+        """By id, the call that a tensor's unshown references follow, such as the keys of an optimizer's state."""
+        return {
+            identity: calls[changes[0].path]
+            for identity, changes in self._renewed().items()
+            if all(calls[change.path] is calls[changes[0].path] for change in changes)
+        }
+
     def warnings(self) -> Iterator[str]:
         contents = self._contents
+        pinned = contents.pinned and contents.tree.unshown_storages(self._renewed())
         for storage in dict.fromkeys(contents.views[path].storage for path in self._changes if path in contents.views):
             paths = [path for path in contents.users[storage] if path in contents.views]
             for _, _, group in _overlapping((*contents.views[path].span, path) for path in paths):
                 yield from self._untying(group)
-            is_held = storage in contents.pinned or any(
+            is_held = storage in pinned or any(
                 path not in contents.views and not self._is_lost(path) for path in contents.users[storage]
             )
             if is_held and (lost := list(filter(self._is_lost, paths))):

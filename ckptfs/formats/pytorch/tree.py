@@ -6,7 +6,7 @@ objects refer to each other in cycles, with no end of ways through them.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import takewhile
@@ -139,9 +139,9 @@ class Tree:
                 seen.add(branch)
                 yield branch.label or ""
 
-    def unshown_storages(self) -> set[Storage]:
-        """Those of tensors that have no place of their own, such as the keys of a dict."""
-        found, seen, pending = set(), set(self.places), list(self._unshown)
+    def unshown_storages(self, ignored: Iterable[int] = ()) -> set[Storage]:
+        """Those of tensors that have no place of their own, such as the keys of a dict. `ignored` has tensors' ids."""
+        found, seen, pending = set(), {*self.places, *ignored}, list(self._unshown)
         while pending:
             value = pending.pop()
             if type(value) is Storage:

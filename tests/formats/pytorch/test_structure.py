@@ -134,3 +134,16 @@ def test_a_removed_pickled_optimizer_is_gone(torch, saved, network):
     cli.ok("rm", path, "-r", "opt")
     cli.ok("commit", path)
     assert list(load_object(path, weights_only=False)) == ["model"]
+
+
+def test_a_pickled_optimizer_keeps_its_state_through_a_cast(torch, saved, network):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.5)
+    model(torch.randn(5, 3)).sum().backward()
+    optimizer.step()
+    path = saved({"model": model, "opt": optimizer})
+    assert "stay in the file" not in cli.ok("cast", path, "/", "float64")
+    cli.ok("commit", path)
+    loaded = load_object(path, weights_only=False)
+    assert list(map(id, loaded["opt"].state)) == list(map(id, loaded["model"].parameters()))
+    assert_same_output(torch, loaded["model"].float(), model)
