@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from ckptfs.api.scope import Scope, TensorInfo
     from ckptfs.api.writing import create
     from ckptfs.errors import CkptfsError
+    from ckptfs.operations.guard import Report
     from ckptfs.runs import retention
-    from ckptfs.surgery.guarding import Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,7 +37,7 @@ _MODULES = {
     "Change": "api.editing",
     "Checkpoint": "api.checkpoint",
     "CkptfsError": "errors",
-    "Report": "surgery.guarding",
+    "Report": "operations.guard",
     "Scope": "api.scope",
     "TensorInfo": "api.scope",
     "average": "api.runs",

@@ -1,1 +1,1 @@
-"""Read-only reports."""
+"""Numerics on tensors, in bounded memory. Nothing here knows of a workspace."""

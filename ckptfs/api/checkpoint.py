@@ -4,13 +4,13 @@ import os
 import warnings
 
 from ckptfs import formats
-from ckptfs.analysis.other import mounted_checkpoint
 from ckptfs.api import editing, jobs, writing
 from ckptfs.api.access import Access, PathLike, python_errors
 from ckptfs.api.scope import Scope
 from ckptfs.errors import UsageError
-from ckptfs.formats.pieces import piece_of
+from ckptfs.formats.discovery.pieces import piece_of
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.second_checkpoint import mounted_checkpoint
 
 
 class Checkpoint(Scope):

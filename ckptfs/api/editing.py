@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 
 from ckptfs.api.access import Names, listed
 from ckptfs.errors import UsageError
+from ckptfs.operations import mv_cp_rm
+from ckptfs.operations import rename as operation
+from ckptfs.operations import snapshot as snapshots
+from ckptfs.operations.guard import Guard, Report
 from ckptfs.stage import revert
-from ckptfs.surgery import moving, renaming, snapshots
-from ckptfs.surgery.guarding import Guard, Report
 
 if TYPE_CHECKING:
     from ckptfs.api.checkpoint import Checkpoint
@@ -27,13 +29,13 @@ class Change:
 def move(self: "Checkpoint", source: str, dest: str) -> None:
     """Move a tensor or a scope, with its slots. A `dest` that ends in `/` is the scope to move it into."""
     with self._access() as workspace:
-        moving.move(workspace, source, dest)
+        mv_cp_rm.move(workspace, source, dest)
 
 
 def copy(self: "Checkpoint", source: str, dest: str, *, overwrite: bool = False) -> None:
     """Copy a tensor or a scope. No data is read."""
     with self._access() as workspace:
-        moving.copy(workspace, source, dest, overwrite)
+        mv_cp_rm.copy(workspace, source, dest, overwrite)
 
 
 def rename(self: "Checkpoint", names: str | Mapping[str, str], /, replacement: str | None = None) -> dict[str, str]:
@@ -43,9 +45,9 @@ def rename(self: "Checkpoint", names: str | Mapping[str, str], /, replacement: s
     """
     with self._access() as workspace:
         if isinstance(names, str) and replacement is not None:
-            return renaming.rename(workspace, renaming.by_regex(workspace, names, replacement))
+            return operation.rename(workspace, operation.by_regex(workspace, names, replacement))
         if isinstance(names, Mapping) and replacement is None:
-            return renaming.rename(workspace, renaming.MapNames(workspace).moves(names.items()))
+            return operation.rename(workspace, operation.MapNames(workspace).moves(names.items()))
     raise UsageError("rename takes a regular expression and its replacement, or one mapping of old names to new")
 
 

@@ -4,18 +4,18 @@ from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
-from ckptfs.analysis import lookup
-from ckptfs.analysis.roles import Roles, select
 from ckptfs.api.access import Access, Names, listed
 from ckptfs.errors import InvalidArray, NoSuchTensor
+from ckptfs.operations import mv_cp_rm, set_zero
 from ckptfs.stage.values import kept_dtype
-from ckptfs.surgery import filling, moving
 from ckptfs.tensors import arrays, patterns
 from ckptfs.tensors.layout import Array
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import natural_order
-from ckptfs.workspace import Workspace
+from ckptfs.workspace import Workspace, selection
+from ckptfs.workspace.roles import Roles
+from ckptfs.workspace.selection import select
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Scope(MutableMapping[str, Array]):
     def __setitem__(self, name: str, value: Any) -> None:
         """The value is copied to the stage at once, so the caller may go on using its array."""
         with self._access() as workspace:
-            path, edit = lookup.path_for(workspace, self._full(name)), workspace.edit()
+            path, edit = selection.path_for(workspace, self._full(name)), workspace.edit()
             edit.write(path, _new_value(workspace, path, value))
             edit.apply()
             workspace.stage.collect_garbage()
 
     def __delitem__(self, name: str) -> None:
         with self._access() as workspace:
-            moving.remove(workspace, [workspace.resolve(self._full(name)) + SUFFIX])
+            mv_cp_rm.remove(workspace, [workspace.resolve(self._full(name)) + SUFFIX])
 
     def __contains__(self, name: object) -> bool:
         with self._access() as workspace:
@@ -76,12 +76,12 @@ class Scope(MutableMapping[str, Array]):
         """Remove every tensor, without reading any."""
         with self._access() as workspace:
             if self:
-                moving.remove(workspace, [self._path + "/"], recursive=True)
+                mv_cp_rm.remove(workspace, [self._path + "/"], recursive=True)
 
     def scope(self, name: str) -> "Scope":
         """A live view of one scope."""
         with self._access() as workspace:
-            return Scope(self._access, lookup.existing_scope(workspace, self._full(name)))
+            return Scope(self._access, selection.existing_scope(workspace, self._full(name)))
 
     def select(self, pattern: str | None = None, *, role: Names | None = None) -> list[str]:
         """The paths that match a name, scope or glob, and have the role or one of the roles. There may be none."""
@@ -118,7 +118,7 @@ def _new_value(workspace: Workspace, path: str, value: Any) -> Tensor:
     """Python's numbers have no dtype, so they take the tensor's."""
     is_plain = isinstance(value, int | float | complex | list | tuple) and not hasattr(value, "dtype")
     if is_plain and path in workspace.tensors and (dtype := kept_dtype(workspace.stage, path)).itemsize:
-        return filling.in_dtype(path, value, dtype)
+        return set_zero.in_dtype(path, value, dtype)
     return tensor_from(path, value)
 
 

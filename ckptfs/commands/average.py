@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import click
 
 from ckptfs.commands.commit import format_option, overwrite_option
-from ckptfs.commands.render import columns
+from ckptfs.commands.render import columns, remarks
 from ckptfs.commands.steps import step_pattern_option
-from ckptfs.commands.summary import remarks
 from ckptfs.commands.verb import DISK_PATH, Data, verb
 from ckptfs.errors import UsageError
 from ckptfs.text import counted, format_size

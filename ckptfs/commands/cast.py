@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ckptfs.analysis.roles import select
-from ckptfs.commands.numbers import signature, type_data
-from ckptfs.commands.selection import role_option
-from ckptfs.commands.summary import done, listed, remarks
+from ckptfs.commands.options import role_option
+from ckptfs.commands.render import done, listed, remarks, signature, type_data
 from ckptfs.commands.verb import TREE_PATH, Data, dry_run_option, unless_dry_run, verb
 from ckptfs.tensors import dtypes
 from ckptfs.text import counted, format_size, natural_order, some
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.selection import select
 
 
 def _render(data: Data) -> Iterator[str]:
@@ -38,10 +37,10 @@ def cast(workspace: Workspace, pattern: str, dtype: str, roles: Sequence[str] = 
     If any value would overflow, nothing is cast. A cast to a float leaves integers alone, and a cast to an
     integer takes only values that it holds exactly. It warns of values so small that they become zero.
     """
-    from ckptfs.surgery import casting
+    from ckptfs.operations import cast as operation
 
     target, paths = dtypes.named(dtype), sorted(select(workspace, pattern, roles), key=natural_order)
-    result = casting.cast(workspace, paths, target, dry_run)
+    result = operation.cast(workspace, paths, target, dry_run)
     tensors = result.tensors
     return {
         "dtype": target.name,

@@ -7,7 +7,7 @@ import click
 
 from ckptfs.commands.render import columns
 from ckptfs.commands.verb import Data, verb
-from ckptfs.formats.pieces import piece_of
+from ckptfs.formats.discovery.pieces import piece_of
 from ckptfs.text import counted, format_size
 from ckptfs.workspace import Workspace
 
@@ -42,7 +42,7 @@ def check(workspace: Workspace, tensorflow: bool = False) -> Data:
 
     Values are checked as they are staged. The exit status is 1 if anything is found.
     """
-    from ckptfs.analysis.health import examine
+    from ckptfs.operations.check import examine
 
     findings = examine(workspace, tensorflow)
     sizes = [tensor.nbytes for tensor in workspace.tensors.values()]

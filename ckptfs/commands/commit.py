@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import click
 
-from ckptfs.commands.render import columns
+from ckptfs.commands.render import columns, done, remarks
 from ckptfs.commands.status import change_data, change_rows
-from ckptfs.commands.summary import done, remarks
 from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
 from ckptfs.errors import UsageError
-from ckptfs.surgery import committing
+from ckptfs.operations import commit as operation
 from ckptfs.text import counted, format_size, some
 from ckptfs.workspace import Workspace
 
@@ -30,7 +29,7 @@ allow_partial_option = click.option(
 )
 
 
-def outcome_data(outcome: committing.Outcome, dry_run: bool) -> Data:
+def outcome_data(outcome: operation.CommitResult, dry_run: bool) -> Data:
     publication = outcome.publication
     return {
         "checkpoint": outcome.checkpoint,
@@ -97,17 +96,17 @@ def commit(
 
     With nothing staged, it finishes a commit that was interrupted.
     """
-    dtypes = committing.dtype_choice(keep_dtypes, new_dtypes)
+    dtypes = operation.dtype_choice(keep_dtypes, new_dtypes)
     if to is None:
         if format_name or overwrite:
             raise UsageError("--format and --overwrite are about a new checkpoint. Add --to PATH")
         if allow_partial:
             raise UsageError("--allow-partial never replaces the checkpoint. Add --to PATH")
-        outcome = committing.commit(workspace, dtypes, compact, backup, dry_run, repair)
+        outcome = operation.commit(workspace, dtypes, compact, backup, dry_run, repair)
     elif backup:
         raise UsageError("--to leaves the checkpoint as it is, so there is nothing for --backup to keep")
     else:
-        outcome = committing.commit_to(
+        outcome = operation.commit_to(
             workspace, to, format_name, dtypes, overwrite, dry_run, repair=repair, allow_partial=allow_partial
         )
     return outcome_data(outcome, dry_run) | {"in_place": to is None, "staged": workspace.has_edits()}

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ckptfs.analysis.roles import left_out_by_role, select
 from ckptfs.commands.commit import allow_partial_option, format_option, outcome_data, overwrite_option
-from ckptfs.commands.selection import role_option
-from ckptfs.commands.summary import done, remarks
+from ckptfs.commands.options import role_option
+from ckptfs.commands.render import done, remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, verb
-from ckptfs.surgery import committing
+from ckptfs.operations import commit
 from ckptfs.text import counted, format_size, natural_order, parse_size, some
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.selection import left_out_by_role, select
 
 
 def _render(data: Data) -> Iterator[str]:
@@ -48,7 +48,7 @@ def convert(
     paths = select(workspace, pattern, roles)
     only = None if len(paths) == len(workspace.tensors) else paths
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
-    outcome = committing.commit_to(
+    outcome = commit.commit_to(
         workspace, dest, format_name, None, overwrite, dry_run, only, shard_size, allow_partial=allow_partial, flat=True
     )
     data = outcome_data(outcome, dry_run) | {"tensors": outcome.tensors}

@@ -7,23 +7,21 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ckptfs.analysis.sides import sides
-from ckptfs.commands.numbers import number, signature, type_data
-from ckptfs.commands.render import columns
-from ckptfs.commands.selection import role_option
-from ckptfs.commands.summary import remarks
+from ckptfs.commands.options import role_option
+from ckptfs.commands.render import columns, number, remarks, signature, type_data
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, verb
 from ckptfs.errors import UsageError
+from ckptfs.operations.diff import sets_to_compare
 from ckptfs.tensors.paths import leaf, parent
 from ckptfs.text import counted, natural_order
 from ckptfs.workspace import Workspace
 
 if TYPE_CHECKING:
-    from ckptfs.analysis.comparison import Difference
+    from ckptfs.operations.diff import Difference
 
 
 def _difference_data(difference: "Difference") -> Data:
-    from ckptfs.analysis.stats_report import finite
+    from ckptfs.operations.stats import finite
 
     data: Data = {"op": difference.kind, "path": difference.path}
     if difference.origin is not None:
@@ -88,12 +86,12 @@ def diff(
     With OTHER, TARGET is the old side and includes its staged edits; OTHER is read as it is stored. The exit
     status is 1 if they differ.
     """
-    from ckptfs.analysis.comparison import compare
     from ckptfs.analysis.distance import Tolerance
+    from ckptfs.operations.diff import compare
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise UsageError("--atol and --rtol must be finite numbers, and not negative")
-    old, new, moves, notes = sides(workspace, other, only, roles)
+    old, new, moves, notes = sets_to_compare(workspace, other, only, roles)
     found = compare(old.tensors, new.tensors, Tolerance(atol, rtol), moves)
     same = len(new.tensors) - sum(difference.new is not None for difference in found)
     differences = [_difference_data(difference) for difference in found]

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 import click
 
-from ckptfs.analysis.other import open_other
-from ckptfs.commands.numbers import signature, type_data
-from ckptfs.commands.render import columns
-from ckptfs.commands.summary import remarks
+from ckptfs.commands.render import columns, remarks, signature, type_data
 from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
 from ckptfs.text import counted, some
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.second_checkpoint import open_second
 
 # For each list of the report: its label, what is done about it, and by which option.
 _LISTS = {
@@ -71,9 +69,9 @@ def fit(
     With --rename, --init and --prune together, the result restores into the new model. The exit status is 1
     while anything is unmet.
     """
-    from ckptfs.surgery.fitting import Fitting, Remedies
+    from ckptfs.operations.fit import Fitting, Remedies
 
-    with open_other(to, workspace.options.raw) as (reference, notes):
+    with open_second(to, workspace.options.raw) as (reference, notes):
         fitting = Fitting(workspace, reference)
         operation = fitting.operation(Remedies(rename, init, prune))
         warnings = [*operation.stage(dry_run), *fitting.warnings]

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ckptfs.analysis.other import open_other, select_in
-from ckptfs.analysis.roles import left_out_by_role
-from ckptfs.commands.selection import role_option
-from ckptfs.commands.summary import done, listed, remarks
+from ckptfs.commands.options import role_option
+from ckptfs.commands.render import done, listed, remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, unless_dry_run, verb
 from ckptfs.commit.not_carried import besides_tensors
-from ckptfs.surgery import grafting
+from ckptfs.operations import graft as operation
 from ckptfs.text import counted, format_size, natural_order
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.second_checkpoint import open_second, select_in
+from ckptfs.workspace.selection import left_out_by_role
 
 
 def _render(data: Data) -> Iterator[str]:
@@ -43,9 +43,9 @@ def graft(
 
     SOURCE may be of any format, and is read as it is stored. The stage keeps its own copy of the values.
     """
-    with open_other(source, workspace.options.raw) as (other, notes):
+    with open_second(source, workspace.options.raw) as (other, notes):
         paths = sorted(select_in(other, pattern, roles), key=natural_order)
-        result = grafting.graft(workspace, other, paths, prefix or "", overwrite, dry_run)
+        result = operation.graft(workspace, other, paths, prefix or "", overwrite, dry_run)
         notes += left_out_by_role(other, pattern, roles)
         notes += besides_tensors(other.checkpoint) if pattern is None else []
         size = sum(other.tensors[path].nbytes for path in paths)

@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 import click
 
 from ckptfs import storage
-from ckptfs.analysis import overview
-from ckptfs.analysis.roles import Roles, select
+from ckptfs.commands.options import role_option
 from ckptfs.commands.render import columns
-from ckptfs.commands.selection import role_option
 from ckptfs.commands.verb import TREE_PATH, Data, verb
 from ckptfs.commit.wholeness import unaccounted_in
-from ckptfs.formats.pieces import piece_of
+from ckptfs.formats.discovery.pieces import piece_of
+from ckptfs.operations import info as operation
 from ckptfs.text import counted, format_size, natural_order, some
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.roles import Roles
+from ckptfs.workspace.selection import select
 
 _FILES_SHOWN = 6
 
@@ -58,7 +59,7 @@ def info(workspace: Workspace) -> Data:
         "part_of": piece.whole if (piece := piece_of(checkpoint)) else None,
         "unaccounted": unaccounted_in(checkpoint),
         "files": [{"path": path, "bytes": size} for path, size in sizes.items()],
-        "step": overview.step_of(workspace),
+        "step": operation.step_of(workspace),
         "tensors": len(tensors),
         "bytes": sum(tensor.nbytes for tensor in tensors.values()),
         "parameters": sum(tensor.count for path, tensor in tensors.items() if role_of(path) == "weight"),
@@ -94,6 +95,6 @@ def parameters(workspace: Workspace, path: str = "/", roles: Sequence[str] = ())
     Optimizer state, averages and counters are left out, unless --role asks for them.
     """
     paths, role_of = select(workspace, path, roles), Roles(workspace).of
-    counts = overview.counts_by_scope(workspace, [path for path in paths if roles or role_of(path) == "weight"])
+    counts = operation.counts_by_scope(workspace, [path for path in paths if roles or role_of(path) == "weight"])
     scopes = [{"path": scope, "parameters": counts[scope]} for scope in sorted(counts, key=natural_order)]
     return {"parameters": sum(counts.values()), "scopes": scopes}

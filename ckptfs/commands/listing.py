@@ -4,15 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ckptfs.analysis import lookup
-from ckptfs.analysis.roles import Roles, select
-from ckptfs.commands.numbers import signature, type_data
-from ckptfs.commands.render import columns
-from ckptfs.commands.selection import role_option
+from ckptfs.commands.options import role_option
+from ckptfs.commands.render import columns, signature, type_data
 from ckptfs.commands.verb import TREE_PATH, Data, Line, verb
 from ckptfs.tensors.paths import parent
 from ckptfs.text import counted, format_shape, format_size, natural_order
-from ckptfs.workspace import Workspace
+from ckptfs.workspace import Workspace, selection
+from ckptfs.workspace.roles import Roles
+from ckptfs.workspace.selection import select
 
 
 def _tensor_row(workspace: Workspace, roles: Roles, path: str) -> Data:
@@ -73,8 +72,8 @@ def ls(
     paths = select(workspace, path, roles)
     if tensor := workspace.find(path):
         scope = parent(tensor)
-    elif lookup.members(workspace, path):
-        scope = lookup.scope_named(workspace, path)
+    elif selection.members(workspace, path):
+        scope = selection.scope_named(workspace, path)
     else:
         scope, recursive = "", True
     start = len(scope) + 1 if scope else 0

@@ -1,8 +1,10 @@
-"""Pieces that several verbs' renderings share."""
+"""What the verbs' reports share: columns, numbers, tensors' types, and the wording of what was done."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from ckptfs.text import printable
+from ckptfs.commands.verb import Data
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import format_shape, printable
 
 _WIDEST_PADDING = 72
 
@@ -17,3 +19,43 @@ def columns(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> Itera
     for row in table:
         cells = (cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row))
         yield "  ".join(cells).rstrip(" ")
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
+
+
+def share(value: float | None) -> str:
+    """Only none is 0%, and only all is 100%."""
+    if value is None:
+        return "-"
+    return f"{value:.0%}" if value in (0, 1) else f"{min(max(value, 0.001), 0.999):.1%}"
+
+
+def type_data(tensor: Tensor) -> dict[str, Data]:
+    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+
+
+def signature(row: Data) -> str:
+    """Of a row with the fields of `type_data`."""
+    return f"{row['dtype']}{format_shape(row['shape'])}"
+
+
+_MOST_ROWS = 10
+
+
+def listed(rows: Iterable[Sequence[str]], in_full: bool) -> Iterator[str]:
+    rows = list(rows)
+    shown = rows if in_full or len(rows) <= _MOST_ROWS + 1 else rows[:_MOST_ROWS]
+    yield from (f"  {line}" for line in columns(shown))
+    if len(shown) < len(rows):
+        yield f"  and {len(rows) - len(shown):,} more"
+
+
+def done(data: Data, past: str, present: str) -> str:
+    return f"Would {present}" if data["dry_run"] else past
+
+
+def remarks(data: Data) -> Iterator[str]:
+    yield from (f"note: {note}" for note in data.get("notes", ()))
+    yield from (f"warning: {warning}" for warning in data.get("warnings", ()))

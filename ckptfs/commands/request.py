@@ -86,7 +86,7 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
     if request.verb.name != "status":
         notices += () if request.verb.report_damage else workspace.checkpoint.damage
         if request.verb.name not in _TELL_OF_PIECES:
-            from ckptfs.formats.pieces import piece_of
+            from ckptfs.formats.discovery.pieces import piece_of
 
             notices += [piece.notice] if (piece := piece_of(workspace.checkpoint)) else []
         if workspace.stage.stale:

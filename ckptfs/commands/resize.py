@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from ckptfs.commands.numbers import signature, type_data
-from ckptfs.commands.summary import done, listed, remarks
+from ckptfs.commands.render import done, listed, remarks, signature, type_data
 from ckptfs.commands.verb import TREE_PATH, Data, dry_run_option, unless_dry_run, verb
 from ckptfs.text import counted, format_shape
 from ckptfs.workspace import Workspace
@@ -45,11 +44,11 @@ def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str = "z
 
     It names the other tensors that have the old size, such as a head's bias.
     """
-    from ckptfs.surgery import resizing
+    from ckptfs.operations import resize as operation
 
     path = workspace.resolve(path)
     old_shape = workspace.tensors[path].shape
-    result = resizing.resize(workspace, path, axis, size, fill, dry_run)
+    result = operation.resize(workspace, path, axis, size, fill, dry_run)
     return {
         "resized": list(result.tensors),
         "old_shape": list(old_shape),

@@ -6,7 +6,7 @@ from functools import partial
 
 import click
 
-from ckptfs.commands.summary import done, remarks
+from ckptfs.commands.render import done, remarks
 from ckptfs.commands.verb import DISK_PATH, Data, dry_run_option, unless_dry_run, verb
 from ckptfs.commit.backup import read_manifest
 from ckptfs.commit.in_place import keep_parked_files

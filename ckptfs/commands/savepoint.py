@@ -4,7 +4,7 @@ A savepoint is a snapshot, which keeps the staged bytes alive, and a few facts t
 """
 
 from ckptfs.commands.verb import Data, unless_dry_run, verb
-from ckptfs.surgery import snapshots
+from ckptfs.operations import snapshot as operation
 from ckptfs.workspace import Workspace
 
 
@@ -12,14 +12,14 @@ from ckptfs.workspace import Workspace
 def savepoint(workspace: Workspace, name: str) -> Data:
     stage = workspace.stage
     facts = {"name": name, "step": stage.history.newest, "frozen": [*stage.frozen], "kept": [*stage.snapshots.created]}
-    snapshots.take(stage, name)
+    operation.take(stage, name)
     return facts
 
 
 @verb("release", render=lambda _: [], example="", edits=unless_dry_run)
 def release(workspace: Workspace, name: str) -> Data:
     if name in workspace.stage.snapshots.created:
-        snapshots.drop(workspace.stage, name)
+        operation.drop(workspace.stage, name)
 
 
 @verb("rewind", render=lambda _: [], example="", edits=unless_dry_run)
@@ -39,5 +39,5 @@ def rewind(workspace: Workspace, name: str, step: int, frozen: list[str], kept: 
     finally:
         stage.set_frozen(frozen, True)
     for snapshot in taken:
-        snapshots.drop(stage, snapshot)
+        operation.drop(stage, snapshot)
     return was_changed

@@ -6,13 +6,12 @@ from dataclasses import asdict
 
 import click
 
-from ckptfs.commands.render import columns
-from ckptfs.commands.summary import remarks
+from ckptfs.commands.render import columns, remarks
 from ckptfs.commands.verb import DISK_PATH, Data, verb
 from ckptfs.errors import UsageError
+from ckptfs.operations import stages as operation
+from ckptfs.operations import stages_rebase
 from ckptfs.stage import home, inventory
-from ckptfs.surgery import rebasing
-from ckptfs.surgery import stages as kept
 from ckptfs.text import counted, format_size, some
 
 
@@ -81,20 +80,20 @@ def stages(
     if len(chosen) > 1 or "" in chosen or (not rebase and (force or (export is None) != (to is None))):
         raise UsageError("use either --drop ID, or --export ID --to DIR, or --rebase ID [--to CHECKPOINT] [--force]")
     if rebase:
-        return asdict(rebasing.rebase(kept.find(rebase), to, force))
+        return asdict(stages_rebase.rebase(operation.find(rebase), to, force))
     if export and to:
-        found = kept.find(export)
-        files, left_out = kept.export(found, to)
+        found = operation.find(export)
+        files, left_out = operation.export(found, to)
         return {"id": found.id, "to": to, "files": files, "left_out": left_out}
     if drop:
-        found = kept.find(drop)
-        return {"id": found.id, "bytes": kept.drop(found)}
+        found = operation.find(drop)
+        return {"id": found.id, "bytes": operation.drop(found)}
     return [
         {
             "id": summary.id,
             "checkpoint": summary.checkpoint,
             "bytes": summary.size(),
-            "held_by": kept.usage(summary),
+            "held_by": operation.usage(summary),
             "gone": summary.is_gone(),
             "mounted_at": home.mounted_at(summary.directory),
             "problem": summary.problem,

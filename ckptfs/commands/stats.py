@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ckptfs.analysis.roles import select
-from ckptfs.commands.numbers import number, share, signature
-from ckptfs.commands.render import columns
-from ckptfs.commands.selection import role_option
+from ckptfs.commands.options import role_option
+from ckptfs.commands.render import columns, number, share, signature
 from ckptfs.commands.verb import TREE_PATH, Data, verb
 from ckptfs.errors import UsageError
 from ckptfs.text import format_shape, natural_order
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.selection import select
 
 _FIELDS = ("min", "max", "mean", "std", "norm", "argmax", "zeros", "nan", "inf")
 _NUMBER_COLUMNS = range(2, 2 + len(_FIELDS))
@@ -81,7 +80,7 @@ def stats(
 
     NaN and Inf are counted and otherwise left out. Sums are in float64. Complex values count as their magnitudes.
     """
-    from ckptfs.analysis.stats_report import report
+    from ckptfs.operations.stats import report
 
     if axes and histogram:
         raise UsageError("a histogram is of a whole tensor. Leave out --histogram or --axis")

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ckptfs.commands.numbers import signature, type_data
-from ckptfs.commands.render import columns
+from ckptfs.commands.render import columns, signature, type_data
 from ckptfs.commands.verb import Data, verb
 from ckptfs.commit import wholeness
 from ckptfs.commit.plan import changed_message

@@ -4,17 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ckptfs.analysis import lookup
-from ckptfs.analysis.roles import left_out_by_role
-from ckptfs.commands.selection import pattern_argument, role_option
-from ckptfs.commands.summary import remarks
+from ckptfs.commands.options import pattern_argument, role_option
+from ckptfs.commands.render import remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, unless_dry_run, verb
 from ckptfs.errors import Refused, Stale, UsageError
 from ckptfs.stage.values import kept_dtype
 from ckptfs.tensors.dtypes import STRING
 from ckptfs.tensors.paths import SUFFIX, decode
 from ckptfs.text import counted, natural_order, some
-from ckptfs.workspace import Workspace
+from ckptfs.workspace import Workspace, selection
+from ckptfs.workspace.selection import left_out_by_role
 
 
 def _listed(paths: Sequence[str]) -> str:
@@ -34,9 +33,9 @@ def load(workspace: Workspace, path: str, file: str) -> Data:
 
     A directory or an .npz, as `save` writes them, is loaded into the scope PATH.
     """
-    from ckptfs.surgery import array_files
+    from ckptfs.operations import load_save
 
-    paths = sorted(array_files.load(workspace, path, file), key=natural_order)
+    paths = sorted(load_save.load(workspace, path, file), key=natural_order)
     retyped = [path for path in paths if workspace.tensors[path].dtype is not kept_dtype(workspace.stage, path)]
     choice = "another dtype than before, so commit will need --keep-dtypes or --new-dtypes"
     return {"paths": paths, "warnings": [f"{some(retyped)}: {choice}"] if retyped else []}
@@ -53,10 +52,10 @@ def load(workspace: Workspace, path: str, file: str) -> Data:
 @click.option("--overwrite", is_flag=True, help="Replace a file that is not a .npy file, such as an .npz.")
 def save(workspace: Workspace, path: str, file: str, roles: Sequence[str] = (), overwrite: bool = False) -> Data:
     """Write a tensor to a .npy file, or a scope to a directory or an .npz."""
-    from ckptfs.surgery import array_files
+    from ckptfs.operations import load_save
 
-    paths = sorted(array_files.save(workspace, path, file, roles, overwrite), key=natural_order)
-    warnings = array_files.not_saved(workspace, paths, is_whole=not lookup.scope_named(workspace, path))
+    paths = sorted(load_save.save(workspace, path, file, roles, overwrite), key=natural_order)
+    warnings = load_save.not_saved(workspace, paths, is_whole=not selection.scope_named(workspace, path))
     return {"paths": paths, "file": file, "notes": left_out_by_role(workspace, path, roles), "warnings": warnings}
 
 
@@ -71,10 +70,10 @@ def _render_zero(data: Data) -> Iterator[str]:
 @role_option
 def zero(workspace: Workspace, path: str, roles: Sequence[str] = ()) -> Data:
     """Fill a tensor, a scope or what a glob matches with zeros."""
-    from ckptfs.surgery import filling
+    from ckptfs.operations import set_zero
 
-    paths = sorted(lookup.tensor_or_matches(workspace, path, roles), key=natural_order)
-    zeroed = filling.zero(workspace, paths)
+    paths = sorted(selection.tensor_or_matches(workspace, path, roles), key=natural_order)
+    zeroed = set_zero.zero(workspace, paths)
     return {"paths": zeroed, "skipped": sorted(set(paths) - set(zeroed), key=natural_order)}
 
 
@@ -92,10 +91,10 @@ def set_value(workspace: Workspace, path: str, value: str) -> Data:
 
     VALUE is a number, which fills the tensor, a list such as '[1, 2]', or the text for a string.
     """
-    from ckptfs.surgery import filling
+    from ckptfs.operations import set_zero
 
     path = workspace.resolve(path)
-    warnings = filling.fill(workspace, path, value)
+    warnings = set_zero.fill(workspace, path, value)
     return {"path": path, "warnings": warnings} if warnings else {"path": path}
 
 
@@ -113,7 +112,7 @@ def edit(
     # The client runs the editor. It asks for the text, and comes back with that as `old` and the result as `new`.
     if not has_editor:
         raise UsageError("edit needs a terminal for its editor. Use it on the command line, or here: set PATH TEXT")
-    from ckptfs.surgery import filling
+    from ckptfs.operations import set_zero
     from ckptfs.tensors.strings import strings_of
 
     path = workspace.resolve(path)
@@ -127,5 +126,5 @@ def edit(
         return {"path": path, "text": text}
     if text != old:
         raise Stale(f"{path}: was changed while the editor was open")
-    filling.fill(workspace, path, new)
+    set_zero.fill(workspace, path, new)
     return {"path": path, "changed": True}

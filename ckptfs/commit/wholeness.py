@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ckptfs.errors import Refused, Stale
+from ckptfs.formats.discovery.pieces import piece_of, undone_by_masters
 from ckptfs.formats.interface import Checkpoint
-from ckptfs.formats.pieces import piece_of, undone_by_masters
 from ckptfs.tensors.changes import Change
 
 _SALVAGE = "To write only what ckptfs shows to a new file, add --allow-partial to convert or to commit --to"

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, NotFound, Stale, UsageError
-from ckptfs.formats.directory import files_in, only_one
+from ckptfs.formats.discovery.directory import files_in, only_one
+from ckptfs.formats.discovery.unrecognised import explain, refuse_placeholder
 from ckptfs.formats.interface import Checkpoint, Format, Location, Options
-from ckptfs.formats.unrecognised import explain, refuse_placeholder
 
 # Each has a FORMAT. They are imported, and asked, in this order until one knows the path.
 _MODULES = ("tensorflow.format", "safetensors.format", "pytorch.format", "npz.format", "keras.format")
@@ -25,7 +25,7 @@ def locate(path: str) -> Location:
     try:
         return locate_directly(path)
     except (NotFound, UsageError):
-        from ckptfs.formats.highest_step import highest_step_in
+        from ckptfs.formats.discovery.steps import highest_step_in
 
         if location := highest_step_in(storage.absolute(path)):
             return location

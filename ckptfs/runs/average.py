@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from ckptfs import formats, storage, workspace
-from ckptfs.analysis.role_names import role_by_name
 from ckptfs.commit import wholeness
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export
 from ckptfs.commit.not_carried import not_carried
 from ckptfs.errors import Damaged, NotFound, Refused, UsageError
+from ckptfs.formats.discovery.numbering import Number, Numbering
+from ckptfs.formats.discovery.series import Dated, count_steps, timeline
 from ckptfs.formats.interface import Checkpoint, Location
-from ckptfs.formats.numbering import Number, Numbering
-from ckptfs.formats.series import Dated, count_steps, timeline
 from ckptfs.runs.discovery import find_run
 from ckptfs.runs.in_use import may_have_edits
 from ckptfs.storage import CHUNK
@@ -29,6 +28,7 @@ from ckptfs.tensors.layout import Array, bytes_of
 from ckptfs.tensors.ranges import Sized
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
+from ckptfs.workspace.roles import role_by_name
 
 # A pass over a tensor checks it on the way, but holds a chunk of it. More tensors than this are checked first instead.
 _MOST_PASSES = 32

@@ -21,11 +21,11 @@ from ckptfs.errors import (
     StorageError,
     UsageError,
 )
-from ckptfs.formats import folders
+from ckptfs.formats.discovery import steps as folders
+from ckptfs.formats.discovery.numbering import Number, Numbering
+from ckptfs.formats.discovery.saves import locate_save, saves_in, state_in
+from ckptfs.formats.discovery.series import recorded_latest
 from ckptfs.formats.interface import Format, Location, Options, RunState, Save
-from ckptfs.formats.numbering import Number, Numbering
-from ckptfs.formats.saves import locate_save, saves_in, state_in
-from ckptfs.formats.series import recorded_latest
 from ckptfs.runs.in_use import Uses
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import Stat, progress

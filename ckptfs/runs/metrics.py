@@ -13,8 +13,8 @@ from urllib.parse import unquote
 
 from ckptfs import formats
 from ckptfs.errors import CkptfsError, NotFound, UsageError
-from ckptfs.formats.numbering import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from ckptfs.formats.series import read_note
+from ckptfs.formats.discovery.numbering import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from ckptfs.formats.discovery.series import read_note
 from ckptfs.runs.run import Run, Step
 from ckptfs.text import some
 

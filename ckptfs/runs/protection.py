@@ -9,9 +9,9 @@ from functools import cached_property
 
 from ckptfs import formats
 from ckptfs.errors import CkptfsError
-from ckptfs.formats.folders import BACKUP
+from ckptfs.formats.discovery.series import PROJECT_MARKS, count_steps, read_note, shapes_of
+from ckptfs.formats.discovery.steps import BACKUP
 from ckptfs.formats.interface import Options
-from ckptfs.formats.series import PROJECT_MARKS, count_steps, read_note, shapes_of
 from ckptfs.runs.in_use import Use
 from ckptfs.runs.maintenance import OWN_PREFIX, unsettled
 from ckptfs.runs.metrics import recorded_best, update_counts

@@ -7,11 +7,13 @@
 Steps 1 and 3 make the kernel call us, so they hold no lock.
 """
 
+import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from ckptfs import storage
 from ckptfs.commands.request import Reply, Request, execute
 from ckptfs.commands.verb import Data
 from ckptfs.errors import CkptfsError, IncompleteArray, Refused, StorageError
@@ -23,7 +25,6 @@ from ckptfs.storage.progress import Progress
 from ckptfs.tensors import npy
 from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, is_tensor_file, parent, scopes_of
 from ckptfs.vfs.open_files import OpenFile
-from ckptfs.vfs.outside import leads_into
 from ckptfs.vfs.staged import StagedTree
 from ckptfs.vfs.stored import StoredTree
 
@@ -181,3 +182,22 @@ def _header(file: Source) -> bytes:
         start = file.read(0, 12)
         return file.read(0, 10 + int.from_bytes(start[8:10], "little"))
     return b""
+
+
+_MOST_LINKS = 40
+
+
+def leads_into(path: str, mount_point: str) -> bool:
+    """Whether following `path` enters the mount. No call that is made here does."""
+    if storage.is_remote(path):
+        return False
+    reached, waiting, links = "/", path.split("/")[::-1], 0
+    while waiting:
+        reached = os.path.normpath(os.path.join(reached, waiting.pop()))
+        if reached == mount_point:
+            return True
+        if links < _MOST_LINKS and os.path.islink(reached):
+            target, links = os.readlink(reached), links + 1
+            reached = "/" if os.path.isabs(target) else os.path.dirname(reached)
+            waiting += target.split("/")[::-1]
+    return False

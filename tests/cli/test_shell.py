@@ -6,7 +6,7 @@ import numpy as np
 import pexpect
 import pytest
 
-from ckptfs.surgery import filling
+from ckptfs.operations import set_zero
 from tests.support import cli, explorer, npz_oracle, terminal
 
 
@@ -88,7 +88,7 @@ def test_an_interrupted_script_takes_back_its_edits(path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(filling, "zero", interrupt)
+    monkeypatch.setattr(set_zero, "zero", interrupt)
     assert script(path, "rm notes; zero head").status == 130
     assert not cli.changes(path)
 

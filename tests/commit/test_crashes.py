@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ckptfs.errors import CkptfsError
-from ckptfs.surgery import committing
+from ckptfs.operations import commit as operation
 from ckptfs.tensors.arrays import to_array
 from tests.support import cli, staging
 from tests.support.crashing import SimulatedDisk
@@ -143,12 +143,12 @@ def test_a_process_that_outlives_its_failed_commit_still_shows_the_edits_and_can
     def attempt():
         workspaces.append(staging.workspace(commit.source))
         with suppress(CkptfsError, KeyboardInterrupt):
-            committing.commit(workspaces[-1])
+            operation.commit(workspaces[-1])
 
     def check(_):
         with workspaces.pop() as workspace:
             assert bits({path: to_array(tensor) for path, tensor in workspace.tensors.items()}) == commit.new
-            committing.commit(workspace)
+            operation.commit(workspace)
         commit.check_done()
 
     assert simulated.fail_everywhere(attempt, check, code, lasting) > 4

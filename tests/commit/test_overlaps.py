@@ -150,7 +150,7 @@ def test_a_check_that_overlaps_a_commit_does_not_blame_the_checkpoint(tmp_path):
             ck.commit()
         return [("a", "not found in checkpoint")]
 
-    with mock.patch("ckptfs.analysis.second_opinion.complaints", overtaken):
+    with mock.patch("ckptfs.operations.check_tensorflow.complaints", overtaken):
         assert "changed it during the check" in cli.fails("check", target, "--tensorflow")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ckptfs.errors import Damaged
-from ckptfs.surgery import committing
+from ckptfs.operations import commit
 from ckptfs.vfs.mounted import MountedCheckpoint
 from ckptfs.workspace import Workspace, locate
 from tests.support import cli, mounting, staging, tf_oracle
@@ -92,7 +92,7 @@ def test_no_copy_hides_damage(tmp_path, kind, verify):
     with Workspace(locate(damaged(kind, tmp_path / "run")), "edit", verify) as workspace:
         for name in (kind.file_name, "copy.ckpt", "copy.npz", "copy.pt", "copy.safetensors"):
             try:
-                committing.commit_to(workspace, str(tmp_path / "out" / name))
+                commit.commit_to(workspace, str(tmp_path / "out" / name))
             except Damaged:
                 assert not list(tmp_path.glob(f"out/*{name}*"))
             else:

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from ckptfs.errors import Stale
+from ckptfs.operations.commit import commit
 from ckptfs.storage import disk
-from ckptfs.surgery.committing import commit
 from ckptfs.vfs.mounted import MountedCheckpoint
 from tests.support import cli, mounting, processes, staging
 from tests.support.kinds import KINDS, every_kind, kinds

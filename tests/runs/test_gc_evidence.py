@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import ckptfs
-from ckptfs.formats.numbering import Numbering
+from ckptfs.formats.discovery.numbering import Numbering
 from tests.support import cli, runs, tf_oracle
 
 HOUR = 3600

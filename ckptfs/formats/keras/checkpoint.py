@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 
@@ -14,14 +14,14 @@ from ckptfs.formats.keras import conventions
 from ckptfs.formats.keras.attributes import LAYER_NAMES, names_of
 from ckptfs.formats.keras.datasets import BFLOAT16
 from ckptfs.formats.keras.format import ARCHIVE_SUFFIX, WEIGHTS_MEMBER
+from ckptfs.formats.keras.hdf5 import Names
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
-from ckptfs.formats.keras.regroup import regroup
 from ckptfs.formats.keras.weights import Weights
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.changes import Change, apply
-from ckptfs.tensors.paths import Naming, decode, scopes_of
+from ckptfs.tensors.paths import Naming, ancestors, decode, join, leaf, parent, scopes_of
 from ckptfs.tensors.ranges import Concatenation, Range
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
@@ -229,3 +229,41 @@ def _write_archive(sink: Sink, archive: Archive, weights: Source) -> None:
         else:
             writer.copy(member)
     writer.finish(archive.comment)
+
+
+def regroup(names: Names, fates: Mapping[str, str | None], keys: Collection[str]) -> dict[str, str]:
+    """The new key of each group or link that stays.
+
+    `fates` has the new key of each old tensor, or None. `keys` are all that the new file has, added ones too.
+    """
+    needed = scopes_of(keys)
+    destinations, taken = _destinations(fates), set(names.groups)
+    places = {"": ""}
+    for group in names.groups[1:]:
+        if group in destinations:
+            place = _place_of_filled(group, destinations[group], taken, needed)
+        else:
+            place = join(places[parent(group)], leaf(group)) if parent(group) in places else None
+        if place is not None and place not in keys and (place == group or place not in taken):
+            places[group] = place
+            taken.add(place)
+    for other in names.others:
+        places[other] = join(places.get(parent(other), parent(other)), leaf(other))
+    return places
+
+
+def _destinations(fates: Mapping[str, str | None]) -> dict[str, set[str]]:
+    """For each group that had tensors: the groups that are as far above those tensors now."""
+    destinations: dict[str, set[str]] = {}
+    for old, new in fates.items():
+        for group in ancestors(old):
+            found = destinations.setdefault(group, set())
+            if new is not None:
+                found.add(new := parent(new))
+    return destinations
+
+
+def _place_of_filled(group: str, destinations: set[str], taken: set[str], needed: set[str]) -> str | None:
+    if len(destinations) == 1 and destinations.isdisjoint(taken):
+        return next(iter(destinations))
+    return group if group in needed else None

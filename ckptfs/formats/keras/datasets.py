@@ -100,8 +100,8 @@ class _Reader:
     def verify(self) -> None:
         self._contents.verify()
 
-    def rehearse_strings(self) -> None:
-        self._hdf5.rehearse({"strings": self._key})
+    def probe_strings(self) -> None:
+        self._hdf5.probe({"strings": self._key})
 
     def elements(self, start: int, stop: int, dtype: np.dtype[Any]) -> Array:
         self.verify()
@@ -143,12 +143,12 @@ class _VariableStrings(Strings):
         super().__init__(math.prod(reader.shape))
         self._reader, self._stored = reader, stored
         self._widest: int | None = None
-        self._is_rehearsed = False
+        self._is_probed = False
 
     def elements(self, start: int, stop: int) -> list[bytes]:
-        if not self._is_rehearsed:
-            self._reader.rehearse_strings()
-            self._is_rehearsed = True
+        if not self._is_probed:
+            self._reader.probe_strings()
+            self._is_probed = True
         return list(self._reader.elements(start, stop, self._stored))
 
     def widest(self) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from ckptfs.errors import import_extra
-from ckptfs.formats.directory import file_at
+from ckptfs.formats.discovery.directory import file_at
 from ckptfs.formats.interface import Checkpoint, Format, Location, Options, Save
 from ckptfs.formats.zip import is_zip
 from ckptfs.storage import File

@@ -50,8 +50,8 @@ class Names:
 
 
 class Hdf5File:
-    def __init__(self, source: Source, path: str, rehearses: bool) -> None:
-        self.path, self.names, self._rehearses = path, Names(), rehearses
+    def __init__(self, source: Source, path: str, probes: bool) -> None:
+        self.path, self.names, self._probes = path, Names(), probes
         with self.reading():
             self.file = h5py.File(Stream(source), "r")
             # Left to the library's own clean-up, it would call our stream after the interpreter has gone.
@@ -76,11 +76,11 @@ class Hdf5File:
             return f"{self.path}: truncated at {int(sizes[1]):,} of {int(sizes[2]):,} bytes. Copy or download it again"
         return f"{self.path}: not well-formed HDF5 ({detail}). Copy or download it again"
 
-    def rehearse(self, part: Mapping[str, object]) -> None:
-        if self._rehearses:
-            from ckptfs.formats.keras.rehearsal import rehearse
+    def probe(self, part: Mapping[str, object]) -> None:
+        if self._probes:
+            from ckptfs.formats.keras.probe import probe
 
-            rehearse(self.path, part)
+            probe(self.path, part)
 
     def open(self, key: str) -> Any:
         """The low-level identifier of a group or dataset that `datasets` has found."""

@@ -56,7 +56,7 @@ def rebuilt(
     with old.reading():
         if _is_risky(old, items):
             layout = [(item.key, item.copies, item.replaces) for item in items]
-            old.rehearse({"items": layout, "places": places, "directory": directory})
+            old.probe({"items": layout, "places": places, "directory": directory})
     settings = old.file.id.get_create_plist()
     user_block, is_modern = settings.get_userblock(), settings.get_version()[0] >= 2
     with tempfile.TemporaryFile(dir=None if is_remote(directory) else directory) as scratch:

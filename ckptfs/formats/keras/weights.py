@@ -16,14 +16,14 @@ from ckptfs.text import some
 
 
 class Weights:
-    def __init__(self, file: File, verify: bool, rehearses: bool = True) -> None:
+    def __init__(self, file: File, verify: bool, probes: bool = True) -> None:
         self.archive = Archive(file, verify) if is_zip(file) else None
         member = self.archive.members.get(WEIGHTS_MEMBER) if self.archive else None
         # One checksum covers all of an archive's weights. Listing them does not wait for it.
         self.contents = member.data() if member else file
         self._unchecked = member.unchecked() if member else file
         try:
-            self.hdf5 = hdf5 = Hdf5File(self._unchecked, file.path, rehearses)
+            self.hdf5 = hdf5 = Hdf5File(self._unchecked, file.path, probes)
             with hdf5.reading():
                 self.tensors = {key: tensor_of(hdf5, self.contents, key, found) for key, found in hdf5.datasets()}
         except FormatError:

@@ -1,7 +1,7 @@
 """.npz as a Format."""
 
 from ckptfs import storage
-from ckptfs.formats.directory import file_at
+from ckptfs.formats.discovery.directory import file_at
 from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
 from ckptfs.formats.keras.format import WEIGHTS_MEMBER
 from ckptfs.formats.zip import END_MAGIC, first_name, is_zip

@@ -3,7 +3,7 @@
 import posixpath
 
 from ckptfs.errors import FormatError
-from ckptfs.formats.directory import file_at
+from ckptfs.formats.discovery.directory import file_at
 from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
 from ckptfs.formats.zip import first_name, is_zip
 from ckptfs.storage import File

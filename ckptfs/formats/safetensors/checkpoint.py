@@ -14,8 +14,8 @@ from ckptfs.formats.safetensors.index import Index, read_index
 from ckptfs.formats.safetensors.shard import Shard
 from ckptfs.formats.safetensors.slices import has_slices, renoted
 from ckptfs.formats.safetensors.writer import (
+    FileContents,
     Item,
-    Plan,
     file_output,
     unfit_key,
     unstorable,
@@ -176,15 +176,15 @@ class SafetensorsCheckpoint(Checkpoint):
         publication = write_set(location, rewritten, self._index, weight_map, totals)
         return replace(publication, obsolete=[name for name in outdated if not layout[name]])
 
-    def _plan(self, name: str, tensors: dict[str, Tensor]) -> Plan:
+    def _plan(self, name: str, tensors: dict[str, Tensor]) -> FileContents:
         items = [self._item(key, value) for key, value in tensors.items()]
         model = self._shards.get(name) or next(iter(self._shards.values()), None)
         if model is None:
-            return Plan(items, None)
+            return FileContents(items, None)
         metadata = model.header.metadata
         if not self.has_slices:
             metadata = renoted(metadata, ((item.key, item.entry) for item in items))
-        return Plan(items, metadata, model.header.alignment)
+        return FileContents(items, metadata, model.header.alignment)
 
     def _item(self, key: str, value: Tensor) -> Item:
         if self._is_lost(value):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
-from ckptfs.formats.directory import files_in, only_one
+from ckptfs.formats.discovery.directory import files_in, only_one
 from ckptfs.formats.interface import Checkpoint, Contents, Detour, Format, Location, Options, Publication, Save
 from ckptfs.formats.safetensors.filenames import INDEX_MARK, INDEX_SUFFIX, SUFFIX, shard_stem, stem_of, unaliased
 from ckptfs.formats.safetensors.header import starts_as_header

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptfs.errors import FormatError
-from ckptfs.formats.unrecognised import refuse_placeholder
+from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.storage import File
 from ckptfs.tensors import limits
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from ckptfs.errors import Damaged, FormatError
 from ckptfs.formats.accounting import unexplained
+from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.safetensors.dtypes import BY_CODE, unpacked
 from ckptfs.formats.safetensors.header import Entry, read_header, repeated_keys
-from ckptfs.formats.unrecognised import refuse_placeholder
 from ckptfs.storage import File, Source
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.ranges import Range, Unreadable

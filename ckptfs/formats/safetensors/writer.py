@@ -35,7 +35,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Plan:
+class FileContents:
     """What one file is to hold."""
 
     items: Sequence[Item]
@@ -64,7 +64,7 @@ def unstorable(key: str, value: Tensor) -> str | None:
 def create(target: Location, contents: Contents, max_shard_size: int | None) -> Publication:
     items = [Item.new(key, value) for key, value in by_key(contents, ".", unstorable).items()]
     groups = _split(items, max_shard_size or _USUAL_SHARD_SIZE) if is_sharded(target) else [items]
-    return write_new(target, [Plan(group, _NEW_METADATA) for group in groups], Index(), {})
+    return write_new(target, [FileContents(group, _NEW_METADATA) for group in groups], Index(), {})
 
 
 def is_sharded(location: Location) -> bool:
@@ -84,7 +84,7 @@ def _split(items: Iterable[Item], most: int) -> list[list[Item]]:
     return groups
 
 
-def write_new(target: Location, plans: Sequence[Plan], index: Index, totals: Mapping[str, int]) -> Publication:
+def write_new(target: Location, plans: Sequence[FileContents], index: Index, totals: Mapping[str, int]) -> Publication:
     """A shard for each plan, or one file for them all, in place of whatever has the target's name."""
     if is_sharded(target):
         plans = [plan for plan in plans if plan.items]
@@ -101,16 +101,16 @@ def write_new(target: Location, plans: Sequence[Plan], index: Index, totals: Map
     return replace(publication, method="written", obsolete=obsolete)
 
 
-def _merged(plans: Sequence[Plan]) -> Plan:
+def _merged(plans: Sequence[FileContents]) -> FileContents:
     maps = [plan.metadata for plan in plans if plan.metadata is not None]
     metadata = {name: value for found in maps for name, value in found.items()} if maps else None
     alignment = max((plan.alignment for plan in plans), default=ALIGNMENT)
-    return Plan([item for plan in plans for item in plan.items], metadata, alignment)
+    return FileContents([item for plan in plans for item in plan.items], metadata, alignment)
 
 
 def write_set(
     location: Location,
-    plans: Mapping[str, Plan],
+    plans: Mapping[str, FileContents],
     index: Index,
     weight_map: Mapping[str, str],
     totals: Mapping[str, int],
@@ -137,7 +137,7 @@ def _unused_alias(location: Location, name: str) -> str:
     return next(candidate for candidate in aliases if not storage.stat(location.path(candidate)))
 
 
-def file_output(location: Location, name: str, plan: Plan) -> Output:
+def file_output(location: Location, name: str, plan: FileContents) -> Output:
     # Wider types come first, which aligns every tensor without the gaps that the format forbids.
     items = sorted(plan.items, key=lambda item: -_width(item))
     header = build_header(_placed(items), plan.metadata, plan.alignment)

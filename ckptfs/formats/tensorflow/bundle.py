@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError, NotFound
+from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.tensorflow import checksum
 from ckptfs.formats.tensorflow.dtypes import dtype_numbered
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name
@@ -14,7 +15,6 @@ from ckptfs.formats.tensorflow.index import Entry, read_index
 from ckptfs.formats.tensorflow.slices import assemble, slice_key, unreadable
 from ckptfs.formats.tensorflow.table import read_varint
 from ckptfs.formats.tensorflow.variants import CheckedVariant
-from ckptfs.formats.unrecognised import refuse_placeholder
 from ckptfs.storage import File, Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import STRING, VARIANT, DType

@@ -7,7 +7,7 @@ from typing import Literal
 
 from ckptfs import storage
 from ckptfs.errors import Cancelled, CkptfsError, Unreachable
-from ckptfs.formats.numbering import Number, Numbering
+from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, VARIABLES_PREFIX, is_file
 from ckptfs.formats.tensorflow.table import is_table

@@ -32,10 +32,10 @@ def _store(scheme: str) -> Store:
         from ckptfs.storage.remote.s3 import S3Store
 
         return S3Store()
-    from ckptfs.storage.remote.other import OtherStore
+    from ckptfs.storage.remote.fsspec_store import FsspecStore
 
     try:
-        return OtherStore(fsspec.get_filesystem_class(scheme))
+        return FsspecStore(fsspec.get_filesystem_class(scheme))
     except ValueError:
         raise UsageError(f"{scheme}://: is no kind of URL that fsspec knows. Use s3://, gs:// or https://") from None
     except ImportError as error:

@@ -10,7 +10,7 @@ from ckptfs.formats.tensorflow.objects.graph import Graph
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.names import Address, ObjectNaming
 from ckptfs.formats.tensorflow.objects.owners import owners
-from ckptfs.formats.tensorflow.objects.plan import Plan
+from ckptfs.formats.tensorflow.objects.plan import GraphPlan
 from ckptfs.formats.tensorflow.objects.rewrite import rewrite
 from ckptfs.formats.tensorflow.writer import Item
 from ckptfs.tensors.changes import Change
@@ -62,13 +62,13 @@ class ObjectCheckpoint(BundleCheckpoint):
             return Review(
                 changes, refusals=[f"{some(paths)}: the object graph is damaged and cannot follow. {way_out}"]
             )
-        plan = Plan(self._layout, self.tensors, changes)
+        plan = GraphPlan(self._layout, self.tensors, changes)
         if plan.refusals:
             return Review(plan.changes, plan.warnings, plan.refusals)
         common = super().review(plan.changes)
         return Review(plan.changes, [*plan.warnings, *common.warnings], [*common.refusals, *self._clashes(plan)])
 
-    def _clashes(self, plan: Plan) -> Iterator[str]:
+    def _clashes(self, plan: GraphPlan) -> Iterator[str]:
         """A tensor that is not edited keeps its key, even one that spells another place."""
         leaving = {change.origin for change in plan.changes if change.op != "modified"}
         taken = {tensor.key: path for path, tensor in self.tensors.items() if path not in leaving}
@@ -92,13 +92,13 @@ class ObjectCheckpoint(BundleCheckpoint):
         if any(change.op != "modified" for change in changes):
             from ckptfs.tensors.strings import ListedStrings
 
-            plan = Plan(self._layout, self.tensors, changes)
+            plan = GraphPlan(self._layout, self.tensors, changes)
             encoded = rewrite(plan)
             self._check(plan, encoded, [item.key for item in items])
             graph = Tensor(STRING, (), ListedStrings([encoded]), stored_size=len(encoded))
         return [*items, Item(GRAPH_KEY, graph, GRAPH_KEY)]
 
-    def _check(self, plan: Plan, encoded: bytes, keys: list[str]) -> None:
+    def _check(self, plan: GraphPlan, encoded: bytes, keys: list[str]) -> None:
         """The last guard against a tensor that restore would silently pass by."""
         keys_before = {self._new_key(change) for change in plan.changes if change.origin in self._layout.untracked}
         expected = keys_before | set(self._layout.untracked.values())

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs.errors import InvalidName
+from ckptfs.formats.tensorflow.objects.gaps import gap_warnings
 from ckptfs.formats.tensorflow.objects.graph import STATE_LIST
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.moves import find_moves, with_ancestors
 from ckptfs.formats.tensorflow.objects.names import SLOTS, VARIABLE, Address, Position
-from ckptfs.formats.tensorflow.objects.vacancies import vacancy_warnings
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
 
 
-class Plan:
+class GraphPlan:
     """Planning the `changes` of a plan gives that plan again."""
 
     def __init__(self, layout: Layout, tensors: Mapping[str, Tensor], changes: Sequence[Change]) -> None:
@@ -37,7 +37,7 @@ class Plan:
             in_use = with_ancestors(address.position for _, address in self.final_addresses())
             lost = (layout.places[path] for path, address in self.addresses.items() if address is None)
             deleted = with_ancestors(place.address.position for place in lost if not place.slot)
-            self.warnings += [*vacancy_warnings(layout, self.moves, in_use, deleted), *self._listed_weight_warnings()]
+            self.warnings += [*gap_warnings(layout, self.moves, in_use, deleted), *self._listed_weight_warnings()]
         self.warnings += [*self._optimizer_warnings(), *self._slot_shape_warnings()]
         self.changes = [self._with_notes(change) for change in self._changes.values()]
 

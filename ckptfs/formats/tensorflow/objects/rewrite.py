@@ -8,19 +8,19 @@ from ckptfs.formats.tensorflow.objects.graph import CLASSES, ROOT, STATE_LIST, W
 from ckptfs.formats.tensorflow.objects.layout import Place
 from ckptfs.formats.tensorflow.objects.moves import with_ancestors
 from ckptfs.formats.tensorflow.objects.names import VARIABLE, Address, Position
-from ckptfs.formats.tensorflow.objects.plan import Plan
+from ckptfs.formats.tensorflow.objects.plan import GraphPlan
 from ckptfs.formats.tensorflow.protos import Message
 from ckptfs.tensors.paths import decode, encode
 
 _LAYER, _LAYER_WITH_WEIGHTS = re.compile(r"layer-[0-9]+"), "layer_with_weights-"
 
 
-def rewrite(plan: Plan) -> bytes:
+def rewrite(plan: GraphPlan) -> bytes:
     return _Rewrite(plan).run()
 
 
 class _Rewrite:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: GraphPlan) -> None:
         self.plan, self.layout, self.editor = plan, plan.layout, Editor(plan.layout.graph)
         # The node at each position, before and after.
         self.old: dict[Position, int] = {}

@@ -7,6 +7,7 @@ from functools import partial
 
 from ckptfs import storage
 from ckptfs.errors import FormatError, NotFound, Refused
+from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.interface import Location, Publication, Review
 from ckptfs.formats.tensorflow import protos, table
 from ckptfs.formats.tensorflow.dtypes import dtype_numbered
@@ -16,7 +17,6 @@ from ckptfs.formats.tensorflow.named import KeyedCheckpoint
 from ckptfs.formats.tensorflow.slices import Extents, assemble, lengths_of, slice_key
 from ckptfs.formats.tensorflow.v1.records import Records
 from ckptfs.formats.tensorflow.v1.values import slice_tensor
-from ckptfs.formats.unrecognised import refuse_placeholder
 from ckptfs.storage import File
 from ckptfs.tensors import limits
 from ckptfs.tensors.changes import Change

@@ -1,0 +1,1 @@
+"""Which checkpoint a path or a directory means."""

@@ -1,0 +1,65 @@
+"""Warnings about the positions in a model that are left with no tensor."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+
+from ckptfs.formats.tensorflow.objects.layout import Layout, missing_ancestors
+from ckptfs.formats.tensorflow.objects.moves import Moves
+from ckptfs.formats.tensorflow.objects.names import Address, Position
+from ckptfs.text import some
+
+# An item of a list, or a layer of a tf_keras model.
+_NUMBERED = re.compile(r"(layer_with_weights-|)([0-9]{1,9})")
+# Through these Keras reaches its layers again, which is not sharing.
+_BOOKKEEPING = re.compile(r"_.*|keras_api")
+
+
+def gap_warnings(
+    layout: Layout, moves: Moves, in_use: Collection[Position], deleted: Collection[Position]
+) -> Iterator[str]:
+    """`in_use` has the positions with a tensor at or under them afterwards, `deleted` those that lose one."""
+
+    def named(positions: Iterable[Position]) -> str:
+        return some(layout.naming.path_at(Address(position)) for position in positions)
+
+    graph = layout.graph
+    vacated = [
+        position
+        for position, node in layout.nodes.items()
+        if position not in in_use and node in graph.model_routes and layout.nodes[position[:-1]] not in graph.optimizers
+    ]
+    gone = (position for position in vacated if position in deleted and position not in moves.destinations)
+    if sharers := [other for position in gone for other in _sharers(layout, moves, in_use, position)]:
+        yield (
+            f"these share what is deleted, and lose it too: {named(sharers)}. "
+            "To keep one, undo, and move the tensors there first"
+        )
+    if gaps := _gaps(vacated, in_use):
+        yield (
+            f"the items after {named(gaps)} keep their numbers. If the program's list closes up, rename them to "
+            "match, or they restore into the wrong objects"
+        )
+
+
+def _sharers(layout: Layout, moves: Moves, in_use: Collection[Position], position: Position) -> Iterator[Position]:
+    """The other ways to the object at `position`, from objects that stay."""
+    for other in layout.other_positions(position, layout.nodes[position]):
+        hidden = missing_ancestors(other, layout.nodes)
+        if not hidden or other[:-1] == position[:-1] or moves.follow(other) in in_use:
+            continue
+        is_bookkeeping = any(_BOOKKEEPING.fullmatch(step[-1]) for step in hidden[:-1])
+        if not is_bookkeeping and moves.follow(hidden[0][:-1]) in in_use:
+            yield moves.follow(other)
+
+
+def _gaps(vacated: Iterable[Position], in_use: Iterable[Position]) -> list[Position]:
+    last: dict[tuple[Position, str], int] = {}
+    for _, series, number in _numbered(in_use):
+        last[series] = max(number, last.get(series, 0))
+    return [position for position, series, number in _numbered(vacated) if number < last.get(series, 0)]
+
+
+def _numbered(positions: Iterable[Position]) -> Iterator[tuple[Position, tuple[Position, str], int]]:
+    for position in positions:
+        if position and (match := _NUMBERED.fullmatch(position[-1])):
+            yield position, (position[:-1], match[1]), int(match[2])

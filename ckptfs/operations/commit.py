@@ -1,0 +1,203 @@
+"""Writing a workspace's staged state: in place, or as a new checkpoint of any format."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from ckptfs import storage
+from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
+from ckptfs.commit.export import export, preview
+from ckptfs.commit.in_place import commit_in_place, keep_parked_files, require_writable
+from ckptfs.commit.not_carried import not_carried
+from ckptfs.commit.plan import Plan, make_plan, require_current, why_not_in_place
+from ckptfs.commit.publish import NOT_CLEARED
+from ckptfs.commit.recover import recover
+from ckptfs.commit.wholeness import refusals_in_place, require_whole
+from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
+from ckptfs.formats.interface import Publication
+from ckptfs.stage.edit import Edit
+from ckptfs.stage.journal import Journal
+from ckptfs.stage.net import DtypeChoice
+from ckptfs.stage.stage import Stage
+from ckptfs.tensors.changes import Change
+from ckptfs.text import natural_order, some
+from ckptfs.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class CommitResult:
+    checkpoint: str
+    plan: Plan
+    # None when there was nothing to write.
+    publication: Publication | None = None
+    backup: str | None = None
+    dropped_snapshots: list[str] = field(default_factory=list)
+    # Whether only the tensors were carried over, into another format.
+    is_conversion: bool = False
+    # How many a new checkpoint has.
+    tensors: int = 0
+    # Warnings of what a new checkpoint lacks, besides the tensors that were not asked for.
+    omissions: list[str] = field(default_factory=list)
+
+
+def dtype_choice(keep_dtypes: bool, new_dtypes: bool) -> DtypeChoice:
+    if keep_dtypes and new_dtypes:
+        raise UsageError("--keep-dtypes and --new-dtypes contradict each other. Choose one")
+    return "keep" if keep_dtypes else "new" if new_dtypes else None
+
+
+def _plan(workspace: Workspace, dtypes: DtypeChoice, in_place: bool, repair: bool) -> Plan:
+    if workspace.stage.stale:
+        raise Stale(workspace.stage.stale)
+    plan = repaired_plan(workspace, dtypes) if repair else workspace.plan(dtypes)
+    plan.require_clear(in_place)
+    return plan
+
+
+def commit(
+    workspace: Workspace,
+    dtypes: DtypeChoice = None,
+    compact: bool = False,
+    backup: bool = False,
+    dry_run: bool = False,
+    repair: bool = False,
+) -> CommitResult:
+    if not dry_run:
+        _finish_interrupted(workspace)
+    with workspace.verifying():
+        return _commit(workspace, _plan(workspace, dtypes, in_place=True, repair=repair), compact, backup, dry_run)
+
+
+def _commit(workspace: Workspace, plan: Plan, compact: bool, backup: bool, dry_run: bool) -> CommitResult:
+    stage, location = workspace.stage, workspace.location
+    if not (plan.changes or compact):
+        if not dry_run:
+            _forget_what_made_no_difference(workspace)
+        return CommitResult(location.name, plan)
+    if reason := why_not_in_place(workspace.checkpoint):
+        raise Refused(reason)
+    require_current(workspace.checkpoint)
+    if not plan.changes and (refusals := refusals_in_place(workspace.checkpoint, [])):
+        raise Refused(refusals[0])
+    require_writable(location)
+    snapshots = list(stage.snapshots.created)
+    if dry_run:
+        return CommitResult(
+            location.name, plan, workspace.checkpoint.write(plan.changes, None, compact), None, snapshots
+        )
+    publication, kept = commit_in_place(workspace.checkpoint, stage, plan.changes, compact, backup)
+    try:
+        workspace.reopen(recover=False, forget=True)
+    except StorageError as error:
+        raise StorageError(f"{error}. {NOT_CLEARED}", error.errno) from None
+    return CommitResult(location.name, plan, publication, kept, snapshots)
+
+
+def _finish_interrupted(workspace: Workspace) -> None:
+    if workspace.stage.committing:
+        workspace.reopen()
+    workspace.stage.check_writable()
+    if not why_not_in_place(workspace.checkpoint):
+        workspace.recovered = recover(workspace.location) or workspace.recovered
+
+
+def _forget_what_made_no_difference(workspace: Workspace) -> None:
+    if not workspace.stage.snapshots.created:
+        keep_parked_files(workspace.stage)
+        workspace.reopen(recover=False, forget=True)
+
+
+def commit_to(
+    workspace: Workspace,
+    path: str,
+    format_name: str | None = None,
+    dtypes: DtypeChoice = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    only: Collection[str] | None = None,
+    max_shard_size: int | None = None,
+    repair: bool = False,
+    allow_partial: bool = False,
+    flat: bool = False,
+) -> CommitResult:
+    """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are.
+
+    With `flat`, a PyTorch file's nesting is left behind even if the new checkpoint is a PyTorch file too.
+    """
+    path = storage.name_of(path)
+    target = destination(workspace.location, path, format_name, max_shard_size)
+    if is_same_place(target, workspace.location):
+        raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
+    with workspace.verifying():
+        plan = _plan(workspace, dtypes, in_place=False, repair=repair)
+        shortfalls = require_whole(workspace.checkpoint, allow_partial)
+        changes, converts = plan.changes, is_conversion(workspace.location, target)
+        flat_form = workspace.checkpoint.flat_form() if flat and not converts else None
+        source = flat_form or workspace.checkpoint
+        if only is not None and (converts or flat_form):
+            changes = _picked(workspace, plan, set(only))
+        elif only is not None:
+            changes, warnings = _without_the_rest(workspace, plan, set(only))
+            plan = replace(plan, warnings=[*plan.warnings, *warnings])
+        count = len(workspace.checkpoint.tensors) + sum((c.origin is None) - (c.value is None) for c in changes)
+        tensors_only = converts or max_shard_size is not None
+        omissions = not_carried(source, changes, target, tensors_only)
+        if not count and (tensors_only or flat_form):
+            raise Refused(f"{workspace.location.name}: has no tensors, so {target.name} would be empty. See: info")
+        if not count:
+            omissions.append(f"{target.name}: has no tensors")
+        describe = partial(changed_copy, source, changes, target, max_shard_size)
+        publication = (preview if dry_run else export)(target, describe, overwrite)
+    return CommitResult(
+        target.name, plan, publication, is_conversion=converts, tensors=count, omissions=shortfalls + omissions
+    )
+
+
+def _picked(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:
+    """For a format that gets only tensors, and so can hold a slot without its variable or its optimizer."""
+    origins = set(map(workspace.origin_of, wanted))
+    changes = [c for c in plan.changes if (c.path in wanted if c.origin is None else c.origin in origins)]
+    gone = (path for path in workspace.checkpoint.tensors if path not in origins)
+    return [*changes, *(Change("deleted", path, path, None) for path in gone)]
+
+
+def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> tuple[list[Change], list[str]]:
+    """The staged changes, with every tensor that is not wanted deleted, and a warning of those that go with them."""
+    changes = [change for change in plan.net.changes if change.value and change.path in wanted]
+    kept = {change.origin for change in changes}
+    gone = (path for path in workspace.checkpoint.tensors if path not in kept and path not in wanted)
+    review = workspace.checkpoint.review([*changes, *(Change("deleted", path, path, None) for path in gone)])
+    if review.refusals:
+        raise Refused(review.refusals[0])
+    deleted = {change.origin for change in review.changes if change.value is None}
+    lost = sorted((path for path in wanted if workspace.origin_of(path) in deleted), key=natural_order)
+    problem = f"{some(lost)}: cannot be stored without the variable or optimizer that is left out"
+    if len(lost) == len(wanted):
+        raise Refused(f"{problem}. Select that too, or convert to another format")
+    return list(review.changes), [f"{problem}, so these are left out too"] * bool(lost)
+
+
+def repaired_plan(workspace: Workspace, dtypes: DtypeChoice) -> Plan:
+    """The renames are made on a copy of the stage, so no refusal, failure or crash can leave them staged."""
+    stage, trial = workspace.stage, Stage(Journal(), workspace.stage.blobs)
+    with stage.lock:
+        trial.attach(stage.base, stage.naming)
+        trial.overlay, trial.loose, trial.frozen = dict(stage.overlay), dict(stage.loose), stage.frozen
+    edit = Edit(trial)
+    edit.move(_moves(workspace))
+    edit.apply()
+    return make_plan(workspace.checkpoint, trial, dtypes)
+
+
+def _moves(workspace: Workspace) -> dict[str, str]:
+    moves, holders = {}, {path: path for path in workspace.tensors}
+    for path in workspace.tensors:
+        if "//" in (key := workspace.key_of(path)):
+            repaired = re.sub("/{2,}", "/", key)
+            moves[path] = workspace.checkpoint.naming.path_of(repaired)
+            if (other := holders.setdefault(moves[path], path)) != path:
+                raise AlreadyExists(
+                    f"{key}: would collide with {workspace.key_of(other)} once repaired. Move or remove one of them"
+                )
+    return moves

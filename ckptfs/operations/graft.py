@@ -1,0 +1,65 @@
+"""Taking tensors from another checkpoint. The stage keeps its own copy of them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ckptfs.commit.not_carried import untied
+from ckptfs.errors import AlreadyExists, Refused
+from ckptfs.tensors.paths import SUFFIX, Naming
+from ckptfs.text import some
+from ckptfs.workspace import Workspace
+from ckptfs.workspace.batch import Batch
+
+
+@dataclass(frozen=True)
+class Graft:
+    # From each path here to the one in the source.
+    sources: dict[str, str]
+    replaced: set[str]
+    warnings: list[str]
+
+
+def translated(path: str, source: Naming, target: Naming, prefix: str = "") -> str:
+    """Where a tensor of another checkpoint goes. A name that holds this one's separator becomes several."""
+    names = [*(target.components(prefix) if prefix else ()), *source.components(path)]
+    return target.path_of(target.separator.join(names)) if target.separator else target.path(names)
+
+
+def graft(
+    workspace: Workspace, source: Workspace, paths: Iterable[str], prefix: str, overwrite: bool, dry_run: bool
+) -> Graft:
+    sources: dict[str, str] = {}
+    for path in paths:
+        target = translated(path, source.checkpoint.naming, workspace.checkpoint.naming, prefix.strip("/"))
+        if sources.setdefault(target, path) != path:
+            raise AlreadyExists(f"{target}: both {sources[target]} and {path} would get this name. Take one at a time")
+    if not sources:
+        raise Refused(f"{source.location.name}: has no tensors to take. See: info")
+    taken = [path for path in sources if workspace.stage.is_file(path + SUFFIX)]
+    if taken and not overwrite:
+        verb = "exists" if len(taken) == 1 else "exist"
+        raise AlreadyExists(
+            f"{some(taken)}: already {verb}. Add --overwrite, or --prefix to put the new ones elsewhere"
+        )
+    writes = {target: source.tensors[path] for target, path in sources.items()}
+    old = {path: workspace.tensors[path] for path in taken if path in workspace.tensors}
+    warnings = []
+    if reshaped := [path for path in old if writes[path].shape != old[path].shape]:
+        warnings.append(f"these get another shape: {some(reshaped)}")
+    if retyped := [path for path in old if writes[path].dtype not in (old[path].dtype, old[path].dtype.shown)]:
+        warnings.append(f"these come in another dtype, so commit needs --keep-dtypes or --new-dtypes: {some(retyped)}")
+    if wider := [path for path in old if writes[path].dtype is old[path].dtype.shown is not old[path].dtype]:
+        warnings.append(f"these come in a wider dtype, and commit rounds them unless given --new-dtypes: {some(wider)}")
+    warnings += _lost_ties(workspace, source, {path: target for target, path in sources.items()})
+    return Graft(sources, set(taken), warnings + Batch(workspace, writes=writes).stage(dry_run))
+
+
+def _lost_ties(workspace: Workspace, source: Workspace, targets: dict[str, str]) -> list[str]:
+    """A tie of the source lasts only where it replaces one here."""
+    here = {path: set(tie) for tie in workspace.checkpoint.ties() for path in tie}
+    lost = []
+    for tie in source.checkpoint.ties():
+        origins = {workspace.origin_of(targets[path]) or "" for path in tie if path in targets}
+        if origins and not origins <= here.get(min(origins), set()):
+            lost.append(tie)
+    return untied(lost, targets)

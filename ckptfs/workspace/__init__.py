@@ -1,0 +1,373 @@
+"""A checkpoint and its stage, held together."""
+
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from ckptfs import formats, storage
+from ckptfs.commit.plan import Plan, changed_message, make_plan, require_current
+from ckptfs.errors import CkptfsError, NotFound, Refused, Stale, UsageError
+from ckptfs.formats.interface import Checkpoint, Location, Options
+from ckptfs.stage import home, inventory
+from ckptfs.stage.blobs import BlobStore
+from ckptfs.stage.edit import Edit
+from ckptfs.stage.inventory import StageSummary
+from ckptfs.stage.journal import Journal
+from ckptfs.stage.net import DtypeChoice, has_edits
+from ckptfs.stage.stage import Stage
+from ckptfs.stage.values import StagedTensors
+from ckptfs.tensors import patterns
+from ckptfs.tensors.changes import apply
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
+
+# "look" shares the checkpoint's stage and creates nothing, "edit" holds it, "private" has one that ends with it.
+Mode = Literal["look", "edit", "private"]
+
+
+class Workspace:
+    checkpoint: Checkpoint
+
+    def __init__(
+        self,
+        location: Location,
+        mode: Mode,
+        verify: bool = True,
+        raw: bool | None = None,
+        recover: bool = True,
+        directory: str | None = None,
+    ) -> None:
+        """With `raw` None, the tree is the one that the staged edits were made in.
+
+        `directory` is a stage to use in place of the checkpoint's own.
+        """
+        self.location, self.mode = location, mode
+        self.hold: home.Hold | None = None
+        # What became of an interrupted commit that was found.
+        self.recovered: str | None = None
+        self.stage = self._open_stage(directory)
+        self.tensors = StagedTensors(self.stage)
+        try:
+            self.options = Options(verify, self._choose_raw(raw))
+            self.reopen(recover)
+        except BaseException:
+            self.close()
+            raise
+        if mode == "look":
+            self.stage.read_only = "this command only looks"
+        elif mode == "edit":
+            self.stage.blobs.find_strays()
+
+    def _open_stage(self, directory: str | None) -> Stage:
+        if self.mode == "private":
+            self.directory = home.private_directory()
+            return Stage(Journal(), BlobStore(self.directory, prepare=self._hold_private))
+        self.directory = directory or home.stage_directory(self.location.name)
+        take = home.Hold.exclusive if self.mode == "edit" else home.Hold.shared
+        self.hold = take(self.directory, self.location.name)
+        try:
+            journal = Journal(self.directory if self.hold else None, writable=self.mode == "edit")
+            return Stage(journal if self.mode == "edit" else journal.detached(), BlobStore(self.directory))
+        except BaseException:
+            self._release(remove=False)
+            raise
+
+    def _hold_private(self) -> None:
+        home.remove_abandoned_private_stages()
+        self.hold = home.Hold.exclusive(self.directory, self.location.name)
+
+    def _choose_raw(self, raw: bool | None) -> bool:
+        staged_raw = bool(self.stage.journal.setting("raw"))
+        if not (self.stage.overlay or self.stage.snapshots.created):
+            return bool(raw)
+        if raw not in (None, staged_raw):
+            how = "with" if staged_raw else "without"
+            raise Refused(f"{self.location.name}: its edits were staged {how} --raw. Commit or discard them first")
+        return staged_raw
+
+    def reopen(self, recover: bool = True, forget: bool = False) -> None:
+        """Open the checkpoint as it now is on disk. Edits that have landed are forgotten; with `forget`, all."""
+        stage, location = self.stage, self.location
+        landed = (recover or not forget) and self._settle_commit(recover and self.mode == "edit")
+        checkpoint = self._open_checkpoint(keeps_edits=not (forget or landed))
+        settings = {"fingerprint": checkpoint.fingerprint, "raw": self.options.raw}
+        is_same = all(stage.journal.setting(key) == value for key, value in settings.items())
+        with stage.lock:
+            self.checkpoint = checkpoint
+            self._paths_by_key: dict[str | None, str] | None = None
+            if forget or landed or not (is_same or stage.overlay or stage.snapshots.created):
+                stage.start_over(checkpoint.tensors, checkpoint.naming, **self.identity())
+            else:
+                stage.attach(checkpoint.tensors, checkpoint.naming)
+                stage.stale = None if is_same else changed_message(location.name)
+            self._follow_freezes()
+
+    def _open_checkpoint(self, keeps_edits: bool) -> Checkpoint:
+        """With the tensors that it showed when the stage's edits were made, so that these mean what they did."""
+        stage, options = self.stage, replace(self.options, first_listing=False)
+        checkpoint = formats.open_checkpoint(self.location, options)
+        has_work = (
+            stage.overlay or stage.history.newest or stage.snapshots.created or any(map(is_tensor_file, stage.loose))
+        )
+        if keeps_edits and has_work and checkpoint.needs_first_listing(stage.journal.setting("fingerprint") or ""):
+            options = replace(options, first_listing=True)
+            checkpoint = formats.open_checkpoint(self.location, options)
+        self.options = options
+        return checkpoint
+
+    def _follow_freezes(self) -> None:
+        """A tensor that was frozen under a former path stays frozen."""
+        lost = [path for path in self.stage.frozen if path not in self.checkpoint.tensors]
+        former = self.checkpoint.former_paths() if lost and not self.stage.read_only else {}
+        if moved := [path for path in lost if path in former]:
+            self.stage.set_frozen((former[path] for path in moved), True)
+            self.stage.set_frozen(moved, False)
+
+    def identity(self) -> dict[str, object]:
+        """The settings that tie a stage to the checkpoint as it was opened."""
+        return {
+            "checkpoint": self.location.name,
+            "anchor": self.location.path(self.location.anchor),
+            "fingerprint": self.checkpoint.fingerprint,
+            "raw": self.options.raw,
+        }
+
+    def _settle_commit(self, may_write: bool) -> bool:
+        """Whether a commit of this stage has passed its commit point."""
+        if storage.is_remote(self.location.directory) or not (may_write or self.stage.committing):
+            return False
+        from ckptfs.commit.in_place import has_landed
+        from ckptfs.commit.recover import recover, sync_directories
+
+        landed = has_landed(self.location, self.stage)
+        if may_write and os.access(self.location.directory, os.W_OK):
+            self.recovered = recover(self.location, make_durable=landed) or self.recovered
+        elif landed and self.mode == "edit":  # the stage is about to forget these edits
+            sync_directories(self.location, [self.location.anchor])
+        if self.stage.committing and not landed:
+            self.stage.set_committing([])
+        return landed
+
+    @contextmanager
+    def verifying(self) -> Iterator[None]:
+        """Within it, checksums are checked even if it was opened not to."""
+        unchecked = self.checkpoint
+        if self.options.verify:
+            yield
+            return
+        checked = self._swap_in(formats.open_checkpoint(self.location, replace(self.options, verify=True)))
+        try:
+            require_current(unchecked)
+            yield
+        finally:
+            if self.checkpoint is checked:
+                self._swap_in(unchecked)
+
+    def _swap_in(self, checkpoint: Checkpoint) -> Checkpoint:
+        with self.stage.lock:
+            self.checkpoint, self.stage.base = checkpoint, checkpoint.tensors
+        return checkpoint
+
+    def is_current(self) -> bool:
+        return self.checkpoint.is_current()
+
+    def has_edits(self) -> bool:
+        return has_edits(self.stage)
+
+    def orphans_of_run(self) -> list[StageSummary]:
+        """If this step was picked from a directory: the stages with edits on steps that are gone from it."""
+        orphans = _orphans_at(self.location.picked_from) if self.location.picked_from else []
+        return [orphan for orphan in orphans if orphan.checkpoint != self.location.name]
+
+    def orphan_notices(self, looking_around: bool = True) -> list[str]:
+        """Of `orphans_of_run`. With `looking_around` and nothing staged here, of any that may be the missing edits."""
+        orphans = self.orphans_of_run()
+        if looking_around and not (orphans or self.stage.overlay):
+            orphans = self._orphans_nearby()
+        return [describe_orphans(orphans)] if orphans else []
+
+    def _orphans_nearby(self) -> list[StageSummary]:
+        """The stages with edits on a checkpoint that is gone, and was this one, beside it, or a step of its run."""
+        directory, run = _two_parents(self.location.name)
+
+        def is_near(other: str) -> bool:
+            is_namesake = posixpath.basename(other) == posixpath.basename(self.location.name)
+            return posixpath.dirname(other) == directory or (is_namesake and _two_parents(other)[1] == run)
+
+        return [
+            summary
+            for summary in _stages_with_edits()
+            if summary.checkpoint != self.location.name
+            and (summary.fingerprint == self.checkpoint.fingerprint or is_near(summary.checkpoint or ""))
+            and summary.is_gone()
+        ]
+
+    def plan(self, dtypes: DtypeChoice = None) -> Plan:
+        return make_plan(self.checkpoint, self.stage, dtypes)
+
+    def edit(self) -> Edit:
+        return Edit(self.stage)
+
+    def key_of(self, path: str) -> str:
+        """The key that the tensor at `path` has, or will have once committed."""
+        stored = self.checkpoint.tensors.get(path)
+        return stored.key if stored and stored.key is not None else self.checkpoint.key_for(path)
+
+    def origin_of(self, path: str) -> str | None:
+        """The path in the checkpoint of the tensor that is now at `path`; None for a new one."""
+        if path in self.checkpoint.tensors:
+            return path
+        node = self.stage.node(path + SUFFIX)
+        return node.origin if node and node.origin in self.checkpoint.tensors else None
+
+    def find(self, name: str) -> str | None:
+        """The path of the tensor that a path, file name, stored key or former path names."""
+        if found := patterns.find(self.tensors, name):
+            return found
+        if self._paths_by_key is None:
+            self._paths_by_key = {tensor.key: path for path, tensor in self.checkpoint.tensors.items()}
+        by_key = self._paths_by_key.get(name)
+        if by_key and by_key in self.tensors:
+            return by_key
+        if found := patterns.find(self.tensors, self.as_path(name)):
+            return found
+        former = self.checkpoint.former_paths()
+        old = patterns.find(former, self.as_path(name))
+        return former[old] if old and former[old] in self.tensors else None
+
+    def as_path(self, name: str) -> str:
+        """Where keys are split at dots, no path has one. So `layers.0` can only mean `layers/0`."""
+        if self.checkpoint.naming.separator != ".":
+            return name
+        return name.removesuffix(SUFFIX).replace(".", "/") + SUFFIX * name.endswith(SUFFIX)
+
+    def resolve(self, name: str) -> str:
+        if (path := self.find(name)) is None:
+            raise patterns.not_found(self.tensors, name)
+        return path
+
+    def select(self, pattern: str | None) -> list[str]:
+        """The paths that a tensor's name, a scope or a glob matches, which must be some. None is all."""
+        if pattern is None:
+            return list(self.tensors)
+        if paths := patterns.matching(self.tensors, self.as_path(pattern)) or list(filter(None, [self.find(pattern)])):
+            return paths
+        former = self.checkpoint.former_paths()
+        if paths := [
+            former[old] for old in patterns.matching(former, self.as_path(pattern)) if former[old] in self.tensors
+        ]:
+            return paths
+        raise patterns.not_found(self.tensors, pattern, "matches no tensor")
+
+    def close(self) -> None:
+        is_kept = self.mode == "edit" and not self.stage.is_empty()
+        try:
+            if is_kept:
+                self.stage.blobs.remove_unrecorded()
+                self.stage.sync()
+                self.stage.collect_garbage()
+        finally:
+            self.stage.journal.close()
+            self._release(remove=self.mode != "look" and not is_kept)
+
+    def _release(self, remove: bool) -> None:
+        if self.hold:
+            self.hold.release(remove)
+            self.hold = None
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A failing disk must not replace the first error, which says what became of the edits.
+        with suppress(CkptfsError, OSError) if kind else nullcontext():
+            self.close()
+
+
+def locate(path: str) -> Location:
+    """The checkpoint that `path` names. A directory means its latest step, unless that would hide staged edits."""
+    path = storage.name_of(path)
+    storage.look_afresh(path)
+    try:
+        location = formats.locate(path)
+    except (NotFound, UsageError) as error:
+        if orphans := _orphans_at(storage.absolute(path)) if path else []:
+            raise type(error)(f"{str(error).removesuffix('.')}. {describe_orphans(orphans)}") from None
+        raise
+    directory = storage.absolute(path)
+    if location.picked_from is None and location.name.startswith(directory + "/") and _orphans_at(directory):
+        location = replace(location, picked_from=directory)  # the one step that is left of a run
+    for summary in _stages_with_edits() if location.picked_from is not None else ():
+        name = summary.checkpoint or location.name
+        is_sibling = name != location.name and _run_of(name, location) == _run_of(location.name, location)
+        if is_sibling and storage.stat(summary.anchor or name) and is_staged_upon(name):
+            raise Refused(
+                f"{path}: its latest step is {location.name_in_run}, but edits are staged on {name}. "
+                "Name the step that you mean"
+            )
+    return location
+
+
+def _stages_with_edits() -> list[StageSummary]:
+    return [summary for summary in inventory.summaries() if summary.entries]
+
+
+def _orphans_at(path: str) -> list[StageSummary]:
+    """The stages with edits whose checkpoint is gone, and was `path` or a step in that directory."""
+    return [
+        summary
+        for summary in _stages_with_edits()
+        if summary.anchor
+        and path in (summary.anchor, summary.checkpoint, *_two_parents(summary.checkpoint or ""))
+        and not storage.stat(summary.anchor)
+    ]
+
+
+def _two_parents(name: str) -> tuple[str, str]:
+    return posixpath.dirname(name), posixpath.dirname(posixpath.dirname(name))
+
+
+def describe_orphans(orphans: Sequence[StageSummary]) -> str:
+    stage = orphans[0].id if len(orphans) == 1 else "ID"
+    return (
+        f"Edits are staged on {some(str(orphan.checkpoint) for orphan in orphans)}, which "
+        f"{'is' if len(orphans) == 1 else 'are'} gone. Carry them over with: ckptfs stages --rebase {stage} "
+        f"--to CHECKPOINT, or give them up with: ckptfs stages --drop {stage}"
+    )
+
+
+def _run_of(name: str, latest: Location) -> str:
+    """The directory that `name` is a step of, if it is laid out as `latest` is."""
+    return name.rsplit("/", latest.name_in_run.count("/") + 1)[0]
+
+
+def is_staged_upon(checkpoint: str) -> bool:
+    directory = home.stage_directory(checkpoint)
+    if not os.path.isdir(directory):
+        return False
+    if home.mounted_at(directory):
+        return inventory.summarise(directory).entries > 0
+    with Workspace(formats.locate(checkpoint), "look") as workspace:
+        return workspace.has_edits()
+
+
+class AfterCommit(NamedTuple):
+    tensors: dict[str, Tensor]
+    # The path in the checkpoint of each tensor that moves.
+    origins: dict[str, str]
+    # Where the stage has each tensor that only the format moves.
+    followers: dict[str, str]
+
+
+def after_commit(workspace: Workspace) -> AfterCommit:
+    if workspace.stage.stale:
+        raise Stale(workspace.stage.stale)
+    plan = workspace.plan()
+    origins = {change.path: change.origin or "" for change in plan.changes if change.op == "renamed"}
+    staged = {change.origin: change.path for change in plan.net.changes}
+    followers = {path: staged.get(old, old) for path, old in origins.items() if path not in workspace.tensors}
+    return AfterCommit(apply(workspace.checkpoint.tensors, plan.changes), origins, followers)

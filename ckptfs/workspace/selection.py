@@ -1,0 +1,73 @@
+"""Which tensors a name, scope, pattern or role selects. `w.npy` is only the tensor `w`, and `w/` only the scope."""
+
+from collections.abc import Collection
+
+from ckptfs.errors import InvalidName, NoSuchTensor, UsageError
+from ckptfs.formats.interface import Role
+from ckptfs.tensors import patterns
+from ckptfs.tensors.paths import SUFFIX
+from ckptfs.text import counted, natural_order, some
+from ckptfs.workspace import Workspace
+from ckptfs.workspace.roles import ROLES, Roles
+
+
+def scope_named(workspace: Workspace, name: str) -> str:
+    """The path that a scope of this name has, whether or not there is one."""
+    return workspace.as_path(name).strip("/")
+
+
+def members(workspace: Workspace, name: str) -> list[str]:
+    """The tensors in the scope of this name, if there is one."""
+    return patterns.under(workspace.tensors, scope_named(workspace, name))
+
+
+def existing_scope(workspace: Workspace, name: str) -> str:
+    scope = scope_named(workspace, name)
+    if scope and not members(workspace, name):
+        if scope in workspace.tensors:
+            raise NoSuchTensor(f"{scope}: is a tensor, not a scope")
+        raise patterns.not_found(workspace.tensors, name, "no such scope")
+    return scope
+
+
+def tensor_or_matches(workspace: Workspace, pattern: str | None, roles: Collection[str] = ()) -> list[str]:
+    """Like `select`, except that a variable's name does not bring in the slots under it."""
+    path = None if pattern is None or roles else workspace.find(pattern)
+    return [path] if path else select(workspace, pattern, roles)
+
+
+def path_for(workspace: Workspace, name: str) -> str:
+    """The path of the tensor of this name, which may be new."""
+    path = workspace.find(name) or workspace.as_path(name).lstrip("/").removesuffix(SUFFIX)
+    if not path or path.endswith("/"):
+        raise InvalidName(f"{name!r} is not a name for a tensor. Give one such as dense/kernel")
+    return path
+
+
+def select(workspace: Workspace, pattern: str | None = None, roles: Collection[str] = ()) -> list[str]:
+    """The paths that match the pattern, if given, and have one of the roles, if given. Matching none is an error."""
+    if unknown := [role for role in roles if role not in ROLES]:
+        raise UsageError(f"{unknown[0]} is not a role. Use one of: {', '.join(ROLES)}")
+    paths = workspace.select(None if pattern == "/" else pattern)
+    if not roles:
+        return paths
+    role_of = Roles(workspace).of
+    if chosen := [path for path in paths if role_of(path) in roles]:
+        return chosen
+    present = [role for role in ROLES if role in map(role_of, paths)]
+    way_out = f". The roles there are: {', '.join(present)}" if present else ""
+    raise NoSuchTensor(f"{pattern or workspace.location.name}: no tensor has the role {' or '.join(roles)}{way_out}")
+
+
+def left_out_by_role(workspace: Workspace, pattern: str | None, roles: Collection[str]) -> list[str]:
+    """A note for each role that `select` passes over. Roles are partly guessed, so a copy must say what it lacks."""
+    if not roles:
+        return []
+    role_of, found = Roles(workspace).of, dict[Role, list[str]]()
+    for path in sorted(select(workspace, pattern), key=natural_order):
+        found.setdefault(role_of(path), []).append(path)
+    return [
+        f"left out {counted(len(found[role]), 'tensor')} of the role {role}: {some(found[role])}"
+        for role in ROLES
+        if role in found and role not in roles
+    ]
