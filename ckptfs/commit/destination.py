@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from ckptfs import formats, storage
 from ckptfs.commit.publish import touched_names
 from ckptfs.errors import Refused, UsageError
-from ckptfs.formats.interface import Checkpoint, Format, Location, Publication
+from ckptfs.formats.interface import Checkpoint, Format, Location
+from ckptfs.formats.publication import Publication
 from ckptfs.tensors.changes import Change, apply
 
 # Someone who names one of these wants that format, and must not get the default one under its name.

@@ -9,7 +9,8 @@ from ckptfs import storage
 from ckptfs.commit.publish import publish
 from ckptfs.commit.recover import recover, recover_locked
 from ckptfs.errors import AlreadyExists, StorageError
-from ckptfs.formats.interface import Location, Publication
+from ckptfs.formats.interface import Location
+from ckptfs.formats.publication import Publication
 from ckptfs.storage import disk
 from ckptfs.tensors.paths import ancestors
 

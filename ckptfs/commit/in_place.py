@@ -14,7 +14,8 @@ from ckptfs.commit.publish import publish
 from ckptfs.commit.record import file_mark
 from ckptfs.commit.recover import recover_locked
 from ckptfs.errors import CkptfsError, Refused, StorageError
-from ckptfs.formats.interface import Checkpoint, Location, Publication
+from ckptfs.formats.interface import Checkpoint, Location
+from ckptfs.formats.publication import Publication
 from ckptfs.stage.content import store
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.values import file_of

@@ -17,7 +17,8 @@ from ckptfs.commit import record as records
 from ckptfs.commit.record import Record, file_mark
 from ckptfs.commit.recover import clear, go_forward, recover_locked, sync_directories
 from ckptfs.errors import CkptfsError, Refused, Stale, StorageError
-from ckptfs.formats.interface import Location, Publication
+from ckptfs.formats.interface import Location
+from ckptfs.formats.publication import Publication
 from ckptfs.storage import Sink, disk, progress
 from ckptfs.storage.local import own_append
 from ckptfs.text import format_size

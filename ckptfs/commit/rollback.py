@@ -13,7 +13,8 @@ from ckptfs.commit.publish import publish
 from ckptfs.commit.record import file_mark
 from ckptfs.commit.recover import recover_locked, sync_directories
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused, Stale, StorageError, UsageError
-from ckptfs.formats.interface import Checkpoint, Location, Options, Output, Publication
+from ckptfs.formats.interface import Checkpoint, Location, Options
+from ckptfs.formats.publication import Output, Publication
 from ckptfs.storage import File, Sink, disk, progress
 
 _UNREADABLE = (Damaged, FormatError, NotFound)

@@ -5,7 +5,8 @@ finds a checkpoint. By the same token, only a checkpoint of one file can safely 
 """
 
 from ckptfs.errors import AlreadyExists, CkptfsError, StorageError
-from ckptfs.formats.interface import Location, Publication
+from ckptfs.formats.interface import Location
+from ckptfs.formats.publication import Publication
 from ckptfs.storage import progress
 from ckptfs.storage.remote import lookup
 from ckptfs.storage.remote.calls import Denied

@@ -2,13 +2,14 @@
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ckptfs import storage
 from ckptfs.errors import Refused
-from ckptfs.storage import File, Sink
+from ckptfs.formats.publication import Detour, Publication
+from ckptfs.storage import File
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import Naming
@@ -66,48 +67,6 @@ class Review:
     refusals: Sequence[str] = ()
     # Why they can only be written as a new checkpoint.
     refusals_in_place: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Output:
-    """Bytes for one file. `name` is relative to the Location's directory; `size` may be an estimate."""
-
-    name: str
-    size: int
-    write: Callable[[Sink], None]
-
-
-@dataclass(frozen=True)
-class Detour:
-    """How to replace several files at one stroke: first switch to an anchor that finds them under other names."""
-
-    # Unused name -> the name of the output or unchanged file that it stands for. None is an empty file.
-    aliases: Mapping[str, str | None]
-    write_anchor: Callable[[Sink], None]
-
-
-@dataclass(frozen=True)
-class Publication:
-    """A commit, described but not begun. `ckptfs.commit` makes it atomic and durable.
-
-    It calls `write` of the appends, then of the outputs, in order, then the detour's. So an index can come last
-    and use checksums that were computed on the way.
-    """
-
-    # How it is done, for people: "index only", "appended", "rewritten".
-    method: str
-    # New files under their final names. One is the anchor. Without a detour, any other that replaces a file
-    # does so just after the anchor, so loaders must not depend on it.
-    outputs: Sequence[Output]
-    # Bytes for the end of existing files that `can_append`. The sink's position starts at the file's size.
-    appends: Sequence[Output] = ()
-    detour: Detour | None = None
-    # Files to delete once the new checkpoint stands.
-    obsolete: Sequence[str] = ()
-
-    @property
-    def size(self) -> int:
-        return sum(output.size for output in (*self.appends, *self.outputs))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
 from ckptfs.commit.wholeness import refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
-from ckptfs.formats.interface import Publication
+from ckptfs.formats.publication import Publication
 from ckptfs.stage.edit import Edit
 from ckptfs.stage.journal import Journal
 from ckptfs.stage.net import DtypeChoice

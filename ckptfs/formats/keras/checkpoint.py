@@ -9,7 +9,7 @@ from functools import cached_property
 from ckptfs import storage
 from ckptfs.errors import Damaged, Refused
 from ckptfs.formats import keyed
-from ckptfs.formats.interface import Checkpoint, Location, Output, Publication, Review, Role
+from ckptfs.formats.interface import Checkpoint, Location, Review, Role
 from ckptfs.formats.keras import conventions
 from ckptfs.formats.keras.attributes import LAYER_NAMES, names_of
 from ckptfs.formats.keras.datasets import BFLOAT16
@@ -17,6 +17,7 @@ from ckptfs.formats.keras.format import ARCHIVE_SUFFIX, WEIGHTS_MEMBER
 from ckptfs.formats.keras.hdf5 import Names
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
 from ckptfs.formats.keras.weights import Weights
+from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
 from ckptfs.storage import Sink, Source

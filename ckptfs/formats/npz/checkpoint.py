@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from ckptfs.errors import Damaged, InvalidArray
 from ckptfs.formats import keyed
-from ckptfs.formats.interface import Checkpoint, Location, Publication, Review
+from ckptfs.formats.interface import Checkpoint, Location, Review
 from ckptfs.formats.npz.writer import Item, Style, publication, unstorable
+from ckptfs.formats.publication import Publication
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.member import Member
 from ckptfs.formats.zip.writer import unfit_name

@@ -2,8 +2,9 @@
 
 from ckptfs import storage
 from ckptfs.formats.discovery.directory import file_at
-from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
+from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options
 from ckptfs.formats.keras.format import WEIGHTS_MEMBER
+from ckptfs.formats.publication import Publication
 from ckptfs.formats.zip import END_MAGIC, first_name, is_zip
 from ckptfs.tensors.paths import SUFFIX
 

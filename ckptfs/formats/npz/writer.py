@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckptfs.formats.interface import Contents, Location, Output, Publication
+from ckptfs.formats.interface import Contents, Location
 from ckptfs.formats.keyed import by_key, lacks_dtype
+from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.zip.member import Member
 from ckptfs.formats.zip.writer import ZipWriter, estimate, unfit_name
 from ckptfs.storage import Sink, Source

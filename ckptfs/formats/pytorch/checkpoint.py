@@ -5,7 +5,8 @@ from copy import copy
 
 from ckptfs import storage
 from ckptfs.errors import FormatError, Refused
-from ckptfs.formats.interface import Checkpoint, Location, Options, Publication, Review, Role
+from ckptfs.formats.interface import Checkpoint, Location, Options, Review, Role
+from ckptfs.formats.publication import Publication
 from ckptfs.formats.pytorch import dtensors, numpy_arrays
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.dtypes import unstorable

@@ -4,7 +4,8 @@ import posixpath
 
 from ckptfs.errors import FormatError
 from ckptfs.formats.discovery.directory import file_at
-from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Publication
+from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options
+from ckptfs.formats.publication import Publication
 from ckptfs.formats.zip import first_name, is_zip
 from ckptfs.storage import File
 

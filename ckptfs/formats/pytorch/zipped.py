@@ -4,8 +4,9 @@ from functools import partial
 
 from ckptfs.errors import FormatError, Refused
 from ckptfs.formats.accounting import unexplained
-from ckptfs.formats.interface import Contents, Location, Output, Publication
+from ckptfs.formats.interface import Contents, Location
 from ckptfs.formats.keyed import by_key
+from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.pytorch.contents import Packing, Saved
 from ckptfs.formats.pytorch.dtypes import unstorable
 from ckptfs.formats.pytorch.nodes import Dict, Document

@@ -7,7 +7,8 @@ from dataclasses import replace
 from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError, NotFound
 from ckptfs.formats import keyed
-from ckptfs.formats.interface import Checkpoint, Location, Publication, Review
+from ckptfs.formats.interface import Checkpoint, Location, Review
+from ckptfs.formats.publication import Publication
 from ckptfs.formats.safetensors.dtypes import bits_of
 from ckptfs.formats.safetensors.filenames import SUFFIX, shard_name, stem_of
 from ckptfs.formats.safetensors.index import Index, read_index

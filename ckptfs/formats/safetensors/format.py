@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from ckptfs import storage
 from ckptfs.errors import FormatError
 from ckptfs.formats.discovery.directory import files_in, only_one
-from ckptfs.formats.interface import Checkpoint, Contents, Detour, Format, Location, Options, Publication, Save
+from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Save
+from ckptfs.formats.publication import Detour, Publication
 from ckptfs.formats.safetensors.filenames import INDEX_MARK, INDEX_SUFFIX, SUFFIX, shard_stem, stem_of, unaliased
 from ckptfs.formats.safetensors.header import starts_as_header
 from ckptfs.formats.safetensors.index import read_index

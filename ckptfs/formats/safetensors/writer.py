@@ -6,8 +6,9 @@ from itertools import count
 
 from ckptfs import storage
 from ckptfs.errors import Refused
-from ckptfs.formats.interface import Contents, Detour, Location, Output, Publication
+from ckptfs.formats.interface import Contents, Location
 from ckptfs.formats.keyed import by_key, lacks_dtype
+from ckptfs.formats.publication import Detour, Output, Publication
 from ckptfs.formats.safetensors.dtypes import BY_CODE, CODES, bits_of, packed
 from ckptfs.formats.safetensors.filenames import alias, shard_name, stem_of
 from ckptfs.formats.safetensors.header import ALIGNMENT, METADATA_KEY, Entry, Metadata, build_header

@@ -6,17 +6,8 @@ from dataclasses import replace
 
 from ckptfs import storage
 from ckptfs.errors import UsageError
-from ckptfs.formats.interface import (
-    Checkpoint,
-    Contents,
-    Detour,
-    Format,
-    Location,
-    Options,
-    Publication,
-    RunState,
-    Save,
-)
+from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, RunState, Save
+from ckptfs.formats.publication import Detour, Publication
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, STATE_FILE, is_directory, is_file
 from ckptfs.formats.tensorflow.latest import latest_in

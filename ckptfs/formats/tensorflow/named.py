@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs import storage
-from ckptfs.formats.interface import Checkpoint, Contents, Location, Output, Publication, Review
+from ckptfs.formats.interface import Checkpoint, Contents, Location, Review
 from ckptfs.formats.keyed import by_key, lacks_dtype
+from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.tensorflow import table
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.dtypes import NUMBERS

@@ -8,7 +8,8 @@ from itertools import count
 
 from ckptfs import storage
 from ckptfs.errors import Damaged, Refused
-from ckptfs.formats.interface import Detour, Location, Output, Publication
+from ckptfs.formats.interface import Location
+from ckptfs.formats.publication import Detour, Output, Publication
 from ckptfs.formats.tensorflow import checksum
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name, shards_on_disk

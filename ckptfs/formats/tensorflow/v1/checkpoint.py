@@ -8,7 +8,8 @@ from functools import partial
 from ckptfs import storage
 from ckptfs.errors import FormatError, NotFound, Refused
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
-from ckptfs.formats.interface import Location, Publication, Review
+from ckptfs.formats.interface import Location, Review
+from ckptfs.formats.publication import Publication
 from ckptfs.formats.tensorflow import protos, table
 from ckptfs.formats.tensorflow.dtypes import dtype_numbered
 from ckptfs.formats.tensorflow.filenames import V1_SHARD_SUFFIX, v1_shard_name
