@@ -49,7 +49,7 @@ def run_at(place: Target, request: Request) -> Reply:
 
 def run_watched(place: Target, request: Request) -> Reply:
     """For someone at a terminal: with a progress bar, and for `edit` their editor."""
-    if request.verb.name == "edit":
+    if request.verb.uses_editor:
         from ckptfs.cli.editor import edit_text
 
         return edit_text(request, lambda step: run_at(place, step))

@@ -32,6 +32,7 @@ def _unopenable(message: str) -> Data:
 @verb(
     "check",
     render=_render,
+    reports_pieces=True,
     example="check runs/bert",
     is_finding=lambda data: bool(data["findings"]),
     report_damage=_unopenable,

@@ -68,7 +68,21 @@ def _edits(arguments: Arguments) -> bool:
     return not (arguments.get("dry_run") or arguments.get("to"))
 
 
-@verb("commit", render=_render, example="commit runs/bert\ncommit runs/bert --to edited/model.ckpt", edits=_edits)
+def _hide_snapshot(data: Data, name: str) -> Data:
+    return data | {"dropped_snapshots": [dropped for dropped in data["dropped_snapshots"] if dropped != name]}
+
+
+@verb(
+    "commit",
+    render=_render,
+    example="commit runs/bert\ncommit runs/bert --to edited/model.ckpt",
+    edits=_edits,
+    commits=True,
+    replaces_files=True,
+    writes_tensors=True,
+    reports_pieces=True,
+    hide_snapshot=_hide_snapshot,
+)
 @click.option("--to", type=DISK_PATH, metavar="PATH", help="Write a new checkpoint, and leave this one and its edits.")
 @format_option
 @overwrite_option

@@ -20,7 +20,13 @@ def _render(data: Data) -> Iterator[str]:
     yield from remarks(data)
 
 
-@verb("convert", render=_render, example="convert runs/bert bert.safetensors --role weight --max-shard-size 5GB")
+@verb(
+    "convert",
+    render=_render,
+    example="convert runs/bert bert.safetensors --role weight --max-shard-size 5GB",
+    writes_tensors=True,
+    reports_pieces=True,
+)
 @click.argument("dest", type=DISK_PATH)
 @click.argument("pattern", default=".", type=TREE_PATH)
 @role_option

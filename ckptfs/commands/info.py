@@ -45,7 +45,7 @@ def _render_info(data: Data) -> Iterator[str]:
     yield from columns(((label.ljust(10), *rest) for label, *rest in rows), right={2, 3})
 
 
-@verb("info", render=_render_info, example="info runs/bert")
+@verb("info", render=_render_info, example="info runs/bert", reports_pieces=True)
 def info(workspace: Workspace) -> Data:
     """Show the format, the files, the step, and the size by dtype and by role."""
     checkpoint, tensors, role_of = workspace.checkpoint, workspace.tensors, Roles(workspace).of

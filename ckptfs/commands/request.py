@@ -16,8 +16,6 @@ from ckptfs.text import printable, without_secrets
 if TYPE_CHECKING:
     from ckptfs.workspace import Workspace
 
-# These say in their own output what a file is a part of.
-_TELL_OF_PIECES = ("info", "check", "commit", "convert")
 EDITS_PENDING = "Edits are staged and not yet committed. See: status"
 
 
@@ -76,37 +74,37 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
     try:
         if workspace is None:
             return Reply(request.verb.run(**request.arguments))
-        notices = _check_orphans(request.verb.name, workspace)
+        notices = _check_orphans(request.verb, workspace)
         data = request.verb.run(workspace, **request.arguments)
     except OSError as error:
         raise StorageError.of(error) from None
     if workspace.recovered:
         notices.append(f"An interrupted commit was {workspace.recovered}.")
         workspace.recovered = None
-    if request.verb.name != "status":
+    if not request.verb.reports_stage:
         notices += () if request.verb.report_damage else workspace.checkpoint.damage
-        if request.verb.name not in _TELL_OF_PIECES:
+        if not request.verb.reports_pieces:
             from ckptfs.formats.discovery.pieces import piece_of
 
             notices += [piece.notice] if (piece := piece_of(workspace.checkpoint)) else []
         if workspace.stage.stale:
             notices.append(workspace.stage.stale)
-        elif request.verb.name != "commit" and workspace.has_edits():
+        elif not request.verb.commits and workspace.has_edits():
             notices.append(EDITS_PENDING)
     return Reply(data, notices)
 
 
-def _check_orphans(verb: str, workspace: "Workspace") -> list[str]:
+def _check_orphans(verb: Verb, workspace: "Workspace") -> list[str]:
     """A notice of edits whose checkpoint is gone. Raises if a step without them would be written in its place."""
     from ckptfs.workspace import describe_orphans
 
-    is_writing, location = verb in ("commit", "convert", "save"), workspace.location
-    if is_writing and (orphans := workspace.orphans_of_run()) and not workspace.has_edits():
+    location = workspace.location
+    if verb.writes_tensors and (orphans := workspace.orphans_of_run()) and not workspace.has_edits():
         raise Refused(
             f"{location.picked_from}: now stands for {location.name_in_run}, which has no edits. "
             f"{describe_orphans(orphans)}. To go on without them, name that step"
         )
-    return [] if verb == "status" else workspace.orphan_notices(is_writing or verb in ("discard", "undo"))
+    return [] if verb.reports_stage else workspace.orphan_notices(verb.writes_tensors or verb.takes_back)
 
 
 def output_lines(request: Request, data: Data) -> Iterator[str]:

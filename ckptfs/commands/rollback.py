@@ -57,6 +57,7 @@ def _without_checkpoint(target: str, backup: str | None, no_backup: bool, dry_ru
     render=_render,
     example="rollback runs/bert\nrollback model.pt model.pt.bak2",
     edits=unless_dry_run,
+    replaces_files=True,
     without_checkpoint=_without_checkpoint,
 )
 @click.argument("backup", required=False, type=DISK_PATH)

@@ -23,7 +23,9 @@ def _render_snapshot(data: Data) -> Iterator[str]:
         yield f"Saved the snapshot {data['name']}. It lasts until the next commit in place."
 
 
-@verb("snapshot", render=_render_snapshot, example="snapshot runs/bert before-pruning", edits=unless_dry_run)
+@verb(
+    "snapshot", render=_render_snapshot, example="snapshot runs/bert before-pruning", edits=unless_dry_run, undo_steps=0
+)
 @click.argument("name")
 @click.option("--overwrite", is_flag=True, help="Replace a snapshot of that name.")
 @click.option("--drop", is_flag=True, help="Delete the snapshot instead.")
@@ -58,7 +60,12 @@ def _render_snapshots(rows: Data) -> Iterator[str]:
         yield "There are no snapshots."
 
 
-@verb("snapshots", render=_render_snapshots, example="snapshots runs/bert")
+@verb(
+    "snapshots",
+    render=_render_snapshots,
+    example="snapshots runs/bert",
+    hide_snapshot=lambda rows, name: [row for row in rows if row["name"] != name],
+)
 def snapshots(workspace: Workspace) -> Data:
     """List the snapshots, oldest first."""
     return [
@@ -71,6 +78,7 @@ def snapshots(workspace: Workspace) -> Data:
     "freeze",
     render=lambda data: [f"Froze {counted(len(data['paths']), 'tensor')}: {some(data['paths'])}"],
     example="freeze runs/bert bert/embeddings",
+    undo_steps=0,
     edits=unless_dry_run,
 )
 @pattern_argument("pattern", metavar="PATTERN")
@@ -89,6 +97,7 @@ def freeze(workspace: Workspace, pattern: str, roles: Sequence[str] = ()) -> Dat
     "thaw",
     render=lambda data: [f"Thawed {counted(len(data['paths']), 'tensor')}: {some(data['paths'])}"],
     example="thaw runs/bert bert/embeddings\nthaw runs/bert /",
+    undo_steps=0,
     edits=unless_dry_run,
 )
 @pattern_argument("pattern", metavar="PATTERN")

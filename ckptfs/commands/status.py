@@ -65,7 +65,7 @@ def _render(data: Data) -> Iterator[str]:
         yield f"running   {running['command']}{amount}"
 
 
-@verb("status", render=_render, example="status runs/bert\nmutations runs/bert --json")
+@verb("status", render=_render, example="status runs/bert\nmutations runs/bert --json", reports_stage=True)
 def status(workspace: Workspace, is_busy: bool = False) -> Data:
     """Show the staged changes, and whatever would stop a commit.
 

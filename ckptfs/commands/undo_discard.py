@@ -30,7 +30,14 @@ def _render_undo(data: Data) -> Iterator[str]:
         yield f"Undid the last edit: {some(data['paths'])}"
 
 
-@verb("undo", render=_render_undo, example="undo runs/bert\nundo runs/bert --forget", edits=unless_dry_run)
+@verb(
+    "undo",
+    render=_render_undo,
+    example="undo runs/bert\nundo runs/bert --forget",
+    edits=unless_dry_run,
+    takes_back=True,
+    undo_steps=-1,
+)
 @click.option(
     "--forget", is_flag=True, help="Undo nothing, but drop the undo history and free the space that it takes."
 )
@@ -58,7 +65,12 @@ def _render_discard(data: Data) -> Iterator[str]:
 
 
 @verb(
-    "discard", render=_render_discard, example="discard runs/bert\ndiscard runs/bert bert/pooler", edits=unless_dry_run
+    "discard",
+    render=_render_discard,
+    example="discard runs/bert\ndiscard runs/bert bert/pooler",
+    edits=unless_dry_run,
+    takes_back=True,
+    ends_savepoint=lambda data: data["reopened"],
 )
 @click.argument("path", required=False, type=TREE_PATH)
 @role_option

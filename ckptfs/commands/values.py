@@ -45,6 +45,7 @@ def load(workspace: Workspace, path: str, file: str) -> Data:
     "save",
     render=lambda data: [f"Saved {counted(len(data['paths']), 'tensor')} to {data['file']}", *remarks(data)],
     example="save runs/bert bert/pooler/bias bias.npy\nsave runs/bert bert/pooler pooler.npz",
+    writes_tensors=True,
 )
 @click.argument("path", type=TREE_PATH)
 @click.argument("file", type=DISK_PATH)
@@ -102,6 +103,7 @@ def set_value(workspace: Workspace, path: str, value: str) -> Data:
     "edit",
     render=lambda data: [f"Set {data['path']}" if data["changed"] else f"{data['path']} is unchanged"],
     example="edit runs/bert config",
+    uses_editor=True,
     edits=unless_dry_run,
 )
 @click.argument("path", type=TREE_PATH)

@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -127,6 +127,26 @@ class Verb:
     allows_dashes: bool = False
     # For Streamed data: the pieces of its JSON.
     to_json: Callable[[Data], Iterable[str]] | None = None
+    # It runs the user's editor, so the client drives it in several requests.
+    uses_editor: bool = False
+    # Its data tells the whole state of the stage. So it gets no notices, and a mount answers it during another command.
+    reports_stage: bool = False
+    # Its own output says when the checkpoint is a piece of a larger one.
+    reports_pieces: bool = False
+    # It writes the staged tensors to disk, so it is refused where a run has moved on from the step that has the edits.
+    writes_tensors: bool = False
+    # It may replace the checkpoint's files, which a script cannot take back.
+    replaces_files: bool = False
+    # Its data has the `method` and `changes` of a commit, and whether edits are still `staged`.
+    commits: bool = False
+    # It takes edits back, so it tells of any that it cannot reach because their checkpoint is gone.
+    takes_back: bool = False
+    # How an edit by it moves the undo history: one step on, not at all, or one step back.
+    undo_steps: Literal[1, 0, -1] = 1
+    # Whether this data means that a script's savepoint is no longer of use.
+    ends_savepoint: Callable[[Data], bool] = _never
+    # For data that lists snapshots: the same without the one of that name, which is a script's savepoint.
+    hide_snapshot: Callable[[Data, str], Data] | None = None
 
     def command(self, *leading: click.Parameter, callback: Callable[..., int] | None = None) -> click.Command:
         return click.Command(

@@ -53,7 +53,7 @@ class Runner:
     def run(self, request: Request, watcher: Progress | None = None) -> Reply:
         self._refuse_own_paths(request)
         watcher = watcher or Progress()
-        if request.verb.name == "status":
+        if request.verb.reports_stage:
             return self._status(request)
         with progress.watched_by(watcher), closing_dropped_files(lambda: self._workspace.checkpoint.files):
             return self._run(request, watcher)
@@ -95,10 +95,10 @@ class Runner:
                 finally:
                     self._running, stage.on_change = None, tree.open_files.touch
                     changed.update({path + SUFFIX: False for path in frozen ^ stage.frozen})
-                    is_commit = reply is not None and request.verb.name == "commit" and bool(reply.data["method"])
+                    is_commit = reply is not None and request.verb.commits and bool(reply.data["method"])
                     if self._workspace.checkpoint is not before:
                         self._note_reopening(before, reply.data["changes"] if reply and is_commit else None, changed)
-                    is_rewritten = is_commit or request.verb.name == "rollback"
+                    is_rewritten = is_commit if request.verb.commits else request.verb.replaces_files
                     self._refresh_open_files(changed, is_rewritten, self._workspace.checkpoint is not before)
                     with stage.lock:
                         tree.open_files.touch(changed)  # again, for whoever opened one before it was refreshed

@@ -10,9 +10,6 @@ from ckptfs.commands.table import find_verb
 from ckptfs.commands.verb import Data
 from ckptfs.errors import CkptfsError
 
-# They change the stage, but `undo` knows nothing of them.
-_WITHOUT_STEPS = ("snapshot", "freeze", "thaw")
-
 
 def run(place: Target, text: str) -> int:
     """The exit status is that of the last command."""
@@ -46,28 +43,20 @@ class _Transaction:
         self.has_edits = False
 
     def run(self, request: Request) -> Reply:
-        name = request.verb.name
-        if name == "rollback" and not self.has_edits:
+        verb = request.verb
+        if verb.replaces_files and not (verb.commits or self.has_edits):
             self.release()  # it would refuse to lose the savepoint, which is a snapshot
-        if request.edits and name not in ("commit", "rollback") and self._savepoint is None:
+        if request.edits and not verb.replaces_files and self._savepoint is None:
             self._savepoint, self._own_steps, self._has_undone = self._send("savepoint", name=self._name), 0, False
         reply = run_watched(self._place, request)
-        if name != "status":
-            self.has_edits = reply.data["staged"] if name == "commit" else EDITS_PENDING in reply.notices
+        if not verb.reports_stage:
+            self.has_edits = reply.data["staged"] if verb.commits else EDITS_PENDING in reply.notices
         if request.edits:
-            self._own_steps += name not in _WITHOUT_STEPS
-            self._has_undone |= name == "undo"
-            if name == "commit" or (name == "discard" and reply.data["reopened"]):
+            self._own_steps += verb.undo_steps > 0
+            self._has_undone |= verb.undo_steps < 0
+            if verb.commits or verb.ends_savepoint(reply.data):
                 self.release()
-        return self._without_savepoint(name, reply)
-
-    def _without_savepoint(self, name: str, reply: Reply) -> Reply:
-        if name == "snapshots":
-            return Reply([row for row in reply.data if row["name"] != self._name], reply.notices)
-        if name == "commit":
-            dropped = [snapshot for snapshot in reply.data["dropped_snapshots"] if snapshot != self._name]
-            return Reply(reply.data | {"dropped_snapshots": dropped}, reply.notices)
-        return reply
+        return Reply(verb.hide_snapshot(reply.data, self._name), reply.notices) if verb.hide_snapshot else reply
 
     def release(self) -> None:
         if self._savepoint:
