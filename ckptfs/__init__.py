@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ckptfs.api.runs import average, gc, repair, steps
     from ckptfs.api.scope import Scope, TensorInfo
     from ckptfs.api.writing import create
-    from ckptfs.errors import CkptfsError
+    from ckptfs.errors import CkptfsError, Damaged, Refused, Stale
     from ckptfs.operations.guard import Report
     from ckptfs.runs import retention
 
@@ -19,8 +19,11 @@ __all__ = [
     "Change",
     "Checkpoint",
     "CkptfsError",
+    "Damaged",
+    "Refused",
     "Report",
     "Scope",
+    "Stale",
     "TensorInfo",
     "average",
     "create",
@@ -37,8 +40,11 @@ _MODULES = {
     "Change": "api.editing",
     "Checkpoint": "api.checkpoint",
     "CkptfsError": "errors",
+    "Damaged": "errors",
+    "Refused": "errors",
     "Report": "operations.guard",
     "Scope": "api.scope",
+    "Stale": "errors",
     "TensorInfo": "api.scope",
     "average": "api.runs",
     "create": "api.writing",

@@ -1,12 +1,34 @@
-"""Every error that ckptfs raises. A message is one line: the file or tensor, the cause, the way out."""
+"""Every error that ckptfs raises. Each has a subject (the file or tensor), a cause and a hint (the way out).
+
+    raise Refused(path, "is frozen", "Thaw it first")
+    raise AlreadyExists(path, "already exists", phrase("Choose another name, or add `--overwrite`"))
+    raise UsageError("the path is empty", hint="Name a file")  # no subject
+    raise InvalidArray(path, error) from None  # wraps another error, and keeps its hint
+
+A flag or a command goes in backticks in a `messages.phrase`, so that Python's users read `overwrite=True`. Names go in
+as its values, never into its template. A refusal or a warning that travels as text is a `messages.Message`.
+"""
 
 import importlib
 import os
 from types import ModuleType
 
+from ckptfs.messages import Message, phrase
+
 
 class CkptfsError(Exception):
-    """The base of all ckptfs errors."""
+    """The base of all ckptfs errors. It reads `subject: cause. hint`, and a lone argument is the cause."""
+
+    def __init__(self, subject: object = "", cause: object = None, hint: str | None = None) -> None:
+        self._say(Message(subject, cause, hint))
+
+    def _say(self, message: Message) -> None:
+        self._message, self.args = message, (str(message),)
+        self.subject, self.cause, self.hint = message.subject, message.cause, message.hint
+
+    def __str__(self) -> Message:
+        """So an error that is kept as text keeps its parts."""
+        return self._message
 
 
 class UsageError(CkptfsError):
@@ -19,8 +41,6 @@ class NotFound(CkptfsError):
 
 class NoSuchTensor(NotFound, KeyError):
     """A path or pattern that names nothing. To a mapping, it is a missing key."""
-
-    __str__ = Exception.__str__  # KeyError's would quote the message
 
 
 class AlreadyExists(CkptfsError):
@@ -90,19 +110,28 @@ class Unavailable(CkptfsError):
 class StorageError(CkptfsError):
     """A read or write that the operating system or a server refused."""
 
-    def __init__(self, message: str, errno: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, subject: object, cause: object = None, hint: str | None = None, *, errno: int | None = None
+    ) -> None:
+        if isinstance(cause, int):
+            cause, errno = None, cause
+        super().__init__(subject, cause, hint)
         self.errno = errno
 
     @classmethod
     def of(cls, error: OSError, path: str | None = None, advice: str = "") -> "StorageError":
         name = path or error.filename
-        place = f"{os.fsdecode(name)}: " if isinstance(name, str | bytes) else ""
-        return cls(f"{place}{error.strerror or error}{'. ' + advice if advice else ''}", error.errno)
+        subject = os.fsdecode(name) if isinstance(name, str | bytes) else None
+        return cls(subject, error.strerror or error, advice, errno=error.errno)
 
 
 class Unreachable(StorageError):
     """A server that keeps failing. It says nothing about the file that was asked for."""
+
+
+def reword_for_python(error: CkptfsError) -> None:
+    """From here on, its way out names arguments and calls rather than flags and commands."""
+    error._say(Message(error).in_python())
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
@@ -110,6 +139,6 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise Unavailable(
-            f"{purpose} needs {module.partition('.')[0]}, which cannot be imported ({error}). "
-            f"In the ckptfs source directory, run: pip install '.[{extra}]'"
+            phrase("{} needs {}, which cannot be imported ({})", purpose, module.partition(".")[0], error),
+            hint=f"In the ckptfs source directory, run: pip install '.[{extra}]'",
         ) from None

@@ -1,28 +1,20 @@
 """What every call of the API goes through."""
 
 import os
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ckptfs import storage
-from ckptfs.errors import CkptfsError, StorageError, UsageError
+from ckptfs.errors import CkptfsError, StorageError, UsageError, reword_for_python
+from ckptfs.messages import for_python
 from ckptfs.stage.history import Nodes
 from ckptfs.storage.local import closing_dropped_files
 from ckptfs.workspace import Workspace
 
 PathLike = str | os.PathLike[str]
 Names = str | Iterable[str]
-
-_SWITCH = re.compile(r"(?<!\S)--(overwrite|keep-dtypes|new-dtypes|backup|no-backup|histogram|apply)\b")
-# Where the value is shown, as in `--to PATH`, it follows the sign.
-_OPTION = re.compile(
-    r"(?<!\S)--(to|format|prefix|fill|axis|atol|rtol|last|weights|max-shard-size|step-pattern)\b"
-    r"(?: (?=[A-Z]+\b|zeros|mean|normal))?"
-)
-_COMMAND_TO_LIST = re.compile(r"\. List them with: \w+$")
 
 
 @contextmanager
@@ -33,9 +25,7 @@ def python_errors() -> Iterator[None]:
     except OSError as error:
         raise StorageError.of(error) from None
     except CkptfsError as error:
-        message = _COMMAND_TO_LIST.sub("", str(error)).replace("commit --to PATH", "commit(to=PATH)")
-        message = _SWITCH.sub(lambda flag: flag[1].replace("-", "_") + "=True", message)
-        error.args = (_OPTION.sub(lambda flag: flag[1].replace("-", "_") + "=", message),)
+        reword_for_python(error)
         raise
 
 
@@ -74,7 +64,7 @@ class Access:
         from ckptfs.commands.table import find_verb
 
         with self() as workspace, closing_dropped_files(lambda: workspace.checkpoint.files):
-            return find_verb(verb).run(workspace, **arguments)
+            return for_python(find_verb(verb).run(workspace, **arguments))
 
     def close(self, warn: bool = True) -> None:
         workspace, self._workspace = self._workspace, None

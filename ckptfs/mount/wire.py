@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ckptfs import errors
+from ckptfs import errors, messages
 from ckptfs.errors import CkptfsError
 
 SOCKET_NAME = "socket"
@@ -29,7 +29,7 @@ def pack(**message: object) -> bytes:
 
 def pack_error(error: Exception) -> bytes:
     if isinstance(error, CkptfsError):
-        return pack(error=str(error), kind=type(error).__name__)
+        return pack(error=str(error), kind=type(error).__name__, parts=messages.Message(error).to_json())
     return pack(error=f"the mount failed unexpectedly: {error!r}", kind=CkptfsError.__name__)
 
 
@@ -37,5 +37,6 @@ def unpack(line: bytes) -> Message:
     """Raises the error that the line carries, if any."""
     message: Message = json.loads(line)
     if "error" in message:
-        raise getattr(errors, message["kind"], CkptfsError)(message["error"])
+        said = messages.Message.from_json(message["parts"]) if "parts" in message else message["error"]
+        raise getattr(errors, message["kind"], CkptfsError)(said)
     return message

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from ckptfs.errors import CkptfsError, InvalidArray
+from ckptfs.messages import Message, phrase
 from ckptfs.stage.content import Content
 from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
@@ -108,8 +109,10 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
 
             value = converted(written(stage, node), own)
         else:
-            choices = "--keep-dtypes (convert it back) or --new-dtypes" if dtypes is None else "--new-dtypes"
-            problems.append(f"was {own.name} and is now {value.dtype.name}. Commit with {choices}")
+            choices = "`--keep-dtypes` (convert it back) or `--new-dtypes`" if dtypes is None else "`--new-dtypes`"
+            problems.append(
+                Message(f"was {own.name} and is now {value.dtype.name}", hint="Commit with " + phrase(choices))
+            )
     given = written(stage, node).dtype
     if not problems and value.dtype not in (given, UNKNOWN) and given.kind != "opaque":
         lost = _loss(stage, node, value.dtype)
@@ -121,7 +124,7 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
                 f"{counted(lost.unfit, 'value')} cannot be held by {value.dtype.name}. "
                 "Write values that fit, or give the tensor another dtype with: cast"
             )
-    net.blockers += [f"{path}: {problem}" for problem in problems]
+    net.blockers += [Message(path, problem) for problem in problems]
     if old is None:
         net.changes.append(Change("added", path, None, value, tuple(notes)))
         return
