@@ -62,7 +62,7 @@ def parse_size(text: str) -> int:
     """Bytes in `64MB`, `1.5 GiB`, `5g` or `4096`."""
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text, re.IGNORECASE)
     if not match:
-        raise UsageError(f"{text!r} is not a size. Write it like 64MB or 2GiB")
+        raise UsageError(f"{text!r} is not a size", hint="Write it like 64MB or 2GiB")
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     unit: int = (1024 if match[3] else 1000) ** power
     return int(float(match[1]) * unit)

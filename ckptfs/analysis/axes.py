@@ -18,7 +18,7 @@ def axis_of(path: str, tensor: Tensor, axis: int) -> int:
     rank = len(tensor.shape)
     if not -rank <= axis < rank:
         way_out = f"Use {-rank} to {rank - 1}" if rank else "Name a tensor that is not a scalar"
-        raise UsageError(f"{path}: is {tensor.describe()}, which has no axis {axis}. {way_out}")
+        raise UsageError(path, f"is {tensor.describe()}, which has no axis {axis}", way_out)
     return axis % rank
 
 

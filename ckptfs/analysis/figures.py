@@ -22,7 +22,7 @@ def drawing(path: str, inches: tuple[float, float]) -> Iterator[Any]:
     """A matplotlib Figure, which is written to the absolute `path` on leaving, whole or not at all."""
     kind = path.rpartition(".")[2].lower()
     if kind not in _KINDS or storage.is_remote(path):
-        raise UsageError(f"{path}: name a local file that ends in .{', .'.join(_KINDS)}")
+        raise UsageError(path, f"name a local file that ends in .{', .'.join(_KINDS)}")
     figure = import_extra("matplotlib.figure", "plot", "Plotting").Figure(inches, dpi=110, layout="constrained")
     yield figure
     picture = io.BytesIO()

@@ -10,6 +10,7 @@ from ckptfs.analysis.figures import drawing, label
 from ckptfs.analysis.scan import is_numeric
 from ckptfs.analysis.statistics import Statistics, histogram, statistics
 from ckptfs.errors import Refused
+from ckptfs.messages import phrase
 from ckptfs.storage import progress
 from ckptfs.tensors.layout import Array
 from ckptfs.tensors.tensor import Shape, Tensor
@@ -24,12 +25,14 @@ _LARGEST_DRAWN = 1e300
 
 def plot(path: str, tensor: Tensor, output: str) -> None:
     if not (is_numeric(tensor) and tensor.count):
-        raise Refused(f"{path}: is {tensor.describe()}, which has no numbers to plot")
+        raise Refused(path, f"is {tensor.describe()}, which has no numbers to plot")
     with drawing(output, (12, 5)) as figure, np.errstate(all="ignore"):
         progress.start("Reading", 3 * tensor.nbytes)
         found = statistics(tensor)
         if found.finite and max(-found.min, found.max) > _LARGEST_DRAWN:
-            raise Refused(f"{path}: has values beyond {_LARGEST_DRAWN:g}, which cannot be drawn. See them with: stats")
+            raise Refused(
+                path, f"has values beyond {_LARGEST_DRAWN:g}, which cannot be drawn", phrase("See them with: `stats`")
+            )
         figure.suptitle(f"{label(path)}   {tensor.describe()}{', magnitudes' * (tensor.dtype.kind == 'complex')}")
         left, right = figure.subplots(1, 2, width_ratios=(3, 2))
         _draw_map(left, tensor, found)

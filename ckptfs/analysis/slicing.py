@@ -74,7 +74,7 @@ def _picks(path: str, index: str, shape: Shape) -> list[int | range]:
     split = words.index("...") if "..." in words else len(words)
     before, after = words[:split], words[split + 1 :]
     if len(before) + len(after) > len(shape):
-        raise UsageError(f"{path}: {index} has more indices than the shape {format_shape(shape)} has axes")
+        raise UsageError(path, f"{index} has more indices than the shape {format_shape(shape)} has axes")
     words = [*before, *[":"] * (len(shape) - len(before) - len(after)), *after]
     picks: list[int | range] = []
     for word, length in zip(words, shape, strict=True):
@@ -84,7 +84,7 @@ def _picks(path: str, index: str, shape: Shape) -> list[int | range]:
             else:
                 picks.append(range(length)[int(word)])
         except (ValueError, TypeError):
-            raise UsageError(f"{path}: {index} is not a slice. Write it like 0, -1, 2:5, ::2 or '..., :3'") from None
+            raise UsageError(path, f"{index} is not a slice", "Write it like 0, -1, 2:5, ::2 or '..., :3'") from None
         except IndexError:
-            raise UsageError(f"{path}: the index {word} is outside the shape {format_shape(shape)}") from None
+            raise UsageError(path, f"the index {word} is outside the shape {format_shape(shape)}") from None
     return picks

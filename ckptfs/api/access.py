@@ -33,7 +33,7 @@ def on_disk(path: PathLike) -> str:
     """A file, checkpoint or URL, as a verb takes it."""
     name = storage.name_of(os.fspath(path))
     if not name:
-        raise UsageError("the path is empty. Name a file or a checkpoint")
+        raise UsageError("the path is empty", hint="Name a file or a checkpoint")
     return name if storage.is_remote(name) else os.path.join(os.getcwd(), name)
 
 
@@ -55,7 +55,7 @@ class Access:
     @contextmanager
     def __call__(self) -> Iterator[Workspace]:
         if self._workspace is None:
-            raise UsageError(f"{self.name}: is closed. Open it again")
+            raise UsageError(self.name, "is closed", "Open it again")
         with python_errors():
             yield self._workspace
 

@@ -102,7 +102,7 @@ class Scope(MutableMapping[str, Array]):
 
     def _full(self, name: str) -> str:
         if not isinstance(name, str):
-            raise NoSuchTensor(f"{name!r}: a tensor's path is a str")
+            raise NoSuchTensor(f"{name!r}", "a tensor's path is a str")
         return f"{self._path}/{name.lstrip('/')}" if self._path else name
 
     def _members(self) -> list[str]:
@@ -126,4 +126,4 @@ def tensor_from(path: str, value: Any) -> Tensor:
     try:
         return arrays.from_array(value)
     except (InvalidArray, RuntimeError) as error:  # PyTorch raises the latter for a tensor that has a gradient
-        raise InvalidArray(f"{path}: {error}") from None
+        raise InvalidArray(path, error) from None

@@ -34,7 +34,7 @@ def edit_text(request: Request, run: Callable[[Request], Reply]) -> Reply:
     except CkptfsError as error:
         with tempfile.NamedTemporaryFile(prefix="ckptfs-", suffix=".txt", delete=False) as kept:
             kept.write(encode(new))
-        raise Refused(f"{error}. Your text is in {kept.name}") from None
+        raise Refused(error, hint=f"Your text is in {kept.name}") from None
 
 
 def _run_editor(path: str, file_name: str) -> None:
@@ -42,4 +42,4 @@ def _run_editor(path: str, file_name: str) -> None:
     # As for git, the variable is a shell command.
     status = subprocess.run(["/bin/sh", "-c", f"{editor} {shlex.quote(file_name)}"], check=False).returncode
     if status:
-        raise Refused(f"{path}: is unchanged, because the editor ({editor}) ended with status {status}. See $EDITOR")
+        raise Refused(path, f"is unchanged, because the editor ({editor}) ended with status {status}", "See $EDITOR")

@@ -10,6 +10,7 @@ from ckptfs import storage
 from ckptfs.cli import terminal
 from ckptfs.commands.verb import DISK_PATH, JSON_OPTION, example_text
 from ckptfs.errors import UsageError
+from ckptfs.messages import phrase
 from ckptfs.mount import launch, wire
 from ckptfs.text import counted, format_size, parse_size
 
@@ -41,7 +42,7 @@ def mount(
     """
     size = None if cache_size is None else parse_size(cache_size)
     if step_pattern is not None and not all_steps:
-        raise UsageError("--step-pattern is about the steps of a run. Add --all-steps")
+        raise UsageError(phrase("`--step-pattern` is about the steps of a run"), hint=phrase("Add `--all-steps`"))
     point, read_only = os.path.abspath(directory), read_only or all_steps
     settings = launch.MountSettings(checkpoint, point, read_only, raw, not no_verify, size, all_steps, step_pattern)
 

@@ -23,7 +23,7 @@ def find_target(target: str) -> Target:
             if path == mount.point:
                 return mount
             if path.startswith(mount.point + "/"):
-                raise UsageError(f"{target}: is inside a mount. Name {mount.point}, and then a path in it")
+                raise UsageError(target, "is inside a mount", f"Name {mount.point}, and then a path in it")
     location = locate(target)
     if location.picked_from is not None:
         terminal.notify(f"Using {terminal.short(location.name)}")
@@ -41,7 +41,7 @@ def run_at(place: Target, request: Request) -> Reply:
             return reply
     if not isinstance(place, Location):
         raise Unavailable(
-            f"{place.point}: its process has ended. Staged edits are kept. Run: ckptfs umount {place.point}"
+            place.point, "its process has ended", f"Staged edits are kept. Run: ckptfs umount {place.point}"
         )
     with Workspace(place, "edit" if request.edits else "look") as workspace:
         return execute(request, workspace)

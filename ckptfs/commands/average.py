@@ -51,5 +51,5 @@ def average(
     try:
         shares = None if weights is None else [float(weight) for weight in weights.split(",")]
     except ValueError:
-        raise UsageError(f"{weights}: not a list of weights. Write it like 1,2,3") from None
+        raise UsageError(weights, "not a list of weights", "Write it like 1,2,3") from None
     return average.average(checkpoints, to, last, shares, step_pattern, format_name, overwrite)

@@ -11,6 +11,7 @@ import click
 from ckptfs.analysis.slicing import Part
 from ckptfs.commands.verb import TREE_PATH, Data, Line, Streamed, verb
 from ckptfs.errors import Refused
+from ckptfs.messages import phrase
 from ckptfs.tensors.layout import Array
 from ckptfs.tensors.paths import decode
 from ckptfs.workspace import Workspace
@@ -76,7 +77,7 @@ def cat(workspace: Workspace, path: str, index: str = "", in_full: bool = False)
     shown = math.prod(abridged(part.shape, _EDGE))
     is_abridged = not in_full and math.prod(part.shape) > max(_MOST_IN_FULL, shown)
     if shown > _MOST_ABRIDGED and not in_full:
-        raise Refused(f"{path}: has too many axes to abridge. Give a slice, or add --all")
+        raise Refused(path, "has too many axes to abridge", phrase("Give a slice, or add `--all`"))
     head = {"path": path, "dtype": tensor.dtype.name, "shape": list(part.shape), "abridged": is_abridged}
     return Streamed(head, map(_words, [part.edges(_EDGE)] if is_abridged else part.batches()))
 

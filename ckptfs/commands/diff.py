@@ -11,6 +11,7 @@ from ckptfs.commands.options import role_option
 from ckptfs.commands.render import columns, number, remarks, signature, type_data
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, verb
 from ckptfs.errors import UsageError
+from ckptfs.messages import phrase
 from ckptfs.operations.diff import sets_to_compare
 from ckptfs.tensors.paths import leaf, parent
 from ckptfs.text import counted, natural_order
@@ -90,7 +91,7 @@ def diff(
     from ckptfs.operations.diff import compare
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
-        raise UsageError("--atol and --rtol must be finite numbers, and not negative")
+        raise UsageError(phrase("`--atol` and `--rtol` must be finite numbers, and not negative"))
     old, new, moves, notes = sets_to_compare(workspace, other, only, roles)
     found = compare(old.tensors, new.tensors, Tolerance(atol, rtol), moves)
     same = len(new.tensors) - sum(difference.new is not None for difference in found)

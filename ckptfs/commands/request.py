@@ -11,6 +11,7 @@ import click
 from ckptfs.commands.table import find_verb
 from ckptfs.commands.verb import Arguments, Data, Place, Verb, usage_problem
 from ckptfs.errors import Refused, StorageError, UsageError
+from ckptfs.messages import phrase
 from ckptfs.text import printable, without_secrets
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def split_words(line: str) -> list[str]:
                 break
             words.append(word)
     except ValueError as error:
-        raise UsageError(f"{without_secrets(line.strip())}: {str(error).lower()}") from None
+        raise UsageError(without_secrets(line.strip()), str(error).lower()) from None
     return words
 
 
@@ -59,14 +60,16 @@ def parse(words: Sequence[str], place: Place) -> Request:
     """A command as the control file and the shell take it: with no target."""
     verb = find_verb(words[0])
     if not verb.takes_target:
-        raise UsageError(f"{verb.name} is not about one checkpoint. Run it on the command line: ckptfs {verb.name}")
+        raise UsageError(
+            f"{verb.name} is not about one checkpoint", hint=f"Run it on the command line: ckptfs {verb.name}"
+        )
     command = verb.command()
     if {"-h", "--help"} & set(words[1 : words.index("--") if "--" in words else None]):
         raise HelpWanted(command.get_help(click.Context(command, info_name=verb.name, **command.context_settings)))
     try:
         arguments = command.make_context(verb.name, list(words[1:]), obj=place).params
     except click.ClickException as error:
-        raise UsageError(f"{verb.name}: {usage_problem(error, verb.name)}") from None
+        raise UsageError(verb.name, usage_problem(error, verb.name)) from None
     return Request(verb, arguments, arguments.pop("as_json"))
 
 
@@ -101,8 +104,9 @@ def _check_orphans(verb: Verb, workspace: "Workspace") -> list[str]:
     location = workspace.location
     if verb.writes_tensors and (orphans := workspace.orphans_of_run()) and not workspace.has_edits():
         raise Refused(
-            f"{location.picked_from}: now stands for {location.name_in_run}, which has no edits. "
-            f"{describe_orphans(orphans)}. To go on without them, name that step"
+            location.picked_from,
+            f"now stands for {location.name_in_run}, which has no edits",
+            phrase("{}. To go on without them, name that step", describe_orphans(orphans)),
         )
     return [] if verb.reports_stage else workspace.orphan_notices(verb.writes_tensors or verb.takes_back)
 

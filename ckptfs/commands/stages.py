@@ -9,6 +9,7 @@ import click
 from ckptfs.commands.render import columns, remarks
 from ckptfs.commands.verb import DISK_PATH, Data, verb
 from ckptfs.errors import UsageError
+from ckptfs.messages import phrase
 from ckptfs.operations import stages as operation
 from ckptfs.operations import stages_rebase
 from ckptfs.stage import home, inventory
@@ -78,7 +79,11 @@ def stages(
     """
     chosen = [name for name in (drop, export, rebase) if name is not None]
     if len(chosen) > 1 or "" in chosen or (not rebase and (force or (export is None) != (to is None))):
-        raise UsageError("use either --drop ID, or --export ID --to DIR, or --rebase ID [--to CHECKPOINT] [--force]")
+        raise UsageError(
+            phrase(
+                "use either `--drop ID`, or `--export ID` `--to DIR`, or `--rebase ID` [`--to CHECKPOINT`] [`--force`]"
+            )
+        )
     if rebase:
         return asdict(stages_rebase.rebase(operation.find(rebase), to, force))
     if export and to:

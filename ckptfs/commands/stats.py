@@ -10,6 +10,7 @@ from ckptfs.commands.options import role_option
 from ckptfs.commands.render import columns, number, share, signature
 from ckptfs.commands.verb import TREE_PATH, Data, verb
 from ckptfs.errors import UsageError
+from ckptfs.messages import phrase
 from ckptfs.text import format_shape, natural_order
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.selection import select
@@ -83,6 +84,6 @@ def stats(
     from ckptfs.operations.stats import report
 
     if axes and histogram:
-        raise UsageError("a histogram is of a whole tensor. Leave out --histogram or --axis")
+        raise UsageError("a histogram is of a whole tensor", hint=phrase("Leave out `--histogram` or `--axis`"))
     paths = sorted(select(workspace, pattern, roles), key=natural_order)
     return report({path: workspace.tensors[path] for path in paths}, axes, histogram or len(paths) == 1)

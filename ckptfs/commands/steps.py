@@ -8,6 +8,7 @@ import click
 from ckptfs.commands.render import columns
 from ckptfs.commands.verb import DISK_PATH, Data, verb
 from ckptfs.errors import UsageError
+from ckptfs.messages import phrase
 from ckptfs.runs.discovery import describe_steps, find_run
 from ckptfs.runs.run import Run
 from ckptfs.text import format_size
@@ -81,7 +82,7 @@ def steps(directory: str, track: str | None = None, output: str | None = None, s
     CHANGE is the L2 distance from the step before, and DRIFT that from the first.
     """
     if output and track is None:
-        raise UsageError("-o draws one tensor over the run. Add --track PATH")
+        raise UsageError("-o draws one tensor over the run", hint=phrase("Add `--track PATH`"))
     run = find_run(directory, step_pattern)
     return describe_steps(run) if track is None else _tracked(run, track, output) | {"file": output}
 

@@ -17,6 +17,7 @@ from ckptfs.commit.publish import check_space
 from ckptfs.commit.record import temporary_prefix
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused
 from ckptfs.formats.interface import Checkpoint, Location
+from ckptfs.messages import phrase
 from ckptfs.storage import disk, progress
 from ckptfs.storage.local import LocalFile
 from ckptfs.storage.source import Bytes
@@ -122,15 +123,13 @@ def read_manifest(backup: str) -> Manifest | None:
     try:
         fields = json.loads(storage.read_small(path, _LARGEST_MANIFEST))
         if fields["version"] > _VERSION:
-            raise Refused(f"{backup}: a backup of a newer ckptfs. Upgrade to put it back")
+            raise Refused(backup, "a backup of a newer ckptfs", "Upgrade to put it back")
         files = {name: (int(size), int(crc)) for name, (size, crc) in fields["files"].items()}
         if any(os.path.isabs(name) or ".." in name.split("/") or b"\0" in os.fsencode(name) for name in files):
             raise ValueError(path)
         return Manifest(str(fields["checkpoint"]), str(fields["made_by"]), float(fields["time"]), files)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, FormatError):
-        raise Refused(
-            f"{path}: is damaged, so the backup cannot be checked. To use it unchecked, delete this"
-        ) from None
+        raise Refused(path, "is damaged, so the backup cannot be checked", "To use it unchecked, delete this") from None
 
 
 def choose_backup(checkpoint: str, named: str | None) -> str:
@@ -140,14 +139,15 @@ def choose_backup(checkpoint: str, named: str | None) -> str:
         return _latest(checkpoint, beside)
     backup = storage.absolute(named)
     if storage.is_remote(backup) or not os.path.isdir(backup):
-        raise NotFound(f"{backup}: not a directory. A backup is one, such as {checkpoint}.bak")
+        raise NotFound(backup, "not a directory", f"A backup is one, such as {checkpoint}.bak")
     if backup not in map(os.path.realpath, beside):
         manifest = read_manifest(backup)
         if manifest is None or manifest.checkpoint != checkpoint:
             whose = f"is a backup of {manifest.checkpoint}, not" if manifest else "nothing shows that it is a backup"
             raise Refused(
-                f"{backup}: {whose} of {checkpoint}. If the two belong together, move it to {_next_name(checkpoint)} "
-                "and name that"
+                backup,
+                f"{whose} of {checkpoint}",
+                f"If the two belong together, move it to {_next_name(checkpoint)} and name that",
             )
     return backup
 
@@ -160,10 +160,12 @@ def _latest(checkpoint: str, backups: Sequence[str]) -> str:
         if manifest is None or manifest.made_by == "commit":
             times[backup] = manifest.time if manifest else os.stat(backup).st_mtime
     if not times:
-        raise NotFound(f"{checkpoint}: no backup from commit --backup is beside it. If it is elsewhere, name it")
+        raise NotFound(
+            checkpoint, phrase("no backup from `commit --backup` is beside it"), "If it is elsewhere, name it"
+        )
     last, newest = list(times)[-1], max(reversed(times), key=times.__getitem__)
     if last != newest:
-        raise Refused(f"{last}: has the highest number, but {newest} is newer. Name the backup that you mean")
+        raise Refused(last, f"has the highest number, but {newest} is newer", "Name the backup that you mean")
     return last
 
 
@@ -177,7 +179,8 @@ def require_unchanged(backup: str, names: Sequence[str]) -> None:
         file = storage.open_file(os.path.join(backup, name))
         if manifest.files.get(name) != (file.size, _checksum(file)):
             raise Damaged(
-                f"{name} is not as it was when the backup was made. If you changed it yourself, delete {MANIFEST} there"
+                f"{name} is not as it was when the backup was made",
+                hint=f"If you changed it yourself, delete {MANIFEST} there",
             )
 
 
@@ -188,6 +191,6 @@ def _require_not_written_since(backup: str, names: Sequence[str]) -> None:
         copying = 0 if status.st_nlink > 1 else 1 + status.st_size / _SLOWEST_COPY
         if made + copying < status.st_mtime <= time.time():
             raise Damaged(
-                f"{name} was written after the backup was made, perhaps through a hard link. "
-                f"If you know that it is right: touch {backup}"
+                f"{name} was written after the backup was made, perhaps through a hard link",
+                hint=f"If you know that it is right: touch {backup}",
             )

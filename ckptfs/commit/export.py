@@ -11,6 +11,7 @@ from ckptfs.commit.recover import recover, recover_locked
 from ckptfs.errors import AlreadyExists, StorageError
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Publication
+from ckptfs.messages import phrase
 from ckptfs.storage import disk
 from ckptfs.tensors.paths import ancestors
 
@@ -18,10 +19,10 @@ from ckptfs.tensors.paths import ancestors
 def check_target(target: Location, overwrite: bool) -> None:
     anchor = storage.stat(target.path(target.anchor))
     if anchor and anchor.is_directory:
-        raise AlreadyExists(f"{target.name}: is a directory. Name a file in it")
+        raise AlreadyExists(target.name, "is a directory", "Name a file in it")
     if not overwrite and (occupants := target.format.occupants(target)):
         name = target.name if anchor else target.path(occupants[0])
-        raise AlreadyExists(f"{name}: already exists. Choose another name, or add --overwrite")
+        raise AlreadyExists(name, "already exists", phrase("Choose another name, or add `--overwrite`"))
 
 
 def preview(target: Location, describe: Callable[[], Publication], overwrite: bool = False) -> Publication:

@@ -16,6 +16,7 @@ from ckptfs.commit.recover import recover_locked
 from ckptfs.errors import CkptfsError, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.formats.publication import Publication
+from ckptfs.messages import phrase
 from ckptfs.stage.content import store
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.values import file_of
@@ -30,7 +31,9 @@ def has_landed(location: Location, stage: Stage) -> bool:
 
 def require_writable(location: Location) -> None:
     if not os.access(location.directory, os.W_OK) and os.path.isdir(location.directory):
-        raise Refused(f"{location.directory}: cannot be written. Write a new checkpoint with: commit --to PATH")
+        raise Refused(
+            location.directory, "cannot be written", phrase("Write a new checkpoint with: `commit --to PATH`")
+        )
 
 
 def commit_in_place(
@@ -81,5 +84,5 @@ def keep_parked_files(stage: Stage) -> None:
             try:
                 stage.apply({}, {name: store(stage.blobs, file)})
             except CkptfsError as error:
-                raise Refused(f"{name}: this scratch file cannot be kept. Remove it ({error})") from None
+                raise Refused(name, "this scratch file cannot be kept", f"Remove it ({error})") from None
             stage.sync()

@@ -19,13 +19,14 @@ from ckptfs.commit.recover import clear, go_forward, recover_locked, sync_direct
 from ckptfs.errors import CkptfsError, Refused, Stale, StorageError
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Publication
+from ckptfs.messages import Message, phrase
 from ckptfs.storage import Sink, disk, progress
 from ckptfs.storage.local import own_append
 from ckptfs.text import format_size
 
 BeforeSwitch = Callable[[list[str]], None]
 
-NOT_CLEARED = "The edits are written, but clearing up failed. Finish that with: commit"
+NOT_CLEARED = Message("The edits are written, but clearing up failed", hint=phrase("Finish that with: `commit`"))
 
 
 def publish(location: Location, publication: Publication, before_switch: BeforeSwitch | None = None) -> None:
@@ -37,7 +38,7 @@ def publish(location: Location, publication: Publication, before_switch: BeforeS
     check_space(location.directory, publication.size)
     for name in touched_names(publication):
         if not records.is_inside(location, name):
-            raise Refused(f"{location.path(name)}: lies behind a link. Use: commit --to PATH")
+            raise Refused(location.path(name), "lies behind a link", phrase("Use: `commit --to PATH`"))
     progress.start("Writing", publication.size)
     publisher = _Publisher(location, publication)
     try:
@@ -64,13 +65,16 @@ def _finish(location: Location) -> None:
         raise StorageError.of(error, location.name, NOT_CLEARED) from None
 
 
-def check_space(directory: str, needed: int, way_out: str = "write to another disk with: commit --to PATH") -> None:
+def check_space(
+    directory: str, needed: int, way_out: str = phrase("write to another disk with: `commit --to PATH`")
+) -> None:
     free = disk.free_space(directory)
     if free < needed:
         raise StorageError(
-            f"{directory}: {format_size(needed)} must be written and {format_size(free)} is free. "
-            f"Make room, or {way_out}",
-            errno.ENOSPC,
+            directory,
+            f"{format_size(needed)} must be written and {format_size(free)} is free",
+            phrase("Make room, or {}", way_out),
+            errno=errno.ENOSPC,
         )
 
 
@@ -110,7 +114,9 @@ class _Publisher:
     def _require_same_anchor(self) -> None:
         """The lock keeps out only ckptfs, and writing can take minutes."""
         if file_mark(self.location.path(self.location.anchor)) != self.old_mark:
-            raise Stale(f"{self.location.name}: another program wrote it meanwhile, so it was left alone. See: status")
+            raise Stale(
+                self.location.name, "another program wrote it meanwhile, so it was left alone", phrase("See: `status`")
+            )
 
     def _append(self) -> None:
         for output in self.publication.appends:

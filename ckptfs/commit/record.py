@@ -83,7 +83,7 @@ def load(location: Location) -> Record | None:
     try:
         fields = json.loads(storage.read_small(path, _LARGEST))
         if fields.pop("version") > VERSION:
-            raise FormatError(f"{path}: an interrupted commit of a newer ckptfs. Upgrade to finish it")
+            raise FormatError(path, "an interrupted commit of a newer ckptfs", "Upgrade to finish it")
         is_original = fields.pop("inode", None) == os.stat(path).st_ino
         record = Record(**fields)
         record.marks = dict(record.marks) if is_original else {}
@@ -91,7 +91,7 @@ def load(location: Location) -> Record | None:
         record.appended = [(name, int(inode), int(size)) for name, inode, size in record.appended]
         _check_names(location, record)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
-        raise FormatError(f"{path}: not a commit record of this checkpoint. Move it away") from None
+        raise FormatError(path, "not a commit record of this checkpoint", "Move it away") from None
     return record
 
 

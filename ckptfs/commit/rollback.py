@@ -15,6 +15,7 @@ from ckptfs.commit.recover import recover_locked, sync_directories
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused, Stale, StorageError, UsageError
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.formats.publication import Output, Publication
+from ckptfs.messages import phrase
 from ckptfs.storage import File, Sink, disk, progress
 
 _UNREADABLE = (Damaged, FormatError, NotFound)
@@ -37,7 +38,7 @@ def roll_back(
 ) -> Rollback:
     """Put back the backup `named`, or the latest. It stays as it is. With `keep`, what it replaces is backed up."""
     if storage.is_remote(location.directory):
-        raise Refused(f"{location.name}: a URL is never changed in place, so it has no backup to put back")
+        raise Refused(location.name, "a URL is never changed in place, so it has no backup to put back")
     source = choose_backup(location.name, named)
     saved = _open_sound(source, location)
     require_writable(location)
@@ -70,7 +71,7 @@ def locate_by_backup(path: str, named: str | None) -> Location | None:
     with suppress(*_UNREADABLE, UsageError):
         if (found := formats.locate_directly(source)).name == source:  # it is a directory, as a SavedModel is
             if not os.path.isdir(name):
-                raise Refused(f"{name}: is gone, so there is nothing to replace. Run: cp -r {source} {name}")
+                raise Refused(name, "is gone, so there is nothing to replace", f"Run: cp -r {source} {name}")
             return Location(found.format, name, name, found.anchor)
     if os.path.isdir(name):
         return None
@@ -84,18 +85,18 @@ def _refusing_damage(source: str) -> Iterator[None]:
     try:
         yield
     except _UNREADABLE as error:
-        raise Refused(f"{source}: is damaged, so it was not put back: {error}") from None
+        raise Refused(source, phrase("is damaged, so it was not put back: {}", error)) from None
 
 
 def _open_sound(source: str, location: Location) -> Checkpoint:
     """The checkpoint in the backup `source`, once all that can be checked has been."""
     anchor = os.path.join(source, location.anchor)
     if not os.path.isfile(anchor):
-        raise Refused(f"{source}: has no {location.anchor}, so it is damaged or not a backup of {location.name}")
+        raise Refused(source, f"has no {location.anchor}, so it is damaged or not a backup of {location.name}")
     with _refusing_damage(source):
         found = formats.locate_directly(anchor)
         if (found.format, found.anchor) != (location.format, location.anchor):
-            raise Refused(f"{source}: is damaged, or holds another kind of checkpoint than {location.name}")
+            raise Refused(source, f"is damaged, or holds another kind of checkpoint than {location.name}")
         saved = formats.open_checkpoint(found, _LITERALLY)
         if saved.damage:
             raise Damaged(saved.damage[0])
@@ -125,8 +126,9 @@ def _describe(saved: Checkpoint, location: Location, present: list[str]) -> Publ
     differing = [name for name, file in files.items() if not _is_copy(location.path(name), file, owns(name))]
     if foreign := next((name for name in differing if not owns(name)), None):
         raise Refused(
-            f"{location.path(foreign)}: differs from the backup's, and cannot be replaced at one stroke with the "
-            f"tensors. Move {location.name} away, and copy the files of {saved.location.directory} to its place"
+            location.path(foreign),
+            "differs from the backup's, and cannot be replaced at one stroke with the tensors",
+            f"Move {location.name} away, and copy the files of {saved.location.directory} to its place",
         )
     if not differing:
         return None
@@ -162,7 +164,7 @@ def _carry_out(location: Location, publication: Publication, present: dict[str, 
 
     def before_switch(marks: list[str]) -> None:
         if any(file_mark(location.path(name)) != mark for name, mark in present.items()):
-            raise Stale(f"{location.name}: another program wrote it meanwhile, so it was left alone")
+            raise Stale(location.name, "another program wrote it meanwhile, so it was left alone")
         new_anchors.extend(marks)
 
     kept = None

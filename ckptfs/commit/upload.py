@@ -7,6 +7,7 @@ finds a checkpoint. By the same token, only a checkpoint of one file can safely 
 from ckptfs.errors import AlreadyExists, CkptfsError, StorageError
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Publication
+from ckptfs.messages import phrase
 from ckptfs.storage import progress
 from ckptfs.storage.remote import lookup
 from ckptfs.storage.remote.calls import Denied
@@ -23,10 +24,10 @@ def check_upload(target: Location, publication: Publication, overwrite: bool) ->
     try:
         is_taken = lookup.find(anchor) is not None
     except Denied as error:
-        raise Denied(f"{error}: without the right to list, there is no telling whether the name is free") from None
+        raise Denied(error, "without the right to list, there is no telling whether the name is free") from None
     if is_taken:
         reason = ", and behind a URL several files cannot be replaced at one stroke" if overwrite else ""
-        raise AlreadyExists(f"{target.name}: already exists{reason}. Choose another name, or delete it first")
+        raise AlreadyExists(target.name, phrase("already exists{}", reason), "Choose another name, or delete it first")
 
 
 def upload(target: Location, publication: Publication, overwrite: bool) -> None:
@@ -48,18 +49,18 @@ def upload(target: Location, publication: Publication, overwrite: bool) -> None:
         except BaseException as error:
             outcome = _take_back(target, sink, sent, is_in_doubt)
             if isinstance(error, CkptfsError) and outcome:
-                raise type(error)(f"{error}. {outcome}") from None
+                raise type(error)(error, hint=outcome) from None
             raise
         sent.append(sink.name)
     if left := [name for name in publication.obsolete if not remove(target.path(name))]:
-        raise StorageError(f"{target.name}: was written, but what it replaces could not be deleted: {some(left)}")
+        raise StorageError(target.name, f"was written, but what it replaces could not be deleted: {some(left)}")
 
 
 def _take_back(target: Location, sink: RemoteSink, sent: list[str], is_in_doubt: bool) -> str | None:
     """Returns what the user must know about what is left."""
     is_aborted = sink.abort()
     if is_in_doubt:  # only the answer may have been lost, and an anchor must never stand without its data
-        return f"Everything was sent, so see whether it arrived: ckptfs check {target.name}"
+        return phrase("Everything was sent, so see whether it arrived: `ckptfs check {}`", target.name)
     if is_aborted and (not sent or _is_absent(target)) and all(map(remove, sent)):
         return None
     return f"Parts of this upload may be left in {target.directory}"

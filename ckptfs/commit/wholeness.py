@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from ckptfs.errors import Refused, Stale
 from ckptfs.formats.discovery.pieces import piece_of, undone_by_masters
 from ckptfs.formats.interface import Checkpoint
+from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
 
-_SALVAGE = "To write only what ckptfs shows to a new file, add --allow-partial to convert or to commit --to"
+_SALVAGE = phrase("To write only what ckptfs shows to a new file, add `--allow-partial` to convert or to `commit --to`")
 
 
 def notices(checkpoint: Checkpoint) -> list[str]:
@@ -28,7 +29,7 @@ def refusals_in_place(checkpoint: Checkpoint, changes: Sequence[Change]) -> list
     return [
         *(piece.refusals(changes) if piece else ()),
         *undone_by_masters(checkpoint, changes),
-        *(f"{what}. A rewrite would lose that. {_SALVAGE}" for what in unaccounted_in(checkpoint)),
+        *(Message(what, hint=phrase("A rewrite would lose that. {}", _SALVAGE)) for what in unaccounted_in(checkpoint)),
     ]
 
 
@@ -37,8 +38,8 @@ def require_whole(checkpoint: Checkpoint, allow_partial: bool) -> list[str]:
     piece, unaccounted = piece_of(checkpoint), checkpoint.unaccounted()
     if not allow_partial:
         if piece and piece.is_fragment:
-            raise Refused(f"{piece.notice}. {piece.way_out}. {_SALVAGE}")
+            raise Refused(piece.notice, hint=phrase("{}. {}", piece.way_out, _SALVAGE))
         if unaccounted:
-            raise Refused(f"{unaccounted[0]}. A copy would lack that. {_SALVAGE}")
+            raise Refused(unaccounted[0], hint=phrase("A copy would lack that. {}", _SALVAGE))
     warnings = [f"{piece.notice}. The copy holds only this part"] if piece else []
     return warnings + [f"{what}. The copy lacks that" for what in unaccounted]

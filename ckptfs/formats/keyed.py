@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from ckptfs.errors import Refused
 from ckptfs.formats.interface import Checkpoint, Contents
+from ckptfs.messages import Message
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
@@ -20,7 +21,7 @@ def by_key(contents: Contents, separator: str, unstorable: Unstorable) -> dict[s
             value.data.verify()  # a loss must show before anything is written
         key = separator.join(components)
         if reason := "two tensors would have this key. Rename one" if key in tensors else unstorable(key, value):
-            raise Refused(f"{'/'.join(components)}: {reason}")
+            raise Refused("/".join(components), reason)
         tensors[key] = value
     return tensors
 
@@ -53,4 +54,4 @@ def lacks_dtype(holder: str, value: Tensor) -> str:
     way_out = "Cast it to another dtype" if value.dtype.itemsize else "Remove it, or leave it out"
     if value.dtype.name.startswith("torch_"):
         way_out = "Make it a plain tensor in PyTorch, as with dequantize() or to_dense(), or leave it out"
-    return f"{holder} cannot hold {value.dtype.name} values. {way_out}"
+    return Message(f"{holder} cannot hold {value.dtype.name} values", hint=way_out)

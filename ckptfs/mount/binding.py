@@ -52,14 +52,14 @@ def _import_binding() -> Any:
     names = [chosen] if (chosen := os.environ.get("CKPTFS_FUSE_BINDING")) else ["mfusepy", "fusepy"]
     for name in names:
         if name not in ("mfusepy", "fusepy"):
-            raise Unavailable(f"CKPTFS_FUSE_BINDING is {name}. Set it to mfusepy or fusepy, or unset it")
+            raise Unavailable(f"CKPTFS_FUSE_BINDING is {name}", hint="Set it to mfusepy or fusepy, or unset it")
         module = "fuse" if name == "fusepy" else name
         if importlib.util.find_spec(module):
             only_2 = name == "fusepy" or os.environ.get("FUSE_LIBRARY_NAME") == "fuse"
             # Naming the library also saves the binding a slow search.
             os.environ["FUSE_LIBRARY_PATH"] = _find_library(_LIBFUSE_2 if only_2 else _LIBFUSE_3 + _LIBFUSE_2)
             return importlib.import_module(module)
-    raise Unavailable(f"the Python package {names[0]} is missing. Run: pip install {names[0]}")
+    raise Unavailable(f"the Python package {names[0]} is missing", hint=f"Run: pip install {names[0]}")
 
 
 def _find_library(candidates: tuple[str, ...]) -> str:
@@ -71,7 +71,7 @@ def _find_library(candidates: tuple[str, ...]) -> str:
         except (OSError, AttributeError):
             continue
         return candidate
-    raise Unavailable(f"libfuse is missing (looked for {', '.join(candidates)}). {INSTALL_ADVICE}")
+    raise Unavailable(f"libfuse is missing (looked for {', '.join(candidates)})", hint=INSTALL_ADVICE)
 
 
 def _keeping_thread_states(call: Callable[..., int]) -> Callable[..., int]:

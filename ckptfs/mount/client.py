@@ -40,7 +40,7 @@ def receive(stream: IO[bytes]) -> wire.Message:
     except ConnectionError:
         line = b""
     if not line.endswith(b"\n"):
-        raise StorageError("the mount's process ended without answering. Staged edits are kept: see status")
+        raise StorageError("the mount's process ended without answering", hint="Staged edits are kept: see status")
     return wire.unpack(line)
 
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from ckptfs import storage
 from ckptfs.commit import wholeness
 from ckptfs.errors import Busy, Damaged, Refused, StorageError, Unavailable
+from ckptfs.messages import phrase
 from ckptfs.mount import doctor, mounts, wire
 from ckptfs.mount.binding import Fuse
 from ckptfs.mount.launch import CHECKPOINT_VARIABLE, MountSettings
@@ -91,7 +92,9 @@ def _serve_checkpoint(fuse: Fuse, settings: MountSettings, announce: Announce, k
 
 def _filesystem(workspace: Workspace, settings: MountSettings, fuse: Fuse, point: str) -> MountedCheckpoint:
     if workspace.checkpoint.is_wrecked and not settings.read_only:
-        raise Damaged(f"{workspace.checkpoint.damage[0]}. To look at what is left, mount it with --read-only")
+        raise Damaged(
+            workspace.checkpoint.damage[0], hint=phrase("To look at what is left, mount it with `--read-only`")
+        )
     if settings.read_only:
         workspace.stage.read_only = f"{point}: is mounted read-only. To edit, mount it without --read-only"
     assert workspace.hold
@@ -128,12 +131,12 @@ def _usable_mount_point(path: str, needed: list[str]) -> str:
     point = os.path.realpath(path)
     for other in needed:
         if not storage.is_remote(other) and os.path.commonpath([point, os.path.realpath(other)]) == point:
-            raise Refused(f"{path}: mounting here would hide {other}. Choose another directory")
+            raise Refused(path, f"mounting here would hide {other}", "Choose another directory")
     if mount:
         advice = f"Run: ckptfs umount {path}" if mount.home else "Choose another directory"
-        raise Busy(f"{path}: something is already mounted here. {advice}")
+        raise Busy(path, "something is already mounted here", advice)
     if os.path.lexists(point) and not (os.path.isdir(point) and not os.listdir(point)):
-        raise Refused(f"{path}: is not an empty directory. Choose an empty or a new one")
+        raise Refused(path, "is not an empty directory", "Choose an empty or a new one")
     return point
 
 
@@ -172,4 +175,4 @@ def _mount(
             if fuse.was_mounted:  # libfuse takes a signal for a failure
                 return
             said = storage.read_small(log, 1 << 20).decode(errors="replace").strip() if log else "see above"
-            raise Unavailable(f"{point}: mounting failed ({said}). Try: ckptfs doctor") from None
+            raise Unavailable(point, f"mounting failed ({said})", "Try: ckptfs doctor") from None

@@ -21,14 +21,14 @@ class Finding(NamedTuple):
 
 def check_device() -> str:
     if sys.platform != "linux":
-        raise Unavailable("mounting needs Linux. Every other command works here")
+        raise Unavailable("mounting needs Linux", hint="Every other command works here")
     if not os.path.exists(DEVICE):
-        raise Unavailable(f"{DEVICE} is missing. Run: sudo modprobe fuse. {_CONTAINER_ADVICE}")
+        raise Unavailable(f"{DEVICE} is missing", hint=f"Run: sudo modprobe fuse. {_CONTAINER_ADVICE}")
     try:
         os.close(os.open(DEVICE, os.O_RDWR))
     except OSError as error:
         raise Unavailable(
-            f"{DEVICE} cannot be opened ({error.strerror}). Run: sudo chmod 666 {DEVICE}. {_CONTAINER_ADVICE}"
+            f"{DEVICE} cannot be opened ({error.strerror})", hint=f"Run: sudo chmod 666 {DEVICE}. {_CONTAINER_ADVICE}"
         ) from None
     return f"{DEVICE} can be opened"
 
@@ -39,10 +39,10 @@ def check_privilege() -> str:
     if masks["CapEff"] >> _CAP_SYS_ADMIN & 1:
         return "this process may mount"
     if not masks["CapBnd"] >> _CAP_SYS_ADMIN & 1:
-        raise Unavailable(f"no process here may mount. {_CONTAINER_ADVICE}")
+        raise Unavailable("no process here may mount", hint=_CONTAINER_ADVICE)
     if helper := helper_program():
         return f"{helper} mounts for ordinary users"
-    raise Unavailable("fusermount3 is missing, and only root can mount without it. Install the fuse3 package")
+    raise Unavailable("fusermount3 is missing, and only root can mount without it", hint="Install the fuse3 package")
 
 
 def _check_library() -> str:

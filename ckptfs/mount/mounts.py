@@ -66,9 +66,9 @@ def detach(point: str, lazily: bool = False) -> None:
     elif helper := helper_program():
         command = [helper, "-uz" if lazily else "-u", point]
     else:
-        raise Unavailable(f"{point}: unmounting needs fusermount3. Install the fuse3 package")
+        raise Unavailable(point, "unmounting needs fusermount3", "Install the fuse3 package")
     result = subprocess.run(command, capture_output=True, env={**os.environ, "LC_ALL": "C"}, check=False)
     if result.returncode:
         if b"busy" in result.stderr:
-            raise Busy(f"{point}: is in use. Close its files and leave its directories, then try again")
-        raise Unavailable(f"{point}: cannot be unmounted ({decode(result.stderr).strip()})")
+            raise Busy(point, "is in use", "Close its files and leave its directories, then try again")
+        raise Unavailable(point, f"cannot be unmounted ({decode(result.stderr).strip()})")

@@ -56,8 +56,9 @@ class RunMount:
     def refuse(self, request: Request, _: Progress) -> Reply:
         example = self.run.latest.checkpoint.name if self.run.latest else self.run.directory
         raise UsageError(
-            f"{self._settings.mount_point}: shows all steps of a run, and {request.verb.name} takes one. "
-            f"Name it in the run's own directory, such as {example}"
+            self._settings.mount_point,
+            f"shows all steps of a run, and {request.verb.name} takes one",
+            f"Name it in the run's own directory, such as {example}",
         )
 
 

@@ -13,6 +13,7 @@ from ckptfs.commit.recover import leftovers
 from ckptfs.errors import Damaged, FormatError, InvalidArray, Stale
 from ckptfs.formats.discovery.pieces import piece_of
 from ckptfs.formats.interface import Checkpoint
+from ckptfs.messages import Message, phrase
 from ckptfs.storage import progress
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, format_shape, natural_order, some
@@ -41,16 +42,18 @@ def examine(workspace: Workspace, with_tensorflow: bool = False) -> list[Finding
     of_values = scan("Checking", tensors, lambda path: _examine_tensor(path, tensors[path]))
     found = _by_cause(checkpoint.damage, of_values)
     if (piece := piece_of(checkpoint)) and piece.is_fragment:
-        found.append(Finding("piece", f"{piece.notice}. {piece.way_out}"))
+        found.append(Finding("piece", Message(piece.notice, hint=piece.way_out)))
     found += [Finding("unaccounted", message) for message in checkpoint.unaccounted()]
     found += [Finding("structure", message) for message in checkpoint.findings()]
     if strays := leftovers(workspace.location):
-        message = f"{some(strays)}: from a commit that is running or was interrupted. To clear it up: commit"
+        message = Message(
+            some(strays), "from a commit that is running or was interrupted", phrase("To clear it up: `commit`")
+        )
         found.append(Finding("structure", message))
     found += of_tensorflow
     # TensorFlow, and the search for stray files, go by names, which may lead to another version by now.
     if any(finding.kind in ("structure", "tensorflow") for finding in found) and not checkpoint.is_current():
-        raise Stale(f"{workspace.location.name}: another program changed it during the check. Check it again")
+        raise Stale(workspace.location.name, "another program changed it during the check", "Check it again")
     return found
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from ckptfs import storage
 from ckptfs.errors import Refused, Unavailable, import_extra
 from ckptfs.formats.interface import Checkpoint
+from ckptfs.messages import phrase
 from ckptfs.storage import progress
 
 _READER = "ckptfs.operations.check_tensorflow_child"
@@ -24,11 +25,13 @@ def _prefix(checkpoint: Checkpoint) -> str:
     """What to give TensorFlow, if it can be asked at all."""
     name, prefix = checkpoint.location.name, checkpoint.tensorflow_prefix()
     if prefix is None:
-        raise Refused(f"{name}: TensorFlow does not read this format ({checkpoint.kind}). Leave out --tensorflow")
+        raise Refused(
+            name, f"TensorFlow does not read this format ({checkpoint.kind})", phrase("Leave out `--tensorflow`")
+        )
     if storage.is_remote(prefix):
-        raise Refused(f"{name}: TensorFlow is given only local files. Download it, or leave out --tensorflow")
+        raise Refused(name, "TensorFlow is given only local files", phrase("Download it, or leave out `--tensorflow`"))
     if not sys.modules.get("tensorflow") and not importlib.util.find_spec("tensorflow"):
-        import_extra("tensorflow", "tensorflow", "check --tensorflow")
+        import_extra("tensorflow", "tensorflow", phrase("`check --tensorflow`"))
     return prefix
 
 
@@ -58,7 +61,10 @@ def complaints(checkpoint: Checkpoint) -> list[tuple[str | None, str]]:
             log.seek(max(log.seek(0, os.SEEK_END) - 1000, 0))
             last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
             if not has_begun:
-                raise Unavailable(f"TensorFlow cannot be imported ({last_words}). Repair it, or leave out --tensorflow")
+                raise Unavailable(
+                    f"TensorFlow cannot be imported ({last_words})",
+                    hint=phrase("Repair it, or leave out `--tensorflow`"),
+                )
             found.append((key, f"its process ended with status {status} and read no further. {last_words}".strip()))
     return found
 

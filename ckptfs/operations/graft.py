@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ckptfs.commit.not_carried import untied
 from ckptfs.errors import AlreadyExists, Refused
+from ckptfs.messages import phrase
 from ckptfs.tensors.paths import SUFFIX, Naming
 from ckptfs.text import some
 from ckptfs.workspace import Workspace
@@ -32,14 +33,14 @@ def graft(
     for path in paths:
         target = translated(path, source.checkpoint.naming, workspace.checkpoint.naming, prefix.strip("/"))
         if sources.setdefault(target, path) != path:
-            raise AlreadyExists(f"{target}: both {sources[target]} and {path} would get this name. Take one at a time")
+            raise AlreadyExists(target, f"both {sources[target]} and {path} would get this name", "Take one at a time")
     if not sources:
-        raise Refused(f"{source.location.name}: has no tensors to take. See: info")
+        raise Refused(source.location.name, "has no tensors to take", phrase("See: `info`"))
     taken = [path for path in sources if workspace.stage.is_file(path + SUFFIX)]
     if taken and not overwrite:
         verb = "exists" if len(taken) == 1 else "exist"
         raise AlreadyExists(
-            f"{some(taken)}: already {verb}. Add --overwrite, or --prefix to put the new ones elsewhere"
+            some(taken), f"already {verb}", phrase("Add `--overwrite`, or `--prefix` to put the new ones elsewhere")
         )
     writes = {target: source.tensors[path] for target, path in sources.items()}
     old = {path: workspace.tensors[path] for path in taken if path in workspace.tensors}
@@ -47,9 +48,13 @@ def graft(
     if reshaped := [path for path in old if writes[path].shape != old[path].shape]:
         warnings.append(f"these get another shape: {some(reshaped)}")
     if retyped := [path for path in old if writes[path].dtype not in (old[path].dtype, old[path].dtype.shown)]:
-        warnings.append(f"these come in another dtype, so commit needs --keep-dtypes or --new-dtypes: {some(retyped)}")
+        warnings.append(
+            phrase("these come in another dtype, so commit needs `--keep-dtypes` or `--new-dtypes`: {}", some(retyped))
+        )
     if wider := [path for path in old if writes[path].dtype is old[path].dtype.shown is not old[path].dtype]:
-        warnings.append(f"these come in a wider dtype, and commit rounds them unless given --new-dtypes: {some(wider)}")
+        warnings.append(
+            phrase("these come in a wider dtype, and commit rounds them unless given `--new-dtypes`: {}", some(wider))
+        )
     warnings += _lost_ties(workspace, source, {path: target for target, path in sources.items()})
     return Graft(sources, set(taken), warnings + Batch(workspace, writes=writes).stage(dry_run))
 

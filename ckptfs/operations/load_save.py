@@ -9,6 +9,7 @@ from ckptfs.errors import AlreadyExists, InvalidArray, NotFound, Refused, UsageE
 from ckptfs.formats.zip import is_zip
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
+from ckptfs.messages import phrase
 from ckptfs.stage.values import kept_dtype
 from ckptfs.storage import Source, disk, progress
 from ckptfs.tensors import npy, patterns
@@ -28,10 +29,10 @@ def load(workspace: Workspace, name: str, source: str) -> list[str]:
         try:
             edit.write(path, _array_in(file, kept_dtype(workspace.stage, path) if path in workspace.tensors else None))
         except InvalidArray as error:
-            raise InvalidArray(f"{origin}: {error}") from None
+            raise InvalidArray(origin, error) from None
         paths.append(path)
     if not paths:
-        raise NotFound(f"{source}: holds no .npy files")
+        raise NotFound(source, "holds no .npy files")
     edit.apply()
     return paths
 
@@ -47,7 +48,7 @@ def _files_for(workspace: Workspace, name: str, source: str) -> Iterator[tuple[s
     else:
         is_into = name.endswith("/")
         if not (is_into or name.endswith(SUFFIX) or workspace.find(name)) and selection.members(workspace, name):
-            raise Refused(f"{name}: is a scope. Name a tensor in it, or write {name}.npy for a tensor beside it")
+            raise Refused(name, "is a scope", f"Name a tensor in it, or write {name}.npy for a tensor beside it")
         yield selection.path_for(workspace, name + os.path.basename(source) * is_into), source, file
         return
     # `save` writes a lone tensor to an .npz or a directory under its own name.
@@ -56,7 +57,7 @@ def _files_for(workspace: Workspace, name: str, source: str) -> Iterator[tuple[s
         yield tensor, *files[leaf(tensor) + SUFFIX]
         return
     if tensor:
-        raise Refused(f"{source}: holds a scope, and {tensor} is a tensor. Name a .npy file, or write {tensor}/")
+        raise Refused(source, f"holds a scope, and {tensor} is a tensor", f"Name a .npy file, or write {tensor}/")
     for inner, found in files.items():
         yield selection.path_for(workspace, join(selection.scope_named(workspace, name), inner)), *found
 
@@ -84,10 +85,10 @@ def _array_in(file: Source, replaced: DType | None) -> Tensor:
 def save(workspace: Workspace, name: str, dest: str, roles: Collection[str] = (), overwrite: bool = False) -> list[str]:
     """Write what `name` matches to `dest`. Returns the tensors' paths."""
     if storage.is_remote(dest):
-        raise UsageError(f"{dest}: save writes local files only. For a URL, use: convert")
+        raise UsageError(dest, "save writes local files only", phrase("For a URL, use: `convert`"))
     paths = selection.tensor_or_matches(workspace, name, roles)
     if not paths:
-        raise Refused(f"{workspace.location.name}: has no tensors to save. See: info")
+        raise Refused(workspace.location.name, "has no tensors to save", phrase("See: `info`"))
     is_one = paths == [workspace.find(name)]
     scope = selection.scope_named(workspace, name)
     start = len(scope) + 1 if scope and patterns.under(paths, scope) == paths else 0
@@ -100,7 +101,7 @@ def save(workspace: Workspace, name: str, dest: str, roles: Collection[str] = ()
     elif is_one and not is_directory:
         _write_files(workspace, {dest: workspace.tensors[paths[0]]}, overwrite)
     elif dest.endswith(SUFFIX):
-        raise UsageError(f"{name}: is not one tensor, so it cannot be one .npy file. Name a directory or an .npz")
+        raise UsageError(name, "is not one tensor, so it cannot be one .npy file", "Name a directory or an .npz")
     else:
         _write_files(workspace, {os.path.join(dest, inner): tensor for inner, tensor in files.items()}, overwrite)
     return paths
@@ -120,11 +121,11 @@ def _check_place(workspace: Workspace, path: str, overwrite: bool) -> None:
     if not os.path.exists(path):
         return
     if not os.path.isfile(path):
-        raise Refused(f"{path}: is not a regular file. Choose another name")
+        raise Refused(path, "is not a regular file", "Choose another name")
     if os.path.realpath(path) in {os.path.realpath(file.path) for file in workspace.checkpoint.files}:
-        raise Refused(f"{path}: belongs to the checkpoint. Choose another name")
+        raise Refused(path, "belongs to the checkpoint", "Choose another name")
     if not (overwrite or npy.MAGIC.startswith(storage.open_file(path).read(0, len(npy.MAGIC)))):
-        raise AlreadyExists(f"{path}: already exists. Choose another name, or add --overwrite")
+        raise AlreadyExists(path, "already exists", phrase("Choose another name, or add `--overwrite`"))
 
 
 def _write_files(workspace: Workspace, files: Mapping[str, Tensor], overwrite: bool) -> None:

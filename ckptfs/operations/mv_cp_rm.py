@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from ckptfs.errors import AlreadyExists, Refused, UsageError
+from ckptfs.messages import phrase
 from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX, ancestors, is_within, join, leaf
 from ckptfs.workspace import Workspace, selection
@@ -33,7 +34,7 @@ def copy(workspace: Workspace, source: str, dest: str, overwrite: bool = False) 
     """Copy the tensor called `source`, or failing that the scope. Returns each path's copy."""
     old, paths = _source(workspace, source)
     paths = [old] if paths[0] == old else paths
-    new = _destination(workspace, old, paths, dest, overwrite, ", or add --overwrite")
+    new = _destination(workspace, old, paths, dest, overwrite, phrase(", or add `--overwrite`"))
     # Shortest first: copying a scope to its own parent must read each tensor before replacing it.
     copies = {path: new + path[len(old) :] for path in sorted(paths, key=len)}
     edit = workspace.edit()
@@ -48,7 +49,7 @@ def _source(workspace: Workspace, name: str) -> tuple[str, list[str]]:
     tensor = workspace.find(name)
     old = tensor or selection.scope_named(workspace, name)
     if not old:
-        raise UsageError("/: is the whole checkpoint. To put it all in a scope, use: rename ^ SCOPE/")
+        raise UsageError("/: is the whole checkpoint", hint="To put it all in a scope, use: rename ^ SCOPE/")
     inside = [] if name.endswith(SUFFIX) and tensor else patterns.under(workspace.tensors, old)
     if not (tensor or inside):
         raise patterns.not_found(workspace.tensors, name, "no such tensor or scope")
@@ -62,12 +63,14 @@ def _destination(
     new = join(selection.scope_named(workspace, dest), leaf(old)) if is_into else selection.path_for(workspace, dest)
     is_one_tensor = paths == [old]
     if new == old or (is_within(new, old) and not is_one_tensor):
-        raise Refused(f"{old}: cannot go {'onto' if new == old else 'into'} itself. Choose another name")
+        raise Refused(old, f"cannot go {'onto' if new == old else 'into'} itself", "Choose another name")
     if not overwrite:
         if new in workspace.tensors:
-            raise AlreadyExists(f"{new}: already exists. Remove it first, or choose another name{way_out}")
+            raise AlreadyExists(new, "already exists", phrase("Remove it first, or choose another name{}", way_out))
         if not (is_one_tensor and dest.endswith(SUFFIX)) and patterns.under(workspace.tensors, new):
-            raise AlreadyExists(f"{new}: is already a scope. To put {leaf(old)} inside it, write {new}/{way_out}")
+            raise AlreadyExists(
+                new, "is already a scope", phrase("To put {} inside it, write {}/{}", leaf(old), new, way_out)
+            )
     return new
 
 
@@ -92,5 +95,5 @@ def _tensors_only(workspace: Workspace, name: str) -> list[str]:
     tensors = patterns.matching(matched, workspace.as_path(name).removesuffix(SUFFIX) + SUFFIX)
     named = set(tensors)
     if any(path not in named and named.isdisjoint(ancestors(path)) for path in matched):
-        raise Refused(f"{name}: names a scope. To remove all that is in it, add -r")
+        raise Refused(name, "names a scope", "To remove all that is in it, add -r")
     return tensors

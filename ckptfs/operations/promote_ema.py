@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ckptfs.errors import NotFound, Refused
+from ckptfs.messages import phrase
 from ckptfs.operations.cast import count_losses, underflow_warnings
 from ckptfs.tensors.convert import converted
 from ckptfs.tensors.paths import ancestors, leaf
@@ -48,11 +49,11 @@ def _match(workspace: Workspace, roles: Roles, candidates: list[str]) -> tuple[d
         if weight is None or not _stands_for(tensors[average], tensors[weight]) or _is_debiasing(tensors, average):
             unused.append(average)
         elif averages.setdefault(weight, average) != average:
-            raise Refused(f"{weight}: has two averages, {averages[weight]} and {average}. Remove the one not wanted")
+            raise Refused(weight, f"has two averages, {averages[weight]} and {average}", "Remove the one not wanted")
     if not candidates:
-        raise NotFound(f"{name}: has no moving averages. To see what each tensor is taken for: tensors --json")
+        raise NotFound(name, "has no moving averages", phrase("To see what each tensor is taken for: `tensors --json`"))
     if not averages:
-        raise NotFound(f"{some(unused)}: no weight has the name and shape to go with these averages. Use: cp")
+        raise NotFound(some(unused), "no weight has the name and shape to go with these averages", phrase("Use: `cp`"))
     return averages, unused
 
 

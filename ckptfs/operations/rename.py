@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 
 from ckptfs.errors import InvalidName, NoSuchTensor, UsageError
+from ckptfs.messages import phrase
 from ckptfs.operations.mv_cp_rm import stage_moves
 from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX, ancestors, join, scopes_of
@@ -38,11 +39,11 @@ def by_regex(workspace: Workspace, regex: str, replacement: str, paths: Iterable
             path: pattern.sub(replacement, old) for path in paths if (old := former.get(path)) and pattern.search(old)
         }
     if not moves:
-        raise NoSuchTensor(f"{regex}: this regular expression matches no path. List them with: tensors")
+        raise NoSuchTensor(regex, "this regular expression matches no path", phrase("List them with: `tensors`"))
     for path, new in moves.items():
         moves[path] = new = workspace.as_path(new).lstrip("/")
         if "" in new.split("/"):
-            raise InvalidName(f"{path}: would be named {new!r}, which has an empty part. Change the replacement")
+            raise InvalidName(path, f"would be named {new!r}, which has an empty part", "Change the replacement")
     return moves
 
 
@@ -52,13 +53,13 @@ def _compiled(regex: str, replacement: str) -> re.Pattern[str]:
             warnings.simplefilter("error")
             pattern = re.compile(regex)
     except (re.error, OverflowError, RecursionError, Warning) as error:
-        raise UsageError(f"{regex}: is not a regular expression ({error}). It has Python's syntax") from None
+        raise UsageError(regex, f"is not a regular expression ({error})", "It has Python's syntax") from None
     if pattern.groups and re.search(r"\$\{?\d", replacement):
-        raise UsageError(rf"{replacement}: write a group as \1, not as $1")
+        raise UsageError(replacement, "write a group as \\1, not as $1")
     try:
         pattern.sub(replacement, "")
     except (re.error, IndexError) as error:
-        raise UsageError(rf"{replacement}: is not a replacement ({error}). Write a group as \1 or \g<name>") from None
+        raise UsageError(replacement, f"is not a replacement ({error})", "Write a group as \\1 or \\g<name>") from None
     return pattern
 
 
@@ -84,7 +85,7 @@ class MapNames:
             if not (tensor or scope):
                 raise self.unknown(old)
             if not new:
-                raise InvalidName(f"{old}: its new name is empty. To move what is in a scope to the top, write /")
+                raise InvalidName(old, "its new name is empty", "To move what is in a scope to the top, write /")
             if tensor:
                 is_output = old.endswith(_OUTPUT) and not tensor.endswith(_OUTPUT)
                 _note(tensors, tensor, self._new_path(tensor, old, new.removesuffix(_OUTPUT) if is_output else new))
@@ -112,4 +113,4 @@ class MapNames:
 
 def _note(moves: dict[str, str], old: str, new: str) -> None:
     if moves.setdefault(old, new) != new:
-        raise UsageError(f"{old}: is renamed twice, to {moves[old]} and to {new}. Keep one")
+        raise UsageError(old, f"is renamed twice, to {moves[old]} and to {new}", "Keep one")

@@ -37,14 +37,14 @@ def read_map(workspace: Workspace, path: str) -> dict[str, str]:
     try:
         text = typed_text(content)
         if len(content) > _LARGEST or "\0" in text:
-            raise UsageError("is not a list of names. Write an old and a new name on each line")
+            raise UsageError("is not a list of names", hint="Write an old and a new name on each line")
         bare = _NOT_JSON.sub("", text)
         pairs = list(_json_pairs(bare) if re.match(r"\s*(\{|\[\s*[\[{(\]])", bare) else _table_pairs(text, names))
         if not pairs:
-            raise UsageError("has no renames. Write an old and a new name on each line")
+            raise UsageError("has no renames", hint="Write an old and a new name on each line")
         return names.moves(pairs)
     except CkptfsError as error:
-        raise type(error)(f"{path}: {error}") from None
+        raise type(error)(path, error) from None
 
 
 class _Heading(NamedTuple):
@@ -62,7 +62,7 @@ def _table_pairs(text: str, names: MapNames) -> Iterator[Pair]:
     for number, line in lines[heading.lines :]:
         readings = list(_readings(line, heading))
         if not readings:
-            raise UsageError(f"line {number}: {line.strip()[:80]!r} is not two names. Write it like: old new")
+            raise UsageError(f"line {number}: {line.strip()[:80]!r} is not two names", hint="Write it like: old new")
         # Names may hold any separator, so the reading that counts is the one that begins with a known name.
         old, new = next((pair for pair in readings if names.knows(pair[0])), readings[0])
         if names.knows(old):
@@ -131,7 +131,7 @@ def _json_pairs(text: str) -> Iterator[Pair]:
             case [str(old), str(new)]:
                 yield old, new.strip()
             case _:
-                raise UsageError(f'{str(entry)[:80]} is not two names. Write the file like: {{"old": "new"}}')
+                raise UsageError(f"{str(entry)[:80]} is not two names", hint='Write the file like: {"old": "new"}')
 
 
 def _parsed(text: str) -> list[Any]:

@@ -8,6 +8,7 @@ from ckptfs.analysis.axes import axis_of
 from ckptfs.analysis.scan import is_numeric
 from ckptfs.analysis.statistics import statistics
 from ckptfs.errors import Refused, UsageError
+from ckptfs.messages import phrase
 from ckptfs.tensors import limits
 from ckptfs.tensors.layout import Assembled, Piece, c_strides
 from ckptfs.tensors.paths import leaf
@@ -35,16 +36,20 @@ class Resizing:
 def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry_run: bool) -> Resizing:
     tensors, roles, variable = workspace.tensors, Roles(workspace), workspace.tensors[path]
     if size < 0 or fill not in _FILLS:
-        raise UsageError(f"{path}: the size must not be negative, and the fill one of {', '.join(_FILLS)}")
+        raise UsageError(path, f"the size must not be negative, and the fill one of {', '.join(_FILLS)}")
     if not is_numeric(variable):
-        raise Refused(f"{path}: is {variable.describe()}, and only numbers can be resized. Write a new value instead")
+        raise Refused(path, f"is {variable.describe()}, and only numbers can be resized", "Write a new value instead")
     axis = axis_of(path, variable, axis)
     length, shape = variable.shape[axis], _with_length(variable.shape, axis, size)
     limits.check_shape(path, shape, variable.dtype.itemsize)
     if size == length:
         return Resizing({}, shape, [], [])
     if size > length and fill != "zeros" and not (variable.dtype.kind == "float" and length):
-        raise Refused(f"{path}: is {variable.describe()}, and --fill {fill} needs floats to go by. Use --fill zeros")
+        raise Refused(
+            path,
+            phrase("is {}, and `--fill {}` needs floats to go by", variable.describe(), fill),
+            phrase("Use `--fill zeros`"),
+        )
     old = {path: variable} | {name: tensors[name] for name in _slots(workspace, roles, path)}
     writes = {}
     for name, tensor in old.items():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ckptfs.errors import InvalidArray, Refused
+from ckptfs.messages import phrase
 from ckptfs.stage.values import kept_dtype
 from ckptfs.tensors import arrays, convert
 from ckptfs.tensors.dtypes import STRING, DType
@@ -34,7 +35,9 @@ def zero(workspace: Workspace, paths: Sequence[str]) -> list[str]:
             zeroed.append(path)
     if paths and not zeroed:
         raise Refused(
-            f"{paths[0]}: a {kept_dtype(workspace.stage, paths[0]).name} has no zero. Give it a value with: set"
+            paths[0],
+            f"a {kept_dtype(workspace.stage, paths[0]).name} has no zero",
+            phrase("Give it a value with: `set`"),
         )
     edit.apply()
     return zeroed
@@ -52,7 +55,7 @@ def fill(workspace: Workspace, path: str, text: str) -> list[str]:
             warnings.append(f"{path}: underflow in {dtype.name} turns {counted(flushed, 'value')} into zero")
         value = _broadcast(path, given, old.shape)
     else:
-        raise Refused(f"{path}: a {dtype.name} cannot be written, only moved, copied or removed")
+        raise Refused(path, f"a {dtype.name} cannot be written, only moved, copied or removed")
     edit = workspace.edit()
     edit.write(path, value)
     edit.apply()
@@ -66,10 +69,12 @@ def in_dtype(path: str, numbers: Any, dtype: DType) -> Tensor:
         if dtype.kind in ("float", "complex") and array.dtype.kind in "iuO":
             array = array.astype(np.float64)
     except (TypeError, ValueError, OverflowError):
-        raise InvalidArray(f"{path}: the value must be numbers, in lists of equal length") from None
+        raise InvalidArray(path, "the value must be numbers, in lists of equal length") from None
     given = arrays.from_array(array) if array.dtype.kind in "biufc" else None
     if given is None or convert.loss(given, dtype).unfit:
-        raise Refused(f"{path}: is {dtype.name}, which cannot hold that value. Give one that fits, or first: cast")
+        raise Refused(
+            path, f"is {dtype.name}, which cannot hold that value", phrase("Give one that fits, or first: `cast`")
+        )
     return convert.converted(given, dtype)
 
 
@@ -86,7 +91,7 @@ def _parse(path: str, text: str) -> Any:
             return numbers(words)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         pass
-    raise InvalidArray(f"{path}: {text[:40]!r} is not a number. Write it like 7, -0.5, 1e-3, nan, true or [1, 2]")
+    raise InvalidArray(path, f"{text[:40]!r} is not a number", "Write it like 7, -0.5, 1e-3, nan, true or [1, 2]")
 
 
 def _number(word: str) -> complex:
@@ -104,8 +109,9 @@ def _broadcast(path: str, value: Tensor, shape: Shape) -> Tensor:
     given = (1,) * (len(shape) - len(value.shape)) + value.shape
     if len(given) != len(shape) or any(length not in (1, wanted) for length, wanted in zip(given, shape, strict=True)):
         raise Refused(
-            f"{path}: has the shape {format_shape(shape)}, and the value {format_shape(value.shape)}. "
-            "To change a shape, use: load"
+            path,
+            f"has the shape {format_shape(shape)}, and the value {format_shape(value.shape)}",
+            "To change a shape, use: load",
         )
     strides = tuple(0 if length == 1 else stride for length, stride in zip(given, c_strides(given), strict=True))
     return Tensor(value.dtype, shape, strided(value.data, shape, strides, value.dtype.itemsize))

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from ckptfs import formats, storage
 from ckptfs.errors import AlreadyExists, Busy, CkptfsError, NotFound, Refused
+from ckptfs.messages import phrase
 from ckptfs.stage import home, inventory
 from ckptfs.stage.history import Nodes
 from ckptfs.stage.inventory import StageSummary
@@ -22,7 +23,7 @@ def find(name: str) -> StageSummary:
     with suppress(CkptfsError):
         if os.path.isdir(directory := home.stage_directory(formats.locate(name).name)):
             return inventory.summarise(directory)
-    raise NotFound(f"{name}: no such stage. List them with: ckptfs stages")
+    raise NotFound(name, "no such stage", phrase("List them with: `ckptfs stages`"))
 
 
 def usage(summary: StageSummary) -> dict[str, int] | None:
@@ -39,11 +40,11 @@ def drop(summary: StageSummary) -> int:
         raise Refused(f"{summary.problem}, or lose them by deleting {summary.directory}")
     with suppress(DamagedStage):
         if name and summary.entries and not (summary.is_gone() or storage.is_remote(name)) and is_staged_upon(name):
-            raise Refused(f"{name}: is still there, and has staged edits. Commit or discard them first")
+            raise Refused(name, "is still there, and has staged edits", "Commit or discard them first")
     hold = home.Hold.exclusive(summary.directory, name or summary.id)
     try:
         if inventory.summarise(summary.directory) != summary:
-            raise Busy(f"{name or summary.id}: its stage has just changed. Look at it again")
+            raise Busy(name or summary.id, "its stage has just changed", "Look at it again")
         hold.remove_stage()
     finally:
         hold.release()
@@ -53,7 +54,7 @@ def drop(summary: StageSummary) -> int:
 def export(summary: StageSummary, directory: str) -> tuple[list[str], list[str]]:
     """Returns the names of the files that were written, and the edits that no file can show."""
     if os.path.lexists(directory) and not (os.path.isdir(directory) and not os.listdir(directory)):
-        raise AlreadyExists(f"{directory}: already exists. Name a new directory")
+        raise AlreadyExists(directory, "already exists", "Name a new directory")
     with inventory.looking_at(summary.directory) as stage:
         files = inventory.written_files(stage)
     disk.make_directories(directory)

@@ -8,6 +8,7 @@ from functools import cache, partial
 from ckptfs import formats
 from ckptfs.errors import NotFound, Refused
 from ckptfs.formats.interface import Location
+from ckptfs.messages import phrase
 from ckptfs.stage import home, revert
 from ckptfs.stage.history import Nodes
 from ckptfs.stage.inventory import StageSummary
@@ -43,16 +44,17 @@ def rebase(summary: StageSummary, to: str | None, force: bool) -> Rebased:
     if summary.problem or summary.checkpoint is None:
         raise Refused(summary.problem or f"{summary.id}: this stage holds nothing to carry over")
     if point := home.mounted_at(summary.directory):
-        raise Refused(f"{summary.checkpoint}: is mounted at {point}. Unmount it first, which keeps the edits")
+        raise Refused(summary.checkpoint, f"is mounted at {point}", "Unmount it first, which keeps the edits")
     if to is None and summary.is_gone():
-        raise NotFound(f"{summary.checkpoint}: is gone. Say where it is now, with: --to CHECKPOINT")
+        raise NotFound(summary.checkpoint, "is gone", phrase("Say where it is now, with: `--to CHECKPOINT`"))
     location = formats.locate(to or summary.checkpoint)
     destination = home.stage_directory(location.name)
     if destination != summary.directory:
         if summary.is_committing:
             raise Refused(
-                f"{summary.checkpoint}: a commit was interrupted, and may have written these edits. "
-                "Move the checkpoint back, and finish it with: commit"
+                summary.checkpoint,
+                "a commit was interrupted, and may have written these edits",
+                phrase("Move the checkpoint back, and finish it with: `commit`"),
             )
         _check_destination(destination, location)
     with Workspace(location, "edit", directory=summary.directory) as workspace:
@@ -71,8 +73,9 @@ def _check_destination(directory: str, location: Location, remove: bool = False)
         stage = workspace.stage
         if stage.overlay or stage.loose or stage.snapshots.created or stage.frozen:
             raise Refused(
-                f"{location.name}: has a stage of its own. Commit it, or discard it and run: "
-                f"ckptfs stages --drop {os.path.basename(directory)}"
+                location.name,
+                "has a stage of its own",
+                phrase("Commit it, or discard it and run: `ckptfs stages --drop {}`", os.path.basename(directory)),
             )
         if remove:
             revert.forget_history(stage)
@@ -119,14 +122,18 @@ def _require_clear(found: _Comparison, summary: StageSummary, force: bool) -> No
     if conflicts := sorted(found.conflicts, key=natural_order):
         others = f" ({some(conflicts[1:])} too)" if conflicts[1:] else ""
         raise Refused(
-            f"{conflicts[0]}: {found.conflicts[conflicts[0]]}{others}, so the edits cannot be carried over. "
-            f"They are kept. To copy out the values that you wrote: ckptfs stages --export {summary.id} --to DIR"
+            conflicts[0],
+            f"{found.conflicts[conflicts[0]]}{others}, so the edits cannot be carried over",
+            phrase(
+                "They are kept. To copy out the values that you wrote: `ckptfs stages --export {} --to DIR`", summary.id
+            ),
         )
     if found.at_risk and not force:
         raise Refused(
-            f"{some(sorted(found.at_risk, key=natural_order))}: would be replaced or deleted, and nothing tells "
-            "whether the value changed after the edit, as when an older ckptfs staged it. "
-            "If you know that the checkpoint was only touched, copied or moved, add --force"
+            some(sorted(found.at_risk, key=natural_order)),
+            "would be replaced or deleted, and nothing tells whether the value changed after the edit, as when an "
+            "older ckptfs staged it",
+            phrase("If you know that the checkpoint was only touched, copied or moved, add `--force`"),
         )
 
 

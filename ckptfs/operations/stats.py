@@ -10,6 +10,7 @@ from ckptfs.analysis.axes import AxisStatistics, axis_of
 from ckptfs.analysis.scan import is_numeric, scan
 from ckptfs.analysis.statistics import Statistics, histogram, statistics
 from ckptfs.errors import UsageError
+from ckptfs.messages import phrase
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted
 
@@ -57,8 +58,9 @@ def _check_axes(tensors: Mapping[str, Tensor], axes: Sequence[int]) -> dict[str,
         results += math.prod(length or 1 for axis, length in enumerate(tensor.shape) if axis not in own_axes[path])
         if results > _MOST_RESULTS:
             raise UsageError(
-                f"{path}: brings this to {counted(results, 'result')}, over the limit of {_MOST_RESULTS:,}. "
-                "Reduce further with another --axis, or name fewer tensors"
+                path,
+                f"brings this to {counted(results, 'result')}, over the limit of {_MOST_RESULTS:,}",
+                phrase("Reduce further with another `--axis`, or name fewer tensors"),
             )
     return own_axes
 

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ckptfs.errors import NotFound, Refused, UsageError
+from ckptfs.messages import Message, phrase
 from ckptfs.runs import maintenance
 from ckptfs.runs.in_use import Uses
 from ckptfs.runs.maintenance import maintain, write_state
@@ -42,12 +43,13 @@ class Policy:
 
     def __post_init__(self) -> None:
         if self.best is not None and not (isinstance(self.best, int) and self.best >= 1):
-            raise UsageError(f"{self.best!r}: --keep-best needs a whole number of at least 1")
+            raise UsageError(f"{self.best!r}", phrase("`--keep-best` needs a whole number of at least 1"))
         if self.metric is not None and not self.best:
-            raise UsageError("--metric says what --keep-best goes by. Add --keep-best N")
+            raise UsageError(phrase("`--metric` says what `--keep-best` goes by"), hint=phrase("Add `--keep-best N`"))
         if not (self.has_rules or self.unlisted):
             raise UsageError(
-                "no rule says what to keep. Add --keep-last, --keep-every, --keep-one-per, --keep-best or --keep"
+                "no rule says what to keep",
+                hint=phrase("Add `--keep-last`, `--keep-every`, `--keep-one-per`, `--keep-best` or `--keep`"),
             )
 
     @property
@@ -90,9 +92,15 @@ def _doomed(verdicts: Verdicts) -> list[Step]:
 def _judge(run: Run, policy: Policy) -> tuple[Verdicts, dict[Step, str]]:
     """Also gives, for each step that stays only for a doubt, the flag that overrules the doubt."""
     if run.state and not run.state.mentions:
-        raise Refused(f"{run.state.file.path}: {run.state.flaw}, so the latest step is unknown. First run: repair")
+        raise Refused(
+            run.state.file.path, f"{run.state.flaw}, so the latest step is unknown", phrase("First run: `repair`")
+        )
     if policy.unlisted and not run.state:
-        raise UsageError(f"{run.directory}: has no `checkpoint` file, which --unlisted goes by. Use --keep-last N")
+        raise UsageError(
+            run.directory,
+            phrase("has no {} file, which `--unlisted` goes by", "`checkpoint`"),
+            phrase("Use `--keep-last N`"),
+        )
     dropped = dropped_steps(run)
     # What a restart has left behind, as opposed to a step that is about to be listed.
     abandoned = {
@@ -182,7 +190,7 @@ def _matching(run: Run, glob: str) -> list[Step]:
         if any(name == pattern or fnmatchcase(name, pattern) for name in (step.name, *step.save.files))
     ]
     if not steps:
-        raise NotFound(f"{glob}: matches no step. Their names are: {some(step.name for step in reversed(run.steps))}")
+        raise NotFound(glob, "matches no step", f"Their names are: {some(step.name for step in reversed(run.steps))}")
     return steps
 
 
@@ -216,12 +224,14 @@ def _warnings(run: Run, is_rewritten: bool) -> list[str]:
     warnings = [line.remark for line in run.timelines.values() if line.remark]
     if len(run.series) > 1:
         warnings.append(
-            f"the rules apply to each series by itself: {some(run.series, most=5)}. "
-            "If they are one run, give --step-pattern"
+            Message(
+                f"the rules apply to each series by itself: {some(run.series, most=5)}",
+                hint=phrase("If they are one run, give `--step-pattern`"),
+            )
         )
     faults = [fault for fault in state_faults(run) if not is_rewritten or fault["fix"] == "drop"]
     if run.state and faults:
-        warnings.append(f"{run.state.file.path} {faults[0]['problem']}. See: repair")
+        warnings.append(Message(f"{run.state.file.path} {faults[0]['problem']}", hint=phrase("See: `repair`")))
     return warnings
 
 

@@ -15,6 +15,7 @@ from ckptfs import formats
 from ckptfs.errors import CkptfsError, NotFound, UsageError
 from ckptfs.formats.discovery.numbering import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from ckptfs.formats.discovery.series import read_note
+from ckptfs.messages import phrase
 from ckptfs.runs.run import Run, Step
 from ckptfs.text import some
 
@@ -66,8 +67,9 @@ def chosen_metric(run: Run, wish: str | None) -> Metric:
                 modes[score.metric] = score.mode
     if not values:
         raise NotFound(
-            f"{run.directory}: no metric is recorded in its steps' names, in {_TRAINER_STATE} or by Lightning. "
-            "Name the best with --keep GLOB"
+            run.directory,
+            f"no metric is recorded in its steps' names, in {_TRAINER_STATE} or by Lightning",
+            phrase("Name the best with `--keep GLOB`"),
         )
     name, _, mode = (wish or "").rpartition(":")
     if mode not in _MODES:
@@ -76,15 +78,16 @@ def chosen_metric(run: Run, wish: str | None) -> Metric:
     if not name:
         likeliest = list(modes) or [usual for usual in _USUAL if usual in values] or list(values)
         if len(likeliest) > 1:
-            raise UsageError(f"{run.directory}: records several metrics. Give --metric with one of: {known}")
+            raise UsageError(run.directory, "records several metrics", phrase("Give `--metric` with one of: {}", known))
         name = likeliest[0]
     if name not in values:
-        raise NotFound(f"{name}: is not recorded for any step. There is: {known}")
+        raise NotFound(name, "is not recorded for any step", f"There is: {known}")
     if not (mode := mode or modes.get(name) or _mode_by_name(name)):
         stem = f"{name}:" if name else ""
         raise UsageError(
-            f"{run.directory}: nothing says whether {name or 'the figure in the names'} is better low or high. "
-            f"Add --metric {stem}min or --metric {stem}max"
+            run.directory,
+            f"nothing says whether {name or 'the figure in the names'} is better low or high",
+            phrase("Add `--metric {}min` or `--metric {}max`", stem, stem),
         )
     return Metric(name, mode, values[name])
 

@@ -42,7 +42,7 @@ def one_per(n: int) -> Rule:
 def union(*rules: Rule) -> Rule:
     """Keep what any of `rules` keeps."""
     if not rules:
-        raise UsageError("a union of no rules would keep nothing. Give it at least one")
+        raise UsageError("a union of no rules would keep nothing", hint="Give it at least one")
     return lambda steps: {step for rule in rules for step in rule(steps)}
 
 
@@ -53,5 +53,5 @@ def negation(rule: Rule) -> Rule:
 
 def _at_least_one(n: int) -> int:
     if not hasattr(n, "__index__") or n < 1:
-        raise UsageError(f"{n!r}: a rule for keeping steps needs a whole number of at least 1")
+        raise UsageError(f"{n!r}", "a rule for keeping steps needs a whole number of at least 1")
     return operator.index(n)

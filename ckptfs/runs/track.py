@@ -10,6 +10,7 @@ from ckptfs.analysis.figures import label
 from ckptfs.analysis.scan import is_numeric, numbers
 from ckptfs.analysis.statistics import Statistics, statistics
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused, Stale
+from ckptfs.messages import phrase
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import progress
 from ckptfs.tensors import patterns
@@ -28,7 +29,7 @@ def track(run: Run, name: str) -> dict[str, Any]:
     """A step in which it cannot be read gets a `problem`, and the others go on."""
     steps = run.main_series or list(run.whole.values())
     if not steps:
-        raise NotFound(f"{run.directory}: none of its steps is whole. See: steps")
+        raise NotFound(run.directory, "none of its steps is whole", phrase("See: `steps`"))
     path = _path_in_any(steps, name)
     tracker = _Tracker(path)
     rows = [tracker.row(step, f"Step {position:,} of {len(steps):,}") for position, step in enumerate(steps, 1)]
@@ -45,7 +46,7 @@ def _path_in_any(steps: list[Step], name: str) -> str:
             elif is_numeric(tensor := workspace.tensors[path]):
                 return path
             else:
-                raise Refused(f"{path}: is {tensor.describe()}, which has no numbers to track")
+                raise Refused(path, f"is {tensor.describe()}, which has no numbers to track")
     raise errors[0]
 
 

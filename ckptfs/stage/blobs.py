@@ -39,7 +39,7 @@ class Blob:
         except OSError as error:
             raise StorageError.of(error, self.path) from None
         if buffer:
-            raise Damaged(f"its staged bytes ({self.path}) are gone. Write it again, or discard it")
+            raise Damaged(f"its staged bytes ({self.path}) are gone", hint="Write it again, or discard it")
 
 
 class BlobStore:

@@ -27,7 +27,7 @@ class Edit:
     def write(self, path: str, value: Tensor, retype: bool = False) -> None:
         """Give `path`, which may be new, a value. Another dtype blocks commit, unless `retype` consents to it."""
         if value.dtype.kind == "opaque" and value.dtype is not UNNAMED_BYTE:
-            raise Refused(f"{path}: a {value.dtype.name} cannot be written, only moved, copied or removed")
+            raise Refused(path, f"a {value.dtype.name} cannot be written, only moved, copied or removed")
         name = self._name(path)
         previous, content = self._node(name), Content()
         origin = previous and previous.origin
@@ -42,7 +42,7 @@ class Edit:
         for source, target in moves.items():
             name = self._name(target)
             if name in landed:
-                raise AlreadyExists(f"{target}: two tensors would get this name. Give each its own")
+                raise AlreadyExists(target, "two tensors would get this name", "Give each its own")
             if target not in moves:
                 self._require_free(target)
             landed[name] = self._placed(source, name, keep_origin=True)
@@ -87,13 +87,13 @@ class Edit:
     def _require_free(self, path: str) -> None:
         name = path + SUFFIX
         if self._node(name) or (name in self._stage.loose and name not in self._nodes):
-            raise AlreadyExists(f"{path}: already exists. Remove it first, or choose another name")
+            raise AlreadyExists(path, "already exists", "Remove it first, or choose another name")
 
     def _placed(self, source: str, name: str, keep_origin: bool) -> Node:
         old_name = source + SUFFIX
         node = self._node(old_name)
         if node is None or (old_name in self._stage.loose and old_name not in self._nodes):
-            raise Refused(f"{source}: is a draft. Finish writing it, or: discard {source}")
+            raise Refused(source, "is a draft", f"Finish writing it, or: discard {source}")
         origin = origin_on_leaving(self._stage, old_name, node) if keep_origin else None
         # A tensor that merely filled a vacated path owes nothing to the dtype of the one that left.
         own = own_dtype(self._stage, old_name, node) if node.origin or node.dtype else None

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from ckptfs.errors import NotFound
+from ckptfs.messages import phrase
 from ckptfs.stage.blobs import Blob, BlobStore
 from ckptfs.stage.content import Content
 from ckptfs.stage.journal import Journal
@@ -119,4 +120,4 @@ class Snapshots:
 
     def _require(self, snapshot: str) -> None:
         if snapshot not in self.created:
-            raise NotFound(f"{snapshot}: no such snapshot. List them with: snapshots")
+            raise NotFound(snapshot, "no such snapshot", phrase("List them with: `snapshots`"))

@@ -84,16 +84,16 @@ class Hold:
         path, deadline = os.path.join(directory, "lock"), time.monotonic() + patience
         try:
             if os.lstat(directory).st_uid != os.geteuid():
-                raise Busy(f"{directory}: this stage is another user's. Set CKPTFS_STATE_DIR to your own directory")
+                raise Busy(directory, "this stage is another user's", "Set CKPTFS_STATE_DIR to your own directory")
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT if kind == fcntl.LOCK_EX else os.O_RDONLY, 0o600)
         except (FileNotFoundError, NotADirectoryError):
             return None
         try:
             while not _try_lock(descriptor, kind):
                 if mount_point := mounted_at(directory):
-                    raise Busy(f"{subject}: is mounted at {mount_point}. Use that mount, or unmount it first")
+                    raise Busy(subject, f"is mounted at {mount_point}", "Use that mount, or unmount it first")
                 if time.monotonic() >= deadline:
-                    raise Busy(f"{subject}: another ckptfs command is using it. Try again when that has ended")
+                    raise Busy(subject, "another ckptfs command is using it", "Try again when that has ended")
                 progress.advance(0)
                 time.sleep(0.01)
         except BaseException:

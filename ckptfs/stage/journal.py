@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from ckptfs.errors import FormatError, StorageError
+from ckptfs.messages import Message, phrase
 from ckptfs.storage import disk
 
 VERSION = 1
@@ -40,7 +41,13 @@ class DamagedStage(FormatError):
     @classmethod
     def of(cls, error: Exception, path: str) -> "DamagedStage":
         stage = os.path.basename(os.path.dirname(path))
-        return cls(f"{path}: the stage is damaged ({error}). To give up its edits: ckptfs stages --drop {stage}")
+        return cls(
+            Message(
+                path,
+                f"the stage is damaged ({error})",
+                phrase("To give up its edits: `ckptfs stages --drop {}`", stage),
+            )
+        )
 
 
 def _create(path: str) -> None:
@@ -84,7 +91,7 @@ class Journal:
     def _check_version(self) -> None:
         version = self.rows("PRAGMA user_version")[0][0]
         if version > VERSION:
-            raise NewerStage(f"{self.path}: a newer ckptfs staged these edits (format {version}). Upgrade ckptfs")
+            raise NewerStage(self.path, f"a newer ckptfs staged these edits (format {version})", "Upgrade ckptfs")
         if version < 1:
             raise sqlite3.DatabaseError("it has no version")
 
@@ -100,7 +107,7 @@ class Journal:
                 raise DamagedStage.of(error, self.path) from None
             code = errno.ENOSPC if "full" in str(error) else errno.EIO
             advice = "Staged edits are kept there. If its disk is full, make room"
-            raise StorageError(f"{self.path}: {error}. {advice}", code) from None
+            raise StorageError(self.path, error, advice, errno=code) from None
         except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
             raise DamagedStage.of(error, self.path) from None
 

@@ -121,8 +121,10 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
             notes.append(f"{lost.flushed:,} of them to zero")
         if lost.unfit:
             problems.append(
-                f"{counted(lost.unfit, 'value')} cannot be held by {value.dtype.name}. "
-                "Write values that fit, or give the tensor another dtype with: cast"
+                Message(
+                    f"{counted(lost.unfit, 'value')} cannot be held by {value.dtype.name}",
+                    hint=phrase("Write values that fit, or give the tensor another dtype with: `cast`"),
+                )
             )
     net.blockers += [Message(path, problem) for problem in problems]
     if old is None:
@@ -156,7 +158,10 @@ def _flaws(node: Node, value: Tensor) -> Iterator[str]:
     elif any(blob.is_suspect for blob in node.value.blobs):
         yield "the machine went down before this value was synced, so it may be wrong. Write it again, or undo it"
     elif value.dtype is UNNAMED_BYTE:
-        yield "np.save does not record which one-byte type this is. Save it as float32 or int8, then use: cast"
+        yield Message(
+            "np.save does not record which one-byte type this is",
+            hint=phrase("Save it as float32 or int8, then use: `cast`"),
+        )
     elif value.dtype is STRING:
         try:
             _ = value.data.size

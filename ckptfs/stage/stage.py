@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from ckptfs.errors import Busy, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale, StorageError
+from ckptfs.messages import phrase
 from ckptfs.stage import durability
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import Content
@@ -109,7 +110,7 @@ class Stage:
         if self.read_only:
             raise ReadOnly(self.read_only)
         if self.committing:
-            raise Busy("a commit was left unfinished. Finish it with: commit")
+            raise Busy("a commit was left unfinished", hint=phrase("Finish it with: `commit`"))
 
     def check_editable(self, names: Iterable[str]) -> None:
         """Raise if these tensors' files may not change."""
@@ -117,7 +118,7 @@ class Stage:
             raise Stale(self.stale)
         for name in names if self.frozen else ():
             if self.is_frozen(name):
-                raise Frozen(f"{name[: -len(SUFFIX)]}: is frozen. To edit it, first: thaw {name[: -len(SUFFIX)]}")
+                raise Frozen(name[: -len(SUFFIX)], "is frozen", f"To edit it, first: thaw {name[: -len(SUFFIX)]}")
 
     def check(self, tensors: Nodes, loose: Loose) -> None:
         """Raise if this edit is not allowed."""
@@ -134,13 +135,13 @@ class Stage:
                 if not self.in_base(name):
                     self.naming.check(name[: -len(SUFFIX)])
             elif self.tree.is_directory(name) and any(map(is_file_after, self.tree.files_under(name))):
-                raise IsADirectory(f"{name}: a directory of that name is in the way. Move or remove it")
+                raise IsADirectory(name, "a directory of that name is in the way", "Move or remove it")
             for scope in ancestors(name):
                 if scope in checked:
                     break
                 checked.add(scope)
                 if is_file_after(scope):
-                    raise NotADirectory(f"{name}: the file {scope} is in the way. Move or remove it")
+                    raise NotADirectory(name, f"the file {scope} is in the way", "Move or remove it")
 
     # Changing
 

@@ -27,7 +27,7 @@ def written(stage: Stage, node: Node) -> Tensor:
         if isinstance(node.value, Content):
             return node.value.tensor
         if node.value not in stage.base:
-            raise Stale(f"{node.value}: is no longer in the checkpoint")
+            raise Stale(node.value, "is no longer in the checkpoint")
         return stage.base[node.value]
     except CkptfsError as error:
         return _unknown(error)
@@ -65,7 +65,7 @@ def value_of(stage: Stage, name: str, node: Node) -> Tensor:
     if stage.stale and isinstance(node.value, str) and name in stage.overlay:
         path = name.removesuffix(SUFFIX)
         return _unknown(
-            Stale(f"{path}: was moved or copied from {node.value}, whose value the stage does not hold. {stage.stale}")
+            Stale(path, f"was moved or copied from {node.value}, whose value the stage does not hold", stage.stale)
         )
     if own and tensor.dtype is UNNAMED_BYTE and own.is_widened and own.itemsize == 1:
         return Tensor(own, tensor.shape, tensor.data)

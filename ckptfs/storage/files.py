@@ -108,5 +108,5 @@ def open_file(path: str) -> File:
 def read_small(path: str, limit: int) -> bytes:
     file = open_file(path)
     if file.size > limit:
-        raise FormatError(f"{path}: {format_size(file.size)} is over the limit of {format_size(limit)}")
+        raise FormatError(path, f"{format_size(file.size)} is over the limit of {format_size(limit)}")
     return file.read()

@@ -51,14 +51,14 @@ class LocalFile(File):
         try:
             self.descriptor = _open(path)
         except (FileNotFoundError, NotADirectoryError):
-            raise NotFound(f"{path}: no such file") from None
+            raise NotFound(path, "no such file") from None
         except OSError as error:
             raise StorageError.of(error, path) from None
         self._closer = weakref.finalize(self, _close, self.descriptor)
         self._closer.atexit = False
         status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
-            raise FormatError(f"{path}: not a regular file")
+            raise FormatError(path, "not a regular file")
         self._size, self.mtime_ns = status.st_size, status.st_mtime_ns
         self._stamp: tuple[int, int, int] | None = _stamp(status)
         with _lock:
@@ -75,7 +75,7 @@ class LocalFile(File):
             raise StorageError.of(error, self.path) from None
         self.check_unwritten()
         if done < len(buffer):
-            raise Damaged(f"{self.path}: ends early, at byte {self._size:,}. Copy or download it again")
+            raise Damaged(self.path, f"ends early, at byte {self._size:,}", "Copy or download it again")
 
     def _read(self, offset: int, buffer: memoryview) -> int:
         done = 0
@@ -96,7 +96,7 @@ class LocalFile(File):
         stamp = self._stamp
         # The stamp is read twice because our own append may begin in between.
         if stamp and stamp != _stamp(os.fstat(self.descriptor)) and stamp is self._stamp:
-            raise Stale(f"{self.path}: another program overwrote it. Open the checkpoint again")
+            raise Stale(self.path, "another program overwrote it", "Open the checkpoint again")
 
     def is_current(self) -> bool:
         try:

@@ -76,5 +76,5 @@ DTYPES = {dtype.name: dtype for dtype in (*_NUMPY, *_WIDENED, STRING, VARIANT, R
 def named(name: str) -> DType:
     if name not in DTYPES:
         numeric = ", ".join(dtype.name for dtype in DTYPES.values() if dtype.itemsize)
-        raise UsageError(f"{name} is not a dtype. Use one of: {numeric}")
+        raise UsageError(f"{name} is not a dtype", hint=f"Use one of: {numeric}")
     return DTYPES[name]

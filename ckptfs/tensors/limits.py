@@ -28,7 +28,7 @@ def check(what: str, claimed: int, limit: int) -> None:
 
 def check_shape(name: str, shape: Sequence[int], itemsize: int) -> None:
     if len(shape) > RANK:
-        raise FormatError(f"{name}: has {len(shape):,} axes, over the limit of {RANK}")
+        raise FormatError(name, f"has {len(shape):,} axes, over the limit of {RANK}")
     # Zero lengths are left out, because NumPy refuses a huge axis even in an empty array.
     if shape and (min(shape) < 0 or math.prod(filter(None, shape)) * (itemsize or 1) > TENSOR_BYTES):
-        raise FormatError(f"{name}: claims the impossible shape {list(shape)}")
+        raise FormatError(name, f"claims the impossible shape {list(shape)}")

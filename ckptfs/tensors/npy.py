@@ -135,8 +135,8 @@ def _dtype_of(descr: object) -> tuple[DType, int]:
             if void == f"|V{DTYPES[name].itemsize}":
                 return DTYPES[name], DTYPES[name].itemsize
     if "|O" in str(descr):
-        raise InvalidArray("holds pickled objects, which are never loaded. Save numbers, bytes or str")
-    raise InvalidArray(f"no checkpoint can hold the dtype {str(descr)[:60]}. Convert it with astype")
+        raise InvalidArray("holds pickled objects, which are never loaded", hint="Save numbers, bytes or str")
+    raise InvalidArray(f"no checkpoint can hold the dtype {str(descr)[:60]}", hint="Convert it with astype")
 
 
 def read_header(file: Source) -> Header:

@@ -107,10 +107,10 @@ class Naming:
             return
         key = self.key_of(path)
         if len(encode(key)) > limits.KEY_BYTES or key.count(self.separator or "/") >= limits.DEPTH:
-            raise InvalidName(f"{path[:40]}...: this name is too long or too deep for a key")
+            raise InvalidName(f"{path[:40]}...", "this name is too long or too deep for a key")
         proper = self.path_of(key) if self.separator else self.path(self.components(path))
         if proper != path:
-            raise InvalidName(f"{path}: the key {key} belongs to the path {proper}. Use that name")
+            raise InvalidName(path, f"the key {key} belongs to the path {proper}", "Use that name")
 
     def _directory_name(self, component: str) -> str:
         name = self._escape(component)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from ckptfs.errors import NoSuchTensor
+from ckptfs.messages import phrase
 from ckptfs.tensors.paths import SUFFIX, leaf
 
 EMPTY_NAME = "a tensor's path or a pattern is empty. For the whole checkpoint, write /"
@@ -72,5 +73,5 @@ def not_found(tensors: Collection[str], name: str, what: str = "no such tensor")
     else:
         alike = [path for path in tensors if leaf(path)[:2] == leaf(bare)[:2]] if len(tensors) > 2000 else tensors
         close = difflib.get_close_matches(bare[:200], [path for path in alike if len(path) < 300][:2000], 1)
-        advice = f"Did you mean {close[0]}?" if close else "List them with: tensors"
-    return NoSuchTensor(f"{name}: {what}. {advice}")
+        advice = f"Did you mean {close[0]}?" if close else phrase("List them with: `tensors`")
+    return NoSuchTensor(name, what, advice)

@@ -122,7 +122,7 @@ class RecordStrings(Strings):
             values = (text[start : start + characters] for start in range(0, len(text), characters))
             return [value.rstrip("\0").encode("utf-8", "surrogateescape") for value in values]
         except UnicodeError:
-            raise InvalidArray("holds text that is not valid Unicode. Save it as bytes") from None
+            raise InvalidArray("holds text that is not valid Unicode", hint="Save it as bytes") from None
 
     def widest(self) -> int:
         return self._stored.itemsize

@@ -99,7 +99,7 @@ class ControlDirectory(Filesystem):
         for piece in output_lines(request, reply.data):
             text += encode(piece)
             if len(text) > _LONGEST_STREAM and isinstance(reply.data, Streamed):
-                raise UsageError(f"{request.verb.name}: too much for a reply here. Use a slice, or the command line")
+                raise UsageError(request.verb.name, "too much for a reply here", "Use a slice, or the command line")
         return bytes(text)
 
 

@@ -57,7 +57,7 @@ def wants_to_write(flags: int) -> bool:
 
 
 def no_such_file(name: str) -> NotFound:
-    return NotFound(f"{name}: no such file or directory")
+    return NotFound(name, "no such file or directory")
 
 
 def describing(tensor: Tensor, key: str) -> dict[str, str]:
@@ -160,4 +160,4 @@ class Filesystem(ABC):
         """The caller gets only a number. This is the chance to keep the reason."""
 
     def read_only(self, name: str) -> ReadOnly:
-        return ReadOnly(f"{name}: is read-only")
+        return ReadOnly(name, "is read-only")

@@ -98,7 +98,7 @@ class OpenFile:
                 try:
                     self._header_size = written.check_start()
                 except InvalidArray as error:
-                    raise InvalidArray(f"{self.name}: {error}") from None
+                    raise InvalidArray(self.name, error) from None
 
     def stage(self, is_final: bool = True) -> None:
         """Hand what was written to the stage, or else leave a draft. Call it inside the gate.

@@ -164,7 +164,7 @@ class Runner:
     def _refuse_own_paths(self, request: Request) -> None:
         for path in request.verb.disk_paths(request.arguments):
             if self._mount_point and leads_into(path, self._mount_point):
-                raise Refused(f"{path}: is inside this mount. Name a place outside it, or use cp")
+                raise Refused(path, "is inside this mount", "Name a place outside it, or use cp")
 
 
 def _is_half_written(file: OpenFile) -> bool:

@@ -130,7 +130,7 @@ class StagedTree(Filesystem):
         if is_tensor_file(name):
             self.stage.check_editable([name])
         if self._is_opaque(name):
-            raise Frozen(f"{name}: an opaque value can be moved and removed, but not written")
+            raise Frozen(name, "an opaque value can be moved and removed, but not written")
 
     # Names
 
@@ -180,7 +180,7 @@ class StagedTree(Filesystem):
 
     def _remove(self, name: str) -> None:
         if not self.stage.is_file(name):
-            raise IsADirectory(f"{name}: is a directory") if self.stage.tree.is_directory(name) else no_such_file(name)
+            raise IsADirectory(name, "is a directory") if self.stage.tree.is_directory(name) else no_such_file(name)
         self.open_files.pin([name])
         with self.stage.lock:
             files.remove(self.stage, name)
@@ -228,17 +228,17 @@ class StagedTree(Filesystem):
 
     def _check_new(self, name: str) -> None:
         if self.stage.is_file(name) or self.stage.tree.is_directory(name):
-            raise AlreadyExists(f"{name}: already exists")
+            raise AlreadyExists(name, "already exists")
         if not self.stage.tree.is_directory(parent(name)):
             raise no_such_file(parent(name))
         if len(encode(leaf(name))) > NAME_MAX:
-            raise InvalidName(f"{name[:40]}...: a file name has at most {NAME_MAX} bytes")
+            raise InvalidName(f"{name[:40]}...", f"a file name has at most {NAME_MAX} bytes")
 
     def _check_empty_directory(self, name: str) -> None:
         if not self.stage.tree.is_directory(name):
-            raise NotADirectory(f"{name}: not a directory") if self.stage.is_file(name) else no_such_file(name)
+            raise NotADirectory(name, "not a directory") if self.stage.is_file(name) else no_such_file(name)
         if not self.stage.tree.is_empty(name):
-            raise NotEmpty(f"{name}: the directory is not empty")
+            raise NotEmpty(name, "the directory is not empty")
 
     def _check_rename(self, old: str, new: str, exchange: bool) -> None:
         tree, is_file = self.stage.tree, self.stage.is_file
@@ -246,7 +246,7 @@ class StagedTree(Filesystem):
             if tree.is_directory(source):
                 _check_directory_name(target)
                 if is_within(target, source):
-                    raise InvalidName(f"{source}: cannot be moved into itself")
+                    raise InvalidName(source, "cannot be moved into itself")
             elif not is_file(source):
                 raise no_such_file(source)
         if exchange:
@@ -256,9 +256,9 @@ class StagedTree(Filesystem):
         elif tree.is_directory(old):
             self._check_empty_directory(new)
         elif tree.is_directory(new):
-            raise IsADirectory(f"{new}: is a directory")
+            raise IsADirectory(new, "is a directory")
 
 
 def _check_directory_name(name: str) -> None:
     if name.endswith(SUFFIX):
-        raise InvalidName(f"{name}: only a tensor's name can end in {SUFFIX}. Use {name[: -len(SUFFIX)]}%2Enpy")
+        raise InvalidName(name, f"only a tensor's name can end in {SUFFIX}", f"Use {name[: -len(SUFFIX)]}%2Enpy")

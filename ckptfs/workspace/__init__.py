@@ -11,6 +11,7 @@ from ckptfs import formats, storage
 from ckptfs.commit.plan import Plan, changed_message, make_plan, require_current
 from ckptfs.errors import CkptfsError, NotFound, Refused, Stale, UsageError
 from ckptfs.formats.interface import Checkpoint, Location, Options
+from ckptfs.messages import Message, phrase
 from ckptfs.stage import home, inventory
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.edit import Edit
@@ -86,7 +87,9 @@ class Workspace:
             return bool(raw)
         if raw not in (None, staged_raw):
             how = "with" if staged_raw else "without"
-            raise Refused(f"{self.location.name}: its edits were staged {how} --raw. Commit or discard them first")
+            raise Refused(
+                self.location.name, phrase("its edits were staged {} `--raw`", how), "Commit or discard them first"
+            )
         return staged_raw
 
     def reopen(self, recover: bool = True, forget: bool = False) -> None:
@@ -296,7 +299,7 @@ def locate(path: str) -> Location:
         location = formats.locate(path)
     except (NotFound, UsageError) as error:
         if orphans := _orphans_at(storage.absolute(path)) if path else []:
-            raise type(error)(f"{str(error).removesuffix('.')}. {describe_orphans(orphans)}") from None
+            raise type(error)(str(error).removesuffix("."), hint=describe_orphans(orphans)) from None
         raise
     directory = storage.absolute(path)
     if location.picked_from is None and location.name.startswith(directory + "/") and _orphans_at(directory):
@@ -306,8 +309,9 @@ def locate(path: str) -> Location:
         is_sibling = name != location.name and _run_of(name, location) == _run_of(location.name, location)
         if is_sibling and storage.stat(summary.anchor or name) and is_staged_upon(name):
             raise Refused(
-                f"{path}: its latest step is {location.name_in_run}, but edits are staged on {name}. "
-                "Name the step that you mean"
+                path,
+                f"its latest step is {location.name_in_run}, but edits are staged on {name}",
+                "Name the step that you mean",
             )
     return location
 
@@ -333,10 +337,15 @@ def _two_parents(name: str) -> tuple[str, str]:
 
 def describe_orphans(orphans: Sequence[StageSummary]) -> str:
     stage = orphans[0].id if len(orphans) == 1 else "ID"
-    return (
+    return Message(
         f"Edits are staged on {some(str(orphan.checkpoint) for orphan in orphans)}, which "
-        f"{'is' if len(orphans) == 1 else 'are'} gone. Carry them over with: ckptfs stages --rebase {stage} "
-        f"--to CHECKPOINT, or give them up with: ckptfs stages --drop {stage}"
+        f"{'is' if len(orphans) == 1 else 'are'} gone",
+        hint=phrase(
+            "Carry them over with: `ckptfs stages --rebase {} --to CHECKPOINT`, or give them up with: `ckptfs "
+            "stages --drop {}`",
+            stage,
+            stage,
+        ),
     )
 
 

@@ -69,9 +69,10 @@ class Batch:
             directory = os.path.dirname(directory)
         if needed > (free := disk.free_space(directory)):
             raise StorageError(
-                f"{some(self.writes)}: {format_size(needed)} is too large to stage in {directory}, which has "
-                f"{format_size(free)} free. Make room, or set CKPTFS_STATE_DIR to a larger disk",
-                errno.ENOSPC,
+                some(self.writes),
+                f"{format_size(needed)} is too large to stage in {directory}, which has {format_size(free)} free",
+                "Make room, or set CKPTFS_STATE_DIR to a larger disk",
+                errno=errno.ENOSPC,
             )
 
     def _changes(self, staged: list[Change]) -> list[Change]:

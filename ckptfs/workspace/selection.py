@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from ckptfs.errors import InvalidName, NoSuchTensor, UsageError
 from ckptfs.formats.interface import Role
+from ckptfs.messages import phrase
 from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.text import counted, natural_order, some
@@ -25,7 +26,7 @@ def existing_scope(workspace: Workspace, name: str) -> str:
     scope = scope_named(workspace, name)
     if scope and not members(workspace, name):
         if scope in workspace.tensors:
-            raise NoSuchTensor(f"{scope}: is a tensor, not a scope")
+            raise NoSuchTensor(scope, "is a tensor, not a scope")
         raise patterns.not_found(workspace.tensors, name, "no such scope")
     return scope
 
@@ -40,14 +41,14 @@ def path_for(workspace: Workspace, name: str) -> str:
     """The path of the tensor of this name, which may be new."""
     path = workspace.find(name) or workspace.as_path(name).lstrip("/").removesuffix(SUFFIX)
     if not path or path.endswith("/"):
-        raise InvalidName(f"{name!r} is not a name for a tensor. Give one such as dense/kernel")
+        raise InvalidName(f"{name!r} is not a name for a tensor", hint="Give one such as dense/kernel")
     return path
 
 
 def select(workspace: Workspace, pattern: str | None = None, roles: Collection[str] = ()) -> list[str]:
     """The paths that match the pattern, if given, and have one of the roles, if given. Matching none is an error."""
     if unknown := [role for role in roles if role not in ROLES]:
-        raise UsageError(f"{unknown[0]} is not a role. Use one of: {', '.join(ROLES)}")
+        raise UsageError(f"{unknown[0]} is not a role", hint=f"Use one of: {', '.join(ROLES)}")
     paths = workspace.select(None if pattern == "/" else pattern)
     if not roles:
         return paths
@@ -56,7 +57,9 @@ def select(workspace: Workspace, pattern: str | None = None, roles: Collection[s
         return chosen
     present = [role for role in ROLES if role in map(role_of, paths)]
     way_out = f". The roles there are: {', '.join(present)}" if present else ""
-    raise NoSuchTensor(f"{pattern or workspace.location.name}: no tensor has the role {' or '.join(roles)}{way_out}")
+    raise NoSuchTensor(
+        pattern or workspace.location.name, phrase("no tensor has the role {}{}", " or ".join(roles), way_out)
+    )
 
 
 def left_out_by_role(workspace: Workspace, pattern: str | None, roles: Collection[str]) -> list[str]:

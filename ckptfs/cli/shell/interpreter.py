@@ -43,7 +43,7 @@ class Interpreter:
 
     def _obey(self, words: list[str], typed: Sequence[str]) -> int:
         if operator := next((word for word in typed if word in ("|", "||", ">", ">>", "<", "&")), None):
-            raise UsageError(f"{operator}: this shell has no pipes or redirection. Use the command line, or quote it")
+            raise UsageError(operator, "this shell has no pipes or redirection", "Use the command line, or quote it")
         match words:
             case []:
                 pass
@@ -60,7 +60,7 @@ class Interpreter:
             case ["help", name]:
                 parse([name, "--help"], Place())
             case [name, *_] if name in OWN_COMMANDS:
-                raise UsageError(f"{name}: too many arguments. See: help {name}")
+                raise UsageError(name, "too many arguments", f"See: help {name}")
             case _:
                 return self._run_verb(parse(words, Place(self.scope)))
         return 0
@@ -82,7 +82,7 @@ class Interpreter:
             except NotFound:
                 pass
             if not scope:
-                raise NotFound(f"{name}: no such scope. List them with: ls")
+                raise NotFound(name, "no such scope", "List them with: ls")
         self.scope, self._last_scope = scope, self.scope
 
     def _list_commands(self) -> None:

@@ -74,7 +74,7 @@ class Numbering:
         try:
             self._regex = None if pattern is None else re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
-            raise UsageError(f"{pattern}: not a regular expression ({error}). Write it like 'it(\\d+)'") from None
+            raise UsageError(pattern, f"not a regular expression ({error})", "Write it like 'it(\\d+)'") from None
 
     def of_file(self, name: str) -> Number | None:
         if self._regex:
@@ -96,8 +96,9 @@ class Numbering:
         digits = next(filter(None, match.groups() or [match[0]]), "")
         if not re.fullmatch("[0-9]{1,30}", digits):
             raise UsageError(
-                f"{self.pattern}: finds {digits!r} in {name}, which is not a number. "
-                "Put a group around the digits, as in 'it(\\d+)'"
+                self.pattern,
+                f"finds {digits!r} in {name}, which is not a number",
+                "Put a group around the digits, as in 'it(\\d+)'",
             )
         return Number(int(digits), "")
 

@@ -14,6 +14,7 @@ from ckptfs import storage
 from ckptfs.errors import CkptfsError
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint
+from ckptfs.messages import Message, phrase
 from ckptfs.tensors import limits
 from ckptfs.tensors.changes import Change
 from ckptfs.text import some
@@ -41,7 +42,7 @@ _RANK_FILES = {
     re.compile(r"model(\d+)-mp\d+\.safetensors"): "a model-parallel checkpoint",
 }
 _MISMATCH = "the index would no longer match"
-_COPY = "write a separate file with: commit --to PATH"
+_COPY = phrase("write a separate file with: `commit --to PATH`")
 _JOIN_DCP = "Join the pieces first, with: python -m torch.distributed.checkpoint.format_utils dcp_to_torch DIR OUT.pt"
 _JOIN_SLICES = "Join the pieces first, with PyTorch's consolidate_safetensors_files"
 _JOIN_ZERO = "Edit the whole weights that DeepSpeed's zero_to_fp32.py writes"
@@ -69,7 +70,7 @@ class Piece:
         """Of a commit in place. Even one that only compacts moves the bytes of a fragment."""
         refused = [change.path for change in changes if not self.bears(change)]
         if refused or (self.is_fragment and not changes):
-            why = f"{self.objection}. {self.way_out}"
+            why = Message(self.objection, hint=self.way_out)
             return [f"{self.notice}, so {some(refused) or 'it'} cannot be changed in place: {why}"]
         return []
 
@@ -99,8 +100,11 @@ def undone_by_masters(checkpoint: Checkpoint, changes: Sequence[Change]) -> list
     if not (masters and weights):
         return []
     return [
-        f"{some(weights)}: resuming takes the float32 masters in {some(masters, 1)}, which undoes this edit. "
-        f"Remove the optimizer too, or {_COPY}"
+        Message(
+            some(weights),
+            f"resuming takes the float32 masters in {some(masters, 1)}, which undoes this edit",
+            phrase("Remove the optimizer too, or {}", _COPY),
+        )
     ]
 
 
@@ -124,7 +128,7 @@ def _of_deepspeed(checkpoint: Checkpoint) -> Piece | None:
     if masters:
         whole = f"a DeepSpeed checkpoint, whose float32 master weights are in {some(masters, 1)}"
         objection = "resuming and zero_to_fp32.py take the masters, which undoes the edit"
-        return Piece(path, whole, objection, f"{_JOIN_ZERO}, or {_COPY}")
+        return Piece(path, whole, objection, phrase("{}, or {}", _JOIN_ZERO, _COPY))
     return None
 
 
@@ -138,7 +142,10 @@ def _of_megatron(checkpoint: Checkpoint) -> Piece | None:
     if name != _MEGATRON_MASTERS and _MEGATRON_MASTERS in _names_in(directory):
         whole = f"a Megatron checkpoint, whose float32 master weights are in {_MEGATRON_MASTERS}"
         return Piece(
-            path, whole, "resuming takes the masters, which undoes the edit", f"To load it without them, {_COPY}"
+            path,
+            whole,
+            "resuming takes the masters, which undoes the edit",
+            phrase("To load it without them, {}", _COPY),
         )
     return None
 
@@ -159,7 +166,7 @@ def _rank(path: str, whole: str, others: Sequence[str]) -> Piece:
         path,
         f"{whole}, with {some(others, 1)}" if others else whole,
         "other ranks hold slices or copies of its tensors",
-        f"Merge the ranks first, or edit each alike and {_COPY}",
+        phrase("Merge the ranks first, or edit each alike and {}", _COPY),
     )
 
 
@@ -172,14 +179,14 @@ def _of_shards(checkpoint: Checkpoint) -> Piece | None:
     for index in filter(_INDEX.fullmatch, _names_in(directory)):
         if keys := set(_listed_in(posixpath.join(directory, index), name)):
             if index.endswith(".weights.json"):
-                way_out = f"Save the model unsharded and edit that, or {_COPY}"
+                way_out = phrase("Save the model unsharded and edit that, or {}", _COPY)
                 return Piece(path, f"the sharded Keras weights {index}", _MISMATCH, way_out, _keeps_name)
-            way_out = f"Correct its weight_map first, or {_COPY}"
+            way_out = phrase("Correct its weight_map first, or {}", _COPY)
             fits = partial(_fits_keys, checkpoint, keys)
             return Piece(path, f"the sharded checkpoint {index}", _MISMATCH, way_out, fits)
     if numbered and (count := int(numbered[1])) > 1:
         whole = f"a checkpoint of {count:,} shards, and no index beside it lists it"
-        return Piece(path, whole, _MISMATCH, f"Put the set together, or {_COPY}", _keeps_name)
+        return Piece(path, whole, _MISMATCH, phrase("Put the set together, or {}", _COPY), _keeps_name)
     return None
 
 

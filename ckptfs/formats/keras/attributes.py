@@ -13,6 +13,7 @@ import numpy as np
 from h5py import h5a, h5s, h5t
 
 from ckptfs.errors import Refused
+from ckptfs.messages import phrase
 from ckptfs.tensors.paths import decode, encode
 
 LAYER_NAMES, WEIGHT_NAMES = "layer_names", "weight_names"
@@ -23,8 +24,9 @@ _LARGEST_ATTRIBUTE = 64_000
 def refuse_references(kind: Any, key: str) -> None:
     if kind.detect_class(h5t.REFERENCE):
         raise Refused(
-            f"/{key}: holds HDF5 references, which would not survive a new layout. "
-            "Keep every name, shape and dtype, or write another format with: commit --to PATH"
+            f"/{key}",
+            "holds HDF5 references, which would not survive a new layout",
+            phrase("Keep every name, shape and dtype, or write another format with: `commit --to PATH`"),
         )
 
 

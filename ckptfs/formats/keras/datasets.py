@@ -62,7 +62,7 @@ def tensor_of(hdf5: Hdf5File, contents: Source, key: str, dataset: Any) -> Tenso
     if layout == h5d.CONTIGUOUS and (stored_size := dataset.get_storage_size()):
         start = dataset.get_offset()
         if start is None or start + stored_size > contents.size or stored_size < math.prod(shape) * kind.get_size():
-            error = Damaged(f"{key}: {hdf5.path} lacks its bytes. Copy it again, or replace or remove this tensor")
+            error = Damaged(key, f"{hdf5.path} lacks its bytes", "Copy it again, or replace or remove this tensor")
             return Tensor(dtype, shape, Unreadable(size, error), key)
         if stored_size > math.prod(shape) * kind.get_size():
             hdf5.names.overlong.append(key)
@@ -76,7 +76,7 @@ def _dtype_of(stored: np.dtype[Any]) -> DType | None:
 
 
 def _unreadable(key: str, reason: str) -> Tensor:
-    error = Damaged(f"{key}: {reason}. It can only be moved or removed")
+    error = Damaged(key, reason, "It can only be moved or removed")
     return Tensor(_OTHER, (), Unreadable(1, error), key, stored_size=0)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 from ckptfs import storage
 from ckptfs.errors import Damaged
+from ckptfs.messages import phrase
 
 # The probe_child's exit status for damage that it found without crashing. Its output is the message.
 FOUND_DAMAGE = 3
@@ -29,6 +30,7 @@ def probe(path: str, part: Mapping[str, object]) -> None:
         raise Damaged(json.loads(result.stdout))
     if result.returncode < 0:
         raise Damaged(
-            f"{path}: damaged so that the HDF5 library crashes or hangs on it. "
-            "Copy or download it again, or save its numbers with: ckptfs convert"
+            path,
+            "damaged so that the HDF5 library crashes or hangs on it",
+            phrase("Copy or download it again, or save its numbers with: `ckptfs convert`"),
         )

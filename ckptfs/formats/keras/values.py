@@ -102,7 +102,7 @@ def _string_dtype(value: Tensor, model: Any | None) -> np.dtype[Any]:
 def _write_strings(dataset: Any, key: str, value: Tensor, stored: np.dtype[Any]) -> None:
     strings, done = strings_of(value), 0
     if not isinstance(strings.descr, str):
-        raise Refused(f"{key}: HDF5 cannot hold a string that ends in NUL. Save it as uint8")
+        raise Refused(key, "HDF5 cannot hold a string that ends in NUL", "Save it as uint8")
     for batch in strings.batches():
         array, start = np.array(batch, stored), done
         for corner, shape in boxes(value.shape, start, start + len(batch)) if value.shape else [((), ())]:

@@ -20,6 +20,7 @@ from ckptfs.formats.pytorch.styles import metadata_of
 from ckptfs.formats.pytorch.tree import Leaf, lineage
 from ckptfs.formats.pytorch.zipped import read_zipped, write_zipped
 from ckptfs.formats.zip.archive import Archive
+from ckptfs.messages import phrase
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.tensor import Tensor
@@ -39,7 +40,7 @@ class TorchCheckpoint(Checkpoint):
             self._saved = read_zipped(archive) if archive else read_legacy(file)
             self._contents = Contents(self._saved.document, options.raw, options.first_listing)
         except FormatError as error:
-            raise FormatError(f"{file.path}: {error}. Copy or download it again") from None
+            raise FormatError(file.path, error, "Copy or download it again") from None
         self.files, self.fingerprint = [file], self._saved.fingerprint
         if self._contents.tree.has_two_listings and not options.first_listing:
             self.fingerprint += _SECOND_LISTING
@@ -66,7 +67,7 @@ class TorchCheckpoint(Checkpoint):
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         if self._is_legacy and target is None:
-            raise Refused(f"{self.location.name}: the legacy format is only read. Use: commit --to PATH")
+            raise Refused(self.location.name, "the legacy format is only read", phrase("Use: `commit --to PATH`"))
         document = self._saved.document
         if self._is_flat:
             document = flat_document(self._contents, changes)

@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from ckptfs.formats.keyed import lacks_dtype
 from ckptfs.formats.pytorch.nodes import Global
+from ckptfs.messages import Message, phrase
 from ckptfs.tensors.dtypes import DTYPES, DType
 from ckptfs.tensors.tensor import Tensor
 
@@ -47,5 +48,8 @@ def opaque(name: str) -> DType:
 def unstorable(value: Tensor) -> str | None:
     """Why a PyTorch file cannot hold a new tensor."""
     if value.dtype.name.startswith("torch_"):
-        return f"a {value.dtype.name} value can only stay in its own file. Leave it out, or use: commit --to PATH"
+        return Message(
+            f"a {value.dtype.name} value can only stay in its own file",
+            hint=phrase("Leave it out, or use: `commit --to PATH`"),
+        )
     return None if value.dtype.name in BY_NAME else lacks_dtype("a PyTorch file", value)

@@ -45,7 +45,7 @@ def flat_document(contents: Contents, changes: Sequence[Change]) -> Document:
             key, value = key[: len(entry.prefix) - len(origin.key) - 1], drafts.of(entry)
             drafts.of(entry.parent).values[entry.index] = VACANT
         if not flat.is_free(key):
-            raise Refused(f"{change.path}: two tensors would have the key {key}. Rename one")
+            raise Refused(change.path, f"two tensors would have the key {key}", "Rename one")
         flat.put(key, value)
         if (moved := entry or origin) and moved.parent and drafts.of(moved.parent).is_open_dict:
             moves[moved] = Spot(flat, key)

@@ -90,7 +90,7 @@ def array_view(value: Call, name: str) -> View:
     dtype, stored = array.dtype, array.stored_shape
     limits.check_shape(name, stored, dtype.itemsize)
     size = math.prod(stored) * dtype.itemsize
-    damage = Damaged(f"{name}: this NumPy array does not hold the {size:,} bytes of its shape. Replace or remove it")
+    damage = Damaged(name, f"this NumPy array does not hold the {size:,} bytes of its shape", "Replace or remove it")
     data = _bytes(array.content, size, damage) if size else Memory(b"")
     if data is None or data.size != size:
         data = Unreadable(size, damage)

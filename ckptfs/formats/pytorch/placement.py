@@ -7,10 +7,11 @@ from ckptfs.formats.pytorch.drafts import Draft, Drafts
 from ckptfs.formats.pytorch.nodes import Dict, Value
 from ckptfs.formats.pytorch.styles import as_integer
 from ckptfs.formats.pytorch.tree import Branch, Leaf, Mode, lineage
+from ckptfs.messages import Message, phrase
 
 # How far past the end of a list an item may be put.
 _LARGEST_GAP = 10_000
-_ELSEWHERE = "Choose another name, or first take the tensors out with: ckptfs convert"
+_ELSEWHERE = phrase("Choose another name, or first take the tensors out with: `ckptfs convert`")
 
 
 class Unplaceable(Exception):
@@ -84,7 +85,7 @@ class Placer:
                 return self._fill(part, label, value, origin)
         if not parts or parts[0].mode is not Mode.FREE or parts[0].kind not in (Dict, list, tuple):
             raise Unplaceable(
-                f"this would be a new part of a pickled object, which only its class can add. {_ELSEWHERE}"
+                Message("this would be a new part of a pickled object, which only its class can add", hint=_ELSEWHERE)
             )
         return self._extend(parts[0], rest, value, origin)
 
@@ -124,5 +125,7 @@ def _check_position(draft: Draft, name: str) -> None:
     number = as_integer(name)
     if number is None or not 0 <= number <= len(draft.keys) + _LARGEST_GAP:
         raise Unplaceable(
-            f"this is in a list, whose items are numbered from 0 and the next is {len(draft.keys)}. {_ELSEWHERE}"
+            Message(
+                f"this is in a list, whose items are numbered from 0 and the next is {len(draft.keys)}", hint=_ELSEWHERE
+            )
         )

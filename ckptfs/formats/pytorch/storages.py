@@ -43,7 +43,7 @@ class Storage(External):
         if self._data is None:
             origin = self.origin
             if isinstance(origin, str):
-                origin = Unreadable(self.size, Damaged(f"{self.users or 'a storage'}: {origin}"))
+                origin = Unreadable(self.size, Damaged(self.users or "a storage", origin))
             elif isinstance(origin, Member):
                 origin = origin.data(self.users)
             self._data = in_byte_order(part_of(origin, 0, self.size), self.element, self.is_big_endian)

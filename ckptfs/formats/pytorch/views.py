@@ -60,7 +60,7 @@ class View:
         if not size:
             return Zeros(0)
         if stop > self.storage.size:
-            return Unreadable(size, Damaged(f"{name}: reaches past the end of its storage. Replace or remove it"))
+            return Unreadable(size, Damaged(name, "reaches past the end of its storage", "Replace or remove it"))
         data, packed = part_of(self.storage.data(), start, stop - start), packed_strides(self.shape)
         if self.strides == packed:
             return data

@@ -17,6 +17,7 @@ from ckptfs.formats.pytorch.views import View
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.member import Member
 from ckptfs.formats.zip.writer import ZipWriter, estimate
+from ckptfs.messages import phrase
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.ranges import Memory
 from ckptfs.text import some
@@ -37,8 +38,9 @@ def read_zipped(archive: Archive) -> Saved:
     }
     if "constants.pkl" in members:
         raise Refused(
-            f"{path}: a TorchScript program, not a checkpoint. Save its weights with: "
-            "torch.save(torch.jit.load(PATH).state_dict(), NEW_PATH)"
+            path,
+            "a TorchScript program, not a checkpoint",
+            "Save its weights with: torch.save(torch.jit.load(PATH).state_dict(), NEW_PATH)",
         )
     if _PICKLE not in members:
         raise FormatError(f"it has no {_PICKLE}")
@@ -85,7 +87,7 @@ def write_zipped(target: Location, document: Document, packing: Packing, method:
     try:
         pickle, storages = pickled(document)
     except FormatError as error:
-        raise Refused(f"{target.name}: {error}. Write only its tensors, with: ckptfs convert") from None
+        raise Refused(target.name, error, phrase("Write only its tensors, with: `ckptfs convert`")) from None
     members: list[tuple[str, Member | Source | Storage]] = [(_PICKLE, pickle)]
     for key, storage in enumerate(storages):
         if isinstance(storage.origin, str) and packing.records is not None:

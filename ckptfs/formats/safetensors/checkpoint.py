@@ -23,6 +23,7 @@ from ckptfs.formats.safetensors.writer import (
     write_new,
     write_set,
 )
+from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import Naming
@@ -88,7 +89,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def _tensor(self, key: str) -> Tensor:
         if shard := self._shard_of(key):
             return shard.tensor(key)
-        error = Damaged(f"{key}: {self._damage[self._homes[key]]}")
+        error = Damaged(key, self._damage[self._homes[key]])
         return Tensor(_UNKNOWN, (), Unreadable(1, error), key, stored_size=0)
 
     def _fingerprint(self) -> str:
@@ -137,7 +138,9 @@ class SafetensorsCheckpoint(Checkpoint):
             if any(map(self._is_lost, layout[name].values())):
                 yield f"{self._damage.get(name, name)}, or replace or remove its lost tensors: it must be rewritten"
             elif self._index and not name.endswith(SUFFIX):
-                yield f"{name}: a shard is replaced only if its name ends in {SUFFIX}. Use: commit --to PATH"
+                yield Message(
+                    name, f"a shard is replaced only if its name ends in {SUFFIX}", phrase("Use: `commit --to PATH`")
+                )
 
     def _layout(self, changes: Sequence[Change]) -> Layout:
         """A tensor stays in its file, also when it moves or changes. New ones go to the smallest whole file."""
@@ -234,7 +237,9 @@ class SafetensorsCheckpoint(Checkpoint):
         for name, shard in self._shards.items():
             path, keys = shard.file.path, shard.header.entries
             if not shard.is_tiled() and not shard.unaccounted():
-                yield f"{path}: has gaps or overlaps, so safetensors will not load it. Run: commit --compact"
+                yield Message(
+                    path, "has gaps or overlaps, so safetensors will not load it", phrase("Run: `commit --compact`")
+                )
             if self._index and (unlisted := [key for key in keys if self._index.weight_map.get(key) != name]):
                 yield f"{path}: holds {some(unlisted)}, which the index does not put there"
         if self._index:

@@ -48,7 +48,7 @@ def read_index(file: File) -> Index:
         return _parse(file)
     except FormatError as error:
         refuse_placeholder(file)
-        raise FormatError(f"{file.path}: {error}. Copy or download it again") from None
+        raise FormatError(file.path, error, "Copy or download it again") from None
 
 
 def _parse(file: File) -> Index:

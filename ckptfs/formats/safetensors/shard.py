@@ -21,7 +21,7 @@ class Shard:
             self.header = read_header(file)
         except FormatError as error:
             refuse_placeholder(file)
-            raise FormatError(f"{file.path}: {error}. Copy or download it again") from None
+            raise FormatError(file.path, error, "Copy or download it again") from None
         self._data_size = file.size - self.header.size
         self.damage = self._find_damage()
 
@@ -31,7 +31,7 @@ class Shard:
     def stored(self, key: str) -> Source:
         entry = self.header.entries[key]
         if self.is_lost(entry):
-            return Unreadable(entry.end - entry.begin, Damaged(f"{key}: {self.damage}"))
+            return Unreadable(entry.end - entry.begin, Damaged(key, self.damage))
         return Range(self.file, self.header.size + min(entry.begin, self._data_size), entry.end - entry.begin)
 
     def tensor(self, key: str) -> Tensor:

@@ -13,6 +13,7 @@ from ckptfs.formats.safetensors.dtypes import BY_CODE, CODES, bits_of, packed
 from ckptfs.formats.safetensors.filenames import alias, shard_name, stem_of
 from ckptfs.formats.safetensors.header import ALIGNMENT, METADATA_KEY, Entry, Metadata, build_header
 from ckptfs.formats.safetensors.index import Index
+from ckptfs.messages import phrase
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.tensor import Tensor
@@ -90,7 +91,7 @@ def write_new(target: Location, plans: Sequence[FileContents], index: Index, tot
     if is_sharded(target):
         plans = [plan for plan in plans if plan.items]
         if len(plans) > limits.SHARDS:
-            raise Refused(f"{target.name}: would have {len(plans):,} shards. Allow larger ones")
+            raise Refused(target.name, f"would have {len(plans):,} shards", "Allow larger ones")
         named = {shard_name(stem_of(target.anchor), n, len(plans)): plan for n, plan in enumerate(plans, 1)}
         weight_map = {item.key: name for name, plan in named.items() for item in plan.items}
         size = sum(item.stored.size for plan in plans for item in plan.items)
@@ -143,7 +144,7 @@ def file_output(location: Location, name: str, plan: FileContents) -> Output:
     items = sorted(plan.items, key=lambda item: -_width(item))
     header = build_header(_placed(items), plan.metadata, plan.alignment)
     if len(header) - 8 > limits.SAFETENSORS_HEADER_BYTES:
-        raise Refused(f"{location.path(name)}: too many tensors for one header. Use: convert --max-shard-size")
+        raise Refused(location.path(name), "too many tensors for one header", phrase("Use: `convert --max-shard-size`"))
 
     def write(sink: Sink) -> None:
         sink.write(header)

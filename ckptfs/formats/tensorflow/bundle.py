@@ -37,7 +37,7 @@ class Bundle:
             self._read()
         except FormatError as error:
             refuse_placeholder(self.index_file)
-            raise FormatError(f"{self.index_file.path}: {error}. Copy or download it again") from None
+            raise FormatError(self.index_file.path, error, "Copy or download it again") from None
 
     def _read(self) -> None:
         limits.check("its size", self.index_file.size, limits.INDEX_BYTES)
@@ -163,7 +163,7 @@ class Bundle:
         try:
             data = self._data(key, dtype, entry)
         except Damaged as error:
-            data = unreadable(dtype, entry.shape, Damaged(f"{key}: {error}"))
+            data = unreadable(dtype, entry.shape, Damaged(key, error))
         return Tensor(dtype, entry.shape, data, key, stored_size)
 
     def _data(self, key: str, dtype: DType, entry: Entry) -> Source:
@@ -177,7 +177,7 @@ class Bundle:
         if dtype.kind == "opaque":
             return CheckedVariant(str(failure()), data, crc) if dtype is VARIANT and crc is not None else data
         if entry.size != count * dtype.itemsize:
-            raise Damaged(f"the index gives it {entry.size:,} bytes, which its shape does not. Replace it")
+            raise Damaged(f"the index gives it {entry.size:,} bytes, which its shape does not", hint="Replace it")
         if crc is not None:
             data = Checked(data, checksum.extend, crc, failure)
         if self.header.big_endian:
@@ -189,6 +189,8 @@ class Bundle:
 
 def _checksum_failure(key: str, shard: File | None) -> Damaged:
     return Damaged(
-        f"{key}: fails its checksum. {shard and shard.path} is damaged, or is from another step than its index. "
-        "Copy the checkpoint again, or replace or remove this tensor"
+        key,
+        "fails its checksum",
+        f"{shard and shard.path} is damaged, or is from another step than its index. Copy the checkpoint again, or "
+        "replace or remove this tensor",
     )

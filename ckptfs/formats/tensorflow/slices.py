@@ -46,7 +46,7 @@ def assemble(key: str, dtype: DType, shape: Shape, slices: Sequence[tuple[Extent
     boxes.sort(key=lambda box: box[0])
     data: Source
     if len(boxes) < len(slices) or dtype.kind == "opaque" or not _cover(shape, boxes):
-        error = Damaged(f"{key}: its slices do not make up the whole tensor. Replace or remove it")
+        error = Damaged(key, "its slices do not make up the whole tensor", "Replace or remove it")
         data = unreadable(dtype, shape, error)
     elif len(boxes) == 1 and boxes[0][1].shape == shape:
         data = boxes[0][1].data

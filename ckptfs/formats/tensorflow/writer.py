@@ -16,6 +16,7 @@ from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name, shards
 from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry, read_index
 from ckptfs.formats.tensorflow.slices import slice_key
 from ckptfs.formats.tensorflow.variants import variant_crc
+from ckptfs.messages import phrase
 from ckptfs.storage import Sink, progress
 from ckptfs.tensors.dtypes import STRING, VARIANT
 from ckptfs.tensors.paths import decode, encode
@@ -134,7 +135,9 @@ def _distribute(bundle: Bundle, parts: list[_Part], before: list[list[Entry]]) -
     for part in parts:
         if isinstance(part.content, Tensor) and (part.shard < 0 or part.shard in unusable):
             if not usable:
-                raise Refused(f"{bundle.damage[0]}, or remove the lost tensors: new values have no whole shard")
+                raise Refused(
+                    phrase("{}, or remove the lost tensors: new values have no whole shard", bundle.damage[0])
+                )
             part.shard = usable[-1]
         after[part.shard].append(part)
     for shard in usable:
@@ -241,5 +244,5 @@ class _Writer:
             progress.advance(len(chunk))
         found = variant_crc(data) if tensor.dtype is VARIANT else crc
         if found is None:
-            raise Damaged(f"{decode(name)}: not a well-formed variant")
+            raise Damaged(decode(name), "not a well-formed variant")
         return found

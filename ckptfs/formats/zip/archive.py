@@ -24,7 +24,7 @@ class Archive:
         entries, _, self.comment = _read_directory(file)
         self.members = {entry.filename: _member(file, entry, verify) for entry in entries}
         if sum(member.stored_size for member in self.members.values()) > file.size:
-            raise FormatError(f"{file.path}: the members of this zip archive overlap. Copy or download it again")
+            raise FormatError(file.path, "the members of this zip archive overlap", "Copy or download it again")
 
     @cached_property
     def unaccounted(self) -> list[str]:
@@ -48,8 +48,9 @@ def _read_directory(file: File) -> tuple[list[zipfile.ZipInfo], int, bytes]:
             return archive.infolist(), archive.start_dir, archive.comment
     except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError, struct.error):
         raise FormatError(
-            f"{file.path}: truncated or damaged: no whole zip directory ends its {file.size:,} bytes. "
-            "If it is not still being written, copy or download it again"
+            file.path,
+            f"truncated or damaged: no whole zip directory ends its {file.size:,} bytes",
+            "If it is not still being written, copy or download it again",
         ) from None
 
 
@@ -57,13 +58,14 @@ def _member(file: File, entry: zipfile.ZipInfo, verify: bool) -> Member:
     name, size, stored_size = entry.filename, entry.file_size, entry.compress_size
     if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (STORED, DEFLATED):
         raise FormatError(
-            f"{file.path}: {name} in it is encrypted, or compressed by another method than deflate. "
-            "Unpack the archive and pack it again with: zip -0"
+            file.path,
+            f"{name} in it is encrypted, or compressed by another method than deflate",
+            "Unpack the archive and pack it again with: zip -0",
         )
     is_deflated = entry.compress_type == DEFLATED
     size_is_possible = size <= stored_size * _BEST_DEFLATE_RATIO if is_deflated else size == stored_size
     if not size_is_possible or not 0 <= entry.header_offset <= file.size - LOCAL_HEADER.size - stored_size:
-        raise FormatError(f"{file.path}: {name} in it has an impossible size or place. Copy or download it again")
+        raise FormatError(file.path, f"{name} in it has an impossible size or place", "Copy or download it again")
     return Member(
         file,
         name,

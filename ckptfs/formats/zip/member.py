@@ -59,10 +59,8 @@ class Member:
 
     def damage(self, cause: str, tensor: str | None) -> Damaged:
         if tensor is None:
-            return Damaged(f"{self.file.path}: {self.name} in it {cause}. Copy or download the file again")
-        return Damaged(
-            f"{tensor}: {cause}. {self.file.path} is damaged. Copy it again, or replace or remove this tensor"
-        )
+            return Damaged(self.file.path, f"{self.name} in it {cause}", "Copy or download the file again")
+        return Damaged(tensor, cause, f"{self.file.path} is damaged. Copy it again, or replace or remove this tensor")
 
 
 def _extend(crc: int, data: memoryview) -> int:

@@ -160,7 +160,7 @@ def unfit_name(name: str) -> str | None:
 
 def _encode(name: str) -> bytes:
     if reason := unfit_name(name):
-        raise Refused(f"{name[:80]}: {reason}")
+        raise Refused(name[:80], reason)
     return name.encode()
 
 

@@ -62,17 +62,17 @@ async def persist(
 def _error_of(fault: Fault, name: str, tried: int) -> CkptfsError:
     cause = " ".join(without_secrets(str(fault)).split())[:300].rstrip(".")
     if fault.kind == "missing":
-        return NotFound(f"{name}: no such file")
+        return NotFound(name, "no such file")
     if fault.kind == "changed":
         return changed(name)
     if fault.kind == "denied":
-        return Denied(f"{name}: {cause}. {fault.advice or 'Check the URL and your credentials'}")
+        return Denied(name, cause, fault.advice or "Check the URL and your credentials")
     tries = f" ({tried} tries)" if tried > 1 else ""
-    return Unreachable(f"{name}: {cause}{tries}. {fault.advice or 'Check the URL and the server, then try again'}")
+    return Unreachable(name, f"{cause}{tries}", fault.advice or "Check the URL and the server, then try again")
 
 
 def changed(name: str) -> Stale:
-    return Stale(f"{name}: was replaced or deleted on the server. Open the checkpoint again")
+    return Stale(name, "was replaced or deleted on the server", "Open the checkpoint again")
 
 
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -89,7 +89,7 @@ def wait(future: Future[T]) -> T:
         if time.monotonic() > due:
             # Time limits are kept by the loop, and a finalizer that runs there can block on a lock that we hold.
             if pulse and not pulse.done():
-                raise Unreachable("the thread that talks to servers is blocked. Try again")
+                raise Unreachable("the thread that talks to servers is blocked", hint="Try again")
             pulse, due = start(asyncio.sleep(0)), time.monotonic() + PULSE_SECONDS
     return future.result()
 

@@ -15,9 +15,9 @@ class RemoteFile(File):
     def __init__(self, path: str) -> None:
         entry = lookup.find(path)
         if entry is None:
-            raise NotFound(f"{path}: no such file")
+            raise NotFound(path, "no such file")
         if entry.is_directory:
-            raise FormatError(f"{path}: not a regular file")
+            raise FormatError(path, "not a regular file")
         self.path, self.mtime_ns = path, entry.mtime_ns
         self._entry, self._pages = entry, Pages(path, entry)
 
@@ -40,7 +40,7 @@ class RemoteFile(File):
 
     def read_part(self, offset: int, buffer: memoryview, end: int) -> None:
         if buffer and offset + len(buffer) > self.size:
-            raise Damaged(f"{self.path}: ends early, at byte {self.size:,}. Copy or upload it again")
+            raise Damaged(self.path, f"ends early, at byte {self.size:,}", "Copy or upload it again")
         for done in range(0, len(buffer), _STEP):
             step = buffer[done : done + _STEP]
             self._read_step(offset + done, step, end, needed=len(buffer) - done - len(step))

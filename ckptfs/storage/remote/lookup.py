@@ -86,7 +86,7 @@ def why_unseen(name: str) -> CkptfsError | None:
     except Denied as error:
         return error
     if (entry is None or entry.is_directory) and _whole(name) is None:
-        return NotFound(f"{name}: no such file, and this server does not list directories. Name a file or a prefix")
+        return NotFound(name, "no such file, and this server does not list directories", "Name a file or a prefix")
     return None
 
 

@@ -37,9 +37,11 @@ def _store(scheme: str) -> Store:
     try:
         return FsspecStore(fsspec.get_filesystem_class(scheme))
     except ValueError:
-        raise UsageError(f"{scheme}://: is no kind of URL that fsspec knows. Use s3://, gs:// or https://") from None
+        raise UsageError(
+            f"{scheme}://", "is no kind of URL that fsspec knows", "Use s3://, gs:// or https://"
+        ) from None
     except ImportError as error:
-        raise Unavailable(f"{scheme}://: its library is missing. {error}") from None
+        raise Unavailable(f"{scheme}://", "its library is missing", error) from None
 
 
 def disconnect() -> None:

@@ -87,7 +87,7 @@ class Store(ABC):
         """Bytes of that version of the file, and of no other."""
 
     def upload(self, name: str) -> Upload:
-        raise Refused(f"{name}: a web server cannot be written to. Name a local path, or a bucket such as s3://")
+        raise Refused(name, "a web server cannot be written to", "Name a local path, or a bucket such as s3://")
 
     async def remove(self, name: str) -> None:
         raise Fault("lasting", "the server cannot delete")

@@ -55,7 +55,7 @@ def name_of(url: str) -> str:
     if query or login != shown:
         _secrets[name] = _secrets[name if name == root else posixpath.dirname(name)] = _Secrets(login, query)
     elif _TAG.fullmatch(shown) and not _secrets_of(name).query:
-        raise UsageError(f"{name}: stands for a URL with a query, which is not kept. Give the whole URL again")
+        raise UsageError(name, "stands for a URL with a query, which is not kept", "Give the whole URL again")
     return name
 
 
@@ -67,7 +67,9 @@ def _split(url: str) -> tuple[str, str, str, str, str]:
 
 def _local_path(host: str, path: str) -> str:
     if host not in ("", "localhost") or not path:
-        raise UsageError(f"file://{host}{path}: does not name a path on this machine. Write it like file:///runs/bert")
+        raise UsageError(
+            f"file://{host}{path}", "does not name a path on this machine", "Write it like file:///runs/bert"
+        )
     return unquote(path, errors="surrogateescape")
 
 
@@ -79,13 +81,13 @@ def _tag(query: str) -> str:
 def _check(url: str, scheme: str, login: str, host: str, query: str) -> None:
     # A slash in a password ends the host early, and leaves the password where the port should be.
     if not re.fullmatch(r"(\[.*\]|[^:]*)(:[0-9]*)?|arn:aws.*", host):
-        raise UsageError(f"{scheme}://...: its host or port is not valid. In a password, write / as %2F")
+        raise UsageError(f"{scheme}://...", "its host or port is not valid", "In a password, write / as %2F")
     if scheme in ("s3", "s3a", "gs", "gcs") and login:
-        raise UsageError(f"{scheme}://{host}: keys do not go in the URL. Give them as for that store's own tools")
+        raise UsageError(f"{scheme}://{host}", "keys do not go in the URL", "Give them as for that store's own tools")
     if scheme in ("s3", "s3a", "gs", "gcs", *WEB_SCHEMES) and not host:
-        raise UsageError(f"{scheme}://: names no host or bucket")
+        raise UsageError(f"{scheme}://", "names no host or bucket")
     if query and scheme not in WEB_SCHEMES:
-        raise UsageError(f"{without_secrets(url)}: only an http or https URL can have a query. Leave it out")
+        raise UsageError(without_secrets(url), "only an http or https URL can have a query", "Leave it out")
 
 
 def _secrets_of(name: str) -> _Secrets:

@@ -13,6 +13,7 @@ from ckptfs.formats.tensorflow.objects.owners import owners
 from ckptfs.formats.tensorflow.objects.plan import GraphPlan
 from ckptfs.formats.tensorflow.objects.rewrite import rewrite
 from ckptfs.formats.tensorflow.writer import Item
+from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import STRING
 from ckptfs.tensors.tensor import Tensor
@@ -58,9 +59,9 @@ class ObjectCheckpoint(BundleCheckpoint):
         if not changes:
             return Review(changes)
         if self._graph_damage and (paths := [change.path for change in changes if change.op != "modified"]):
-            way_out = "Undo this, or edit the literal keys with: mount --raw"
+            way_out = phrase("Undo this, or edit the literal keys with: `mount --raw`")
             return Review(
-                changes, refusals=[f"{some(paths)}: the object graph is damaged and cannot follow. {way_out}"]
+                changes, refusals=[Message(some(paths), "the object graph is damaged and cannot follow", way_out)]
             )
         plan = GraphPlan(self._layout, self.tensors, changes)
         if plan.refusals:
@@ -104,4 +105,4 @@ class ObjectCheckpoint(BundleCheckpoint):
         expected = keys_before | set(self._layout.untracked.values())
         after = Layout(Graph.parse(encoded), keys, self.naming)
         if lost := [path for path, key in after.untracked.items() if key not in expected]:
-            raise Refused(f"{some(lost)}: no edge of the object graph would lead there. Commit in smaller steps")
+            raise Refused(some(lost), "no edge of the object graph would lead there", "Commit in smaller steps")

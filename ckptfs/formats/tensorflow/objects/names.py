@@ -111,8 +111,9 @@ class ObjectNaming(Naming):
         address = Address.of_components(self.components(path))
         if address is None:
             raise InvalidName(
-                f"{path}: not a place in an object graph. "
-                f"Use NAME, VARIABLE/{SLOTS}/OPTIMIZER/SLOT or OBJECT/{ATTRIBUTES}/NAME"
+                path,
+                "not a place in an object graph",
+                f"Use NAME, VARIABLE/{SLOTS}/OPTIMIZER/SLOT or OBJECT/{ATTRIBUTES}/NAME",
             )
         return address
 
@@ -126,4 +127,4 @@ class ObjectNaming(Naming):
     def check(self, path: str) -> None:
         super().check(path)
         if (proper := self.path_at(self.address(path))) != path:
-            raise InvalidName(f"{path}: a variable's value is shown as the variable itself. Use the name {proper}")
+            raise InvalidName(path, "a variable's value is shown as the variable itself", f"Use the name {proper}")

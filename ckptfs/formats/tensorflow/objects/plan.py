@@ -9,6 +9,7 @@ from ckptfs.formats.tensorflow.objects.graph import STATE_LIST
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.moves import find_moves, with_ancestors
 from ckptfs.formats.tensorflow.objects.names import SLOTS, VARIABLE, Address, Position
+from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
@@ -55,8 +56,11 @@ class GraphPlan:
             self.added[change.path] = address
         elif address and self.layout.graph.self_saving:
             self.refusals.append(
-                f"{change.origin}: its key is chosen by the program's own saver, not by the object graph. "
-                "Move it back, or rename it with: mount --raw"
+                Message(
+                    change.origin,
+                    "its key is chosen by the program's own saver, not by the object graph",
+                    phrase("Move it back, or rename it with: `mount --raw`"),
+                )
             )
         elif attribute := self.layout.claims.get(self.layout.untracked.get(change.origin or "", "")):
             self.dropped_keys.add(attribute.key)

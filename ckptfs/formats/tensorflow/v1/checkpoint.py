@@ -18,6 +18,7 @@ from ckptfs.formats.tensorflow.named import KeyedCheckpoint
 from ckptfs.formats.tensorflow.slices import Extents, assemble, lengths_of, slice_key
 from ckptfs.formats.tensorflow.v1.records import Records
 from ckptfs.formats.tensorflow.v1.values import slice_tensor
+from ckptfs.messages import Message, phrase
 from ckptfs.storage import File
 from ckptfs.tensors import limits
 from ckptfs.tensors.changes import Change
@@ -94,7 +95,7 @@ class V1Checkpoint(KeyedCheckpoint):
         return self._export(changes, target, None)
 
     def _read_only(self) -> str:
-        return f"{self.prefix}: the V1 format is only read. Write a bundle with: commit --to PATH"
+        return Message(self.prefix, "the V1 format is only read", phrase("Write a bundle with: `commit --to PATH`"))
 
 
 def _read_shard(file: File, verify: bool, variables: dict[str, _Variable]) -> bytes:
@@ -105,7 +106,7 @@ def _read_shard(file: File, verify: bool, variables: dict[str, _Variable]) -> by
         return records.digest()
     except FormatError as error:
         refuse_placeholder(file)
-        raise FormatError(f"{file.path}: {error}. Copy or download it again") from None
+        raise FormatError(file.path, error, "Copy or download it again") from None
 
 
 def _list_slices(path: str, records: Records, variables: dict[str, _Variable]) -> None:
@@ -113,7 +114,7 @@ def _list_slices(path: str, records: Records, variables: dict[str, _Variable]) -
     limits.check("the size of its list of tensors", stored.size, limits.INDEX_BYTES)
     listing = protos.parse(_Listing, stored.read(), "its list of tensors")
     if not listing.HasField("meta"):
-        raise FormatError("it has no list of tensors. If it is a bundle's index, its name must end in .index")
+        raise FormatError("it has no list of tensors", hint="If it is a bundle's index, its name must end in .index")
     limits.check("the number of tensors", len(listing.meta.tensor), limits.TENSORS)
     for listed in listing.meta.tensor:
         key, dtype = decode(listed.name), dtype_numbered(listed.type)
