@@ -1,12 +1,13 @@
-"""What the verbs' reports share: columns, numbers, tensors' types, and the wording of what was done."""
+"""What the verbs' reports share: columns and lists, numbers, tensors' types, and the wording of what was done."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ckptfs.commands.verb import Data
 from ckptfs.tensors.tensor import Tensor
-from ckptfs.text import format_shape, printable
+from ckptfs.text import counted, format_shape, printable, some
 
 _WIDEST_PADDING = 72
+_MOST_ROWS = 10
 
 
 def columns(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> Iterator[str]:
@@ -21,12 +22,26 @@ def columns(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> Itera
         yield "  ".join(cells).rstrip(" ")
 
 
+def listed(rows: Iterable[Sequence[str]], in_full: bool) -> Iterator[str]:
+    """Indented columns. Unless `in_full`, a long list is cut short with "and N more"."""
+    rows = list(rows)
+    shown = rows if in_full or len(rows) <= _MOST_ROWS + 1 else rows[:_MOST_ROWS]
+    yield from (f"  {line}" for line in columns(shown))
+    if len(shown) < len(rows):
+        yield f"  and {len(rows) - len(shown):,} more"
+
+
+def tensors_named(paths: Sequence[str]) -> str:
+    """The path if there is one, and otherwise the count and the first few."""
+    return paths[0] if len(paths) == 1 else f"{counted(len(paths), 'tensor')}: {some(paths)}"
+
+
 def number(value: float | None) -> str:
     return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.4g}"
 
 
 def share(value: float | None) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """A fraction as a percentage, which is never rounded to 0% or 100%."""
     if value is None:
         return "-"
     return f"{value:.0%}" if value in (0, 1) else f"{min(max(value, 0.001), 0.999):.1%}"
@@ -37,25 +52,16 @@ def type_data(tensor: Tensor) -> dict[str, Data]:
 
 
 def signature(row: Data) -> str:
-    """Of a row with the fields of `type_data`."""
+    """The dtype and shape of a row that has the fields of `type_data`, as one word."""
     return f"{row['dtype']}{format_shape(row['shape'])}"
 
 
-_MOST_ROWS = 10
-
-
-def listed(rows: Iterable[Sequence[str]], in_full: bool) -> Iterator[str]:
-    rows = list(rows)
-    shown = rows if in_full or len(rows) <= _MOST_ROWS + 1 else rows[:_MOST_ROWS]
-    yield from (f"  {line}" for line in columns(shown))
-    if len(shown) < len(rows):
-        yield f"  and {len(rows) - len(shown):,} more"
-
-
 def done(data: Data, past: str, present: str) -> str:
+    """The first word of a report: "Removed", or for a dry run "Would remove"."""
     return f"Would {present}" if data["dry_run"] else past
 
 
 def remarks(data: Data) -> Iterator[str]:
+    """The lines for a result's notes and warnings."""
     yield from (f"note: {note}" for note in data.get("notes", ()))
     yield from (f"warning: {warning}" for warning in data.get("warnings", ()))

@@ -1,19 +1,15 @@
-"""Putting a backup back."""
+"""`rollback`: put back the backup that a commit kept."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
 
 import click
 
 from ckptfs.commands.render import done, remarks
 from ckptfs.commands.verb import DISK_PATH, Data, dry_run_option, unless_dry_run, verb
 from ckptfs.commit.backup import read_manifest
-from ckptfs.commit.in_place import keep_parked_files
-from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.rollback import Rollback, locate_by_backup, roll_back
-from ckptfs.errors import CkptfsError, Refused, StorageError
-from ckptfs.text import format_size, some
+from ckptfs.operations import rollback as operation
+from ckptfs.text import format_size
 from ckptfs.workspace import Workspace
 
 
@@ -47,7 +43,7 @@ def _render(data: Data) -> Iterator[str]:
 
 
 def _without_checkpoint(target: str, backup: str | None, no_backup: bool, dry_run: bool) -> Data:
-    """The stage is left alone, so any edits in it are kept."""
+    """Roll back a checkpoint that cannot be opened. Its stage is left alone, so any edits in it are kept."""
     location = locate_by_backup(target, backup)
     return location and _data(roll_back(location, backup, not no_backup, dry_run), dry_run)
 
@@ -69,36 +65,4 @@ def rollback(workspace: Workspace, backup: str | None = None, no_backup: bool = 
     BACKUP is a directory such as NAME.bak, by default the latest. It is checked first, and stays as it is. What it
     replaces becomes another backup.
     """
-    name, stage = workspace.location.name, workspace.stage
-    if not dry_run:
-        if stage.committing:
-            workspace.reopen()
-        stage.check_writable()
-    if stage.stale or workspace.has_edits():
-        raise Refused(f"{name}: has staged edits, which a rollback would lose. First commit or discard them")
-    if snapshots := list(stage.snapshots.created):
-        raise Refused(f"{name}: a rollback would lose its snapshots ({some(snapshots)}). First: snapshot --drop NAME")
-    try:
-        outcome = roll_back(workspace.location, backup, not no_backup, dry_run, partial(_empty_stage, workspace))
-    except BaseException:
-        with suppress(CkptfsError, OSError):  # it may have failed after its commit point
-            _follow_checkpoint(workspace, dry_run)
-        raise
-    try:
-        _follow_checkpoint(workspace, dry_run)
-    except StorageError as error:
-        raise StorageError(f"{error}. {NOT_CLEARED}", error.errno) from None
-    return _data(outcome, dry_run)
-
-
-def _empty_stage(workspace: Workspace) -> None:
-    """What made no difference to the old checkpoint must not outlive a crash, and pass for edits of the new."""
-    if workspace.stage.overlay:
-        keep_parked_files(workspace.stage)
-        workspace.stage.start_over(workspace.checkpoint.tensors, workspace.checkpoint.naming)
-        workspace.stage.sync()
-
-
-def _follow_checkpoint(workspace: Workspace, dry_run: bool) -> None:
-    if not (dry_run or workspace.is_current()):
-        workspace.reopen(recover=False)
+    return _data(operation.rollback(workspace, backup, not no_backup, dry_run), dry_run)

@@ -6,33 +6,33 @@ from collections.abc import Iterable
 from ckptfs.commands.verb import Verb
 from ckptfs.errors import UsageError
 
-# Heading in the help -> name -> module:attribute.
+# Heading in the help -> name -> module:attribute. A module is named after the verbs in it.
 SECTIONS = {
     "Look": {
-        "ls": "listing:ls",
-        "tensors": "listing:tensors",
-        "shape": "listing:shape",
+        "ls": "ls_tensors_shape:ls",
+        "tensors": "ls_tensors_shape:tensors",
+        "shape": "ls_tensors_shape:shape",
         "cat": "cat:cat",
-        "info": "info:info",
-        "parameters": "info:parameters",
+        "info": "info_parameters:info",
+        "parameters": "info_parameters:parameters",
     },
     "Edit": {
-        "mv": "mv_cp_rm:mv",
-        "cp": "mv_cp_rm:cp",
-        "rm": "mv_cp_rm:rm",
-        "rename": "mv_cp_rm:rename",
-        "load": "values:load",
-        "save": "values:save",
-        "zero": "values:zero",
-        "set": "values:set_value",
-        "edit": "values:edit",
+        "mv": "mv_cp_rm_rename:mv",
+        "cp": "mv_cp_rm_rename:cp",
+        "rm": "mv_cp_rm_rename:rm",
+        "rename": "mv_cp_rm_rename:rename",
+        "load": "load_save:load",
+        "save": "load_save:save",
+        "zero": "set_zero_edit:zero",
+        "set": "set_zero_edit:set_value",
+        "edit": "set_zero_edit:edit",
     },
     "Guard": {
-        "snapshot": "snapshot_freeze:snapshot",
-        "restore": "snapshot_freeze:restore",
-        "snapshots": "snapshot_freeze:snapshots",
-        "freeze": "snapshot_freeze:freeze",
-        "thaw": "snapshot_freeze:thaw",
+        "snapshot": "snapshot_restore:snapshot",
+        "restore": "snapshot_restore:restore",
+        "snapshots": "snapshot_restore:snapshots",
+        "freeze": "freeze_thaw:freeze",
+        "thaw": "freeze_thaw:thaw",
     },
     "Inspect": {
         "stats": "stats:stats",
@@ -81,7 +81,7 @@ def find_verb(name: str, internal: bool = False) -> Verb:
 
 
 def verbs_with_target() -> list[str]:
-    """Those that the shell and the control file take."""
+    """The verbs that work on one checkpoint, which are those that the shell and the control file take."""
     return [name for name in VERBS if find_verb(name).takes_target]
 
 

@@ -1,4 +1,4 @@
-"""Verbs that list tensors."""
+"""`ls`, `tensors` and `shape`: list tensors, without reading their values."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""Verbs that change names."""
+"""`mv`, `cp`, `rm` and `rename`: change which tensors there are and what they are called."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 

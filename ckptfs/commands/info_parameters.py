@@ -1,4 +1,4 @@
-"""Verbs that sum a checkpoint up."""
+"""`info` and `parameters`: sum up a checkpoint's files, sizes and weights."""
 
 import posixpath
 from collections.abc import Callable, Iterator, Sequence

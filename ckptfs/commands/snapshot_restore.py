@@ -1,19 +1,15 @@
-"""Verbs that protect work: snapshots, and freezing."""
+"""`snapshot`, `restore` and `snapshots`: save the staged state under a name, and bring it back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import datetime
 
 import click
 
-from ckptfs.commands.options import pattern_argument, role_option
 from ckptfs.commands.render import columns
 from ckptfs.commands.verb import Data, completing, unless_dry_run, verb
-from ckptfs.errors import NotFound
 from ckptfs.operations import snapshot as operation
-from ckptfs.tensors import patterns
-from ckptfs.text import counted, natural_order, some
+from ckptfs.text import counted, some
 from ckptfs.workspace import Workspace
-from ckptfs.workspace.selection import select
 
 
 def _render_snapshot(data: Data) -> Iterator[str]:
@@ -72,43 +68,3 @@ def snapshots(workspace: Workspace) -> Data:
         {"name": name, "created": datetime.fromtimestamp(created).astimezone().isoformat(timespec="seconds")}
         for name, created in sorted(workspace.stage.snapshots.created.items(), key=lambda item: item[1])
     ]
-
-
-@verb(
-    "freeze",
-    render=lambda data: [f"Froze {counted(len(data['paths']), 'tensor')}: {some(data['paths'])}"],
-    example="freeze runs/bert bert/embeddings",
-    undo_steps=0,
-    edits=unless_dry_run,
-)
-@pattern_argument("pattern", metavar="PATTERN")
-@role_option
-def freeze(workspace: Workspace, pattern: str, roles: Sequence[str] = ()) -> Data:
-    """Make tensors refuse every edit, also through a mount, until `thaw`.
-
-    `ls -l` shows which are frozen.
-    """
-    paths = sorted(select(workspace, pattern, roles), key=natural_order)
-    workspace.stage.set_frozen(paths, True)
-    return {"paths": paths}
-
-
-@verb(
-    "thaw",
-    render=lambda data: [f"Thawed {counted(len(data['paths']), 'tensor')}: {some(data['paths'])}"],
-    example="thaw runs/bert bert/embeddings\nthaw runs/bert /",
-    undo_steps=0,
-    edits=unless_dry_run,
-)
-@pattern_argument("pattern", metavar="PATTERN")
-@role_option
-def thaw(workspace: Workspace, pattern: str, roles: Sequence[str] = ()) -> Data:
-    """Let frozen tensors be edited again."""
-    frozen = workspace.stage.frozen
-    # A freeze outlasts its tensor if another program replaces the checkpoint.
-    named = [] if roles else patterns.matching(frozen, pattern)
-    paths = sorted(named or frozen.intersection(select(workspace, pattern, roles)), key=natural_order)
-    if not paths:
-        raise NotFound(f"{pattern}: matches nothing that is frozen. See: ls -l -R")
-    workspace.stage.set_frozen(paths, False)
-    return {"paths": paths}
