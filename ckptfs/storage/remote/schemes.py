@@ -41,7 +41,7 @@ def _store(scheme: str) -> Store:
             f"{scheme}://", "is no kind of URL that fsspec knows", "Use s3://, gs:// or https://"
         ) from None
     except ImportError as error:
-        raise Unavailable(f"{scheme}://", "its library is missing", error) from None
+        raise Unavailable(f"{scheme}://", "its library is missing", str(error)) from None
 
 
 def disconnect() -> None:
