@@ -8,6 +8,7 @@ from ckptfs.commands.render import columns, done, remarks
 from ckptfs.commands.status import change_data, change_rows
 from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
 from ckptfs.errors import UsageError
+from ckptfs.formats import registry
 from ckptfs.operations import commit as operation
 from ckptfs.text import counted, format_size, some
 from ckptfs.workspace import Workspace
@@ -21,7 +22,7 @@ format_option = click.option(
     "--format",
     "format_name",
     metavar="NAME",
-    help="tensorflow, safetensors, pytorch, npz or keras, where the new path's extension does not say.",
+    help=f"{', '.join(registry.NAMES[:-1])} or {registry.NAMES[-1]}, where the new path's extension does not say.",
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace a checkpoint that is at the new path.")
 allow_partial_option = click.option(

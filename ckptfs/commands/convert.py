@@ -31,7 +31,7 @@ def _render(data: Data) -> Iterator[str]:
 @click.argument("pattern", default=".", type=TREE_PATH)
 @role_option
 @format_option
-@click.option("--max-shard-size", metavar="SIZE", help="Split safetensors into files of at most this size.")
+@click.option("--max-shard-size", metavar="SIZE", help="Split it into files of at most this size, if its format can.")
 @overwrite_option
 @allow_partial_option
 @dry_run_option

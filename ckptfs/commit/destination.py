@@ -10,30 +10,23 @@ from ckptfs.formats.interface import Checkpoint, Format, Location
 from ckptfs.formats.publication import Publication
 from ckptfs.tensors.changes import Change, apply
 
-# Someone who names one of these wants that format, and must not get the default one under its name.
-_FOREIGN_EXTENSIONS = (".onnx", ".gguf", ".tflite", ".pb", ".msgpack", ".mlmodel", ".npy")
-
 
 def destination(source: Location, path: str, format_name: str | None, max_shard_size: int | None = None) -> Location:
     """It is in the source's format, unless `format_name` or the extension of `path` says otherwise."""
-    path, successor = storage.name_of(path), source.format.successor
-    # .ckpt means TensorFlow, but is also what Lightning calls its PyTorch files.
-    is_alike = format_name is None and all(name.endswith(".ckpt") for name in (path, source.anchor))
-    chosen = successor if is_alike else output_format(path, format_name, successor)
-    return target_in(chosen, path, max_shard_size)
+    path = storage.name_of(path)
+    return target_in(formats.for_output(path, format_name, source), path, max_shard_size)
 
 
-def output_format(path: str, name: str | None, default: Format | None = None) -> Format:
-    if name is None and path.lower().endswith(_FOREIGN_EXTENSIONS):
-        raise UsageError(f"{path}: ckptfs does not write that format. Use an extension such as .safetensors or .pt")
-    return formats.for_output(path, name, default)
+def output_format(path: str, name: str | None) -> Format:
+    return formats.for_output(path, name)
 
 
 def target_in(chosen: Format, path: str, max_shard_size: int | None) -> Location:
-    if path.endswith("/"):
+    if path.endswith("/") and not chosen.is_directory:
         raise UsageError(f"{path}: names a directory. Name the checkpoint in it, such as {path}model.ckpt")
     if max_shard_size is not None and not chosen.can_shard:
-        raise UsageError(f"{path}: {chosen.name} data goes in one file. Leave out --max-shard-size, or use safetensors")
+        others = " or ".join(found.name for found in formats.every_format() if found.can_shard)
+        raise UsageError(f"{path}: {chosen.name} data goes in one file. Leave out --max-shard-size, or use {others}")
     return chosen.target(storage.absolute(path), max_shard_size)
 
 

@@ -1,25 +1,20 @@
-"""The formats, and finding the checkpoint that a path names."""
+"""The formats, one package each, and the way in for the layers above: `locate`, `open_checkpoint` and `for_output`.
 
-import importlib
-from collections.abc import Iterator
+A format reads and writes as `interface` says, is found in runs as `discovery.interface` says, and is listed in
+`registry`.
+"""
 
 from ckptfs import storage
-from ckptfs.errors import CkptfsError, NotFound, Stale, UsageError
-from ckptfs.formats.discovery.directory import files_in, only_one
-from ckptfs.formats.discovery.unrecognised import explain, refuse_placeholder
-from ckptfs.formats.interface import Checkpoint, Format, Location, Options
+from ckptfs.errors import NotFound, UsageError
+from ckptfs.formats.discovery.locate import locate_directly, open_checkpoint
+from ckptfs.formats.interface import Location
+from ckptfs.formats.registry import every_format, for_output
 
-# Each has a FORMAT. They are imported, and asked, in this order until one knows the path.
-_MODULES = ("tensorflow.format", "safetensors.format", "pytorch.format", "npz.format", "keras.format")
-_OPEN_ATTEMPTS = 5
-
-
-def every_format() -> Iterator[Format]:
-    for module in _MODULES:
-        yield importlib.import_module(f"{__name__}.{module}").FORMAT
+__all__ = ["every_format", "for_output", "locate", "locate_directly", "open_checkpoint"]
 
 
 def locate(path: str) -> Location:
+    """The checkpoint that `path` names, or the latest step if it is a run's directory."""
     if not path:
         raise UsageError("the checkpoint's path is empty")
     try:
@@ -30,59 +25,3 @@ def locate(path: str) -> Location:
         if location := highest_step_in(storage.absolute(path)):
             return location
         raise
-
-
-def locate_directly(path: str) -> Location:
-    """A directory stands only for its one checkpoint, or for the one that its format would resume from."""
-    absolute = storage.absolute(path)
-    if location := _ask_each(absolute) or _only_file_in(absolute):
-        return location
-    raise storage.why_unseen(absolute) or explain(storage.name_of(path))
-
-
-def _ask_each(path: str) -> Location | None:
-    return next(filter(None, (candidate.locate(path) for candidate in every_format())), None)
-
-
-def _only_file_in(directory: str) -> Location | None:
-    paths = files_in(directory, tuple(extension for found in every_format() for extension in found.extensions))
-    location = only_one(directory, map(_ask_each, paths))
-    for path in () if location else sorted(paths):
-        refuse_placeholder(storage.open_file(path))
-    return location
-
-
-def open_checkpoint(location: Location, options: Options | None = None) -> Checkpoint:
-    """One version of it, even while it is being committed to.
-
-    A commit replaces the anchor before any file that the anchor names. So if one anchor stood from start to end, the
-    files that were opened belong together, and damage that was found is real.
-    """
-    options = options or Options()
-    if storage.is_remote(location.directory):
-        return location.format.open(location, options)
-    for _ in range(_OPEN_ATTEMPTS):
-        anchor = storage.open_file(location.path(location.anchor))
-        try:
-            checkpoint = location.format.open(location, options)
-        except Stale:  # a commit is appending to a shard
-            continue
-        except CkptfsError:
-            if anchor.is_current():
-                raise
-        else:
-            if anchor.is_current():
-                return checkpoint
-    raise Stale(f"{location.name}: another program changed it each time that it was being opened. Try again")
-
-
-def for_output(path: str, name: str | None, default: Format | None = None) -> Format:
-    """The format that is asked for by name, or else by the extension of `path`."""
-    writable = [candidate for candidate in every_format() if candidate.successor is candidate]
-    if name is None:
-        by_extension = (candidate for candidate in writable if path.lower().endswith(candidate.extensions))
-        return next(by_extension, default or writable[0])
-    for candidate in writable:
-        if candidate.name == name:
-            return candidate
-    raise UsageError(f"{name} is not a format. Use one of: {', '.join(found.name for found in writable)}")

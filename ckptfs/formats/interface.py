@@ -1,8 +1,8 @@
-"""What a format provides. Nothing above this package asks which format it has."""
+"""What a format provides for reading and writing. Nothing above this package asks which format it has."""
 
 import posixpath
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -67,56 +67,6 @@ class Review:
     refusals: Sequence[str] = ()
     # Why they can only be written as a new checkpoint.
     refusals_in_place: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Save:
-    """The files of one checkpoint among a directory's, told by their names. All names are relative to it."""
-
-    # None if the name does not suggest one.
-    format: "Format | None"
-    name: str
-    # The anchor first.
-    files: tuple[str, ...]
-    # Given if the names leave no doubt of it.
-    location: Location | None = None
-    # The anchor, if that is not there.
-    lacks: str | None = None
-    # What its writer makes on the way and removes at the end.
-    unfinished: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Mention:
-    """One path in a run's state file."""
-
-    written: str
-    # The name in the run's directory that it stands for, if there is one.
-    step: str | None = None
-    # What leads there, if `written` leads a loader elsewhere.
-    corrected: str | None = None
-    # Seconds since the epoch.
-    time: float | None = None
-
-
-class RunState(ABC):
-    """The file in which a trainer lists its steps."""
-
-    file: File
-    # Oldest first. The last is the one to resume from. There are none if the file cannot be read.
-    mentions: Sequence[Mention]
-    # What is wrong with its form.
-    flaw: str | None
-    # Steps that another such file resumes from, each with the name of that file.
-    named_elsewhere: Mapping[str, str]
-
-    @abstractmethod
-    def mention_of(self, name: str) -> Mention | None:
-        """How it would list the save called `name`, if it can."""
-
-    @abstractmethod
-    def listing(self, mentions: Sequence[Mention]) -> bytes:
-        """The file with these mentions, corrected, in place of its own."""
 
 
 class Checkpoint(ABC):
@@ -222,10 +172,10 @@ class Format(ABC):
     name: str
     # Of an output path, to choose this format.
     extensions: tuple[str, ...] = ()
-    # In a directory with numbered files of several formats, only those of the lowest rank are steps.
-    step_rank = 1
     # Whether `target` and `create` heed `max_shard_size`.
     can_shard = False
+    # Whether the path that `target` is given names a directory, and so may end in a slash.
+    is_directory = False
 
     @property
     def successor(self) -> "Format":
@@ -262,14 +212,3 @@ class Format(ABC):
     def detour(self, anchor: File, target: Location, shards: Sequence[str]) -> Detour:
         """For putting a copy of the checkpoint that has this `anchor` at `target`, where `shards` are written anew."""
         raise Refused(f"{target.name}: the files of a {self.name} checkpoint cannot be replaced at one stroke")
-
-    def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
-        """The checkpoints that some of `names` seem to make up, whole or not."""
-        return [Save(self, name, (name,)) for name in names if name.lower().endswith(self.extensions)]
-
-    def stray_files(self, location: Location, save: Save) -> list[str]:
-        """The files of a whole checkpoint's `save` that nothing reads."""
-        return []
-
-    def state_in(self, directory: str, names: Collection[str], saves: Collection[Save]) -> RunState | None:
-        return None

@@ -22,10 +22,11 @@ from ckptfs.errors import (
     UsageError,
 )
 from ckptfs.formats.discovery import steps as folders
+from ckptfs.formats.discovery.interface import DiscoverableFormat, RunState, Save
 from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.discovery.saves import locate_save, saves_in, state_in
 from ckptfs.formats.discovery.series import recorded_latest
-from ckptfs.formats.interface import Format, Location, Options, RunState, Save
+from ckptfs.formats.interface import Location, Options
 from ckptfs.runs.in_use import Uses
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import Stat, progress
@@ -179,7 +180,7 @@ def _of_first_rank(steps: list[Step], state: RunState | None) -> list[Step]:
     """What lies beside the real steps, such as samples-100.npz, is not a step. What the state file lists is."""
 
     def rank(step: Step) -> int:
-        return (step.save.format or Format).step_rank
+        return (step.save.format or DiscoverableFormat).step_rank
 
     numbered = [step for step in steps if step.number is not None]
     first = min(map(rank, [step for step in numbered if step.problem is None] or numbered), default=None)

@@ -14,7 +14,7 @@ from ckptfs import storage
 from ckptfs.commit.record import file_mark, temporary_prefix
 from ckptfs.commit.recover import leftovers
 from ckptfs.errors import Busy, Refused, StorageError
-from ckptfs.formats.interface import Mention
+from ckptfs.formats.discovery.interface import Mention
 from ckptfs.runs.discovery import Survey, walk
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import disk

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptfs.errors import Refused
-from ckptfs.formats.interface import Mention, RunState
+from ckptfs.formats.discovery.interface import Mention, RunState
 from ckptfs.runs.maintenance import maintain, unsettled, write_state
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import disk

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ckptfs.formats.discovery.interface import Mention, RunState, Save
 from ckptfs.formats.discovery.numbering import Number
 from ckptfs.formats.discovery.series import Dated, Recorded, Timeline, timeline
-from ckptfs.formats.interface import Location, Mention, RunState, Save
+from ckptfs.formats.interface import Location
 from ckptfs.storage import Stat
 
 

@@ -37,9 +37,7 @@ class Tensor:
         """Whether type, shape and every bit agree."""
         if self.dtype is not other.dtype or self.shape != other.shape:
             return False
-        if self.dtype.kind == "string" and self.data is not other.data:
-            from ckptfs.tensors.strings import strings_of
-
-            if strings_of(self).descr != strings_of(other).descr:
-                return False
+        # The records of strings can have equal bytes in different layouts. Finding the layout reads them all.
+        if self.data is not other.data and getattr(self.data, "descr", None) != getattr(other.data, "descr", None):
+            return False
         return same_bytes(self.data, other.data)

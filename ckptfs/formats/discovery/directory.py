@@ -1,4 +1,4 @@
-"""Looking for checkpoints that are files, and for the one that a directory holds."""
+"""Looking at a directory's entries, and picking the one checkpoint among them."""
 
 import posixpath
 from collections.abc import Iterable
@@ -8,17 +8,35 @@ from ckptfs.errors import UsageError
 from ckptfs.formats.interface import Location
 from ckptfs.text import natural_order, some
 
+# So that explaining a mistyped path stays quick in a huge directory.
+_MOST_LOOKED_AT = 50
+
+
+def is_file(path: str) -> bool:
+    status = storage.stat(path)
+    return status is not None and not status.is_directory
+
+
+def is_directory(path: str) -> bool:
+    status = storage.stat(path)
+    return status is not None and status.is_directory
+
 
 def file_at(path: str) -> storage.File | None:
-    status = storage.stat(path)
-    return storage.open_file(path) if status and not status.is_directory else None
+    return storage.open_file(path) if is_file(path) else None
+
+
+def first_members(directory: str) -> list[str]:
+    """The paths of its first entries by name, hidden ones left out."""
+    names = sorted(name for name in storage.list_directory(directory) if not name.startswith("."))
+    return [posixpath.join(directory, name) for name in names[:_MOST_LOOKED_AT]]
 
 
 def files_in(directory: str, extensions: tuple[str, ...]) -> list[str]:
     """The paths of its files that have one of `extensions` and are not hidden."""
     names = (name for name in storage.list_directory(directory) if name.lower().endswith(extensions))
     paths = (posixpath.join(directory, name) for name in names if not name.startswith("."))
-    return [path for path in paths if (status := storage.stat(path)) and not status.is_directory]
+    return list(filter(is_file, paths))
 
 
 def only_one(directory: str, found: Iterable[Location | None]) -> Location | None:

@@ -6,9 +6,10 @@ from collections.abc import Collection
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
-from ckptfs.formats import every_format
+from ckptfs.formats.discovery.interface import RunState, Save
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
-from ckptfs.formats.interface import Format, Location, RunState, Save
+from ckptfs.formats.interface import Location
+from ckptfs.formats.registry import every_format
 
 # Checkpoints also go by names that say nothing of their format: snapshot_100, model.pt-100, checkpoint_3.tar.
 _UNTELLING = re.compile(r"(\A[^.]*|[-_.][0-9]+|\.(ckpt|model|pkl|tar))\Z")
@@ -38,7 +39,7 @@ def locate_save(directory: str, save: Save) -> Location | None:
     path = posixpath.join(directory, save.name)
     if save.lacks:
         raise FormatError(f"{posixpath.join(directory, save.lacks)}: missing")
-    likeliest_first: list[Format] = sorted(every_format(), key=lambda candidate: candidate is not save.format)
+    likeliest_first = sorted(every_format(), key=lambda candidate: candidate is not save.format)
     for candidate in likeliest_first:
         if location := candidate.locate(path):
             # A file that only leads to a checkpoint is not that checkpoint.

@@ -9,13 +9,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from ckptfs import formats, storage
+from ckptfs import storage
 from ckptfs.errors import CkptfsError, Damaged, FormatError, NotFound, UsageError
+from ckptfs.formats.discovery.directory import is_directory
+from ckptfs.formats.discovery.interface import Save
+from ckptfs.formats.discovery.locate import locate_directly, open_checkpoint
 from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.discovery.saves import locate_save, saves_in
 from ckptfs.formats.discovery.series import PROJECT_MARKS, Dated, count_steps, recorded_latest, shapes_of, timeline
-from ckptfs.formats.interface import Checkpoint, Location, Options, Save
-from ckptfs.formats.tensorflow.filenames import is_directory
+from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.text import natural_order, some
 
 # What `commit --backup` makes.
@@ -37,7 +39,7 @@ def checkpoint_in(directory: str) -> Location | None:
     if max(Counter(number.series for number in numbers).values(), default=0) > 1:
         return None
     try:
-        location = formats.locate_directly(directory)
+        location = locate_directly(directory)
     except UsageError:  # it holds several, such as model.pt and optimizer.pt
         found = (locate_save(directory, save) for save in sorted(saves, key=_model_first) if save.format)
         return next(filter(None, found), None)
@@ -128,6 +130,6 @@ def _subdirectories(directory: str, names: list[str]) -> list[_Entry]:
 
 def _whole(locate: _Locate) -> Checkpoint | None:
     with suppress(Damaged, FormatError, NotFound):
-        if (location := locate()) and not (found := formats.open_checkpoint(location, Options(raw=True))).damage:
+        if (location := locate()) and not (found := open_checkpoint(location, Options(raw=True))).damage:
             return found
     return None

@@ -5,16 +5,14 @@ from contextlib import suppress
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, FormatError, NotFound, StorageError
-from ckptfs.formats.tensorflow import incomplete
-from ckptfs.formats.tensorflow.filenames import STATE_FILE, is_directory, is_file
-from ckptfs.formats.tensorflow.steps import step_at, steps_in
-from ckptfs.text import some
+from ckptfs.formats.discovery.directory import first_members, is_directory, is_file
+from ckptfs.formats.registry import every_format
 
 _LFS_POINTER = b"version https://git-lfs"
 _ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
+_OLD_ORBAX_FILE = "checkpoint"
 # gzip, bzip2, xz and Zstandard.
 _COMPRESSED = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-_MOST_LOOKED_AT = 50
 
 
 def refuse_placeholder(file: storage.File) -> None:
@@ -31,10 +29,14 @@ def refuse_placeholder(file: storage.File) -> None:
 def explain(path: str) -> CkptfsError:
     status = storage.stat(path)
     if status is None:
-        return incomplete.explain_absent(path) or NotFound(
+        return _ask_formats(path) or NotFound(
             f"{path}: no such checkpoint. Name its directory, its prefix or one of its files"
         )
     return _explain_directory(path) if status.is_directory else _explain_file(path)
+
+
+def _ask_formats(path: str) -> CkptfsError | None:
+    return next(filter(None, (candidate.explain(path) for candidate in every_format())), None)
 
 
 def _explain_file(path: str) -> CkptfsError:
@@ -44,29 +46,23 @@ def _explain_file(path: str) -> CkptfsError:
     except FormatError as error:
         return error
     directory, name = posixpath.split(path)
-    if name in (*_ORBAX_FILES, STATE_FILE) and _is_orbax(directory or "."):
+    if name in (*_ORBAX_FILES, _OLD_ORBAX_FILE) and _is_orbax(directory or "."):
         return _orbax(path)
     if file.read(0, 6).startswith(_COMPRESSED) or file.read(257, 5) == b"ustar":
         return FormatError(f"{path}: an archive or compressed file. Unpack it, and name what comes out")
-    return incomplete.explain_file(path) or FormatError(f"{path}: not a checkpoint in any format that ckptfs reads")
+    return _ask_formats(path) or FormatError(f"{path}: not a checkpoint in any format that ckptfs reads")
 
 
 def _explain_directory(path: str) -> CkptfsError:
     if _is_orbax(path):
         return _orbax(path)
-    names = sorted(name for name in storage.list_directory(path) if not name.startswith("."))[:_MOST_LOOKED_AT]
-    inner = []
-    for member in (posixpath.join(path, name) for name in names):
+    for member in first_members(path):
         with suppress(StorageError):
             if is_file(member) and storage.open_file(member).read(0, 64).startswith(_LFS_POINTER):
                 return _explain_file(member)
             if is_directory(member) and _is_orbax(member):
                 return _orbax(member)
-            if is_directory(member) and (step_at(member) or steps_in(member)):
-                inner.append(member)
-    if inner:
-        return NotFound(f"{path}: no checkpoint directly in this directory. Name one below it: {some(inner)}")
-    return incomplete.explain_directory(path) or NotFound(
+    return _ask_formats(path) or NotFound(
         f"{path}: no checkpoint in this directory. Name the directory that holds its files"
     )
 
@@ -79,7 +75,7 @@ def _is_orbax(directory: str) -> bool:
     names = storage.list_directory(directory)
     if _ORBAX_FILES & set(names):
         return True
-    state = posixpath.join(directory, STATE_FILE)
+    state = posixpath.join(directory, _OLD_ORBAX_FILE)
     status = storage.stat(state)
     if status is None or status.is_directory or not status.size:
         return False

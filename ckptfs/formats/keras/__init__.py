@@ -2,3 +2,7 @@
 
 Only `format` can be imported without h5py.
 """
+
+ARCHIVE_SUFFIX = ".keras"
+WEIGHTS_MEMBER = "model.weights.h5"
+SIGNATURE = b"\x89HDF\r\n\x1a\n"

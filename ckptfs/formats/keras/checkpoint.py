@@ -10,10 +10,9 @@ from ckptfs import storage
 from ckptfs.errors import Damaged, Refused
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint, Location, Review, Role
-from ckptfs.formats.keras import conventions
+from ckptfs.formats.keras import ARCHIVE_SUFFIX, WEIGHTS_MEMBER, conventions
 from ckptfs.formats.keras.attributes import LAYER_NAMES, names_of
 from ckptfs.formats.keras.datasets import BFLOAT16
-from ckptfs.formats.keras.format import ARCHIVE_SUFFIX, WEIGHTS_MEMBER
 from ckptfs.formats.keras.hdf5 import Names
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
 from ckptfs.formats.keras.weights import Weights

@@ -5,21 +5,19 @@ from collections.abc import Collection
 
 from ckptfs.errors import import_extra
 from ckptfs.formats.discovery.directory import file_at
-from ckptfs.formats.interface import Checkpoint, Format, Location, Options, Save
+from ckptfs.formats.discovery.interface import DiscoverableFormat, Save
+from ckptfs.formats.interface import Checkpoint, Location, Options
+from ckptfs.formats.keras import ARCHIVE_SUFFIX, SIGNATURE, WEIGHTS_MEMBER
 from ckptfs.formats.zip import is_zip
 from ckptfs.storage import File
 
-ARCHIVE_SUFFIX = ".keras"
-WEIGHTS_MEMBER = "model.weights.h5"
-
 # One of the files that STEM.weights.json lists.
 _SHARD = re.compile(r"_[0-9]{5}\.weights\.h5\Z")
-SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # The signature follows a user block, whose size is a power of two.
 _SIGNATURE_OFFSETS = (0, *(1 << power for power in range(9, 17)))
 
 
-class KerasFormat(Format):
+class KerasFormat(DiscoverableFormat):
     name = "keras"
     extensions = (ARCHIVE_SUFFIX, ".h5", ".hdf5")
 

@@ -11,7 +11,7 @@ The file has been opened by the library. Newer groups have checksums, but h5py b
 from collections.abc import Iterator, Mapping
 
 from ckptfs.formats.accounting import unexplained
-from ckptfs.formats.keras.format import SIGNATURE
+from ckptfs.formats.keras import SIGNATURE
 from ckptfs.storage import Source
 from ckptfs.text import some
 

@@ -4,9 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from ckptfs.errors import FormatError
-from ckptfs.formats.keras import structure
+from ckptfs.formats.keras import WEIGHTS_MEMBER, structure
 from ckptfs.formats.keras.datasets import tensor_of
-from ckptfs.formats.keras.format import WEIGHTS_MEMBER
 from ckptfs.formats.keras.hdf5 import Hdf5File
 from ckptfs.formats.zip import is_zip
 from ckptfs.formats.zip.archive import Archive

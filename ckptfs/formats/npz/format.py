@@ -2,14 +2,15 @@
 
 from ckptfs import storage
 from ckptfs.formats.discovery.directory import file_at
-from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options
-from ckptfs.formats.keras.format import WEIGHTS_MEMBER
+from ckptfs.formats.discovery.interface import DiscoverableFormat
+from ckptfs.formats.interface import Checkpoint, Contents, Location, Options
+from ckptfs.formats.keras import WEIGHTS_MEMBER
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.zip import END_MAGIC, first_name, is_zip
 from ckptfs.tensors.paths import SUFFIX
 
 
-class NpzFormat(Format):
+class NpzFormat(DiscoverableFormat):
     name = "npz"
     extensions = (".npz",)
     # Beside checkpoints of another format these are samples or predictions.

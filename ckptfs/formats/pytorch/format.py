@@ -4,6 +4,7 @@ import posixpath
 
 from ckptfs.errors import FormatError
 from ckptfs.formats.discovery.directory import file_at
+from ckptfs.formats.discovery.interface import DiscoverableFormat
 from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.zip import first_name, is_zip
@@ -15,7 +16,7 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _TAR_MAGIC_OFFSET = 257
 
 
-class TorchFormat(Format):
+class TorchFormat(DiscoverableFormat):
     name = "pytorch"
     extensions = (".pt", ".pth", ".bin", ".pth.tar")
 

@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 from ckptfs import storage
 from ckptfs.errors import FormatError
 from ckptfs.formats.discovery.directory import files_in, only_one
-from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, Save
+from ckptfs.formats.discovery.interface import DiscoverableFormat, Save
+from ckptfs.formats.interface import Checkpoint, Contents, Location, Options
 from ckptfs.formats.publication import Detour, Publication
 from ckptfs.formats.safetensors.filenames import INDEX_MARK, INDEX_SUFFIX, SUFFIX, shard_stem, stem_of, unaliased
 from ckptfs.formats.safetensors.header import starts_as_header
@@ -17,7 +18,7 @@ from ckptfs.formats.safetensors.index import read_index
 _MODEL_STEMS = ("model", "adapter_model", "diffusion_pytorch_model")
 
 
-class SafetensorsFormat(Format):
+class SafetensorsFormat(DiscoverableFormat):
     name = "safetensors"
     extensions = (SUFFIX, INDEX_SUFFIX)
     can_shard = True

@@ -9,6 +9,7 @@ import posixpath
 import re
 
 from ckptfs import storage
+from ckptfs.formats.discovery.directory import is_file
 
 INDEX_SUFFIX = ".index"
 META_SUFFIX = ".meta"
@@ -44,16 +45,6 @@ def shards_on_disk(prefix: str, suffix: re.Pattern[str] = SHARD_SUFFIX) -> list[
     directory, stem = posixpath.split(prefix)
     names = storage.list_directory(directory or ".")
     return sorted(name for name in names if name.startswith(stem) and suffix.match(name, len(stem)))
-
-
-def is_file(path: str) -> bool:
-    status = storage.stat(path)
-    return status is not None and not status.is_directory
-
-
-def is_directory(path: str) -> bool:
-    status = storage.stat(path)
-    return status is not None and status.is_directory
 
 
 def program_in(directory: str) -> str | None:

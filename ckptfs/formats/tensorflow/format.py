@@ -5,11 +5,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ckptfs import storage
-from ckptfs.errors import UsageError
-from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options, RunState, Save
+from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.formats.discovery.directory import is_directory, is_file
+from ckptfs.formats.discovery.interface import DiscoverableFormat, RunState, Save
+from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options
 from ckptfs.formats.publication import Detour, Publication
 from ckptfs.formats.tensorflow import filenames
-from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, STATE_FILE, is_directory, is_file
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, STATE_FILE
 from ckptfs.formats.tensorflow.latest import latest_in
 from ckptfs.formats.tensorflow.state_file import is_state_file
 from ckptfs.formats.tensorflow.steps import Step, step_at
@@ -52,7 +54,7 @@ class _TensorFlowFormat(Format):
         return detour_to_copy(anchor, target, shards)
 
 
-class BundleFormat(_TensorFlowFormat):
+class BundleFormat(_TensorFlowFormat, DiscoverableFormat):
     name = "tensorflow"
     extensions = (".ckpt", INDEX_SUFFIX)
     # What lies beside its prefixes is exports and samples.
@@ -77,7 +79,7 @@ class BundleFormat(_TensorFlowFormat):
     def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
         from ckptfs.formats.tensorflow.saves import saves_in
 
-        return saves_in(self, directory, names)
+        return saves_in(self, directory, names, location_of)
 
     def stray_files(self, location: Location, save: Save) -> list[str]:
         from ckptfs.formats.tensorflow.saves import stray_shards
@@ -88,6 +90,11 @@ class BundleFormat(_TensorFlowFormat):
         from ckptfs.formats.tensorflow.run_state import state_in
 
         return state_in(self, directory, names, saves)
+
+    def explain(self, path: str) -> CkptfsError | None:
+        from ckptfs.formats.tensorflow.incomplete import explain
+
+        return explain(path)
 
 
 class SavedModelFormat(_TensorFlowFormat):

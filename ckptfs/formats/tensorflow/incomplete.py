@@ -2,20 +2,29 @@
 
 import posixpath
 import re
+from contextlib import suppress
 
 from ckptfs import storage
-from ckptfs.errors import CkptfsError, FormatError, NotFound
+from ckptfs.errors import CkptfsError, FormatError, NotFound, StorageError
+from ckptfs.formats.discovery.directory import first_members, is_directory, is_file
 from ckptfs.formats.tensorflow import filenames
-from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, SHARD_SUFFIX, STATE_FILE, is_file
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, SHARD_SUFFIX, STATE_FILE
 from ckptfs.formats.tensorflow.state_file import is_state_file, read_state
-from ckptfs.formats.tensorflow.steps import steps_in
+from ckptfs.formats.tensorflow.steps import step_at, steps_in
 from ckptfs.text import some
 
 # A first record with an empty key, whose value begins with the list of tensors.
 _V1_START = re.compile(rb"\0\0[\x80-\xff]{0,4}[\x01-\x7f]\n")
 
 
-def explain_file(path: str) -> CkptfsError | None:
+def explain(path: str) -> CkptfsError | None:
+    status = storage.stat(path)
+    if status is None:
+        return _explain_absent(path)
+    return _explain_directory(path) if status.is_directory else _explain_file(path)
+
+
+def _explain_file(path: str) -> CkptfsError | None:
     directory, name = posixpath.split(path)
     if name in filenames.SAVED_MODEL_FILES and (error := _explain_saved_model(directory)):
         return error
@@ -28,7 +37,7 @@ def explain_file(path: str) -> CkptfsError | None:
     return _explain_prefix(filenames.prefix_of(path))
 
 
-def explain_absent(path: str) -> CkptfsError | None:
+def _explain_absent(path: str) -> CkptfsError | None:
     if error := _explain_prefix(filenames.prefix_of(path)):
         return error
     if names := [step.name for step in reversed(steps_in(posixpath.dirname(path)))]:
@@ -36,14 +45,21 @@ def explain_absent(path: str) -> CkptfsError | None:
     return None
 
 
-def explain_directory(path: str) -> CkptfsError | None:
+def _explain_directory(path: str) -> CkptfsError | None:
+    inner = []
+    for member in first_members(path):
+        with suppress(StorageError):
+            if is_directory(member) and (step_at(member) or steps_in(member)):
+                inner.append(member)
+    if inner:
+        return NotFound(f"{path}: no checkpoint directly in this directory. Name one below it: {some(inner)}")
     if error := _explain_saved_model(path):
         return error
     for name in sorted(storage.list_directory(path)):
         member = posixpath.join(path, name)
         if name.endswith(META_SUFFIX) or SHARD_SUFFIX.search(name):
             prefix = filenames.prefix_of(member)
-            if error := explain_file(prefix) if is_file(prefix) else _explain_prefix(prefix):
+            if error := _explain_file(prefix) if is_file(prefix) else _explain_prefix(prefix):
                 return error
     state = posixpath.join(path, STATE_FILE)
     return _explain_state(state) if is_state_file(state) else None

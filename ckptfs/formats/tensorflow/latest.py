@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from ckptfs import storage
 from ckptfs.errors import FormatError, StorageError
+from ckptfs.formats.discovery.directory import is_file
 from ckptfs.formats.discovery.series import Dated, timeline
-from ckptfs.formats.tensorflow.filenames import STATE_FILE, is_file, prefix_of
+from ckptfs.formats.tensorflow.filenames import STATE_FILE, prefix_of
 from ckptfs.formats.tensorflow.state_file import State, read_state
 from ckptfs.formats.tensorflow.steps import Step, step_at, steps_in
 from ckptfs.text import some

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs import storage
+from ckptfs.formats.discovery.directory import is_file
 from ckptfs.formats.interface import Checkpoint, Contents, Location, Review
 from ckptfs.formats.keyed import by_key, lacks_dtype
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.tensorflow import table
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.dtypes import NUMBERS
-from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, is_file, shards_on_disk
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, shards_on_disk
 from ckptfs.formats.tensorflow.writer import Item, write_in_place, write_new
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import RESOURCE, STRING, VARIANT

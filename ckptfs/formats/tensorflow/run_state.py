@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
-from ckptfs.formats.interface import Format, Mention, RunState, Save
+from ckptfs.formats.discovery.interface import Mention, RunState, Save
+from ckptfs.formats.interface import Format
 from ckptfs.formats.tensorflow.filenames import STATE_FILE, V1_SHARD_SUFFIX, prefix_of
 from ckptfs.formats.tensorflow.latest import resolve
 from ckptfs.formats.tensorflow.state_file import is_state_file, parse_state, read_state

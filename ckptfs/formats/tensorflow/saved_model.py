@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from ckptfs import storage
 from ckptfs.errors import FormatError, NotFound, Refused
+from ckptfs.formats.discovery.directory import is_directory, is_file
 from ckptfs.formats.interface import Checkpoint, Location, Review, Role
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.tensorflow import protos
-from ckptfs.formats.tensorflow.filenames import FINGERPRINT_FILE, SAVED_MODEL_FILES, is_directory, is_file
+from ckptfs.formats.tensorflow.filenames import FINGERPRINT_FILE, SAVED_MODEL_FILES
 from ckptfs.formats.tensorflow.named import BundleCheckpoint, keeps_signature
 from ckptfs.formats.tensorflow.protos import Message
 from ckptfs.storage import Sink

@@ -3,12 +3,12 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from ckptfs import storage
-from ckptfs.formats.interface import Format, Location, Save
+from ckptfs.formats.discovery.interface import DiscoverableFormat, Save
+from ckptfs.formats.interface import Location
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, prefix_of
-from ckptfs.formats.tensorflow.format import location_of
 from ckptfs.formats.tensorflow.steps import Step, steps_in
 from ckptfs.tensors import limits
 
@@ -16,7 +16,9 @@ from ckptfs.tensors import limits
 _UNFINISHED = re.compile(r"(_temp(_[0-9a-f]{32})?|\.tempstate[0-9]+)\Z")
 
 
-def saves_in(owner: Format, directory: str, names: Collection[str]) -> list[Save]:
+def saves_in(
+    owner: DiscoverableFormat, directory: str, names: Collection[str], location_of: Callable[[Step], Location]
+) -> list[Save]:
     steps = {step.name: step for step in steps_in(directory) if step.kind != "SavedModel"}
     files: dict[str, list[str]] = defaultdict(list)
     unfinished: dict[str, list[str]] = defaultdict(list)

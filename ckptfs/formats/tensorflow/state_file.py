@@ -9,7 +9,8 @@ from typing import Any
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
-from ckptfs.formats.tensorflow.filenames import STATE_FILE, is_file
+from ckptfs.formats.discovery.directory import is_file
+from ckptfs.formats.tensorflow.filenames import STATE_FILE
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import decode
 

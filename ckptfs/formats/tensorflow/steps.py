@@ -7,9 +7,10 @@ from typing import Literal
 
 from ckptfs import storage
 from ckptfs.errors import Cancelled, CkptfsError, Unreachable
+from ckptfs.formats.discovery.directory import is_directory, is_file
 from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.tensorflow import filenames
-from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, VARIABLES_PREFIX, is_file
+from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, VARIABLES_PREFIX
 from ckptfs.formats.tensorflow.table import is_table
 from ckptfs.text import natural_order
 
@@ -58,7 +59,7 @@ def step_at(path: str) -> Step | None:
         return _bundle(prefix)
     if name in (*filenames.SAVED_MODEL_FILES, "variables") and storage.stat(path):
         return _saved_model(path) or _saved_model(directory)
-    if filenames.is_directory(path):
+    if is_directory(path):
         return _saved_model(path)
     if storage.is_remote(path) and not is_file(path) and (step := _saved_model(path)):  # a web server has only files
         return step

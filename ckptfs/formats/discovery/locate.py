@@ -1,0 +1,54 @@
+"""Finding the checkpoint that a path itself names, and opening it. Picking a step from a run is in `steps`."""
+
+from ckptfs import storage
+from ckptfs.errors import CkptfsError, Stale
+from ckptfs.formats.discovery.directory import files_in, only_one
+from ckptfs.formats.discovery.unrecognised import explain, refuse_placeholder
+from ckptfs.formats.interface import Checkpoint, Location, Options
+from ckptfs.formats.registry import every_format
+
+_OPEN_ATTEMPTS = 5
+
+
+def locate_directly(path: str) -> Location:
+    """A directory stands only for its one checkpoint, or for the one that its format would resume from."""
+    absolute = storage.absolute(path)
+    if location := _ask_each(absolute) or _only_file_in(absolute):
+        return location
+    raise storage.why_unseen(absolute) or explain(storage.name_of(path))
+
+
+def _ask_each(path: str) -> Location | None:
+    return next(filter(None, (candidate.locate(path) for candidate in every_format())), None)
+
+
+def _only_file_in(directory: str) -> Location | None:
+    paths = files_in(directory, tuple(extension for found in every_format() for extension in found.extensions))
+    location = only_one(directory, map(_ask_each, paths))
+    for path in () if location else sorted(paths):
+        refuse_placeholder(storage.open_file(path))
+    return location
+
+
+def open_checkpoint(location: Location, options: Options | None = None) -> Checkpoint:
+    """One version of it, even while it is being committed to.
+
+    A commit replaces the anchor before any file that the anchor names. So if one anchor stood from start to end, the
+    files that were opened belong together, and damage that was found is real.
+    """
+    options = options or Options()
+    if storage.is_remote(location.directory):
+        return location.format.open(location, options)
+    for _ in range(_OPEN_ATTEMPTS):
+        anchor = storage.open_file(location.path(location.anchor))
+        try:
+            checkpoint = location.format.open(location, options)
+        except Stale:  # a commit is appending to a shard
+            continue
+        except CkptfsError:
+            if anchor.is_current():
+                raise
+        else:
+            if anchor.is_current():
+                return checkpoint
+    raise Stale(f"{location.name}: another program changed it each time that it was being opened. Try again")

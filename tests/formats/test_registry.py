@@ -1,0 +1,57 @@
+"""A format needs only its package and its name in the registry."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from ckptfs import formats
+from ckptfs.commit.destination import target_in
+from ckptfs.errors import FormatError, UsageError
+from ckptfs.formats import registry
+from ckptfs.formats.discovery.interface import DiscoverableFormat
+
+
+class Toy(DiscoverableFormat):
+    name = "toy-box"
+    extensions = (".mlmodel",)
+    is_directory = True
+
+    def locate(self, path):
+        return None
+
+    def open(self, location, options):
+        raise NotImplementedError
+
+    def explain(self, path):
+        return FormatError(f"{path}: half a toy") if path.endswith(".half") else None
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ckptfs.formats.toy_box.format", SimpleNamespace(FORMAT=(toy := Toy())))
+    monkeypatch.setattr(registry, "NAMES", (*registry.NAMES, toy.name))
+    return toy
+
+
+def test_every_name_that_the_help_offers_chooses_that_format():
+    assert tuple(formats.for_output("out", name).name for name in registry.NAMES) == registry.NAMES
+
+
+def test_an_extension_of_no_registered_format_is_refused():
+    with pytest.raises(UsageError, match="does not write"):
+        formats.for_output("out.mlmodel", None)
+
+
+def test_a_registered_format_is_chosen_by_its_name_or_extension(toy):
+    assert formats.for_output("out.mlmodel", None) is formats.for_output("out", "toy-box") is toy
+
+
+def test_a_format_of_directories_takes_a_final_slash(toy, tmp_path):
+    assert target_in(toy, f"{tmp_path}/out/", None).name == f"{tmp_path}/out"
+
+
+def test_a_format_explains_its_own_incomplete_checkpoints(toy, tmp_path):
+    (path := tmp_path / "a.half").write_text("something")
+    with pytest.raises(FormatError, match="half a toy"):
+        formats.locate(str(path))
