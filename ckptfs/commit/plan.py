@@ -69,8 +69,8 @@ def why_not_in_place(checkpoint: Checkpoint) -> str | None:
 def changed_message(name: str) -> str:
     return (
         f"{name}: another program changed the checkpoint after these edits were staged. They are kept. If it was "
-        "only touched or copied back, carry them over with: stages --rebase. Otherwise copy out the values that you "
-        "wrote (cp on a mount, or stages --export), then start from the new checkpoint with: discard"
+        "only touched or copied back, unmount any mount and run: ckptfs stages --rebase CHECKPOINT. Otherwise copy "
+        "out what you wrote (cp on a mount, or ckptfs stages --export CHECKPOINT --to DIR), then run: discard"
     )
 
 

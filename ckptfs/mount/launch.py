@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from dataclasses import asdict, dataclass
 
 from ckptfs import storage
@@ -23,6 +24,7 @@ daemon.main()
 """
 # A URL's secrets go this way, because every user can read a command line.
 CHECKPOINT_VARIABLE = "_CKPTFS_CHECKPOINT"
+_DYING_SECONDS = 5.0
 # The daemon's working directory is /.
 _PATH_VARIABLES = (
     "CKPTFS_STATE_DIR",
@@ -104,6 +106,7 @@ def stop(directory: str) -> wire.Message:
         raise NotFound(f"{directory}: no ckptfs mount is there. List them with: findmnt -t fuse.ckptfs")
     if mount.is_dead():
         mounts.detach(mount.point, lazily=True)
+        _await_release(mount.home)
         return {"was_dead": True}
     with client.connected(mount.home) as stream:
         if stream:
@@ -111,3 +114,12 @@ def stop(directory: str) -> wire.Message:
             client.receive(stream)
         mounts.detach(mount.point)
         return {"was_dead": False, **(client.receive(stream) if stream else {})}
+
+
+def _await_release(directory: str) -> None:
+    """A killed daemon's connection ends before its lock is free, and until then its stage looks mounted."""
+    from ckptfs.stage import home
+
+    deadline = time.monotonic() + _DYING_SECONDS
+    while home.mounted_at(directory) and time.monotonic() < deadline:
+        time.sleep(0.01)

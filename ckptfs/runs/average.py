@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -20,6 +21,7 @@ from ckptfs.formats.discovery.series import Dated, count_steps, timeline
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.runs.discovery import find_run
 from ckptfs.runs.in_use import may_have_edits
+from ckptfs.runs.run import Run
 from ckptfs.storage import CHUNK
 from ckptfs.storage.source import Bytes
 from ckptfs.tensors.changes import Change
@@ -32,6 +34,8 @@ from ckptfs.workspace.roles import role_by_name
 
 # A pass over a tensor checks it on the way, but holds a chunk of it. More tensors than this are checked first instead.
 _MOST_PASSES = 32
+# Of the latest step's size. A smaller step is not as its trainer saved it.
+_LEAST_SHARE = 0.9
 
 
 def average(
@@ -107,6 +111,7 @@ def _last_steps(sources: Sequence[str], last: int, step_pattern: str | None) -> 
         raise NotFound(
             f"{sources[0]}: has {counted(len(steps), 'whole step')} with a number, fewer than {last:,}. See: steps"
         )
+    _refuse_possible_restart(run)
     later = run.steps[run.steps.index(steps[0]) :]
     skipped = [step.name for step in later if step.problem and step.number is not None]
     warnings = [f"{name}: is incomplete, and is left out" for name in skipped]
@@ -119,6 +124,25 @@ def _last_steps(sources: Sequence[str], last: int, step_pattern: str | None) -> 
     if not (is_listed or count_steps([step.numbering for step in run.series[series] if step.numbering])):
         warnings.append(f"{some(step.name for step in steps)}: nothing shows that these are steps of one run")
     return [step.checkpoint for step in steps], warnings
+
+
+def _refuse_possible_restart(run: Run) -> None:
+    """A run that began again, and has not come far, looks like its first steps having been edited."""
+    line = run.main_series
+    highest = line[-1]
+    again = [run.whole[name] for name in run.timelines[highest.series].late]
+    if not again or run.recorded:
+        return
+    by_time = sorted(line, key=lambda step: step.written_ns)
+    names = [step.name for step in by_time]
+    was_copied = names == sorted(names)
+    was_stripped = any(step.size < _LEAST_SHARE * highest.size for step in again)
+    if by_time == line[len(again) :] + again and not (was_copied or was_stripped):
+        anchor = highest.checkpoint.path(highest.checkpoint.anchor)
+        raise Refused(
+            f"{run.directory}: may have been restarted, as {again[-1].name} was written after {highest.name}. "
+            f"Name the steps to average. Or, if {highest.name} is the latest, run: touch {shlex.quote(anchor)}"
+        )
 
 
 def _checked_weights(weights: Sequence[float] | None, locations: Sequence[Location]) -> list[float]:

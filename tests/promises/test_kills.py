@@ -7,6 +7,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+from ckptfs.mount import mounts
+from ckptfs.stage import home
 from tests.support import cli, mounting, processes, staging
 from tests.support.kinds import KINDS
 from tests.support.mounting import kill_daemon, wait_until
@@ -75,3 +77,15 @@ def test_a_daemon_killed_while_it_commits_loses_nothing(tmp_path, mount):
     assert KIND.bits(target) in (bits(old), bits(new))
     mounting.control(mount(target, at=point), "commit")
     assert (KIND.bits(target), staging.names_under(run)) == (bits(new), names)
+
+
+def test_umount_of_a_dead_mount_returns_only_once_its_stage_is_free(tmp_path, mount):
+    target = KIND.save(tmp_path / "run", staging.values())
+    kill_daemon(point := mount(target))
+    # As a daemon does that is slow to die.
+    hold = home.Hold.exclusive(mounts.mount_at(str(point)).home, target)
+    hold.name_mount_point(str(point))
+    (timer := threading.Timer(0.5, hold.release)).start()
+    cli.ok("umount", point)
+    assert home.mounted_at(hold.directory) is None
+    timer.join()

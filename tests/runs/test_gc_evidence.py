@@ -297,3 +297,35 @@ def test_an_average_names_the_step_that_spoils_it(tmp_path, bad):
         save_file({"w": np.array([0.0, value]), "mask": np.array([-np.inf, 0])}, tmp_path / f"epoch_{epoch}.pt")
     (warning,) = ckptfs.average(tmp_path, tmp_path / "out/mean.safetensors", last=3)["warnings"]
     assert warning.startswith(f"{tmp_path}/epoch_1.pt: has NaN or infinite values in w,")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "client_0.pt client_100.pt",
+        "model_lr_100.pt model_lr_1000.pt",
+        "expert_0001.pt expert_0002.pt",
+        "model_hidden_100.pt model_hidden_200.pt",
+        "0001/model.pt 0002/model.pt",
+    ],
+)
+def test_round_or_padded_numbers_that_count_something_else_are_no_steps(tmp_path, names):
+    assert deleted(saved(tmp_path, *names.split())) == []
+
+
+@pytest.mark.parametrize("steps", [(9000, 10000, 11000, 100), (300, 400, 100, 200)])
+def test_average_refuses_a_run_that_may_have_begun_again_until_told_which_is_latest(tmp_path, steps):
+    run, mean = saved(tmp_path / "run", *(f"step_{step}.pt" for step in steps)), tmp_path / "mean.safetensors"
+    refusal = cli.fails("average", run, "--last", 2, "--to", mean)
+    assert "may have been restarted" in refusal and not mean.exists()
+    assert refusal.strip().endswith(f"step_{max(steps)}.pt")
+    (run / f"step_{max(steps)}.pt").touch()
+    cli.ok("average", run, "--last", 2, "--to", mean)
+
+
+def test_average_takes_a_run_that_was_copied_by_name_or_whose_first_steps_were_stripped(tmp_path):
+    copied = saved(tmp_path / "copied", "step_1000.pt", "step_1500.pt", "step_500.pt")
+    stripped = saved(saved(tmp_path / "stripped", "step_2.pt", "step_3.pt", shape=(9, 9)), "step_1.pt")
+    for run in (copied, stripped):
+        cli.ok("average", run, "--last", 2, "--to", f"{run}.safetensors")
+        assert load_file(f"{run}.safetensors")["w"][0, 0] == 0.5

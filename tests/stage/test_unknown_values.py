@@ -70,3 +70,12 @@ def test_a_value_whose_staged_bytes_were_deleted_is_not_saved_as_an_empty_array(
     for words in [("save", target, "/", tmp_path / "x.npz"), ("stages", "--export", target, "--to", tmp_path / "out")]:
         assert "are gone" in cli.fails(*words)
     assert not list(tmp_path.rglob("*.npy"))
+
+
+def test_the_commands_that_the_refusal_names_rescue_the_edits(tmp_path, stale):
+    refusal = cli.fails("tensors", stale)
+    for command in ("stages --export CHECKPOINT --to DIR", "stages --rebase CHECKPOINT"):
+        assert command in refusal
+        cli.ok(*({"CHECKPOINT": stale, "DIR": tmp_path / "out"}.get(word, word) for word in command.split()))
+    assert np.load(tmp_path / "out/b.npy").tolist() == MINE.tolist()
+    assert "twin" in cli.ok("tensors", stale)

@@ -24,6 +24,12 @@ _PLAIN_STEM = re.compile(
     r"(\A|(?<![a-z])(model|weights?|net|network|params|state|dict|save|export|ema|generator|discriminator))[-_.]?\*",
     re.IGNORECASE,
 )
+# Before a number, these words name a setting, or things that exist side by side.
+_OTHER_COUNT = re.compile(
+    r"(?<![a-z])(agent|alpha|batch|block|bs|chunk|class|client|depth|dim|exp|experiment|expert|head|hidden|job|len"
+    r"|lr|member|run|sample|size|sparsity|subject|task|user|width|worker)s?[-_=.]?\*",
+    re.IGNORECASE,
+)
 # A copy writes files in any order, and small ones within this time.
 _SLACK_NS = 2 * 10**9
 
@@ -32,6 +38,8 @@ def count_steps(numbers: Collection[Number]) -> bool:
     """Whether the numbers of one series count steps, as opposed to model sizes, seeds or versions."""
     if any(number.is_surely_a_step for number in numbers):
         return True
+    if any(_OTHER_COUNT.search(number.series) for number in numbers):
+        return False
     is_plain = all(_PLAIN_STEM.search(number.series) for number in numbers)
     padded_width = max((len(number.digits) for number in numbers if number.digits != str(number.value)), default=0)
     # Keras callbacks write weights.05-0.23, and people write model_5_acc0.93. But run_5_acc0.93 is a whole run.
@@ -40,6 +48,8 @@ def count_steps(numbers: Collection[Number]) -> bool:
     interval = 5 if is_plain else 100
     # Counting from 0, a trainer saves at 99, 199 and so on.
     is_regular = any(all((number.value + start) % interval == 0 for number in numbers) for start in (0, 1))
+    if all(number.series == "*" for number in numbers):
+        return is_regular  # the jobs of a sweep are padded too: 0001/, 0002/
     return is_regular or padded_width >= (2 if is_plain else 4)
 
 
