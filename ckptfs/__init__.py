@@ -4,12 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ckptfs.api.checkpoint import Checkpoint, open
-    from ckptfs.api.editing import Change
+    from ckptfs.api.checkpoint import Change, Checkpoint, open
+    from ckptfs.api.create import create
     from ckptfs.api.mounting import mounted
     from ckptfs.api.runs import average, gc, repair, steps
     from ckptfs.api.scope import Scope, TensorInfo
-    from ckptfs.api.writing import create
     from ckptfs.errors import CkptfsError, Damaged, Refused, Stale
     from ckptfs.operations.guard import Report
     from ckptfs.runs import retention
@@ -37,7 +36,7 @@ __all__ = [
 
 # The command line imports this package too, so a name's module is imported only when the name is used.
 _MODULES = {
-    "Change": "api.editing",
+    "Change": "api.checkpoint",
     "Checkpoint": "api.checkpoint",
     "CkptfsError": "errors",
     "Damaged": "errors",
@@ -47,7 +46,7 @@ _MODULES = {
     "Stale": "errors",
     "TensorInfo": "api.scope",
     "average": "api.runs",
-    "create": "api.writing",
+    "create": "api.create",
     "gc": "api.runs",
     "mounted": "api.mounting",
     "open": "api.checkpoint",
