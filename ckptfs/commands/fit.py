@@ -24,7 +24,9 @@ def _rows(data: Data) -> Iterator[tuple[str, ...]]:
         for row in data[name]:
             path = f"{row['from']} -> {row['path']}" if "from" in row else row["path"]
             kind = signature(row) + (f", needs {signature(row['wanted'])}" if "wanted" in row else "")
-            notes = [f"{'would be ' * data['dry_run']}{'converted' if row.get('convertible') else remedy}"]
+            cure = "converted" if row.get("convertible") else remedy
+            cure = f"copied from {row['tied_to']}, to which the reference ties it" if "tied_to" in row else cure
+            notes = [f"{'would be ' * data['dry_run']}{cure}"]
             notes = notes if row["fixed"] else []
             notes += [f"might be {some(row['candidates'])}"] if row.get("candidates") else []
             yield label, path, kind, "; ".join(notes)
@@ -79,7 +81,7 @@ def fit(
     ours, theirs = workspace.checkpoint, reference.checkpoint
     if len({(side.location.format.successor, side.naming.separator) for side in (ours, theirs)}) > 1:
         notes.append(f"the formats differ ({ours.kind}; {theirs.kind}), so the same paths may not be enough to load it")
-    lists = {
+    lists: dict[str, list[Data]] = {
         "renames": [
             {"path": new, "from": old, **type_data(have[old]), "fixed": rename} for old, new in found.renames.items()
         ],
@@ -95,6 +97,9 @@ def fit(
         ],
         "leftover": [{"path": path, **type_data(have[path]), "fixed": prune} for path in found.leftover],
     }
+    for row in (*lists["missing"], *lists["mismatched"]):
+        if row["path"] in fitting.tied_to:
+            row["tied_to"] = fitting.tied_to[row["path"]]
     if init and (opaque := [path for path in found.missing if path not in written]):
         warnings.append(f"these are opaque values, which cannot be taken from another checkpoint: {some(opaque)}")
     fits = all(row["fixed"] for rows in lists.values() for row in rows)

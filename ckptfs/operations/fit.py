@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from ckptfs.analysis.grouping import grouped, paired_groups
 from ckptfs.analysis.scan import is_numeric
+from ckptfs.commit.not_carried import untied
 from ckptfs.operations.cast import count_losses, underflow_warnings
 from ckptfs.operations.graft import translated
+from ckptfs.operations.ties import is_transposed, transposed
 from ckptfs.storage import progress
 from ckptfs.tensors.convert import converted
 from ckptfs.tensors.paths import ancestors, leaf, parent
 from ckptfs.tensors.tensor import Tensor
-from ckptfs.text import natural_order
+from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace, after_commit
 from ckptfs.workspace.batch import Batch
 from ckptfs.workspace.roles import Roles
@@ -314,8 +316,11 @@ class Fitting:
         stretchy = {here[path] for path in here if theirs.role(path) == "other"}
         self.misfit: Misfit = misfit(self.have, self.want, variable_of, stretchy)
         self._before_rename = {new: old for old, new in self.misfit.renames.items()}
-        # Of the values that `operation` has converted.
+        self._ties = [[here[path] for path in tie] for tie in theirs.ties()]
+        # Of the values that `operation` has converted, and of ties.
         self.warnings: list[str] = []
+        # For each tensor that `operation` fills from another name of its tie and not from the reference, that name.
+        self.tied_to: dict[str, str] = {}
 
     def is_convertible(self, path: str) -> bool:
         """Whether a mismatched tensor can keep its values."""
@@ -327,6 +332,7 @@ class Fitting:
         moves = {self._staged(old): new for old, new in found.renames.items()} if remedies.rename else {}
         removals = [self._staged(path) for path in found.leftover] if remedies.prune else []
         writes = self._values(set() if remedies.rename else set(found.renames.values())) if remedies.init else {}
+        self._keep_ties(writes)
         # A slot that was to follow its variable has to be there before it can be given a value.
         moves |= {self._followers[path]: path for path in writes if path in self._followers}
         return Batch(self._workspace, removals, moves, writes=writes, retype=True)
@@ -341,6 +347,32 @@ class Fitting:
         fresh = (path for path in (*self.misfit.missing, *mismatched) if path not in kept)
         values = {path: self.want[path] for path in fresh if self.want[path].dtype.kind != "opaque"}
         return values | {path: converted(tensor, dtypes[path]) for path, tensor in kept.items()}
+
+    def _keep_ties(self, writes: dict[str, Tensor]) -> None:
+        """A model loads every name of a tie into one tensor, so a fresh value would overwrite the trained one."""
+        for tie in self._ties:
+            fresh = [path for path in tie if writes.get(path) is self.want[path]]
+            values = {path: writes.get(path, self.have.get(self._before_rename.get(path, path))) for path in tie}
+            trained = {path: value for path, value in values.items() if value and path not in fresh}
+            trained = {path: value for path, value in trained.items() if value.shape == self.want[path].shape}
+            if not trained:
+                self.warnings += untied([fresh], {path: path for path in fresh})
+                continue
+            source, value = next(iter(trained.items()))
+            for path in fresh:
+                if is_transposed(self.want[path], self.want[source]):
+                    writes[path] = transposed(value)
+                else:
+                    writes[path] = Tensor(value.dtype, self.want[path].shape, value.data)
+                self.tied_to[path] = source
+            if unlike := [
+                path
+                for path in trained
+                if path != source and not trained[path].same_as(value) and self.want[path].same_as(self.want[source])
+            ]:
+                self.warnings.append(
+                    f"{some([source, *unlike])}: differ here but are tied in the reference, whose model keeps only one"
+                )
 
     def _staged(self, path: str) -> str:
         return self._followers.get(path, path)

@@ -9,6 +9,7 @@ from ckptfs.analysis.scan import is_numeric
 from ckptfs.analysis.statistics import statistics
 from ckptfs.errors import Refused, UsageError
 from ckptfs.messages import phrase
+from ckptfs.operations.ties import is_transposed_name, transposed
 from ckptfs.tensors import limits
 from ckptfs.tensors.layout import Assembled, Piece, c_strides
 from ckptfs.tensors.paths import leaf
@@ -51,13 +52,18 @@ def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry
             phrase("Use `--fill zeros`"),
         )
     old = {path: variable} | {name: tensors[name] for name in _slots(workspace, roles, path)}
+    # Both names of a tie must get the same rows, so those are made as the first name sees the tensor.
+    is_turned = (
+        size > length and fill != "zeros" and is_transposed_name(workspace.checkpoint, workspace.origin_of(path))
+    )
+    make_rows = _transposed_rows if is_turned else _new_rows
     writes = {}
     for name, tensor in old.items():
         pieces = [Piece((0,) * len(shape), tensor.shape, tensor.data, c_strides(tensor.shape))]
         if size > length:
             # An average starts as its variable does.
             like = variable if name == path or roles.of(name) == "ema" else None
-            pieces += _new_rows(name, tensor, axis, size, fill, like)
+            pieces += make_rows(name, tensor, axis, size, fill, like)
         writes[name] = Tensor(tensor.dtype, shape, Assembled(shape, tensor.dtype.itemsize, pieces))
     others = sorted((name for name in tensors if name not in old and length in tensors[name].shape), key=natural_order)
     return Resizing(old, shape, others, Batch(workspace, writes=writes).stage(dry_run))
@@ -78,6 +84,11 @@ def _new_rows(path: str, tensor: Tensor, axis: int, size: int, fill: str, like: 
     return [
         new_rows.mean(tensor, axis, corner, shape) if fill == "mean" else new_rows.normal(like, tensor, corner, shape)
     ]
+
+
+def _transposed_rows(path: str, tensor: Tensor, axis: int, size: int, fill: str, like: Tensor | None) -> list[Piece]:
+    pieces = _new_rows(path, transposed(tensor), len(tensor.shape) - 1 - axis, size, fill, like and transposed(like))
+    return [Piece(piece.corner[::-1], piece.shape[::-1], piece.source, piece.strides[::-1]) for piece in pieces]
 
 
 def _slots(workspace: Workspace, roles: Roles, variable: str) -> list[str]:

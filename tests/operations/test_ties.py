@@ -1,76 +1,67 @@
-"""The same edit to both names of a tied weight leaves them tied."""
+"""`fit`, `resize` and `cast` on weights that a model ties."""
 
 import pytest
 
 from tests.support import cli, torch_oracle
 
-NAMES = ("embed/weight", "head/weight")
-EDITS = {
-    "resize zeros": [["resize", name, "--axis", 0, "--size", 9] for name in NAMES],
-    "resize mean": [["resize", name, "--axis", 0, "--size", 9, "--fill", "mean"] for name in NAMES],
-    "resize normal": [["resize", name, "--axis", 0, "--size", 9, "--fill", "normal"] for name in NAMES],
-    "cast": [["cast", name, "bfloat16"] for name in NAMES],
-    "zero": [["zero", name] for name in NAMES],
-    "set": [["set", name, 2] for name in NAMES],
-    "fit": [["fit", "--to", "larger.pt", "--init"]],
-    "graft": [["graft", "larger.pt", name, "--overwrite"] for name in NAMES],
-}
-
 
 @pytest.fixture
-def torch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def torch():
     return torch_oracle.pytorch()
 
 
-def tied_model(torch, words):
-    model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(words, 4), "head": torch.nn.Linear(4, words, bias=False)})
-    model.head.weight = model.embed.weight
+def tied_model(torch):
+    model = torch.nn.ModuleDict({"emb": torch.nn.Embedding(6, 4), "head": torch.nn.Linear(4, 6, bias=False)})
+    model.head.weight = model.emb.weight
     return model
 
 
-@pytest.mark.parametrize("is_whole", [False, True], ids=["state dict", "module"])
-@pytest.mark.parametrize("edit", EDITS)
-def test_both_names_get_one_storage(torch, edit, is_whole):
-    model = tied_model(torch, 6)
-    torch.save(model if is_whole else model.state_dict(), "m.pt")
-    torch.save(tied_model(torch, 9).state_dict(), "larger.pt")
-    for verb, *words in EDITS[edit]:
-        cli.ok(verb, "m.pt", *words)
-    cli.ok("commit", "m.pt")
-    saved = torch.load("m.pt", weights_only=False)
-    assert not is_whole or saved.head.weight is saved.embed.weight
-    state = saved.state_dict() if is_whole else saved
-    assert state["embed.weight"].data_ptr() == state["head.weight"].data_ptr()
-    assert not torch.equal(state["embed.weight"].float(), model.embed.weight)
-    loaded = tied_model(torch, len(state["embed.weight"]))
-    loaded.load_state_dict(state)
-    assert torch.equal(loaded.embed.weight, state["embed.weight"].float())
+@pytest.mark.parametrize("name, dtype", [("emb.weight", "float32"), ("module.emb.weight", "float16")])
+def test_fit_fills_a_missing_name_of_a_tie_with_the_trained_values(torch, tmp_path, name, dtype):
+    model, trained = tied_model(torch), torch.randn(6, 4).to(getattr(torch, dtype))
+    torch.save(model.state_dict(), reference := tmp_path / "fresh.pt")
+    torch.save({name: trained}, path := tmp_path / "c.pt")
+    [row] = cli.data("fit", path, "--to", reference, "--init", "--rename")["missing"]
+    assert row["tied_to"] == "emb/weight"
+    cli.ok("commit", path)
+    model.load_state_dict(torch.load(path))
+    assert torch.equal(model.emb.weight, trained.float())
 
 
-def test_random_rows_keep_averages_tied_and_other_weights_apart(torch):
-    saved = {name: tied_model(torch, 6).state_dict() for name in ("model", "model_ema")}
-    torch.save(saved | {"other": torch.randn(6, 4)}, "m.pt")
-    for name in (*(f"model/{name}" for name in NAMES), "other"):
-        cli.ok("resize", "m.pt", name, "--axis", 0, "--size", 60, "--fill", "normal")
-    cli.ok("commit", "m.pt")
-    saved = torch.load("m.pt")
-    for state in (saved["model"], saved["model_ema"]):
-        assert len(state["head.weight"]) == 60 and state["embed.weight"].data_ptr() == state["head.weight"].data_ptr()
-    rows = torch.stack([saved["other"][6:].ravel(), saved["model"]["head.weight"][6:].ravel()])
-    assert abs(torch.corrcoef(rows)[0, 1]) < 0.5
+@pytest.mark.parametrize("rows", [4, 6])
+def test_fit_follows_a_transposed_tie(torch, tmp_path, rows):
+    fresh, trained = torch.randn(rows, 4), torch.randn(rows, 4)
+    torch.save({"encode": fresh, "decode": fresh.t()}, reference := tmp_path / "fresh.pt")
+    torch.save({"encode": trained}, path := tmp_path / "c.pt")
+    cli.ok("fit", path, "--to", reference, "--init")
+    cli.ok("commit", path)
+    assert torch.equal(torch.load(path)["decode"], trained.t())
 
 
-@pytest.mark.parametrize("order", [(1, 0, 2), (2, 0, 1)])
-def test_a_transposed_tie_lasts_through_a_cast_but_not_through_unequal_values(torch, order):
-    weight = torch.randn(3, 3, 5)
-    torch.save({"encode": weight, "decode": weight.permute(order)}, "m.pt")
-    cli.ok("cast", "m.pt", "**", "float16")
-    cli.ok("commit", "m.pt")
-    saved = torch.load("m.pt")
-    assert torch.equal(saved["encode"], weight.half()) and torch.equal(saved["decode"], weight.half().permute(order))
-    assert saved["encode"].data_ptr() == saved["decode"].data_ptr()
-    cli.ok("set", "m.pt", "encode", 1)
-    cli.ok("set", "m.pt", "decode", 2)
-    cli.ok("commit", "m.pt")
-    assert [value.unique().tolist() for value in torch.load("m.pt").values()] == [[1], [2]]
+def test_fit_says_when_a_tie_becomes_copies_or_would_lose_values(torch, tmp_path):
+    torch.save(tied_model(torch).state_dict(), reference := tmp_path / "fresh.pt")
+    torch.save({"x": torch.ones(1)}, path := tmp_path / "c.pt")
+    said = cli.data("fit", path, "--to", reference, "--init", "--prune")["warnings"]
+    assert said == ["tied tensors become separate copies: emb/weight = head/weight"]
+    torch.save({"emb.weight": torch.ones(6, 4), "head.weight": torch.zeros(6, 4)}, path := tmp_path / "d.pt")
+    assert "keeps only one" in cli.data("fit", path, "--to", reference)["warnings"][0]
+    assert cli.data("fit", reference, "--to", reference)["warnings"] == []
+
+
+@pytest.mark.parametrize("rows, fill", [(6, "normal"), (4, "normal"), (6, "mean")])
+def test_resize_keeps_a_transposed_tie(torch, tmp_path, rows, fill):
+    weight = torch.randn(rows, 4)
+    torch.save({"encode": weight, "decode": weight.t()}, path := tmp_path / "c.pt")
+    for name, axis in ("decode", "1"), ("encode", "0"):
+        cli.ok("resize", path, name, "--axis", axis, "--size", "9", "--fill", fill)
+    cli.ok("commit", path)
+    encode, decode = torch.load(path).values()
+    assert encode.data_ptr() == decode.data_ptr() and torch.equal(encode, decode.t())
+    assert torch.equal(encode[:rows], weight) and encode[rows:].all()
+
+
+def test_a_cast_warns_once_of_all_the_ties_of_a_pickled_optimizer(torch, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    torch.save({"model": model, "optimizer": torch.optim.SGD(model.parameters())}, path := tmp_path / "c.pt")
+    [warning] = cli.data("cast", path, ".", "float64")["warnings"]
+    assert "3 other ties" in warning

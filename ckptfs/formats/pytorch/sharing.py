@@ -18,7 +18,7 @@ from ckptfs.formats.pytorch.views import View
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.ranges import Range
 from ckptfs.tensors.tensor import Tensor
-from ckptfs.text import some
+from ckptfs.text import counted, some
 
 
 class Sharing:
@@ -81,18 +81,23 @@ class Sharing:
 
     def warnings(self) -> Iterator[str]:
         contents = self._contents
+        renewed_ties: list[str] = []
         pinned = contents.pinned and contents.tree.unshown_storages(self._renewed())
         for storage in dict.fromkeys(contents.views[path].storage for path in self._changes if path in contents.views):
             paths = [path for path in contents.users[storage] if path in contents.views]
             for _, _, group in _overlapping((*contents.views[path].span, path) for path in paths):
-                yield from self._untying(group)
+                yield from self._untying(group, renewed_ties)
             is_held = storage in pinned or any(
                 path not in contents.views and not self._is_lost(path) for path in contents.users[storage]
             )
             if is_held and (lost := list(filter(self._is_lost, paths))):
                 yield f"{some(lost)}: the old values stay in the file, because an object in it also refers to them"
+        if renewed_ties:
+            more = f" (as with {counted(len(renewed_ties) - 1, 'other tie')})" if renewed_ties[1:] else ""
+            yield f"{min(renewed_ties)}: tied now, and will stay so only if their new values are equal{more}"
 
-    def _untying(self, group: list[str]) -> Iterator[str]:
+    def _untying(self, group: list[str], renewed_ties: list[str]) -> Iterator[str]:
+        """A tie whose names all get new values is added to `renewed_ties`. A cast may make hundreds of those."""
         changed, kept = [], []
         for path in group:
             change = self._changes.get(path)
@@ -106,7 +111,7 @@ class Sharing:
                 "If your model ties them, give both the new values"
             )
         elif len(changed) > 1:
-            yield f"{some(changed)}: tied now, and will stay so only if their new values are equal"
+            renewed_ties.append(some(changed))
         views = {self._contents.views[path] for path in group if not self._is_lost(path)}
         if len({self._cut.get(view, view).storage for view in views}) > 1:
             yield f"{some(kept)}: these will no longer share a storage, so that the bytes between them can go"
