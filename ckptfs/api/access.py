@@ -9,7 +9,7 @@ from typing import Any
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, StorageError, UsageError, reword_for_python
 from ckptfs.messages import for_python
-from ckptfs.stage.history import Nodes
+from ckptfs.stage.nodes import Nodes
 from ckptfs.storage.local import closing_dropped_files
 from ckptfs.workspace import Workspace
 

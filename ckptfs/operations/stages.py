@@ -7,9 +7,9 @@ from ckptfs import formats, storage
 from ckptfs.errors import AlreadyExists, Busy, CkptfsError, NotFound, Refused
 from ckptfs.messages import phrase
 from ckptfs.stage import home, inventory
-from ckptfs.stage.history import Nodes
 from ckptfs.stage.inventory import StageSummary
 from ckptfs.stage.journal import DamagedStage
+from ckptfs.stage.nodes import Nodes
 from ckptfs.storage import disk
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file
 from ckptfs.text import natural_order
@@ -74,6 +74,6 @@ def _edits_without_values(overlay: Nodes) -> list[str]:
         if (node := nodes[path]) is None:
             if path not in origins:
                 edits.append(f"deleted {path}")
-        elif isinstance(node.value, str):
-            edits.append(f"{'renamed' if node.value == node.origin else 'copied'} {node.value} -> {path}")
+        elif (source := node.value.stored_path) is not None:
+            edits.append(f"{'renamed' if source == node.origin else 'copied'} {source} -> {path}")
     return edits

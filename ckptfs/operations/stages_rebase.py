@@ -10,9 +10,8 @@ from ckptfs.errors import NotFound, Refused
 from ckptfs.formats.interface import Location
 from ckptfs.messages import phrase
 from ckptfs.stage import home, revert
-from ckptfs.stage.history import Nodes
 from ckptfs.stage.inventory import StageSummary
-from ckptfs.stage.nodes import Node
+from ckptfs.stage.nodes import Nodes, unedited
 from ckptfs.stage.originals import checksum_of, paths_used_by
 from ckptfs.stage.stage import Stage
 from ckptfs.storage import disk
@@ -143,10 +142,10 @@ def _compare(
     """`were_absent` are the file names that, by the undo history, the old checkpoint did not have."""
     found = _Comparison()
     for whole in states:
-        state = {name: node for name, node in whole.items() if not _is_unedited(name, node)}
+        state = {name: node for name, node in whole.items() if node != unedited(name.removesuffix(SUFFIX))}
         nodes = [node for node in state.values() if node]
-        copied = {node.value for node in nodes}
-        sources = copied | {node.origin for node in nodes}
+        copied = {node.value.stored_path for node in nodes}
+        sources = {path for node in nodes for path in (*node.value.paths_read, node.origin)}
         for path in paths_used_by(state):
             name = path + SUFFIX
             original, is_new = stage.originals.get(path), name in were_absent and path not in sources
@@ -164,11 +163,6 @@ def _compare(
                 if name in state and (state[name] is not None or path not in copied):
                     found.at_risk.add(path)
     return found
-
-
-def _is_unedited(name: str, node: Node | None) -> bool:
-    path = name.removesuffix(SUFFIX)
-    return node == Node(path, path)
 
 
 def _difference(stage: Stage, path: str) -> str | None:

@@ -1,11 +1,13 @@
 """Edits as commands make them: by path, many at once, all or nothing, one undo step."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NoReturn
 
 from ckptfs.errors import AlreadyExists, Refused
-from ckptfs.stage.content import Content, store
-from ckptfs.stage.nodes import Node
-from ckptfs.stage.stage import Stage
+from ckptfs.stage.content import store
+from ckptfs.stage.nodes import Node, Value, Written
+from ckptfs.stage.stage import Loose, Stage
 from ckptfs.stage.values import default_dtype, origin_on_leaving, own_dtype, value_of
 from ckptfs.storage import progress
 from ckptfs.tensors import npy
@@ -15,25 +17,38 @@ from ckptfs.tensors.ranges import Concatenation, Memory
 from ckptfs.tensors.tensor import Tensor
 
 
+@dataclass(frozen=True, eq=False)
+class _Pending(Value):
+    """A value that `Edit.apply` has yet to copy into the stage."""
+
+    given: Tensor
+    is_staged = False
+
+    def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
+        return self.given
+
+    def encode(self) -> NoReturn:
+        raise TypeError("a pending value has no place in the journal")
+
+
 class Edit:
     """Collects changes. Nothing happens, and no value is read, until `apply`. Each call sees those before it."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._nodes: dict[str, Node | None] = {}
-        # Values to be stored, by the empty content that stands for each until then.
-        self._values: dict[Content, Tensor] = {}
+        self._pending: dict[Value, Tensor] = {}
 
     def write(self, path: str, value: Tensor, retype: bool = False) -> None:
         """Give `path`, which may be new, a value. Another dtype blocks commit, unless `retype` consents to it."""
         if value.dtype.kind == "opaque" and value.dtype is not UNNAMED_BYTE:
             raise Refused(path, f"a {value.dtype.name} cannot be written, only moved, copied or removed")
         name = self._name(path)
-        previous, content = self._node(name), Content()
+        previous, pending = self._node(name), _Pending(value)
         origin = previous and previous.origin
         dtype = value.dtype if retype else previous and self._dtype_to_keep(name, previous, value)
-        self._values[content] = value
-        self._nodes[name] = Node(content, origin, self._pin(name, origin, dtype), as_written=False)
+        self._pending[pending] = value
+        self._nodes[name] = Node(pending, origin, self._pin(name, origin, dtype), as_written=False)
 
     def move(self, moves: Mapping[str, str]) -> None:
         """Move all at once, so that swaps work. A tensor keeps its dtype wherever it goes."""
@@ -57,23 +72,30 @@ class Edit:
 
     def apply(self, dry_run: bool = False) -> None:
         """With `dry_run`, only raise what applying would."""
-        stage = self._stage
-        # A scope that a command empties goes away, and a draft that it replaces too.
-        scopes = scopes_of(self._nodes) if stage.loose else set()
-        loose = dict.fromkeys(name for name in (*self._nodes, *(s + "/" for s in scopes)) if name in stage.loose)
+        stage, loose = self._stage, self._loose_removed()
         stage.check(self._nodes, loose)
         if dry_run:
             return
         stage.check_writable()
-        if self._values:
-            progress.start("Staging", sum(value.nbytes for value in self._values.values()))
-        stored: dict[str | Content, Content] = {}
-        for name, node in self._nodes.items():
-            if node and isinstance(node.value, Content) and node.value in self._values:
-                if node.value not in stored:
-                    stored[node.value] = store(stage.blobs, *_file_of(self._values[node.value]).parts)
-                self._nodes[name] = node._replace(value=stored[node.value])
+        if self._pending:
+            progress.start("Staging", sum(value.nbytes for value in self._pending.values()))
+        written: dict[Value, Value] = {}
+        for name, node in self._nodes.items() if self._pending else ():
+            if node and node.value in self._pending:
+                if node.value not in written:
+                    written[node.value] = Written(store(stage.blobs, *_file_of(self._pending[node.value]).parts))
+                self._nodes[name] = node._replace(value=written[node.value])
         stage.apply(self._nodes, loose)
+
+    def preview(self) -> Stage:
+        """A fork of the stage with these changes made, whether or not they are allowed. No value is read."""
+        return self._stage.fork(self._nodes, self._loose_removed())
+
+    def _loose_removed(self) -> Loose:
+        """A scope that a command empties goes away, and a draft that it replaces too."""
+        loose = self._stage.loose
+        markers = [scope + "/" for scope in scopes_of(self._nodes)] if loose else []
+        return dict.fromkeys(name for name in (*self._nodes, *markers) if name in loose)
 
     def _name(self, path: str) -> str:
         if not self._stage.in_base(path + SUFFIX):
@@ -102,8 +124,7 @@ class Edit:
         return Node(node.value, origin, None if is_plain else self._pin(name, origin, dtype), node.as_written)
 
     def _dtype_of(self, name: str, node: Node) -> DType:
-        pending = self._values.get(node.value) if isinstance(node.value, Content) else None
-        return (pending or value_of(self._stage, name, node)).dtype
+        return value_of(self._stage, name, node).dtype
 
     def _dtype_to_keep(self, name: str, previous: Node, value: Tensor) -> DType | None:
         if own := own_dtype(self._stage, name, previous):

@@ -1,7 +1,7 @@
 """Edits as a filesystem makes them: each changes only the names that it is given."""
 
 from ckptfs.stage.content import EMPTY, Content
-from ckptfs.stage.nodes import Node
+from ckptfs.stage.nodes import Node, Stored, Value, Written
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.stage.values import origin_on_leaving, own_dtype, value_of
@@ -13,7 +13,7 @@ def write(stage: Stage, name: str, content: Content) -> None:
         stage.apply({}, {name: content})
         return
     previous = stage.node(name)
-    node = Node(content, previous and previous.origin, _dtype_left_by(stage, name, previous, content))
+    node = Node(Written(content), previous and previous.origin, _dtype_left_by(stage, name, previous, Written(content)))
     stage.apply({name: node}, {name: None})
 
 
@@ -54,17 +54,17 @@ def _keeping_parent(name: str) -> dict[str, Content | None]:
 def _landing(
     stage: Stage, source: str, target: str, previous: Node | None, renamed: tuple[str, str]
 ) -> tuple[Node | None, Content | None]:
-    """Both layers at `target` once the file `source` is there."""
+    """The tensor and the loose file that are at `target` once the file `source` has been moved there."""
     node, content = stage.node(source), stage.loose.get(source)
     node = node and node._replace(origin=origin_on_leaving(stage, source, node))
     if not is_tensor_file(target):
         return node and node._replace(parked_from=_parked_from(node, source, *renamed)), content
     if content is not None and not content.flaw:
-        node, content = Node(content, node and node.origin, node and node.dtype), None
+        node, content = Node(Written(content), node and node.origin, node and node.dtype), None
     if node is None:
         return previous, content
     origin, dtype = node.origin or (previous and previous.origin), node.dtype
-    if previous or (dtype and stage.in_base(target) and stage.in_base(target) != Node(origin or "", origin)):
+    if previous or (dtype and stage.in_base(target) and stage.in_base(target) != Node(Stored(origin or ""), origin)):
         dtype = _dtype_left_by(stage, target, previous, node.value) or (None if stage.in_base(target) else dtype)
     return Node(node.value, origin, dtype, node.as_written), content
 
@@ -76,12 +76,15 @@ def _parked_from(node: Node, source: str, old: str, new: str) -> str:
     return new + node.parked_from[len(old) :] if moved_along else node.parked_from
 
 
-def _dtype_left_by(stage: Stage, name: str, previous: Node | None, value: str | Content) -> str | None:
-    """A replaced tensor hands on a dtype that it was cast to; a new one, a dtype that .npy files cannot spell."""
+def _dtype_left_by(stage: Stage, name: str, previous: Node | None, value: Value) -> str | None:
+    """The dtype that `value` inherits from the tensor that it replaces, where the checkpoint does not tell it.
+
+    That is one that the tensor was cast to or, for a tensor that is new, one that .npy lacks, such as bfloat16.
+    """
     if previous is None:
         return None
     if own_dtype(stage, name, previous):
         return previous.dtype
     dtype = value_of(stage, name, previous).dtype
-    is_widened_form = isinstance(value, Content) and dtype.is_widened and value.header.dtype is dtype.shown
+    is_widened_form = value.file is not None and dtype.is_widened and value.file.header.dtype is dtype.shown
     return dtype.name if is_widened_form else None

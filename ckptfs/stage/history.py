@@ -1,24 +1,18 @@
 """Earlier states of the staged tensors: undo steps and snapshots. They refer to staged bytes and copy none."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from ckptfs.errors import NotFound
 from ckptfs.messages import phrase
 from ckptfs.stage.blobs import Blob, BlobStore
 from ckptfs.stage.content import Content
 from ckptfs.stage.journal import Journal
-from ckptfs.stage.nodes import Node, decode_node, encode_node
+from ckptfs.stage.nodes import Node, Nodes, contents_of, decode_node, encode_node
 from ckptfs.tensors.paths import decode, encode
-
-Nodes = Mapping[str, Node | None]
 
 # Beyond this many bytes of replaced values, the oldest steps are forgotten. The newest never is.
 MOST_UNDO_BYTES = 8_000_000_000
-
-
-def _contents(nodes: Iterable[Node | None]) -> list[Content]:
-    return [node.value for node in nodes if node and isinstance(node.value, Content)]
 
 
 def blobs_of(contents: Iterable[Content]) -> set[Blob]:
@@ -72,7 +66,7 @@ class History:
             self._release(last)
 
     def _hold(self, step: int, nodes: Iterable[Node | None]) -> None:
-        if contents := _contents(nodes):
+        if contents := contents_of(nodes):
             self._held.setdefault(step, []).extend(contents)
             self._held_bytes += sum(content.size for content in contents)
 
@@ -88,7 +82,7 @@ class Snapshots:
         self.created: dict[str, float] = {decode(name): created for name, created in rows}
         self._held: dict[str, list[Content]] = {}
         for name, text in journal.rows("SELECT snapshot, node FROM snapshot_tensors WHERE node LIKE '[{%'"):
-            self._held.setdefault(decode(name), []).extend(_contents([decode_node(text, blobs)]))
+            self._held.setdefault(decode(name), []).extend(contents_of([decode_node(text, blobs)]))
 
     def save(self, snapshot: str, overlay: Nodes) -> None:
         key, created = encode(snapshot), time.time()
@@ -97,7 +91,7 @@ class Snapshots:
             self._journal.change("INSERT INTO snapshots VALUES (?, ?)", [(key, created)])
             rows = ((key, encode(name), encode_node(node)) for name, node in overlay.items())
             self._journal.change("INSERT INTO snapshot_tensors VALUES (?, ?, ?)", rows)
-        self.created[snapshot], self._held[snapshot] = created, _contents(overlay.values())
+        self.created[snapshot], self._held[snapshot] = created, contents_of(overlay.values())
 
     def load(self, snapshot: str) -> Nodes:
         self._require(snapshot)

@@ -9,7 +9,6 @@ from ckptfs import storage
 from ckptfs.errors import CkptfsError
 from ckptfs.stage import home
 from ckptfs.stage.blobs import BlobStore
-from ckptfs.stage.content import Content
 from ckptfs.stage.history import blobs_of
 from ckptfs.stage.journal import Journal, NewerStage
 from ckptfs.stage.stage import Stage
@@ -55,8 +54,8 @@ def _size_on_disk(paths: Iterable[str]) -> int:
 def usage(stage: Stage) -> dict[str, int]:
     """The bytes of disk that staged values take, by what holds them. Shared bytes count for the first holder only."""
     with stage.lock:
-        files = {name: node.value for name, node in stage.overlay.items() if node and isinstance(node.value, Content)}
-        contents = [*files.items(), *stage.loose.items()]
+        staged = [(name, content) for name, node in stage.overlay.items() if node for content in node.value.contents]
+        contents = [*staged, *stage.loose.items()]
         holders = {
             "edits": blobs_of(content for name, content in contents if is_tensor_file(name)),
             "scratch": blobs_of(content for _, content in contents),
@@ -103,6 +102,6 @@ def summarise(directory: str) -> StageSummary:
 
 def written_files(stage: Stage) -> dict[str, Source]:
     """The files whose bytes are in the stage itself, and so need no checkpoint."""
-    names = [name for name, node in stage.overlay.items() if node and isinstance(node.value, Content)]
+    names = [name for name, node in stage.overlay.items() if node and not node.value.paths_read]
     files = {name: file_of(stage, name) for name in (*names, *stage.loose) if not is_marker(name)}
     return {name: file for name, file in files.items() if file is not None}

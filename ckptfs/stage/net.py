@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Literal
 
 from ckptfs.errors import CkptfsError, InvalidArray
 from ckptfs.messages import Message, phrase
-from ckptfs.stage.content import Content
 from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
-from ckptfs.stage.values import UNKNOWN, own_dtype, unrounded, value_of, written
+from ckptfs.stage.values import UNKNOWN, as_given, own_dtype, unrounded, value_of
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import STRING, UNNAMED_BYTE, DType
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file
@@ -36,20 +35,21 @@ class Net:
     blockers: list[str] = field(default_factory=list)
 
 
-def net_difference(stage: Stage, dtypes: DtypeChoice = None) -> Net:
+def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool = True) -> Net:
+    """Without `count_losses`, values are not read to see what rounding to their dtypes does to them."""
     net = Net()
     with stage.lock:
         overlay, loose = dict(stage.overlay), dict(stage.loose)
     vacated = {name[: -len(SUFFIX)] for name, node in overlay.items() if node is None}
     # Two can have one origin. The one that still has its value is the renamed tensor, whatever the order of edits.
     for name, node in sorted(
-        overlay.items(), key=lambda item: (not item[1] or item[1].value != item[1].origin, item[0])
+        overlay.items(), key=lambda item: (not item[1] or item[1].value.stored_path != (item[1].origin or ""), item[0])
     ):
         if node and is_tensor_file(name):
             path = name[: -len(SUFFIX)]
             origin = path if path in stage.base else node.origin if node.origin in vacated else None
             vacated.discard(origin or "")
-            _add_change(net, stage, name, node, origin, dtypes)
+            _add_change(net, stage, name, node, origin, dtypes, count_losses)
     for name, node in overlay.items():
         if node and node.parked_from and not stage.is_file(node.parked_from):
             vacated.discard(node.origin or "")
@@ -83,8 +83,7 @@ def same_tensor(stage: Stage, name: str, first: Node | None, second: Node | None
         return False
     if own_dtype(stage, name, first) is not own_dtype(stage, name, second):
         return False
-    memo = first.value.memo if isinstance(first.value, Content) else {}
-    question = "same", own_dtype(stage, name, first), second.value if isinstance(second.value, str) else None
+    memo, question = first.value.memo, ("same", own_dtype(stage, name, first), second.value.stored_path)
     if question not in memo or question[2] is None:
         memo[question] = _same_values(value_of(stage, name, first), value_of(stage, name, second))
     return bool(memo[question])
@@ -97,7 +96,9 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
         return False  # a damaged tensor can be replaced
 
 
-def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | None, dtypes: DtypeChoice) -> None:
+def _add_change(
+    net: Net, stage: Stage, name: str, node: Node, origin: str | None, dtypes: DtypeChoice, count_losses: bool
+) -> None:
     path, old = name[: -len(SUFFIX)], None if origin is None else stage.base.get(origin)
     value, own, notes = value_of(stage, name, node), own_dtype(stage, name, node), []
     problems = list(_flaws(node, value))
@@ -107,14 +108,14 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
         if dtypes == "keep" and own.itemsize and value.dtype.kind != "opaque" and value.dtype.itemsize:
             from ckptfs.tensors.convert import converted
 
-            value = converted(written(stage, node), own)
+            value = converted(as_given(stage, node), own)
         else:
             choices = "`--keep-dtypes` (convert it back) or `--new-dtypes`" if dtypes is None else "`--new-dtypes`"
             problems.append(
                 Message(f"was {own.name} and is now {value.dtype.name}", hint="Commit with " + phrase(choices))
             )
-    given = written(stage, node).dtype
-    if not problems and value.dtype not in (given, UNKNOWN) and given.kind != "opaque":
+    given = as_given(stage, node).dtype
+    if count_losses and not problems and value.dtype not in (given, UNKNOWN) and given.kind != "opaque":
         lost = _loss(stage, node, value.dtype)
         notes += [f"{counted(lost.rounded, 'value')} rounded to {value.dtype.name}"] * bool(lost.rounded)
         if lost.flushed:
@@ -130,7 +131,7 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
     if old is None:
         net.changes.append(Change("added", path, None, value, tuple(notes)))
         return
-    if value.dtype is UNKNOWN and node.value == origin != path:
+    if value.dtype is UNKNOWN and node.value.stored_path == origin != path:
         net.changes.append(Change("renamed", path, origin, value))
         return
     if value is not old and not problems and _is_unchanged(stage, node, value, origin or ""):
@@ -144,18 +145,18 @@ def _add_change(net: Net, stage: Stage, name: str, node: Node, origin: str | Non
 
 
 def _is_unchanged(stage: Stage, node: Node, value: Tensor, origin: str) -> bool:
-    memo = node.value.memo if isinstance(node.value, Content) else {}
+    memo = node.value.memo
     if (question := ("same", value.dtype, origin)) not in memo:
-        memo[question] = not stage.stale and _same_values(value, stage.base[origin])
+        memo[question] = node.value.is_staged and not stage.stale and _same_values(value, stage.base[origin])
     return bool(memo[question])
 
 
 def _flaws(node: Node, value: Tensor) -> Iterator[str]:
-    if not isinstance(node.value, Content):
+    if not (contents := node.value.contents):
         return
-    if node.value.flaw:
-        yield node.value.flaw
-    elif any(blob.is_suspect for blob in node.value.blobs):
+    if flaws := [content.flaw for content in contents if content.flaw]:
+        yield flaws[0]
+    elif any(blob.is_suspect for content in contents for blob in content.blobs):
         yield "the machine went down before this value was synced, so it may be wrong. Write it again, or undo it"
     elif value.dtype is UNNAMED_BYTE:
         yield Message(
@@ -172,8 +173,8 @@ def _flaws(node: Node, value: Tensor) -> Iterator[str]:
 def _loss(stage: Stage, node: Node, dtype: DType) -> "Loss":
     from ckptfs.tensors.convert import loss
 
-    memo = node.value.memo if isinstance(node.value, Content) else {}
+    memo = node.value.memo
     if (question := ("loss", dtype)) not in memo:
-        memo[question] = loss(written(stage, node), dtype)
+        memo[question] = loss(as_given(stage, node), dtype)
     found: Loss = memo[question]
     return found

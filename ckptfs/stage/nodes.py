@@ -1,18 +1,108 @@
-"""What stands at a name in the staged tree, and its form in the journal."""
+"""A staged tensor (`Node`), the kinds of value that it can have (`Value`), and their JSON in the journal.
+
+A new kind of value is a subclass of `Value` and an entry in `_DECODERS`.
+"""
 
 import json
 import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ckptfs.errors import Stale
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import Content
+from ckptfs.tensors.tensor import Tensor
+
+
+class Value(ABC):
+    """Where a staged tensor's elements come from. It never changes, so undo steps, snapshots and forks share it."""
+
+    __slots__ = ()
+    # False while an edit is only being previewed. Its elements are then not read.
+    is_staged = True
+
+    @abstractmethod
+    def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
+        """`base` is the checkpoint's tensors. Raises if the value is not to be had."""
+
+    @abstractmethod
+    def encode(self) -> str | dict[str, Any]:
+        """Its JSON. An object names its entry in `_DECODERS` as "kind"; one without that field is written."""
+
+    @property
+    def stored_path(self) -> str | None:
+        """The checkpoint's tensor that it simply is, if any."""
+        return None
+
+    @property
+    def file(self) -> Content | None:
+        """The .npy file in the stage that it simply is, if any."""
+        return None
+
+    @property
+    def paths_read(self) -> tuple[str, ...]:
+        """All the checkpoint's tensors that it depends on."""
+        return () if self.stored_path is None else (self.stored_path,)
+
+    @property
+    def contents(self) -> tuple[Content, ...]:
+        """All the staged bytes that it depends on."""
+        return () if self.file is None else (self.file,)
+
+    @property
+    def memo(self) -> dict[Any, Any]:
+        """A place to remember what took a pass over its elements to find out."""
+        return {} if self.file is None else self.file.memo
+
+
+@dataclass(frozen=True, slots=True)
+class Stored(Value):
+    """The value of one of the checkpoint's tensors."""
+
+    path: str
+
+    def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
+        if self.path not in base:
+            raise Stale(self.path, "is no longer in the checkpoint")
+        return base[self.path]
+
+    def encode(self) -> str:
+        return self.path
+
+    @property
+    def stored_path(self) -> str:
+        return self.path
+
+
+@dataclass(frozen=True, slots=True)
+class Written(Value):
+    """A whole, valid .npy file in the stage."""
+
+    content: Content
+
+    def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
+        return self.content.tensor
+
+    def encode(self) -> dict[str, Any]:
+        return _content_fields(self.content)
+
+    @property
+    def file(self) -> Content:
+        return self.content
+
+
+_DECODERS: dict[str, Callable[[Any, BlobStore], Value]] = {
+    "stored": lambda path, _: Stored(path),
+    "written": lambda fields, blobs: Written(_content(fields, blobs)),
+}
 
 
 class Node(NamedTuple):
-    """A tensor."""
+    """The tensor at one name in the staged tree."""
 
-    # The path in the checkpoint whose value it has, or a whole, valid .npy file.
-    value: str | Content
+    value: Value
     # The path in the checkpoint that it was moved from.
     origin: str | None = None
     # The dtype that it is to have, where that is not the dtype of the checkpoint's tensor.
@@ -23,15 +113,25 @@ class Node(NamedTuple):
     parked_from: str | None = None
 
 
+# By file name. None is a name at which there is no tensor.
+Nodes = Mapping[str, Node | None]
+
+
+def unedited(path: str) -> Node:
+    """The checkpoint's tensor at `path`, as it is stored."""
+    return Node(Stored(path), path)
+
+
+def contents_of(nodes: Iterable[Node | None]) -> list[Content]:
+    return [content for node in nodes if node for content in node.value.contents]
+
+
 def encode_content(content: Content) -> str:
     return json.dumps(_content_fields(content))
 
 
 def encode_node(node: Node | None) -> str | None:
-    if node is None:
-        return None
-    value = node.value if isinstance(node.value, str) else _content_fields(node.value)
-    return json.dumps([value, *node[1:]])
+    return None if node is None else json.dumps([node.value.encode(), *node[1:]])
 
 
 def decode_content(text: str, blobs: BlobStore) -> Content:
@@ -42,7 +142,8 @@ def decode_node(text: str | None, blobs: BlobStore) -> Node | None:
     if text is None:
         return None
     value, *rest = json.loads(text)
-    return Node(value if isinstance(value, str) else _content(value, blobs), *rest)
+    kind = "stored" if isinstance(value, str) else dict(value).get("kind", "written")
+    return Node(_DECODERS[kind](value, blobs), *rest)
 
 
 def _content_fields(content: Content) -> dict[str, Any]:

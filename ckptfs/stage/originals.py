@@ -11,9 +11,8 @@ from typing import Literal, NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError
-from ckptfs.stage.content import Content
-from ckptfs.stage.history import Nodes
 from ckptfs.stage.journal import DamagedStage, Journal
+from ckptfs.stage.nodes import Nodes
 from ckptfs.storage import Source
 from ckptfs.tensors.paths import SUFFIX, decode, encode, is_tensor_file
 from ckptfs.tensors.ranges import Checked, Range
@@ -37,9 +36,10 @@ def paths_used_by(*states: Nodes) -> dict[str, bool]:
     """Each path that these edits take or fill, and whether a written value replaces the one that it had."""
     paths: dict[str, bool] = {}
     for name, node in (item for nodes in states for item in nodes.items()):
-        is_written = node is not None and isinstance(node.value, Content)
-        for path in (name[: -len(SUFFIX)] if is_tensor_file(name) else None, *(node[:2] if node else ())):
-            if isinstance(path, str):
+        is_written = node is not None and node.value.stored_path is None
+        sources = (*node.value.paths_read, node.origin) if node else ()
+        for path in (name[: -len(SUFFIX)] if is_tensor_file(name) else None, *sources):
+            if path is not None:
                 paths[path] = paths.get(path, False) or is_written
     return paths
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from ckptfs.stage.history import Nodes
 from ckptfs.stage.net import same_tensor
-from ckptfs.stage.nodes import Node
+from ckptfs.stage.nodes import Node, Nodes
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file

@@ -7,6 +7,7 @@
 Hold `lock` to see a steady state. Only one thread at a time may make edits.
 """
 
+import copy
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,9 +19,18 @@ from ckptfs.messages import phrase
 from ckptfs.stage import durability
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import Content
-from ckptfs.stage.history import History, Nodes, Snapshots
+from ckptfs.stage.history import History, Snapshots
 from ckptfs.stage.journal import DamagedStage, Journal
-from ckptfs.stage.nodes import Node, decode_content, decode_node, encode_content, encode_node
+from ckptfs.stage.nodes import (
+    Node,
+    Nodes,
+    contents_of,
+    decode_content,
+    decode_node,
+    encode_content,
+    encode_node,
+    unedited,
+)
 from ckptfs.stage.originals import Originals, paths_used_by
 from ckptfs.stage.tree import Tree, is_marker
 from ckptfs.tensors.paths import SUFFIX, Naming, ancestors, decode, encode, is_tensor_file
@@ -74,11 +84,25 @@ class Stage:
             self.journal.set(**settings)
             self.__dict__.pop("originals", None)
 
+    def fork(self, tensors: Nodes | None = None, loose: Loose | None = None) -> "Stage":
+        """A read-only copy that later edits do not change, as it would be after `apply(tensors, loose)`.
+
+        It copies no data, and keeps the staged bytes that it refers to on disk. It has no journal or undo history.
+        """
+        with self.lock:
+            fork = copy.copy(self)
+            fork.overlay, fork.loose = dict(self.overlay), dict(self.loose)
+        del fork.journal, fork.history
+        fork.lock, fork._tree, fork.on_change = threading.RLock(), None, None
+        fork.read_only = self.read_only or "this command only looks"
+        fork._update(tensors or {}, fork._unlike_base(tensors or {}), loose or {})
+        return fork
+
     # Looking
 
     def in_base(self, name: str) -> Node | None:
         path = name[: -len(SUFFIX)]
-        return Node(path, path) if name.endswith(SUFFIX) and path in self.base else None
+        return unedited(path) if name.endswith(SUFFIX) and path in self.base else None
 
     def node(self, name: str) -> Node | None:
         return self.overlay[name] if name in self.overlay else self.in_base(name)
@@ -156,7 +180,7 @@ class Stage:
             self.check_writable()
             self.check(tensors, loose)
             before = {name: self.node(name) for name in tensors}
-            overlay = {name: node for name, node in tensors.items() if node != self.in_base(name)}
+            overlay = self._unlike_base(tensors)
             now = time.time_ns()
             with self.journal.transaction():
                 self._write(tensors, overlay, {**self._unrecorded, **loose})
@@ -175,6 +199,9 @@ class Stage:
                 self.history.rewound(rewind_to)
             elif before:
                 self.history.stepped(before)
+
+    def _unlike_base(self, tensors: Nodes) -> Nodes:
+        return {name: node for name, node in tensors.items() if node != self.in_base(name)}
 
     def force_draft(self, name: str, doubt: str) -> None:
         """Put an empty draft at `name`, so that nothing commits. It works even while the journal cannot be written."""
@@ -198,8 +225,7 @@ class Stage:
         written = {name: content for name, content in loose.items() if content is not None}
         change("DELETE FROM loose WHERE name = ?", ((encode(name),) for name in loose if name not in written))
         change("REPLACE INTO loose VALUES (?, ?)", ((encode(n), encode_content(file)) for n, file in written.items()))
-        values = [node.value for node in overlay.values() if node and isinstance(node.value, Content)]
-        durability.note_unsynced(self.journal, [*values, *written.values()])
+        durability.note_unsynced(self.journal, [*contents_of(overlay.values()), *written.values()])
 
     def _update(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
         names = {**tensors, **loose}

@@ -1,9 +1,8 @@
-"""What a staged tensor's value is, and what its file shows."""
+"""Reading staged tensors: the dtype that each will be stored in, its value in that dtype, and its file's bytes."""
 
 from collections.abc import Iterator, Mapping
 
 from ckptfs.errors import CkptfsError, Stale
-from ckptfs.stage.content import Content
 from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
 from ckptfs.storage import Source
@@ -21,14 +20,10 @@ def _unknown(error: CkptfsError) -> Tensor:
     return Tensor(UNKNOWN, (), Unreadable(1, error), stored_size=0)
 
 
-def written(stage: Stage, node: Node) -> Tensor:
+def as_given(stage: Stage, node: Node) -> Tensor:
     """The value as it was given, before any conversion to the tensor's own dtype."""
     try:
-        if isinstance(node.value, Content):
-            return node.value.tensor
-        if node.value not in stage.base:
-            raise Stale(node.value, "is no longer in the checkpoint")
-        return stage.base[node.value]
+        return node.value.tensor(stage.base)
     except CkptfsError as error:
         return _unknown(error)
 
@@ -54,22 +49,26 @@ def kept_dtype(stage: Stage, path: str) -> DType:
 
 
 def origin_on_leaving(stage: Stage, name: str, node: Node) -> str | None:
-    """Whatever fills one of the checkpoint's paths is that tensor, unless its own place is still waiting for it."""
+    """The origin that a tensor has once it is moved away from `name`.
+
+    A tensor at one of the checkpoint's paths has taken that path over, unless the path that it came from is vacant.
+    """
     has_own_place = node.origin is not None and stage.node(node.origin + SUFFIX) is None
     return name[: -len(SUFFIX)] if stage.in_base(name) and not has_own_place else node.origin
 
 
 def value_of(stage: Stage, name: str, node: Node) -> Tensor:
     """The value in the dtype that it will be stored in, unless the user has yet to choose that."""
-    tensor, own = written(stage, node), own_dtype(stage, name, node)
-    if stage.stale and isinstance(node.value, str) and name in stage.overlay:
-        path = name.removesuffix(SUFFIX)
+    tensor, own = as_given(stage, node), own_dtype(stage, name, node)
+    if stage.stale and node.value.paths_read and name in stage.overlay:
+        path, source = name.removesuffix(SUFFIX), node.value.paths_read[0]
         return _unknown(
-            Stale(path, f"was moved or copied from {node.value}, whose value the stage does not hold", stage.stale)
+            Stale(path, f"was moved or copied from {source}, whose value the stage does not hold", stage.stale)
         )
     if own and tensor.dtype is UNNAMED_BYTE and own.is_widened and own.itemsize == 1:
         return Tensor(own, tensor.shape, tensor.data)
-    marked = node.value.header.marked if isinstance(node.value, Content) and not node.value.flaw else None
+    file = node.value.file
+    marked = None if file is None or file.flaw else file.header.marked
     dtype = own if own and own.shown is tensor.dtype else marked
     if dtype is None or dtype is tensor.dtype:
         return tensor
@@ -84,7 +83,7 @@ def unrounded(stage: Stage, name: str, node: Node) -> Tensor | None:
     A file on the mount has no other way to spell such a dtype, so for one of those it is no new dtype.
     """
     own = own_dtype(stage, name, node)
-    if own and own.is_widened and not node.as_written and (tensor := written(stage, node)).dtype is own.shown:
+    if own and own.is_widened and not node.as_written and (tensor := as_given(stage, node)).dtype is own.shown:
         return tensor
     return None
 
@@ -103,11 +102,18 @@ def file_of(stage: Stage, name: str, raw: bool = False) -> Source | None:
         node = stage.node(name)
         if name in stage.loose or node is None:
             return stage.loose.get(name)
-        if isinstance(node.value, Content) and node.as_written:
-            return node.value
-        tensor = value_of(stage, name, node) if stage.stale else written(stage, node)
+        if node.value.file is not None and node.as_written:
+            return node.value.file
+        tensor = value_of(stage, name, node) if stage.stale else as_given(stage, node)
     # Not even a header is served for an unknown value: every read fails.
     return tensor.data if tensor.dtype is UNKNOWN else npy.view(tensor, raw)
+
+
+def is_opaque(stage: Stage, name: str) -> bool:
+    """Whether the file `name` is one of the checkpoint's tensors whose bytes cannot be read as an array."""
+    with stage.lock:
+        node = stage.node(name)
+        return node is not None and node.value.file is None and as_given(stage, node).dtype.kind == "opaque"
 
 
 class StagedTensors(Mapping[str, Tensor]):

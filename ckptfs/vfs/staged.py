@@ -17,7 +17,7 @@ from ckptfs.errors import (
 )
 from ckptfs.stage import files
 from ckptfs.stage.content import EMPTY, Content
-from ckptfs.stage.values import file_of, known_value_of, written
+from ckptfs.stage.values import file_of, is_opaque, known_value_of
 from ckptfs.storage import Source
 from ckptfs.tensors.paths import NAME_MAX, SUFFIX, encode, is_tensor_file, is_within, leaf, parent
 from ckptfs.vfs.gate import Gate, Hiding, is_hidden
@@ -67,16 +67,11 @@ class StagedTree(Filesystem):
         return self._file_attributes(file.name if file else name, file.size() if file else self.source(name).size)
 
     def _file_attributes(self, name: str, size: int) -> Attributes:
-        mode = READ_ONLY if self.stage.is_frozen(name) or self._is_opaque(name) else WRITABLE
+        mode = READ_ONLY if self.stage.is_frozen(name) or is_opaque(self.stage, name) else WRITABLE
         return Attributes(mode, size, self.open_files.mtime(name))
 
     def _open_file(self, name: str) -> OpenFile | None:
         return self._hidden.get(leaf(name)) if is_hidden(name) else self.open_files.by_name.get(name)
-
-    def _is_opaque(self, name: str) -> bool:
-        with self.stage.lock:
-            node = self.stage.node(name)
-            return node is not None and isinstance(node.value, str) and written(self.stage, node).dtype.kind == "opaque"
 
     def listing(self, name: str) -> Mapping[str, int]:
         self.gate.settle()
@@ -129,7 +124,7 @@ class StagedTree(Filesystem):
             self.stage.check_writable()
         if is_tensor_file(name):
             self.stage.check_editable([name])
-        if self._is_opaque(name):
+        if is_opaque(self.stage, name):
             raise Frozen(name, "an opaque value can be moved and removed, but not written")
 
     # Names

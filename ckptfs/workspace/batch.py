@@ -1,4 +1,4 @@
-"""One undo step that the format can judge before it is staged."""
+"""Edits of many tensors as one undo step, and what the checkpoint's format has to say about an edit."""
 
 import errno
 import os
@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import StorageError
-from ckptfs.formats.interface import Review
+from ckptfs.formats.interface import Checkpoint, Review
+from ckptfs.stage.edit import Edit
 from ckptfs.stage.net import net_difference
+from ckptfs.stage.stage import Stage
 from ckptfs.storage import disk
-from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.tensor import Tensor
-from ckptfs.text import format_size, some
+from ckptfs.text import format_size, natural_order, some
 from ckptfs.workspace import Workspace
 
 
@@ -31,23 +32,20 @@ class Batch:
 
     def review(self) -> Review:
         """What the format would make of the whole stage afterwards, less what it says already."""
-        checkpoint, staged = self.workspace.checkpoint, net_difference(self.workspace.stage).changes
-        after = checkpoint.review(self._changes(staged))
-        before = checkpoint.review(staged) if staged else Review([])
-
-        said = {*before.warnings, *before.refusals, *before.refusals_in_place}
-        said.update(refusals_in_place(checkpoint, before.changes) if staged else ())
-        remarks = (
-            after.warnings,
-            after.refusals,
-            [*after.refusals_in_place, *refusals_in_place(checkpoint, after.changes)],
-        )
-        return Review(after.changes, *([remark for remark in kind if remark not in said] for kind in remarks))
+        return _new_remarks(self.workspace.checkpoint, self.workspace.stage, self._edit().preview())
 
     def stage(self, dry_run: bool, review: Review | None = None) -> list[str]:
         """Returns what to warn of."""
         if not (self.removals or self.moves or self.copies or self.writes):
             return []
+        edit = self._edit()
+        edit.apply(dry_run=True)
+        self._require_room()
+        review = review or self.review()
+        edit.apply(dry_run)
+        return _as_warnings(review)
+
+    def _edit(self) -> Edit:
         edit = self.workspace.edit()
         for path in self.removals:
             edit.remove(path)
@@ -56,11 +54,7 @@ class Batch:
             edit.copy(source, target)
         for path, value in self.writes.items():
             edit.write(path, value, self.retype)
-        edit.apply(dry_run=True)
-        self._require_room()
-        review = review or self.review()
-        edit.apply(dry_run)
-        return [*review.warnings, *(f"blocks commit: {why}" for why in (*review.refusals, *review.refusals_in_place))]
+        return edit
 
     def _require_room(self) -> None:
         """A mistyped size must not fill the disk before it fails."""
@@ -75,24 +69,24 @@ class Batch:
                 errno=errno.ENOSPC,
             )
 
-    def _changes(self, staged: list[Change]) -> list[Change]:
-        stored = self.workspace.checkpoint.tensors
-        tensors, gone = apply(stored, staged), {*self.removals, *self.moves}
-        origins = {change.path: change.origin for change in staged if change.op == "renamed"}
-        origins |= {
-            target: source if source in stored else origins.get(source) for source, target in self.moves.items()
-        }
-        after = {path: tensor for path, tensor in tensors.items() if path not in gone}
-        after |= {target: tensors[source] for source, target in self.moves.items() if source in tensors}
-        after |= {target: after[source] for target, source in self.copies.items() if source in after}
-        after.update(self.writes)
-        changes, vacated = [], {path: None for path in stored if path not in after}
-        for path, value in after.items():
-            if path in stored:
-                changes += [Change("modified", path, path, value)] * (value is not stored[path])
-            elif (origin := origins.get(path)) in vacated:
-                changes.append(Change("renamed", path, origin, value))
-                del vacated[origin]
-            else:
-                changes.append(Change("added", path, None, value))
-        return [*changes, *(Change("deleted", path, path, None) for path in vacated)]
+
+def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
+    changes = sorted(net_difference(stage, count_losses=False).changes, key=lambda change: natural_order(change.path))
+    if not changes:
+        return Review([])
+    review = checkpoint.review(changes)
+    in_place = [*review.refusals_in_place, *refusals_in_place(checkpoint, review.changes)]
+    return Review(review.changes, review.warnings, review.refusals, in_place)
+
+
+def _new_remarks(checkpoint: Checkpoint, before: Stage, after: Stage) -> Review:
+    """The format's review of `after`, without the warnings and refusals that `before` draws too."""
+    new = _review(checkpoint, after)
+    remarks = new.warnings, new.refusals, new.refusals_in_place
+    old = _review(checkpoint, before) if any(remarks) else new
+    said = {*old.warnings, *old.refusals, *old.refusals_in_place}
+    return Review(new.changes, *([remark for remark in kind if remark not in said] for kind in remarks))
+
+
+def _as_warnings(review: Review) -> list[str]:
+    return [*review.warnings, *(f"blocks commit: {why}" for why in (*review.refusals, *review.refusals_in_place))]
