@@ -9,6 +9,7 @@ from ckptfs.commands.render import columns
 from ckptfs.commands.status import change_rows
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, unless_dry_run, verb
 from ckptfs.errors import UsageError
+from ckptfs.messages import phrase
 from ckptfs.operations import mv_cp_rm
 from ckptfs.operations import rename as operation
 from ckptfs.text import counted, natural_order, some
@@ -109,5 +110,5 @@ def rename(
     elif regex is not None and replacement is not None and not map_file:
         moves = operation.by_regex(workspace, regex, replacement, select(workspace, None, roles))
     else:
-        raise UsageError("rename takes either REGEX REPLACEMENT, with any --role, or --map FILE")
+        raise UsageError(phrase("rename takes either REGEX REPLACEMENT, with any `--role`, or `--map FILE`"))
     return {"renamed": _pairs(operation.rename(workspace, moves, dry_run)), "dry_run": dry_run}

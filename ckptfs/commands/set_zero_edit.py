@@ -8,6 +8,7 @@ from ckptfs.commands.options import pattern_argument, role_option
 from ckptfs.commands.render import remarks, tensors_named
 from ckptfs.commands.verb import TREE_PATH, Data, unless_dry_run, verb
 from ckptfs.errors import Refused, Stale, UsageError
+from ckptfs.messages import phrase
 from ckptfs.tensors.dtypes import STRING
 from ckptfs.tensors.paths import SUFFIX, decode
 from ckptfs.text import natural_order, some
@@ -67,20 +68,24 @@ def edit(
     """Edit a scalar string in $EDITOR."""
     # The client runs the editor. It asks for the text, and comes back with that as `old` and the result as `new`.
     if not has_editor:
-        raise UsageError("edit needs a terminal for its editor. Use it on the command line, or here: set PATH TEXT")
+        raise UsageError(
+            "edit needs a terminal for its editor", hint="Use it on the command line, or here: set PATH TEXT"
+        )
     from ckptfs.operations import set_zero
     from ckptfs.tensors.strings import strings_of
 
     path = workspace.resolve(path)
     tensor = workspace.tensors[path]
     if tensor.dtype is not STRING or tensor.count != 1:
-        raise Refused(f"{path}: is {tensor.describe()}, not one string. Change it with: set, or save and load")
+        raise Refused(
+            path, f"is {tensor.describe()}, not one string", phrase("Change it with: `set`, or save and load")
+        )
     workspace.stage.check_writable()
     workspace.stage.check_editable([path + SUFFIX])
     text = decode(strings_of(tensor).elements(0, 1)[0])
     if new is None:
         return {"path": path, "text": text}
     if text != old:
-        raise Stale(f"{path}: was changed while the editor was open")
+        raise Stale(path, "was changed while the editor was open")
     set_zero.fill(workspace, path, new)
     return {"path": path, "changed": True}

@@ -89,4 +89,4 @@ def no_such_command(name: str, known: Iterable[str], way_out: str) -> UsageError
     import difflib
 
     close = difflib.get_close_matches(name, list(known), 1)
-    return UsageError(f"{name}: no such command. {f'Did you mean {close[0]}?' if close else way_out}")
+    return UsageError(name, "no such command", f"Did you mean {close[0]}?" if close else way_out)

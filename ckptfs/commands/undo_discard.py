@@ -46,7 +46,7 @@ def undo(workspace: Workspace, forget: bool = False) -> Data:
         return {"paths": [], "freed": freed}
     if paths := revert.undo(workspace.stage):
         return {"paths": paths}
-    raise Refused("there is nothing to undo. Only edits that are staged can be undone, not commits")
+    raise Refused("there is nothing to undo", hint="Only edits that are staged can be undone, not commits")
 
 
 def _render_discard(data: Data) -> Iterator[str]:

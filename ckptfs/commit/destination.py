@@ -8,6 +8,7 @@ from ckptfs.commit.publish import touched_names
 from ckptfs.errors import Refused, UsageError
 from ckptfs.formats.interface import Checkpoint, Format, Location
 from ckptfs.formats.publication import Publication
+from ckptfs.messages import phrase
 from ckptfs.tensors.changes import Change, apply
 
 
@@ -23,10 +24,12 @@ def output_format(path: str, name: str | None) -> Format:
 
 def target_in(chosen: Format, path: str, max_shard_size: int | None) -> Location:
     if path.endswith("/") and not chosen.is_directory:
-        raise UsageError(f"{path}: names a directory. Name the checkpoint in it, such as {path}model.ckpt")
+        raise UsageError(path, "names a directory", f"Name the checkpoint in it, such as {path}model.ckpt")
     if max_shard_size is not None and not chosen.can_shard:
         others = " or ".join(found.name for found in formats.every_format() if found.can_shard)
-        raise UsageError(f"{path}: {chosen.name} data goes in one file. Leave out --max-shard-size, or use {others}")
+        raise UsageError(
+            path, f"{chosen.name} data goes in one file", phrase("Leave out `--max-shard-size`, or use {}", others)
+        )
     return chosen.target(storage.absolute(path), max_shard_size)
 
 
@@ -62,4 +65,4 @@ def _spare(checkpoint: Checkpoint, touched: Sequence[str]) -> None:
     paths = [*(file.path for file in checkpoint.files), *map(checkpoint.location.path, checkpoint.companions())]
     own = {*paths, *map(os.path.realpath, paths)}
     if clash := next((path for path in touched if path in own), None):
-        raise Refused(f"{clash}: belongs to the checkpoint that is being read, and would be lost. Choose another name")
+        raise Refused(clash, "belongs to the checkpoint that is being read, and would be lost", "Choose another name")

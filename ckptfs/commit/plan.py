@@ -7,6 +7,7 @@ from ckptfs import storage
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import Refused, Stale
 from ckptfs.formats.interface import Checkpoint, Review
+from ckptfs.messages import Message, phrase
 from ckptfs.stage.net import DtypeChoice, Net, net_difference
 from ckptfs.stage.stage import Stage
 from ckptfs.tensors.changes import Change
@@ -24,11 +25,11 @@ class Plan:
 
     def require_clear(self, in_place: bool) -> None:
         drafts = [
-            f"{path}: is a draft ({reason}). Finish writing it, or: discard {path}"
+            Message(path, f"is a draft ({reason})", f"Finish writing it, or: discard {path}")
             for path, reason in self.net.drafts.items()
         ]
         if problems := [*drafts, *self.blockers, *(self.blockers_in_place if in_place else ())]:
-            more = f" ({len(problems) - 1:,} more in: status)" if len(problems) > 1 else ""
+            more = phrase(" ({} more in: `status`)", f"{len(problems) - 1:,}") if len(problems) > 1 else ""
             raise Refused(problems[0] + more)
 
 
@@ -39,7 +40,7 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None) 
         return Plan(changes, net, [], [stage.stale], [])
     review = checkpoint.review(changes) if changes else Review([])
     frozen = [
-        f"{change.origin}: is frozen, and would be {change.op} along with its variable. Thaw it first"
+        Message(change.origin, f"is frozen, and would be {change.op} along with its variable", "Thaw it first")
         for change in (set(review.changes) - set(changes) if stage.frozen else ())
         if change.origin in stage.frozen and stage.in_base(f"{change.origin}.npy") == stage.node(f"{change.origin}.npy")
     ]
@@ -60,17 +61,25 @@ def _in_order(changes: Sequence[Change]) -> list[Change]:
 def why_not_in_place(checkpoint: Checkpoint) -> str | None:
     location = checkpoint.location
     if storage.is_remote(location.directory):
-        return f"{location.name}: a URL is never changed in place. Write a new checkpoint with: commit --to PATH"
+        return Message(
+            location.name, "a URL is never changed in place", phrase("Write a new checkpoint with: `commit --to PATH`")
+        )
     if not location.format.commits_in_place:
-        return f"{location.name}: this format ({checkpoint.kind}) is only read. Use: commit --to PATH"
+        return Message(
+            location.name, f"this format ({checkpoint.kind}) is only read", phrase("Use: `commit --to PATH`")
+        )
     return None
 
 
 def changed_message(name: str) -> str:
-    return (
-        f"{name}: another program changed the checkpoint after these edits were staged. They are kept. If it was "
-        "only touched or copied back, unmount any mount and run: ckptfs stages --rebase CHECKPOINT. Otherwise copy "
-        "out what you wrote (cp on a mount, or ckptfs stages --export CHECKPOINT --to DIR), then run: discard"
+    return Message(
+        name,
+        "another program changed the checkpoint after these edits were staged",
+        phrase(
+            "They are kept. If it was only touched or copied back, unmount any mount and run: `ckptfs stages "
+            "--rebase CHECKPOINT`. Otherwise copy out what you wrote (cp on a mount, or `ckptfs stages --export "
+            "CHECKPOINT --to DIR`), then run: `discard`"
+        ),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from ckptfs.messages import Message
 from ckptfs.storage import Source
 from ckptfs.text import counted
 
@@ -18,7 +19,7 @@ def unexplained(path: str, file: Source, known: Iterable[Span], parts: str, susp
     if not gaps:
         return []
     size = counted(sum(stop - start for start, stop in gaps), "byte")
-    return [f"{path}: has {size} outside {parts}, starting at byte {gaps[0][0]:,} of {file.size:,}{suspicion}"]
+    return [Message(path, f"has {size} outside {parts}, starting at byte {gaps[0][0]:,} of {file.size:,}{suspicion}")]
 
 
 def _gaps(known: Iterable[Span], size: int) -> Iterator[Span]:

@@ -28,7 +28,7 @@ def by_key(contents: Contents, separator: str, unstorable: Unstorable) -> dict[s
 
 def refusals(checkpoint: Checkpoint, changes: Iterable[Change], unstorable: Unstorable) -> list[str]:
     return [
-        f"{change.path}: {reason}"
+        Message(change.path, reason)
         for change in changes
         if change.value and (reason := unstorable(checkpoint.key_for(change.path), change.value))
     ]

@@ -33,11 +33,11 @@ def for_output(path: str, name: str | None, source: Location | None = None) -> F
     if name is not None:
         if named := [candidate for candidate in writable if candidate.name == name]:
             return named[0]
-        raise UsageError(f"{name} is not a format. Use one of: {', '.join(found.name for found in writable)}")
+        raise UsageError(f"{name} is not a format", hint=f"Use one of: {', '.join(found.name for found in writable)}")
     if source and path.endswith(_SHARED_EXTENSION) and source.anchor.endswith(_SHARED_EXTENSION):
         return source.format.successor
     if by_extension := [candidate for candidate in writable if path.lower().endswith(candidate.extensions)]:
         return by_extension[0]
     if path.lower().endswith(_FOREIGN_EXTENSIONS):
-        raise UsageError(f"{path}: ckptfs does not write that format. Use an extension such as .safetensors or .pt")
+        raise UsageError(path, "ckptfs does not write that format", "Use an extension such as .safetensors or .pt")
     return source.format.successor if source else writable[0]

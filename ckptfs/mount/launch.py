@@ -94,7 +94,7 @@ def start(settings: MountSettings) -> wire.Message:
         for line in news:
             if line.startswith(b'{"'):
                 return wire.unpack(line)
-    raise Unavailable(f"the mount's process ended while starting ({decode(line).strip()}). Try: ckptfs doctor")
+    raise Unavailable(f"the mount's process ended while starting ({decode(line).strip()})", hint="Try: ckptfs doctor")
 
 
 def stop(directory: str) -> wire.Message:
@@ -103,7 +103,7 @@ def stop(directory: str) -> wire.Message:
 
     mount = mounts.mount_at(directory)
     if mount is None or mount.home is None:
-        raise NotFound(f"{directory}: no ckptfs mount is there. List them with: findmnt -t fuse.ckptfs")
+        raise NotFound(directory, "no ckptfs mount is there", "List them with: findmnt -t fuse.ckptfs")
     if mount.is_dead():
         mounts.detach(mount.point, lazily=True)
         _await_release(mount.home)

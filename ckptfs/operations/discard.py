@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptfs.errors import NotFound
+from ckptfs.messages import phrase
 from ckptfs.stage import revert
 from ckptfs.stage.tree import is_marker
 from ckptfs.tensors import patterns
@@ -50,5 +51,5 @@ def _files_named(workspace: Workspace, pattern: str) -> list[str]:
     paths = patterns.matching(known, workspace.as_path(pattern)) or list(by_key)
     markers = [name for name in stage.loose if is_marker(name) and is_within(name[:-1], bare)]
     if not (paths or markers):
-        raise NotFound(f"{pattern}: matches nothing, staged or in the checkpoint. See: status")
+        raise NotFound(pattern, "matches nothing, staged or in the checkpoint", phrase("See: `status`"))
     return [*(path + SUFFIX for path in paths), *markers]

@@ -21,6 +21,6 @@ def thaw(workspace: Workspace, pattern: str, roles: Sequence[str]) -> list[str]:
     named = [] if roles else patterns.matching(frozen, pattern)
     paths = sorted(named or frozen.intersection(select(workspace, pattern, roles)), key=natural_order)
     if not paths:
-        raise NotFound(f"{pattern}: matches nothing that is frozen. See: ls -l -R")
+        raise NotFound(pattern, "matches nothing that is frozen", "See: ls -l -R")
     workspace.stage.set_frozen(paths, False)
     return paths

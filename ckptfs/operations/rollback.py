@@ -7,6 +7,7 @@ from ckptfs.commit.in_place import keep_parked_files
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.rollback import Rollback, roll_back
 from ckptfs.errors import CkptfsError, Refused, StorageError
+from ckptfs.messages import phrase
 from ckptfs.text import some
 from ckptfs.workspace import Workspace
 
@@ -19,9 +20,11 @@ def rollback(workspace: Workspace, backup: str | None, keep_replaced: bool, dry_
             workspace.reopen()
         stage.check_writable()
     if stage.stale or workspace.has_edits():
-        raise Refused(f"{name}: has staged edits, which a rollback would lose. First commit or discard them")
+        raise Refused(name, "has staged edits, which a rollback would lose", "First commit or discard them")
     if snapshots := list(stage.snapshots.created):
-        raise Refused(f"{name}: a rollback would lose its snapshots ({some(snapshots)}). First: snapshot --drop NAME")
+        raise Refused(
+            name, f"a rollback would lose its snapshots ({some(snapshots)})", phrase("First: snapshot `--drop NAME`")
+        )
     try:
         outcome = roll_back(workspace.location, backup, keep_replaced, dry_run, partial(_empty_stage, workspace))
     except BaseException:
@@ -31,7 +34,7 @@ def rollback(workspace: Workspace, backup: str | None, keep_replaced: bool, dry_
     try:
         _follow_checkpoint(workspace, dry_run)
     except StorageError as error:
-        raise StorageError(f"{error}. {NOT_CLEARED}", error.errno) from None
+        raise StorageError(error, hint=NOT_CLEARED, errno=error.errno) from None
     return outcome
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ckptfs.errors import AlreadyExists, UsageError
+from ckptfs.messages import phrase
 from ckptfs.stage import revert
 from ckptfs.stage.stage import Stage
 
@@ -13,7 +14,9 @@ def take(stage: Stage, name: str, overwrite: bool = False) -> None:
     with stage.lock:
         stage.check_writable()
         if name in stage.snapshots.created and not overwrite:
-            raise AlreadyExists(f"{name}: there is a snapshot of that name. Choose another, or add --overwrite")
+            raise AlreadyExists(
+                name, "there is a snapshot of that name", phrase("Choose another, or add `--overwrite`")
+            )
         stage.snapshots.save(name, stage.overlay)
 
 

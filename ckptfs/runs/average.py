@@ -19,6 +19,7 @@ from ckptfs.errors import Damaged, NotFound, Refused, UsageError
 from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.discovery.series import Dated, count_steps, timeline
 from ckptfs.formats.interface import Checkpoint, Location
+from ckptfs.messages import phrase
 from ckptfs.runs.discovery import find_run
 from ckptfs.runs.in_use import may_have_edits
 from ckptfs.runs.run import Run
@@ -56,10 +57,10 @@ def average(
     for checkpoint in inputs:
         _require_match(checkpoint, newest)
     if not newest.tensors:
-        raise Refused(f"{newest.location.name}: has no tensors, so there is nothing to average. See: info")
+        raise Refused(newest.location.name, "has no tensors, so there is nothing to average", phrase("See: `info`"))
     target = destination(newest.location, to, format_name)
     if any(is_same_place(target, location) for location in locations):
-        raise Refused(f"{target.name}: is one of the checkpoints to average. Name a new one")
+        raise Refused(target.name, "is one of the checkpoints to average", "Name a new one")
     spoilt: dict[str, set[str]] = defaultdict(set)
     review = newest.review(list(_averaged(inputs, shares, newest, spoilt)))
     if review.refusals:
@@ -98,18 +99,22 @@ def _named(sources: Sequence[str], weights: Sequence[float] | None) -> tuple[lis
     is_one_each = weights is not None and len(weights) == len(sources)
     locations = [located[source] for source in sources if is_one_each or spelling[located[source]] == source]
     if len(locations) < 2:
-        raise UsageError(f"{some(sources) or 'average'}: name two or more checkpoints, or one directory and --last N")
+        raise UsageError(
+            some(sources) or "average", phrase("name two or more checkpoints, or one directory and `--last N`")
+        )
     return locations, [location.remark for location in spelling if location.remark]
 
 
 def _last_steps(sources: Sequence[str], last: int, step_pattern: str | None) -> tuple[list[Location], list[str]]:
     if len(sources) != 1 or last < 1:
-        raise UsageError("--last N takes one directory of steps, and an N of at least 1")
+        raise UsageError(phrase("`--last N` takes one directory of steps, and an N of at least 1"))
     run = find_run(sources[0], step_pattern)
     steps = run.main_series[-last:]
     if len(steps) < last:
         raise NotFound(
-            f"{sources[0]}: has {counted(len(steps), 'whole step')} with a number, fewer than {last:,}. See: steps"
+            sources[0],
+            f"has {counted(len(steps), 'whole step')} with a number, fewer than {last:,}",
+            phrase("See: `steps`"),
         )
     _refuse_possible_restart(run)
     later = run.steps[run.steps.index(steps[0]) :]
@@ -140,8 +145,9 @@ def _refuse_possible_restart(run: Run) -> None:
     if by_time == line[len(again) :] + again and not (was_copied or was_stripped):
         anchor = highest.checkpoint.path(highest.checkpoint.anchor)
         raise Refused(
-            f"{run.directory}: may have been restarted, as {again[-1].name} was written after {highest.name}. "
-            f"Name the steps to average. Or, if {highest.name} is the latest, run: touch {shlex.quote(anchor)}"
+            run.directory,
+            f"may have been restarted, as {again[-1].name} was written after {highest.name}",
+            f"Name the steps to average. Or, if {highest.name} is the latest, run: touch {shlex.quote(anchor)}",
         )
 
 
@@ -150,10 +156,10 @@ def _checked_weights(weights: Sequence[float] | None, locations: Sequence[Locati
         return [1.0] * len(locations)
     if len(weights) != len(locations):
         raise UsageError(
-            f"{counted(len(weights), 'weight')} for {counted(len(locations), 'checkpoint')}. Give one for each"
+            f"{counted(len(weights), 'weight')} for {counted(len(locations), 'checkpoint')}", hint="Give one for each"
         )
     if not (all(weight >= 0 for weight in weights) and 1e-300 < sum(weights) < 1e300):
-        raise UsageError(f"{some(map(str, weights), most=8)}: weights must be finite, not negative, and not all 0")
+        raise UsageError(some(map(str, weights), most=8), "weights must be finite, not negative, and not all 0")
     return list(map(float, weights))
 
 
@@ -162,7 +168,7 @@ def _open_whole(location: Location) -> Checkpoint:
     if checkpoint.damage:
         raise Damaged(checkpoint.damage[0])
     if unaccounted := checkpoint.unaccounted():
-        raise Refused(f"{unaccounted[0]}. The average would lack that")
+        raise Refused(unaccounted[0], hint="The average would lack that")
     return checkpoint
 
 
@@ -190,15 +196,18 @@ def _require_match(checkpoint: Checkpoint, newest: Checkpoint) -> None:
     for has, lacks in ((newest, checkpoint), (checkpoint, newest)):
         if paths := [path for path in has.tensors if path not in lacks.tensors]:
             raise Refused(
-                f"{some(paths)}: in {has.location.name} but not in {lacks.location.name}. "
-                "Only checkpoints with the same tensors can be averaged"
+                some(paths),
+                f"in {has.location.name} but not in {lacks.location.name}",
+                "Only checkpoints with the same tensors can be averaged",
             )
     for path, wanted in newest.tensors.items():
         found = checkpoint.tensors[path]
         if found.dtype.name != wanted.dtype.name or (found.shape != wanted.shape and wanted.dtype.kind != "opaque"):
             raise Refused(
-                f"{path}: is {found.describe()} in {checkpoint.location.name} but {wanted.describe()} in "
-                f"{newest.location.name}. Only tensors of one dtype and shape can be averaged"
+                path,
+                f"is {found.describe()} in {checkpoint.location.name} but {wanted.describe()} in "
+                f"{newest.location.name}",
+                "Only tensors of one dtype and shape can be averaged",
             )
 
 

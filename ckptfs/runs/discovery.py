@@ -76,9 +76,9 @@ class Survey:
             names = filter(folders.may_be_step, sorted(run.names)[:_MOST_LOOKED_INTO])
             inner = [name for name in names if _holds_steps(run.path(name))]
             advice = f"Name one below it: {some(inner)}" if inner else "Name the directory that a trainer saves to"
-            raise storage.why_unseen(run.directory) or NotFound(f"{run.directory}: has no steps in it. {advice}")
+            raise storage.why_unseen(run.directory) or NotFound(run.directory, "has no steps in it", advice)
         if pattern is not None and all(step.number is None for step in run.steps):
-            raise NotFound(f"{pattern}: matches no step. Their names are: {some(step.name for step in run.steps)}")
+            raise NotFound(pattern, "matches no step", f"Their names are: {some(step.name for step in run.steps)}")
         return run
 
     def look(self) -> Run:
@@ -170,9 +170,9 @@ def _directory_at(path: str) -> str:
     with suppress(CkptfsError):
         status = status or storage.stat((location := formats.locate(path)).path(location.anchor))
     if status:
-        raise NotADirectory(f"{path}: is not a directory of steps. Name {posixpath.dirname(directory)}")
+        raise NotADirectory(path, "is not a directory of steps", f"Name {posixpath.dirname(directory)}")
     raise storage.why_unseen(directory) or NotFound(
-        f"{path}: no such directory. Name the directory that a trainer saves to"
+        path, "no such directory", "Name the directory that a trainer saves to"
     )
 
 

@@ -40,7 +40,7 @@ def maintain(verb: str, path: str, step_pattern: str | None, apply: bool, act: C
     """Call `act` with the run as it is now: to `apply`, under the directory's lock."""
     path = storage.name_of(path)
     if storage.is_remote(path):
-        raise Refused(f"{path}: {verb} never changes a URL. Run it where the files are local, or on a copy of them")
+        raise Refused(path, f"{verb} never changes a URL", "Run it where the files are local, or on a copy of them")
     survey = Survey(path, step_pattern)
     if not apply:
         return act(survey.find())
@@ -53,7 +53,7 @@ def maintain(verb: str, path: str, step_pattern: str | None, apply: bool, act: C
                     continue
     except OSError as error:
         raise StorageError.of(error, path, f"No step that stays is harmed. Mend that, and run {verb} again") from None
-    raise Busy(f"{path}: a trainer keeps saving here, so nothing was changed. Run {verb} between two saves")
+    raise Busy(path, "a trainer keeps saving here, so nothing was changed", f"Run {verb} between two saves")
 
 
 def write_state(run: Run, mentions: Sequence[Mention]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ckptfs.errors import Refused
 from ckptfs.formats.discovery.interface import Mention, RunState
+from ckptfs.messages import phrase
 from ckptfs.runs.maintenance import maintain, unsettled, write_state
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import disk
@@ -63,7 +64,7 @@ def _mended(run: Run, state: RunState) -> list[Mention]:
         steps = run.main_series or filter(None, [run.latest])
         mentions = [mention for step in steps if (mention := state.mention_of(step.name))]
     if not mentions:
-        raise Refused(f"{state.file.path}: there is no whole step for it to name. Copy one here. See: steps")
+        raise Refused(state.file.path, "there is no whole step for it to name", phrase("Copy one here. See: `steps`"))
     # Two paths may have become one.
     last = {mention.corrected or mention.written: mention for mention in mentions}
     return [mention for mention in mentions if last[mention.corrected or mention.written] is mention]

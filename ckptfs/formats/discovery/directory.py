@@ -43,5 +43,5 @@ def only_one(directory: str, found: Iterable[Location | None]) -> Location | Non
     choices = {posixpath.relpath(location.name, directory): location for location in found if location}
     if len(choices) > 1:
         names = some(sorted(choices, key=natural_order), most=8)
-        raise UsageError(f"{directory}: holds {len(choices):,} checkpoints. Name one of: {names}")
+        raise UsageError(directory, f"holds {len(choices):,} checkpoints", f"Name one of: {names}")
     return next(iter(choices.values()), None)

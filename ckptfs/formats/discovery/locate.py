@@ -51,4 +51,4 @@ def open_checkpoint(location: Location, options: Options | None = None) -> Check
         else:
             if anchor.is_current():
                 return checkpoint
-    raise Stale(f"{location.name}: another program changed it each time that it was being opened. Try again")
+    raise Stale(location.name, "another program changed it each time that it was being opened", "Try again")

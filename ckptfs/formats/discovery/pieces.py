@@ -64,7 +64,7 @@ class Piece:
 
     @property
     def notice(self) -> str:
-        return f"{self.name}: is only a part of {self.whole}"
+        return Message(self.name, f"is only a part of {self.whole}")
 
     def refusals(self, changes: Sequence[Change]) -> list[str]:
         """Of a commit in place. Even one that only compacts moves the bytes of a fragment."""

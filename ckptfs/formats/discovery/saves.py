@@ -38,7 +38,7 @@ def locate_save(directory: str, save: Save) -> Location | None:
         return save.location
     path = posixpath.join(directory, save.name)
     if save.lacks:
-        raise FormatError(f"{posixpath.join(directory, save.lacks)}: missing")
+        raise FormatError(posixpath.join(directory, save.lacks), "missing")
     likeliest_first = sorted(every_format(), key=lambda candidate: candidate is not save.format)
     for candidate in likeliest_first:
         if location := candidate.locate(path):
@@ -47,7 +47,7 @@ def locate_save(directory: str, save: Save) -> Location | None:
     if save.format:
         refuse_placeholder(file := storage.open_file(path))
         if file.size < _TOO_SHORT_TO_TELL:
-            raise FormatError(f"{path}: only its first bytes are there")
+            raise FormatError(path, "only its first bytes are there")
     return None
 
 

@@ -19,18 +19,18 @@ def refuse_placeholder(file: storage.File) -> None:
     """Raise if `file` is what a failed download or clone leaves in place of the real one."""
     start = file.read(0, 64)
     if not start:
-        raise FormatError(f"{file.path}: the file is empty. Copy or download it again")
+        raise FormatError(file.path, "the file is empty", "Copy or download it again")
     if start.startswith(_LFS_POINTER):
-        raise FormatError(f"{file.path}: a Git LFS pointer, not the file itself. Run: git lfs pull")
+        raise FormatError(file.path, "a Git LFS pointer, not the file itself", "Run: git lfs pull")
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        raise FormatError(f"{file.path}: a web page, not a checkpoint. Download the raw file")
+        raise FormatError(file.path, "a web page, not a checkpoint", "Download the raw file")
 
 
 def explain(path: str) -> CkptfsError:
     status = storage.stat(path)
     if status is None:
         return _ask_formats(path) or NotFound(
-            f"{path}: no such checkpoint. Name its directory, its prefix or one of its files"
+            path, "no such checkpoint", "Name its directory, its prefix or one of its files"
         )
     return _explain_directory(path) if status.is_directory else _explain_file(path)
 
@@ -49,8 +49,8 @@ def _explain_file(path: str) -> CkptfsError:
     if name in (*_ORBAX_FILES, _OLD_ORBAX_FILE) and _is_orbax(directory or "."):
         return _orbax(path)
     if file.read(0, 6).startswith(_COMPRESSED) or file.read(257, 5) == b"ustar":
-        return FormatError(f"{path}: an archive or compressed file. Unpack it, and name what comes out")
-    return _ask_formats(path) or FormatError(f"{path}: not a checkpoint in any format that ckptfs reads")
+        return FormatError(path, "an archive or compressed file", "Unpack it, and name what comes out")
+    return _ask_formats(path) or FormatError(path, "not a checkpoint in any format that ckptfs reads")
 
 
 def _explain_directory(path: str) -> CkptfsError:
@@ -63,12 +63,12 @@ def _explain_directory(path: str) -> CkptfsError:
             if is_directory(member) and _is_orbax(member):
                 return _orbax(member)
     return _ask_formats(path) or NotFound(
-        f"{path}: no checkpoint in this directory. Name the directory that holds its files"
+        path, "no checkpoint in this directory", "Name the directory that holds its files"
     )
 
 
 def _orbax(path: str) -> FormatError:
-    return FormatError(f"{path}: an Orbax checkpoint, which ckptfs does not read. Export it with Orbax")
+    return FormatError(path, "an Orbax checkpoint, which ckptfs does not read", "Export it with Orbax")
 
 
 def _is_orbax(directory: str) -> bool:

@@ -14,6 +14,7 @@ from h5py import h5, h5g, h5l, h5o
 from h5py._objects import phil
 
 from ckptfs.errors import CkptfsError, FormatError
+from ckptfs.messages import Message
 from ckptfs.storage import Source
 from ckptfs.storage.stream import Stream
 from ckptfs.tensors import limits
@@ -71,10 +72,14 @@ class Hdf5File:
     def _explain(self, error: Exception, key: str | None) -> str:
         detail = " ".join(str(error).split())[:200]
         if key is not None:
-            return f"{key}: cannot be read from {self.path} ({detail}). Copy it again, or replace or remove this tensor"
+            return Message(
+                key, f"cannot be read from {self.path} ({detail})", "Copy it again, or replace or remove this tensor"
+            )
         if sizes := _TRUNCATED.search(detail):
-            return f"{self.path}: truncated at {int(sizes[1]):,} of {int(sizes[2]):,} bytes. Copy or download it again"
-        return f"{self.path}: not well-formed HDF5 ({detail}). Copy or download it again"
+            return Message(
+                self.path, f"truncated at {int(sizes[1]):,} of {int(sizes[2]):,} bytes", "Copy or download it again"
+            )
+        return Message(self.path, f"not well-formed HDF5 ({detail})", "Copy or download it again")
 
     def probe(self, part: Mapping[str, object]) -> None:
         if self._probes:

@@ -12,6 +12,7 @@ from ckptfs.formats.pytorch.placement import Placer, Spot, Unplaceable
 from ckptfs.formats.pytorch.sharing import Sharing
 from ckptfs.formats.pytorch.styles import body, is_optimizer_state
 from ckptfs.formats.pytorch.tree import STATE, Branch, Leaf, Mode, Tree, is_module, lineage
+from ckptfs.messages import Message
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import scopes_of
 from ckptfs.text import some
@@ -61,7 +62,7 @@ class Edit:
         after = Tree(self.document, self._tree.raw, self._tree.first_listing).leaves
         arrivals = [change.path for change in self._changes if change.op in ("added", "renamed")]
         self.refusals += [
-            f"{path}: among this file's other keys, its key would be read as another path. Choose another name"
+            Message(path, "among this file's other keys, its key would be read as another path", "Choose another name")
             for path in arrivals
             if path not in after
         ]
@@ -191,7 +192,7 @@ class Edit:
             try:
                 spot = self._placer.place(key, self._calls[change.path], None if change.origin is None else origin)
             except Unplaceable as reason:
-                self.refusals.append(f"{change.path}: {reason}")
+                self.refusals.append(Message(change.path, reason))
                 continue
             if origin:
                 self._moves.append((origin, spot))
@@ -212,8 +213,11 @@ class Edit:
                 continue
             if draft.mode is Mode.SEALED:
                 self.refusals.append(
-                    f"{path}: a pickled object is made from it. Put it back, or move or remove that object's "
-                    "whole directory"
+                    Message(
+                        path,
+                        "a pickled object is made from it",
+                        "Put it back, or move or remove that object's whole directory",
+                    )
                 )
             elif not draft.is_open_dict and leaf.index < ends[draft]:
                 nones.append(path)

@@ -29,8 +29,9 @@ class TorchFormat(DiscoverableFormat):
         start = file.read(0, 2048)
         if start.startswith(b"ustar", _TAR_MAGIC_OFFSET) and b"sys_info\0" in start:
             raise FormatError(
-                f"{file.path}: PyTorch's tar format of 2016, which ckptfs does not read. "
-                "Load it with PyTorch and save it again"
+                file.path,
+                "PyTorch's tar format of 2016, which ckptfs does not read",
+                "Load it with PyTorch and save it again",
             )
         is_legacy = _LEGACY_MAGIC.to_bytes(10, "little") in start[:24] or start.startswith(b"L%d" % _LEGACY_MAGIC)
         return _LEGACY.target(file.path) if is_legacy else None

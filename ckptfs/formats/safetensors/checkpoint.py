@@ -73,13 +73,15 @@ class SafetensorsCheckpoint(Checkpoint):
                 shard = self._shards[name] = Shard(file)
             except NotFound:
                 lost = counted(len(keys), "tensor")
-                self._damage[name] = f"{path}: this shard is missing, so {lost} cannot be read. Copy or download it"
+                self._damage[name] = Message(
+                    path, f"this shard is missing, so {lost} cannot be read", "Copy or download it"
+                )
             except FormatError as error:
                 self._damage[name] = str(error)
             else:
                 if absent := [key for key in keys if key not in shard.header.entries]:
-                    self._damage[name] = (
-                        f"{path}: lacks {some(absent)}, which the index puts there. Copy or download both again"
+                    self._damage[name] = Message(
+                        path, f"lacks {some(absent)}, which the index puts there", "Copy or download both again"
                     )
 
     def _shard_of(self, key: str) -> Shard | None:

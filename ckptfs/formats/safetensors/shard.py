@@ -7,6 +7,7 @@ from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.safetensors.dtypes import BY_CODE, unpacked
 from ckptfs.formats.safetensors.header import Entry, read_header, repeated_keys
+from ckptfs.messages import Message
 from ckptfs.storage import File, Source
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.ranges import Range, Unreadable
@@ -67,7 +68,9 @@ class Shard:
         ends = [entry.end for entry in self.header.entries.values() if self.is_lost(entry)]
         if not ends:
             return None
-        return (
-            f"{self.file.path}: truncated at {self.file.size:,} of {self.header.size + max(ends):,} bytes, "
-            f"so {counted(len(ends), 'tensor')} cannot be read. Copy or download it again"
+        return Message(
+            self.file.path,
+            f"truncated at {self.file.size:,} of {self.header.size + max(ends):,} bytes, "
+            f"so {counted(len(ends), 'tensor')} cannot be read",
+            "Copy or download it again",
         )

@@ -15,6 +15,7 @@ from ckptfs.formats.tensorflow.index import Entry, read_index
 from ckptfs.formats.tensorflow.slices import assemble, slice_key, unreadable
 from ckptfs.formats.tensorflow.table import read_varint
 from ckptfs.formats.tensorflow.variants import CheckedVariant
+from ckptfs.messages import Message
 from ckptfs.storage import File, Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import STRING, VARIANT, DType
@@ -137,16 +138,17 @@ class Bundle:
     def _describe_loss(self, shard: int, lost: list[Entry]) -> str:
         file, consequence = self.shards[shard], f"so {counted(len(lost), 'tensor')} cannot be read"
         if file is None:
-            return f"{self.shard_path(shard)}: this shard is missing, {consequence}. Copy or download it"
+            return Message(self.shard_path(shard), f"this shard is missing, {consequence}", "Copy or download it")
         if file.size < _LARGEST_PLACEHOLDER:
             try:
                 refuse_placeholder(file)
             except FormatError as error:
                 return str(error)
         needed = max(entry.offset + entry.size for entry in lost)
-        return (
-            f"{file.path}: truncated at {file.size:,} of {needed:,} bytes, or from another step than its index, "
-            f"{consequence}. Copy or download it again"
+        return Message(
+            file.path,
+            f"truncated at {file.size:,} of {needed:,} bytes, or from another step than its index, {consequence}",
+            "Copy or download it again",
         )
 
     def _tensor(self, key: str, entry: Entry) -> Tensor:

@@ -37,11 +37,11 @@ class _TensorFlowFormat(Format):
 
     def target(self, path: str, max_shard_size: int | None = None) -> Location:
         if is_directory(path) and not is_file(path + INDEX_SUFFIX):
-            raise UsageError(f"{path}: is a directory. Name a prefix in it, such as {path}/model.ckpt")
+            raise UsageError(path, "is a directory", f"Name a prefix in it, such as {path}/model.ckpt")
         prefix = path.removesuffix(INDEX_SUFFIX)
         step = step_at(prefix) if is_file(prefix + INDEX_SUFFIX) else None
         if step and step.kind == "SavedModel":
-            raise UsageError(f"{path}: belongs to a SavedModel. Commit to that in place, or name another prefix")
+            raise UsageError(path, "belongs to a SavedModel", "Commit to that in place, or name another prefix")
         return location_of(Step("bundle", prefix, prefix + INDEX_SUFFIX))
 
     def owns(self, location: Location, name: str) -> bool:

@@ -11,6 +11,7 @@ from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, SHARD_SUFFIX, STATE_FILE
 from ckptfs.formats.tensorflow.state_file import is_state_file, read_state
 from ckptfs.formats.tensorflow.steps import step_at, steps_in
+from ckptfs.messages import phrase
 from ckptfs.text import some
 
 # A first record with an empty key, whose value begins with the list of tensors.
@@ -31,9 +32,9 @@ def _explain_file(path: str) -> CkptfsError | None:
     if is_state_file(path):
         return _explain_state(path)
     if _V1_START.match(storage.open_file(path).read(0, 8)):
-        return FormatError(f"{path}: a TensorFlow V1 checkpoint that is cut short. Copy or download it again")
+        return FormatError(path, "a TensorFlow V1 checkpoint that is cut short", "Copy or download it again")
     if name.endswith(".pb"):
-        return FormatError(f"{path}: a TensorFlow graph, not a checkpoint. Name the checkpoint that it was made from")
+        return FormatError(path, "a TensorFlow graph, not a checkpoint", "Name the checkpoint that it was made from")
     return _explain_prefix(filenames.prefix_of(path))
 
 
@@ -41,7 +42,7 @@ def _explain_absent(path: str) -> CkptfsError | None:
     if error := _explain_prefix(filenames.prefix_of(path)):
         return error
     if names := [step.name for step in reversed(steps_in(posixpath.dirname(path)))]:
-        return NotFound(f"{path}: no such checkpoint. That directory has {some(names)}")
+        return NotFound(path, "no such checkpoint", f"That directory has {some(names)}")
     return None
 
 
@@ -52,7 +53,7 @@ def _explain_directory(path: str) -> CkptfsError | None:
             if is_directory(member) and (step_at(member) or steps_in(member)):
                 inner.append(member)
     if inner:
-        return NotFound(f"{path}: no checkpoint directly in this directory. Name one below it: {some(inner)}")
+        return NotFound(path, "no checkpoint directly in this directory", f"Name one below it: {some(inner)}")
     if error := _explain_saved_model(path):
         return error
     for name in sorted(storage.list_directory(path)):
@@ -67,9 +68,11 @@ def _explain_directory(path: str) -> CkptfsError | None:
 
 def _explain_prefix(prefix: str) -> CkptfsError | None:
     if filenames.shards_on_disk(prefix):
-        return NotFound(f"{prefix}{INDEX_SUFFIX}: missing, and the data files cannot be read without it. Copy it too")
+        return NotFound(
+            f"{prefix}{INDEX_SUFFIX}", "missing, and the data files cannot be read without it", "Copy it too"
+        )
     if is_file(prefix + META_SUFFIX) and not is_file(prefix):
-        return NotFound(f"{prefix}{META_SUFFIX}: holds only a graph. Copy its .index and .data files too")
+        return NotFound(f"{prefix}{META_SUFFIX}", "holds only a graph", "Copy its .index and .data files too")
     return None
 
 
@@ -78,8 +81,9 @@ def _explain_saved_model(directory: str) -> CkptfsError | None:
         return None
     prefix = posixpath.join(directory, filenames.VARIABLES_PREFIX)
     return _explain_prefix(prefix) or NotFound(
-        f"{directory}: a SavedModel without {filenames.VARIABLES_PREFIX}{INDEX_SUFFIX}. "
-        "Unless its weights were frozen into its graph, copy its variables directory too"
+        directory,
+        f"a SavedModel without {filenames.VARIABLES_PREFIX}{INDEX_SUFFIX}",
+        "Unless its weights were frozen into its graph, copy its variables directory too",
     )
 
 
@@ -87,5 +91,7 @@ def _explain_state(path: str) -> CkptfsError:
     try:
         latest = read_state(path).latest
     except FormatError as error:
-        return FormatError(f"{error}, and none is beside it. Name the directory that holds the checkpoint's files")
-    return NotFound(f"{path}: names {latest}, which is not in this directory. Copy its files here, or name it itself")
+        return FormatError(
+            phrase("{}, and none is beside it", error), hint="Name the directory that holds the checkpoint's files"
+        )
+    return NotFound(path, f"names {latest}, which is not in this directory", "Copy its files here, or name it itself")

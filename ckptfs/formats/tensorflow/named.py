@@ -14,6 +14,7 @@ from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.dtypes import NUMBERS
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, shards_on_disk
 from ckptfs.formats.tensorflow.writer import Item, write_in_place, write_new
+from ckptfs.messages import Message
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import RESOURCE, STRING, VARIANT
 from ckptfs.tensors.paths import Naming, parent
@@ -80,7 +81,7 @@ class KeyedCheckpoint(Checkpoint):
             if change.value:
                 reason = _unnameable(self._new_key(change), self.is_raw) or self._cannot_hold(change.value)
                 if reason:
-                    yield f"{change.path}: {reason}"
+                    yield Message(change.path, reason)
 
     def _cannot_hold(self, value: Tensor) -> str | None:
         return _unstorable(value)

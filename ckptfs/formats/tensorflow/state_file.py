@@ -34,7 +34,7 @@ def read_state(path: str) -> State:
     try:
         return parse_state(data)
     except FormatError as error:
-        raise FormatError(f"{path}: {error}") from None
+        raise FormatError(path, error) from None
 
 
 def parse_state(data: bytes) -> State:

@@ -134,11 +134,15 @@ class GraphPlan:
             shown = self._changes[path].path if path in self._changes else path
             owner = self.layout.nodes.get(address.optimizer)
             if address.position not in variables:
-                yield f"{shown}: a slot of {self._path(address.position)}, which is no variable. Move or remove it"
+                yield Message(
+                    shown, f"a slot of {self._path(address.position)}, which is no variable", "Move or remove it"
+                )
             elif self.moves.removed_above(address.optimizer) is not None:
-                yield f"{shown}: its optimizer is being removed. Move it out of {SLOTS}, or remove it"
+                yield Message(shown, "its optimizer is being removed", f"Move it out of {SLOTS}, or remove it")
             elif owner is not None and owner not in self.layout.graph.optimizers:
-                yield f"{shown}: {self._path(address.optimizer)} is no optimizer. Use VARIABLE/{SLOTS}/OPTIMIZER/SLOT"
+                yield Message(
+                    shown, f"{self._path(address.optimizer)} is no optimizer", f"Use VARIABLE/{SLOTS}/OPTIMIZER/SLOT"
+                )
 
     def _split_objects(self) -> Iterator[str]:
         """A lookup table's keys and values are one attribute in the graph."""
@@ -154,13 +158,17 @@ class GraphPlan:
             position = new[0].position if new[0] else ()
             if new != [Address(position, place.address.attribute) for place in old]:
                 owner = self._path(old[0].address.position)
-                yield f"{some(paths)}: restore needs these together, as they are named. Move or remove all of {owner}"
+                yield Message(
+                    some(paths), "restore needs these together, as they are named", f"Move or remove all of {owner}"
+                )
 
     def _shared_paths(self) -> Iterator[str]:
         seen = set()
         for change in self._changes.values():
             if change.op in ("added", "renamed") and (change.path in seen or change.path in self._tensors):
-                yield f"{change.path}: a slot that follows its variable would land on this one. Remove one of them"
+                yield Message(
+                    change.path, "a slot that follows its variable would land on this one", "Remove one of them"
+                )
             seen.add(change.path)
 
     @property

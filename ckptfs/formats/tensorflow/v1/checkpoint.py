@@ -60,7 +60,9 @@ class V1Checkpoint(KeyedCheckpoint):
             except (NotFound, FormatError) as error:
                 if path == location.path(location.anchor):
                     raise
-                missing = f"{path}: this shard is missing, and with it the names of its tensors. Copy or download it"
+                missing = Message(
+                    path, "this shard is missing, and with it the names of its tensors", "Copy or download it"
+                )
                 damage.append(missing if isinstance(error, NotFound) else str(error))
         self.files = sorted(files, key=lambda file: file.path != location.path(location.anchor))
         self.damage, self.fingerprint = damage, hasher.hexdigest()
