@@ -41,8 +41,23 @@ def blocks(page):
     return [Block(match[2], match[3], text.count("\n", 0, match.start(3)) + 1) for match in found]
 
 
-def run_page(page, directory, where=lambda block: True):
-    """Run the blocks for which `where` is true, in `directory`, which holds the files that they name."""
+def sections(page):
+    """Each heading's text, up to the next heading, as a block."""
+    text = (ROOT / page).read_text()
+    found = re.finditer(r"^##+ (.*)\n(?:(?!##+ ).*\n)*", text, re.MULTILINE)
+    return {match[1]: Block("section", match[0], text.count("\n", 0, match.start()) + 1) for match in found}
+
+
+def within(section):
+    """A `where` for `run_page` that chooses one section's blocks."""
+    return lambda block: 0 <= block.line - section.line < section.text.count("\n")
+
+
+def run_page(page, directory, where=lambda block: True, compare=True):
+    """Run the blocks for which `where` is true, in `directory`, which holds the files that they name.
+
+    Without `compare`, a command's exit status counts and its output does not.
+    """
     chosen = [block for block in blocks(page) if where(block)]
     assert chosen, f"{page} has no examples"
     variables, before = {"__name__": "__main__"}, os.getcwd()
@@ -50,7 +65,7 @@ def run_page(page, directory, where=lambda block: True):
     try:
         for block in chosen:
             if block.kind == "console":
-                _run_console(page, block)
+                _run_console(page, block, compare)
             else:
                 _run_python(page, block, variables)
     finally:
@@ -68,7 +83,7 @@ def _run_python(page, block, variables):
     variables.update(test.globs)
 
 
-def _run_console(page, block):
+def _run_console(page, block, compare):
     assert block.text.startswith("$ "), f"{page}:{block.line}: a console block begins with a command"
     for command, expected in _COMMAND.findall(block.text):
         status, printed = _run(command)
@@ -77,7 +92,8 @@ def _run_console(page, block):
         account = f"{page}:{block.line}: $ {command}\nexit status {status}, and printed:\n{printed}"
         assert status == (int(wanted[1]) if wanted else 0), account
         flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-        assert doctest.OutputChecker().check_output(expected, printed, flags), f"{account}instead of:\n{expected}"
+        matches = doctest.OutputChecker().check_output(expected, printed, flags)
+        assert matches or not compare, f"{account}instead of:\n{expected}"
 
 
 def _run(command):

@@ -1,0 +1,48 @@
+"""What the docs point to exists: pages, headings and source files."""
+
+import re
+
+import pytest
+
+from tests.support.docs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PACKAGES = [path.name for path in (ROOT / "ckptfs").iterdir() if path.is_dir()]
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+@each_page
+def test_source_paths_exist(page):
+    """A path is written from the root of the repository or of the package."""
+    tops = "|".join(["ckptfs", "tests", "scripts", "docs", *PACKAGES])
+    paths = re.findall(rf"(?<=[` ])(?:[\w/]+\.py|(?:{tops})/(?:\w+/)*)(?=[` ])", prose(page))
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "ckptfs" / path).exists()] == []
+
+
+def test_pages_that_the_source_names_exist():
+    sources = [path for top in ("ckptfs", "tests", "scripts") for path in (ROOT / top).rglob("*.py")]
+    names = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert [name for name in names if not (ROOT / name).exists()] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
