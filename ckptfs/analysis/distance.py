@@ -87,7 +87,7 @@ def _holding_both(old: Tensor, new: Tensor) -> type[np.inexact]:
 
 
 def distance(old: Tensor, new: Tensor, tolerance: Tolerance) -> Distance | None:
-    """None if they cannot be subtracted. Equal NaNs are equal, and so are 0 and -0. It counts both as progress."""
+    """How far apart two tensors are, or None if they cannot be subtracted. NaN equals NaN, and 0 equals -0."""
     if not (is_numeric(old) and is_numeric(new)):
         progress.advance(old.nbytes + new.nbytes)
         return None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 
 def grouped(paths: Iterable[str], key: Callable[[str], Hashable]) -> dict[Hashable, list[str]]:
-    """Paths whose key is None are left out."""
+    """The paths by their keys. Those whose key is None are left out."""
     groups: dict[Hashable, list[str]] = {}
     for path in paths:
         groups.setdefault(key(path), []).append(path)

@@ -40,7 +40,7 @@ def plot(path: str, tensor: Tensor, output: str) -> None:
 
 
 def _split(shape: Shape) -> int:
-    """The first axis that runs across. The squarest matrix suits kernels, whichever end their channels are at."""
+    """Where to split the axes into rows and columns. The squarest matrix suits kernels, wherever their channels are."""
     return min(range(len(shape)), key=lambda at: max(math.prod(shape[:at]), math.prod(shape[at:])), default=0)
 
 

@@ -19,7 +19,7 @@ _MOSTLY_MEAN = 0.99
 
 @dataclass
 class Statistics:
-    """While `finite` is 0, only the counts mean anything."""
+    """Running statistics of a tensor's values. While `finite` is 0, only the counts mean anything."""
 
     count: int = 0
     finite: int = 0
@@ -85,7 +85,7 @@ def _moments(block: Array, peak: float, wide: Array) -> tuple[float, float]:
 
 
 def statistics(tensor: Tensor) -> Statistics:
-    """Of a numeric tensor. Complex values count as their magnitudes."""
+    """The statistics of a numeric tensor. Complex values count as their magnitudes."""
     found, scratch = Statistics(), np.empty(min(tensor.count, CHUNK // tensor.dtype.itemsize))
     with np.errstate(all="ignore"):
         for block in reals(tensor):

@@ -1,4 +1,4 @@
-"""`edit`. The editor runs here, where the terminal is, and the stage is not held while it is open."""
+"""The client's side of `edit`: it runs the editor at the terminal, and holds no stage while that is open."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""mount, umount and doctor."""
+"""The commands `mount`, `umount` and `doctor`."""
 
 import json
 import os

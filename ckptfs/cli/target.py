@@ -15,7 +15,7 @@ Target = mounts.Mount | Location
 
 
 def find_target(target: str) -> Target:
-    """Says on standard error which checkpoint was chosen, if there was a choice."""
+    """The mount or checkpoint that TARGET names. If it had to choose one, it says which on standard error."""
     target = storage.name_of(target)
     if ours := [mount for mount in mounts.mounts() if mount.home]:
         path = os.path.realpath(target)
@@ -48,7 +48,7 @@ def run_at(place: Target, request: Request) -> Reply:
 
 
 def run_watched(place: Target, request: Request) -> Reply:
-    """For someone at a terminal: with a progress bar, and for `edit` their editor."""
+    """Run a request for someone at a terminal: with a progress bar, and with their editor if the verb uses one."""
     if request.verb.uses_editor:
         from ckptfs.cli.editor import edit_text
 

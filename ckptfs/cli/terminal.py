@@ -45,7 +45,7 @@ def show(request: "Request", reply: "Reply") -> None:
 
 
 def short(path: str, working_directory: str | None = None) -> str:
-    """Relative to the working directory, if it is in there."""
+    """A path for display: relative to the working directory, if it is in there."""
     return path.removeprefix((working_directory or os.getcwd()).rstrip("/") + "/")
 
 

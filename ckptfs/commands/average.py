@@ -1,4 +1,4 @@
-"""The average of several checkpoints."""
+"""`average`: write the average of several checkpoints as a new one."""
 
 from collections.abc import Iterator, Sequence
 

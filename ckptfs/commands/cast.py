@@ -1,4 +1,4 @@
-"""Another dtype."""
+"""`cast`: give tensors another dtype."""
 
 from collections.abc import Iterator, Sequence
 

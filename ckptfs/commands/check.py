@@ -1,4 +1,4 @@
-"""Whether a checkpoint is sound."""
+"""`check`: look for damage in a checkpoint's files and values."""
 
 from collections.abc import Iterator
 from dataclasses import asdict

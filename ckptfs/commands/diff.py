@@ -1,4 +1,4 @@
-"""How two checkpoints, or a checkpoint and its staged state, differ."""
+"""`diff`: compare a checkpoint with its staged edits, or with another checkpoint."""
 
 import math
 from collections import Counter

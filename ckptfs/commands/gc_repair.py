@@ -1,4 +1,4 @@
-"""Pruning and mending a run's directory."""
+"""`gc` and `repair`: delete a run's old steps, and mend its directory."""
 
 from collections.abc import Callable, Iterator, Sequence
 

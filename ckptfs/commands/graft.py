@@ -1,4 +1,4 @@
-"""Tensors from another checkpoint."""
+"""`graft`: take tensors from another checkpoint."""
 
 from collections.abc import Iterator, Sequence
 

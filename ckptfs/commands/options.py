@@ -1,4 +1,4 @@
-"""The option that narrows a pattern by role. Pass its value, `roles`, to `workspace.selection.select`."""
+"""The parameters with which verbs choose tensors, by role and by pattern. Their values are for `selection.select`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""A picture of a tensor."""
+"""`plot`: draw a tensor to an image file."""
 
 import click
 

@@ -39,11 +39,11 @@ class Reply:
 
 
 class HelpWanted(Exception):
-    """Its message is the help."""
+    """Raised when a command has `--help`. Its message is the help."""
 
 
 def split_words(line: str) -> list[str]:
-    """Quoted as in a shell. A word that starts with # begins a comment; one inside a word is text."""
+    """Split a line as a shell does. A word that starts with # begins a comment; a # inside a word is text."""
     lexer, words = shlex.shlex(line, posix=True), []
     lexer.whitespace_split, lexer.commenters = True, ""
     try:
@@ -57,7 +57,7 @@ def split_words(line: str) -> list[str]:
 
 
 def parse(words: Sequence[str], place: Place) -> Request:
-    """A command as the control file and the shell take it: with no target."""
+    """Parse a command of the control file or the shell, which names no checkpoint."""
     verb = find_verb(words[0])
     if not verb.takes_target:
         raise UsageError(
@@ -74,6 +74,7 @@ def parse(words: Sequence[str], place: Place) -> Request:
 
 
 def execute(request: Request, workspace: "Workspace | None") -> Reply:
+    """Run the verb, and gather the notices that go with its data."""
     try:
         if workspace is None:
             return Reply(request.verb.run(**request.arguments))
@@ -112,7 +113,7 @@ def _check_orphans(verb: Verb, workspace: "Workspace") -> list[str]:
 
 
 def output_lines(request: Request, data: Data) -> Iterator[str]:
-    """Text with no control characters but the newlines after lines and the tabs between cells."""
+    """A reply's data as JSON or as text, with no control characters but newlines and the tabs between cells."""
     if request.as_json:
         yield from request.verb.to_json(data) if request.verb.to_json else [json.dumps(data, allow_nan=False) + "\n"]
         return

@@ -1,4 +1,4 @@
-"""Another length for one axis."""
+"""`resize`: grow or cut one axis of a variable."""
 
 from collections.abc import Iterator
 

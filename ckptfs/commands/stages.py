@@ -1,4 +1,4 @@
-"""The stages of all checkpoints."""
+"""`stages`: list the stages of all checkpoints, and drop, export or rebase one."""
 
 import shlex
 from collections.abc import Iterator

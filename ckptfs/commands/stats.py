@@ -1,4 +1,4 @@
-"""What the values are like."""
+"""`stats`: summarise each tensor's values."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ _SPARKS = " ▁▂▃▄▅▆▇█"
 
 
 def _cells(values: Sequence[Data], shape: Sequence[int]) -> list[str]:
-    """`shape` is what argmax points into."""
+    """One row's statistics as text. Its argmax is shown as an index into `shape`."""
     *sizes, argmax, zeros, nan, inf = values
     index = [(argmax or 0) // math.prod(shape[axis + 1 :]) % shape[axis] for axis in range(len(shape)) if all(shape)]
     place = "-" if argmax is None or not shape else format_shape(index)

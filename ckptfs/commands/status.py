@@ -1,4 +1,4 @@
-"""What is staged."""
+"""`status`: show what is staged, and what would stop a commit."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,7 +23,7 @@ def change_data(change: Change) -> Data:
 
 
 def change_rows(changes: Sequence[Data]) -> Iterator[tuple[str, str, str]]:
-    """Tensors that moved together are one row."""
+    """The table of changes: the kind, the path and the details. Tensors that moved together are one row."""
     groups: dict[object, list[Data]] = {}
     for change in changes:
         is_plain_move = change["op"] == "renamed" and not change["notes"]

@@ -1,4 +1,4 @@
-"""The steps of a run, and one tensor over them."""
+"""`steps`: list the steps of a run, or follow one tensor across them."""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""From a training checkpoint to one for use."""
+"""`strip` and `promote-ema`: turn a training checkpoint into one for inference."""
 
 from collections.abc import Iterator
 

@@ -87,6 +87,8 @@ def _place(ctx: click.Context | None) -> Place:
 
 
 def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], list[Any]]:
+    """A `shell_complete` callback for click that offers the checkpoint's names of this kind."""
+
     def complete(ctx: click.Context, _: click.Parameter, typed: str) -> list[Any]:
         from click.shell_completion import CompletionItem
 
@@ -164,7 +166,7 @@ class Verb:
 
 
 def usage_problem(error: click.ClickException, command: str) -> str:
-    """Only some of click's messages end as a sentence does."""
+    """click's message as a whole sentence, without secrets, and pointing to the help."""
     message = without_secrets(error.format_message())
     return f"{message}{'' if message.endswith(('.', '?', '?)')) else '.'} See: {command} --help"
 
@@ -174,7 +176,7 @@ def example_text(example: str) -> str:
 
 
 def verb(name: str, *, render: Render, example: str, **traits: Any) -> Callable[[Callable[..., Data]], Verb]:
-    """Goes above `click.argument` and `click.option`."""
+    """The decorator that makes a function a Verb, with `traits` as its fields. It goes above click's decorators."""
 
     def define(run: Callable[..., Data]) -> Verb:
         return Verb(name, run, render, getattr(run, "__click_params__", [])[::-1], example, **traits)

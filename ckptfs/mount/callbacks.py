@@ -162,7 +162,7 @@ class Callbacks:
         status.f_namemax = NAME_MAX
 
     def _accept_and_forget(self, *_: Any) -> None:
-        """cp -a, rsync and editors fail if these do."""
+        """A call that succeeds and changes nothing, because cp -a, rsync and editors stop if it fails."""
 
     chmod = chown = utimens = setxattr = removexattr = _accept_and_forget
 

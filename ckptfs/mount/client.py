@@ -15,7 +15,7 @@ from ckptfs.storage import progress
 
 @contextmanager
 def connected(home: str) -> Iterator[IO[bytes] | None]:
-    """None if no mount is listening."""
+    """A connection to the mount that holds a stage, or None if no mount is listening."""
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             with wire.address(home) as address:
@@ -45,7 +45,7 @@ def receive(stream: IO[bytes]) -> wire.Message:
 
 
 def ask(home: str, request: Request) -> Reply | None:
-    """None if no mount is listening."""
+    """Have the mount run a request, and return its reply. None if no mount is listening."""
     with ExitStack() as connection:
         stream = connection.enter_context(connected(home))
         if stream is None:

@@ -42,7 +42,7 @@ def main() -> None:
 
 
 def serve(settings: MountSettings, announce: Announce, keep_log: bool = False) -> None:
-    """Returns once unmounted."""
+    """Mount, and serve until unmounted."""
     doctor.check_device()
     fuse = Fuse()
     doctor.check_privilege()

@@ -1,4 +1,4 @@
-"""Whether this machine can mount."""
+"""Finding out whether this machine can mount, and if not, what to install or change."""
 
 import os
 import sys

@@ -25,7 +25,7 @@ class Mount(NamedTuple):
 
 
 def source_for(home: str) -> str:
-    """Mount options have an escaping of their own, so nothing that needs it is left."""
+    """A stage's directory as a mount's source, with every character escaped that mount options would misread."""
     return re.sub(rb"[^\w/.-]", lambda match: b"%%%02X" % match[0][0], encode(home)).decode()
 
 

@@ -34,7 +34,7 @@ def pack_error(error: Exception) -> bytes:
 
 
 def unpack(line: bytes) -> Message:
-    """Raises the error that the line carries, if any."""
+    """Decode a message, and raise the error that it carries, if any."""
     message: Message = json.loads(line)
     if "error" in message:
         said = messages.Message.from_json(message["parts"]) if "parts" in message else message["error"]

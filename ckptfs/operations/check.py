@@ -33,7 +33,7 @@ class Finding:
 
 
 def examine(workspace: Workspace, with_tensorflow: bool = False) -> list[Finding]:
-    """Of the files as they are stored, and the values as they are staged."""
+    """All findings, in the files as they are stored and in the values as they are staged."""
     checkpoint = _afresh(workspace)
     of_tensorflow = _ask_tensorflow(checkpoint) if with_tensorflow else []
     twins = {tensor: checkpoint.tensors[path] for path, tensor in workspace.checkpoint.tensors.items()}
@@ -71,7 +71,7 @@ def _ask_tensorflow(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def _afresh(workspace: Workspace) -> Checkpoint:
-    """A mount or a script may have verified a tensor long ago, or have been told not to."""
+    """The workspace's tensors with their checksums read anew: a mount may have verified them long ago, or never."""
     if workspace.stage.stale:
         raise Stale(workspace.stage.stale)
     if workspace.mode == "look" and workspace.options.verify:

@@ -24,7 +24,7 @@ class Promotion:
 
 
 def promote(workspace: Workspace, dry_run: bool) -> Promotion:
-    """The averages stay, so that the training program still restores."""
+    """Give each weight the value of its average. The averages stay, so that the training program still restores."""
     roles, tensors = Roles(workspace), workspace.tensors
     paths = sorted(tensors, key=natural_order)
     averages, unused = _match(workspace, roles, [path for path in paths if roles.of(path) == "ema"])
@@ -62,5 +62,5 @@ def _stands_for(average: Tensor, weight: Tensor) -> bool:
 
 
 def _is_debiasing(tensors: Mapping[str, Tensor], path: str) -> bool:
-    """TensorFlow's `zero_debias` keeps two more variables under an average."""
+    """Whether this is one of the two extra variables that TensorFlow's `zero_debias` keeps under an average."""
     return leaf(path) in ("biased", "local_step") and any(scope in tensors for scope in ancestors(path))

@@ -30,7 +30,7 @@ _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 
 def read_map(workspace: Workspace, path: str) -> dict[str, str]:
-    """Each old path's new one."""
+    """Read a map file, and return each old path's new one."""
     with open(path, "rb") as file:
         content = file.read(_LARGEST + 1)
     names = MapNames(workspace)

@@ -92,7 +92,7 @@ def _transposed_rows(path: str, tensor: Tensor, axis: int, size: int, fill: str,
 
 
 def _slots(workspace: Workspace, roles: Roles, variable: str) -> list[str]:
-    """Those that have its shape. Some optimizers only number their state: then the shape must leave no doubt."""
+    """The variable's slots that have its shape. Where an optimizer only numbers its state, the shape must decide."""
     tensors, owner_of = workspace.tensors, owners(workspace)
     alike = [path for path in tensors if path != variable and tensors[path].shape == tensors[variable].shape]
     alike = sorted((path for path in alike if is_numeric(tensors[path])), key=natural_order)

@@ -79,7 +79,7 @@ def in_dtype(path: str, numbers: Any, dtype: DType) -> Tensor:
 
 
 def _parse(path: str, text: str) -> Any:
-    """NumPy prints lists without commas, and people write true, nan and 007."""
+    """Numbers from typed text. Besides Python's syntax it takes NumPy's lists without commas, true, nan and 007."""
 
     def numbers(words: Any) -> Any:
         return _number(words) if isinstance(words, str) else [numbers(word) for word in words]

@@ -1,4 +1,4 @@
-"""One command of the shell. The stage is taken for each command, so a mount or another shell can share it."""
+"""Running the shell's commands. The stage is taken anew for each, so a mount or another shell can share it."""
 
 from collections.abc import Callable, Sequence
 
@@ -31,7 +31,7 @@ class Interpreter:
         self._said = {EDITS_PENDING}
 
     def obey(self, typed: Sequence[str]) -> int:
-        """The exit status: 1 for a finding. A failure is a CkptfsError."""
+        """Run one command and return its exit status, which is 1 for a finding. A failure raises CkptfsError."""
         try:
             with closing_dropped_files():
                 return self._obey([word for quoted in typed for word in split_words(quoted)], typed)

@@ -1,4 +1,4 @@
-"""Commands as a script: all of its edits are staged, or none."""
+"""Running the shell's commands as a script: all of its edits are staged, or none."""
 
 import os
 
