@@ -14,6 +14,7 @@ from typing import Any, Literal
 from ckptfs import formats
 from ckptfs.api.access import Access, Names, PathLike, listed, on_disk, python_errors
 from ckptfs.api.scope import Scope
+from ckptfs.commit.wholeness import unaccounted_in
 from ckptfs.errors import Refused, UsageError
 from ckptfs.formats.discovery.pieces import piece_of
 from ckptfs.operations import mv_cp_rm
@@ -313,4 +314,6 @@ def open(path: PathLike, *, verify: bool = True) -> Checkpoint:
         checkpoint = Checkpoint(Access(workspace := Workspace(location, "private", verify)))
         if (piece := piece_of(workspace.checkpoint)) and piece.is_fragment:
             warnings.warn(piece.notice, stacklevel=2)
+        for what in unaccounted_in(workspace.checkpoint):
+            warnings.warn(what, stacklevel=2)
         return checkpoint

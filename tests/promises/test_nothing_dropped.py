@@ -104,7 +104,9 @@ def test_what_is_shown_can_be_written_to_a_new_file_on_request(tmp_path):
     hide_members(target := KINDS["npz"].save(tmp_path, VALUES))
     assert "The copy lacks that" in cli.ok("convert", target, tmp_path / "a.pt", "--allow-partial")
     assert "never replaces" in cli.fails("commit", target, "--allow-partial")
-    with ckptfs.open(target) as checkpoint, pytest.warns(UserWarning, match="The copy lacks that"):
+    with pytest.warns(UserWarning, match="damaged|outside"):
+        checkpoint = ckptfs.open(target)
+    with checkpoint, pytest.warns(UserWarning, match="The copy lacks that"):
         checkpoint.commit(tmp_path / "b.npz", allow_partial=True)
     assert list(KINDS["pytorch"].load(tmp_path / "a.pt")) == list(np.load(tmp_path / "b.npz")) == ["w0", "w1"]
     assert "2 of 6" in cli.fails("average", tmp_path / "b.npz", target, "--to", tmp_path / "mean.npz")
