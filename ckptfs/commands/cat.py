@@ -21,16 +21,11 @@ _MOST_IN_FULL = 1000
 _EDGE = 3
 _MOST_ABRIDGED = 100_000
 _WIDEST_COLUMN = 24
+_LINE_WIDTH = 100
+# Values in one piece of JSON.
+_JSON_RUN = 4096
 _NOT_FINITE = {"nan": '"NaN"', "inf": '"Infinity"', "-inf": '"-Infinity"'}
 _JSON_WORDS = {"True": "true", "False": "false", **_NOT_FINITE}
-
-
-def _words(values: Array) -> list[str]:
-    """Each number in the fewest digits that give it back."""
-    if values.dtype.kind == "O":
-        return [decode(value) for value in values]
-    words: list[str] = values.astype(str).tolist()
-    return [word.strip("()") for word in words] if values.dtype.kind == "c" else words
 
 
 def _render(data: Streamed) -> Iterator[Line]:
@@ -44,7 +39,7 @@ def _render(data: Streamed) -> Iterator[Line]:
     first: list[str] = next(batches, [])
     width = min(max(map(len, first), default=0), _WIDEST_COLUMN)
     words = chain(first, chain.from_iterable(batches))
-    yield from as_text(shape, words, width, _EDGE if data.head["abridged"] else None)
+    yield from _as_text(shape, words, width, _EDGE if data.head["abridged"] else None)
 
 
 def _to_json(data: Streamed) -> Iterator[str]:
@@ -52,7 +47,7 @@ def _to_json(data: Streamed) -> Iterator[str]:
     is_quoted = head["dtype"] == "string" or head["dtype"].startswith("complex")
     values = map(json.dumps, words) if is_quoted else (_JSON_WORDS.get(word, word) for word in words)
     yield json.dumps(head)[:-1] + ', "values": '
-    yield from as_json(abridged(head["shape"], _EDGE if head["abridged"] else None), values)
+    yield from _as_json(_shown_shape(head["shape"], _EDGE if head["abridged"] else None), values)
     yield "}\n"
 
 
@@ -74,7 +69,7 @@ def cat(workspace: Workspace, path: str, index: str = "", in_full: bool = False)
     path, index = (workspace.resolve(path), index) if index else _split_slice(workspace, path)
     tensor = workspace.tensors[path]
     part = Part(path, tensor, index)
-    shown = math.prod(abridged(part.shape, _EDGE))
+    shown = math.prod(_shown_shape(part.shape, _EDGE))
     is_abridged = not in_full and math.prod(part.shape) > max(_MOST_IN_FULL, shown)
     if shown > _MOST_ABRIDGED and not in_full:
         raise Refused(path, "has too many axes to abridge", phrase("Give a slice, or add `--all`"))
@@ -83,7 +78,7 @@ def cat(workspace: Workspace, path: str, index: str = "", in_full: bool = False)
 
 
 def _split_slice(workspace: Workspace, name: str) -> tuple[str, str]:
-    """A path may have brackets of its own, so the longest one that exists is meant."""
+    """Split `name[slice]` in two. A path may have brackets of its own, so the longest one that exists is meant."""
     starts = [at for at, letter in enumerate(name) if letter == "["] if name.endswith("]") else []
     for start in (len(name), *reversed(starts)):
         if path := workspace.find(name[:start]):
@@ -91,12 +86,16 @@ def _split_slice(workspace: Workspace, name: str) -> tuple[str, str]:
     return workspace.resolve(name[: starts[0]] if starts else name), ""
 
 
-_LINE_WIDTH = 100
-_JSON_RUN = 4096
+def _words(values: Array) -> list[str]:
+    """Values as text, each number in the fewest digits that give it back."""
+    if values.dtype.kind == "O":
+        return [decode(value) for value in values]
+    words: list[str] = values.astype(str).tolist()
+    return [word.strip("()") for word in words] if values.dtype.kind == "c" else words
 
 
 class _Run(NamedTuple):
-    """Neighbours in one innermost list."""
+    """Consecutive values of one innermost list."""
 
     # The index of the first of them.
     start: list[int]
@@ -107,6 +106,7 @@ class _Run(NamedTuple):
 
 
 def _runs(shape: Sequence[int], words: Iterable[str], most: int) -> Iterator[_Run]:
+    """Cut values in C order into runs of at most `most`."""
     remaining, index = iter(words), [0] * len(shape)
     while run := list(islice(remaining, min(most, shape[-1] - index[-1]))):
         start, closed = list(index), 0
@@ -120,7 +120,7 @@ def _runs(shape: Sequence[int], words: Iterable[str], most: int) -> Iterator[_Ru
         yield _Run(start, run, opened, closed)
 
 
-def as_json(shape: Sequence[int], words: Iterable[str]) -> Iterator[str]:
+def _as_json(shape: Sequence[int], words: Iterable[str]) -> Iterator[str]:
     """Pieces of one JSON value. An array with no elements is `[]`, whatever its shape."""
     if not (shape and math.prod(shape)):
         yield from ["[]"] if shape else words
@@ -129,12 +129,12 @@ def as_json(shape: Sequence[int], words: Iterable[str]) -> Iterator[str]:
         yield ", " * any(run.start) + "[" * run.opened + ", ".join(run.words) + "]" * run.closed
 
 
-def as_text(shape: Sequence[int], words: Iterable[str], width: int, edge: int | None = None) -> Iterator[str]:
+def _as_text(shape: Sequence[int], words: Iterable[str], width: int, edge: int | None = None) -> Iterator[str]:
     """Lines as NumPy prints them. With `edge`, `words` are only that many from each end of the longer axes."""
     if not math.prod(shape):
         yield "[]"
         return
-    depth, shown = len(shape), abridged(shape, edge)
+    depth, shown = len(shape), _shown_shape(shape, edge)
     has_gap = [short < full for short, full in zip(shown, shape, strict=True)]
     per_line = shown[-1] if has_gap[-1] else max((_LINE_WIDTH - depth) // (width + 1), 1)
     for run in _runs(shown, words, per_line):
@@ -150,5 +150,6 @@ def as_text(shape: Sequence[int], words: Iterable[str], width: int, edge: int | 
         yield ("[" * run.opened).rjust(depth) + " ".join(cells) + "]" * run.closed
 
 
-def abridged(shape: Sequence[int], edge: int | None) -> list[int]:
+def _shown_shape(shape: Sequence[int], edge: int | None) -> list[int]:
+    """The shape that is left when only `edge` places are shown from each end of every axis."""
     return [length if edge is None else min(length, 2 * edge) for length in shape]

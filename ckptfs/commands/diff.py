@@ -12,7 +12,6 @@ from ckptfs.commands.render import columns, number, remarks, signature, type_dat
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, verb
 from ckptfs.errors import UsageError
 from ckptfs.messages import phrase
-from ckptfs.operations.diff import sets_to_compare
 from ckptfs.tensors.paths import leaf, parent
 from ckptfs.text import counted, natural_order
 from ckptfs.workspace import Workspace
@@ -88,7 +87,7 @@ def diff(
     status is 1 if they differ.
     """
     from ckptfs.analysis.distance import Tolerance
-    from ckptfs.operations.diff import compare
+    from ckptfs.operations.diff import compare, sets_to_compare
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise UsageError(phrase("`--atol` and `--rtol` must be finite numbers, and not negative"))

@@ -1,4 +1,4 @@
-"""Why a checkpoint does not restore into a model, and the cure."""
+"""`fit`: explain why a checkpoint does not restore into a model, and stage the cure."""
 
 from collections.abc import Iterator
 
@@ -75,9 +75,9 @@ def fit(
 
     with open_second(to, workspace.options.raw) as (reference, notes):
         fitting = Fitting(workspace, reference)
-        operation = fitting.operation(Remedies(rename, init, prune))
-        warnings = [*operation.stage(dry_run), *fitting.warnings]
-    found, have, want, written = fitting.misfit, fitting.have, fitting.want, operation.writes
+        batch = fitting.batch(Remedies(rename, init, prune))
+        warnings = [*batch.stage(dry_run), *fitting.warnings]
+    found, have, want, written = fitting.misfit, fitting.have, fitting.want, batch.writes
     ours, theirs = workspace.checkpoint, reference.checkpoint
     if len({(side.location.format.successor, side.naming.separator) for side in (ours, theirs)}) > 1:
         notes.append(f"the formats differ ({ours.kind}; {theirs.kind}), so the same paths may not be enough to load it")

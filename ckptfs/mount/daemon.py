@@ -52,9 +52,9 @@ def serve(settings: MountSettings, announce: Announce, keep_log: bool = False) -
 
 
 def _serve_run(fuse: Fuse, settings: MountSettings, announce: Announce, keep_log: bool) -> None:
-    from ckptfs.mount.run_daemon import RunMount
+    from ckptfs.mount.all_steps import AllStepsMount
 
-    mounted = RunMount(settings)
+    mounted = AllStepsMount(settings)
     point = _usable_mount_point(settings.mount_point, [mounted.run.directory, home.state_directory()])
     with ExitStack() as at_the_end, mounted.held(point) as filesystem:
         server = Server(mounted.directory, mounted.refuse)

@@ -15,10 +15,17 @@ from ckptfs.text import natural_order
 from ckptfs.workspace import Workspace, after_commit
 from ckptfs.workspace.second_checkpoint import open_second, select_in_either
 
+Tensors = Mapping[str, Tensor]
+Kind = Literal["added", "removed", "reshaped", "retyped", "changed", "renamed"]
+# Up to this size, setting up NumPy's comparison takes longer than reading twice.
+_QUICKER_AS_BYTES = 1 << 14
+
 
 class TensorSet(NamedTuple):
+    """One side of a comparison, and what the report calls it."""
+
     name: str
-    tensors: Mapping[str, Tensor]
+    tensors: Tensors
 
     def only(self, paths: Collection[str]) -> "TensorSet":
         return TensorSet(self.name, {path: tensor for path, tensor in self.tensors.items() if path in paths})
@@ -32,10 +39,21 @@ class ComparedSets(NamedTuple):
     notes: list[str]
 
 
+@dataclass(frozen=True)
+class Difference:
+    kind: Kind
+    path: str
+    old: Tensor | None
+    new: Tensor | None
+    # The old path, if it is another.
+    origin: str | None = None
+    distance: Distance | None = None
+
+
 def sets_to_compare(
     workspace: Workspace, other: str | None, pattern: str | None, roles: Collection[str]
 ) -> ComparedSets:
-    """The checkpoint and its staged state, or else its staged state and the checkpoint `other`."""
+    """Choose the two sides: the checkpoint and its staged state, or else its staged state and `other`."""
     after, name = after_commit(workspace), workspace.location.name
     staged = TensorSet(f"{name} (staged)" if other is None or workspace.has_edits() else name, after.tensors)
     found = ComparedSets(TensorSet(name, workspace.checkpoint.tensors), staged, after.origins, [])
@@ -52,27 +70,10 @@ def sets_to_compare(
     return found._replace(old=found.old.only(wanted), new=found.new.only(wanted))
 
 
-Tensors = Mapping[str, Tensor]
-Kind = Literal["added", "removed", "reshaped", "retyped", "changed", "renamed"]
-# Up to this size, setting up NumPy's comparison takes longer than reading twice.
-_QUICKER_AS_BYTES = 1 << 14
-
-
-@dataclass(frozen=True)
-class Difference:
-    kind: Kind
-    path: str
-    old: Tensor | None
-    new: Tensor | None
-    # The old path, if it is another.
-    origin: str | None = None
-    distance: Distance | None = None
-
-
 def compare(
     old: Tensors, new: Tensors, tolerance: Tolerance, moves: Mapping[str, str] | None = None
 ) -> list[Difference]:
-    """`moves` gives the old path of each new one that is known to have moved. Other moves are found by content."""
+    """The differences, by path. `moves` gives the old path of each known move; others are found by content."""
     origins = {path: path for path in new if path in old}
     origins |= {path: origin for path, origin in (moves or {}).items() if path in new and origin in old}
     taken = set(origins.values())

@@ -1,4 +1,8 @@
-"""`fit`: why a checkpoint does not restore into the model that a reference checkpoint was saved from, and the cure."""
+"""`fit`: why a checkpoint does not restore into the model that a reference checkpoint was saved from, and the cure.
+
+`Fitting` finds the `Misfit` between the two, and makes the batch of edits that cures it. Most of this file proposes
+renames: `Matching` pairs tensors that are left over with ones that are missing, by how alike their `Name`s are.
+"""
 
 import re
 from collections import Counter
@@ -23,6 +27,9 @@ from ckptfs.workspace import Workspace, after_commit
 from ckptfs.workspace.batch import Batch
 from ckptfs.workspace.roles import Roles
 
+Tensors = Mapping[str, Tensor]
+Key = Callable[[str], Hashable]
+
 # `weight` is kept apart from `kernel`: where one framework has the one and another the other, it is transposed.
 _SAME_LEAVES = (
     {"kernel", "weights", "w"},
@@ -34,212 +41,23 @@ _SAME_LEAVES = (
     {"movingvariance", "runningvar", "variance", "var"},
 )
 # Every layer has these, so sharing one says little.
-COMMON_LEAVES = frozenset().union(*_SAME_LEAVES)
+_COMMON_LEAVES = frozenset().union(*_SAME_LEAVES)
 _ADDED_ENDING = re.compile(r"e?s|\d+")
 _ALIKE_SCOPES = 0.6
 # What a scope that was only put in or left out counts for.
 _INSERTION = 0.8
 _LONGEST_COMPARED = 200
-
-
-class Name(NamedTuple):
-    """A path less what often changes with nothing else: case, punctuation and TensorFlow's `:0`."""
-
-    scopes: tuple[str, ...]
-    leaf: str
-    numbers: tuple[str, ...]
-
-    @classmethod
-    def of(cls, path: str) -> "Name":
-        *scopes, leaf = path.removesuffix(":0").lower().split("/")
-        numbers = tuple(re.findall(r"\d+", path.removesuffix(":0")))
-        return cls(tuple(filter(None, map(_plain, scopes))), _plain(leaf), numbers)
-
-
-def _plain(component: str) -> str:
-    return re.sub(r"[\W_]+", "", component)
-
-
-@lru_cache(maxsize=4096)
-def _ratio(first: str, second: str) -> float:
-    return SequenceMatcher(None, first[:_LONGEST_COMPARED], second[:_LONGEST_COMPARED], autojunk=False).ratio()
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"\d+", "", text)
-
-
-def leaves_agree(old: str, new: str) -> bool:
-    if old == new or any(old in group and new in group for group in _SAME_LEAVES):
-        return True
-    # A plural or a number may come or go. A changed letter or digit is another variable: weight_ih, beta1_power.
-    short, long = sorted((old, new), key=len)
-    return bool(_letters(short)) and long.startswith(short) and bool(_ADDED_ENDING.fullmatch(long[len(short) :]))
-
-
-def likeness(old: Name, new: Name) -> float:
-    """0 unless they are alike; above that, more is better. Numbers are left out, so `dense_1` ties with `dense_2`."""
-    if not leaves_agree(old.leaf, new.leaf):
-        return 0
-    first, second, shared = list(map(_letters, old.scopes)), list(map(_letters, new.scopes)), 0
-    shares_layer = bool(first and second) and first[-1] == second[-1] != ""
-    for end in (-1, 0):
-        while first and second and first[end] == second[end]:
-            del first[end], second[end]
-            shared += 1
-    rest = _ratio("".join(first), "".join(second)) if bool(first) == bool(second) else _INSERTION
-    is_distinctive = old.leaf == new.leaf and bool(_letters(old.leaf)) and _letters(old.leaf) not in COMMON_LEAVES
-    if shares_layer or is_distinctive:
-        # Two prefixes that merely share some letters are equally unrelated.
-        return shared + (rest if rest >= _ALIKE_SCOPES else _ALIKE_SCOPES / 2)
-    return shared + rest if rest >= _ALIKE_SCOPES else 0
-
-
-Key = Callable[[str], Hashable]
-
+# By how much the best score must beat the next for a pair to be proposed.
 _CLEAR_LEAD = 0.15
 # A group with more pairs than this is too full of look-alikes for scoring them to settle anything.
 _MOST_PAIRS = 2_500
 _MOST_CANDIDATES = 5
 
 
-class Matching:
-    """Proposes which left-over tensors are missing ones under other names.
-
-    A pair needs the same shape and alike names, and each must be the other's clear first choice. The surest evidence
-    is used first, and what it settles is evidence for the rest.
-    """
-
-    def __init__(self, leftover: Mapping[str, Tensor], missing: Mapping[str, Tensor]) -> None:
-        """Neither should hold slots, which go where their variables do."""
-        self._sides = self._old, self._new = dict(leftover), dict(missing)
-        self._tensors = {**leftover, **missing}
-        self._names = {path: Name.of(path) for path in self._tensors}
-        # From old path to new.
-        self.renames: dict[str, str] = {}
-        self._by_likeness(lambda path: "".join(self._names[path].scopes) + self._names[path].leaf)
-        self._by_likeness(lambda path: self._names[path].scopes)
-        for length in range(max((len(name.scopes) for name in self._names.values()), default=0), 0, -1):
-            self._by_likeness(self._ending(length))
-        self._by_learnt_prefixes()
-        self._by_likeness(lambda path: self._names[path].numbers)
-        self._by_likeness(lambda path: ())
-        self._by_whole_layers(lambda path: (leaf(path), self._names[path].numbers))
-        self._by_whole_layers(leaf)
-        self._by_whole_layers(lambda path: ())
-        self._by_learnt_prefixes()
-
-    def candidates(self) -> dict[str, list[str]]:
-        """For each tensor that is still missing, a few leftovers that it might be."""
-        found = {}
-        for sources, targets in paired_groups(self._old, self._new, self._form):
-            by_leaf = grouped(sources, lambda path: self._names[path].leaf)
-            is_small = len(sources) * len(targets) <= _MOST_PAIRS
-            for target in targets:
-                name = self._names[target]
-                pool = sources if is_small else by_leaf.get(name.leaf, [])[:_MOST_CANDIDATES]
-                if alike := [path for path in pool if leaves_agree(self._names[path].leaf, name.leaf)]:
-                    alike.sort(key=lambda path: -likeness(self._names[path], name))
-                    found[target] = alike[:_MOST_CANDIDATES]
-        return found
-
-    def _form(self, path: str) -> Hashable:
-        return self._tensors[path].shape, self._tensors[path].dtype.kind
-
-    def _ending(self, length: int) -> Key:
-        def key(path: str) -> Hashable:
-            name = self._names[path]
-            return (name.numbers, name.scopes[-length:]) if len(name.scopes) >= length else None
-
-        return key
-
-    def _pair(self, pairs: Mapping[str, str]) -> None:
-        for source, target in pairs.items():
-            del self._old[source], self._new[target]
-        self.renames.update(pairs)
-
-    def _by_likeness(self, key: Key) -> None:
-        def with_form(path: str) -> Hashable:
-            return None if (own := key(path)) is None else (self._form(path), own)
-
-        for sources, targets in paired_groups(self._old, self._new, with_form):
-            progress.advance(0)
-            is_small = len(sources) * len(targets) <= _MOST_PAIRS
-            parts = [(sources, targets)] if is_small else paired_groups(sources, targets, lambda p: self._names[p].leaf)
-            for old, new in parts:
-                if len(old) * len(new) <= _MOST_PAIRS:
-                    self._pair(_first_choices(old, new, self._score))
-
-    def _score(self, source: str, target: str) -> float:
-        old, new = self._names[source], self._names[target]
-        if "".join((*old.scopes, old.leaf)) == "".join((*new.scopes, new.leaf)):
-            return len(old.scopes) + len(new.scopes) + 2
-        score = likeness(old, new)
-        return score and score + 2 * _CLEAR_LEAD * (old.leaf == new.leaf)
-
-    def _by_whole_layers(self, key: Key) -> None:
-        """A scope whose several tensors all recur in just one other scope was renamed, whatever to."""
-        old, new = ({min(paths): sorted(paths) for paths in grouped(side, parent).values()} for side in self._sides)
-        layers = old | new
-
-        def contents(first: str) -> Hashable:
-            members = Counter((self._form(path), key(path)) for path in layers[first])
-            return frozenset(members.items()) if members.total() > 1 else None
-
-        for sources, targets in paired_groups(old, new, contents):
-            if len(sources) == len(targets) == 1:
-                self._pair(self._member_pairs(layers[sources[0]], layers[targets[0]]))
-
-    def _member_pairs(self, old: Sequence[str], new: Sequence[str]) -> dict[str, str]:
-        """All of two layers' tensors in pairs, by the same or else by alike last names, or none."""
-
-        def agree(source: str, target: str) -> float:
-            names = self._names[source].leaf, self._names[target].leaf
-            return self._form(source) == self._form(target) and leaves_agree(*names)
-
-        pairs = dict(zip(old, new, strict=True))
-        if all(leaf(source) == leaf(target) and agree(source, target) for source, target in pairs.items()):
-            return pairs
-        pairs = _first_choices(old, new, agree) if len(old) * len(new) <= _MOST_PAIRS else {}
-        return pairs if len(pairs) == len(old) else {}
-
-    def _by_learnt_prefixes(self) -> None:
-        prefixes: dict[str, set[str]] = {}
-        for source, target in self.renames.items():
-            old, new = source.split("/")[:-1], target.split("/")[:-1]
-            while old and new and old[-1] == new[-1]:
-                del old[-1], new[-1]
-            prefixes.setdefault("/".join(old), set()).add("/".join(new))
-        guesses = {source: found for source in self._old if len(found := set(self._guesses(source, prefixes))) == 1}
-        wanted = grouped(guesses, lambda source: min(guesses[source]))
-        self._pair({sources[0]: str(target) for target, sources in wanted.items() if len(sources) == 1})
-
-    def _guesses(self, source: str, prefixes: Mapping[str, set[str]]) -> Iterator[str]:
-        for scope in (*ancestors(source), ""):
-            # A scope that went to many places is no rule.
-            for prefix in prefixes[scope] if 0 < len(prefixes.get(scope, ())) <= _MOST_CANDIDATES else ():
-                target = f"{prefix}/{source[len(scope) :].lstrip('/')}".lstrip("/")
-                if target in self._new and self._form(target) == self._form(source):
-                    yield target
-
-
-def _first_choices(old: Sequence[str], new: Sequence[str], score: Callable[[str, str], float]) -> dict[str, str]:
-    scores = {(source, target): score(source, target) for source in old for target in new}
-    forward = {source: _clear_winner({target: scores[source, target] for target in new}) for source in old}
-    backward = {target: _clear_winner({source: scores[source, target] for source in old}) for target in new}
-    return {source: target for source, target in forward.items() if target is not None and backward[target] == source}
-
-
-def _clear_winner(scores: Mapping[str, float]) -> str | None:
-    best, *others = sorted(scores, key=lambda path: -scores[path])
-    return best if scores[best] and all(scores[best] - scores[other] >= _CLEAR_LEAD for other in others[:1]) else None
-
-
-Tensors = Mapping[str, Tensor]
-
-
 @dataclass(frozen=True)
 class Misfit:
+    """How a checkpoint's tensors differ from those that the reference has."""
+
     # From old path to new. They are neither missing nor left over.
     renames: dict[str, str]
     missing: list[str]
@@ -250,58 +68,17 @@ class Misfit:
     candidates: dict[str, list[str]]
 
 
-def misfit(have: Tensors, want: Tensors, variable_of: Mapping[str, str], stretchy: Collection[str]) -> Misfit:
-    """`variable_of` has the slots of both sides. `stretchy` are those that restore whatever their length."""
-    leftover = {path: have[path] for path in sorted(have, key=natural_order) if path not in want}
-    missing = {path: want[path] for path in sorted(want, key=natural_order) if path not in have}
-    matching = Matching(*({p: side[p] for p in side if p not in variable_of} for side in (leftover, missing)))
-    renames = matching.renames | _slot_renames(leftover, missing, variable_of, matching.renames)
-    renames = {path: renames[path] for path in leftover if path in renames}
-    arrived = {renames.get(path, path): tensor for path, tensor in have.items()}
-    mismatched = {
-        path: arrived[path]
-        for path in sorted(want.keys() & arrived.keys(), key=natural_order)
-        if arrived[path].dtype is not want[path].dtype
-        or (arrived[path].shape != want[path].shape and path not in stretchy)
-    }
-    return Misfit(
-        renames,
-        [path for path in missing if path not in arrived],
-        [path for path in leftover if path not in renames],
-        mismatched,
-        matching.candidates(),
-    )
-
-
-def _slot_renames(
-    leftover: Tensors, missing: Tensors, variable_of: Mapping[str, str], renames: Mapping[str, str]
-) -> dict[str, str]:
-    """A slot goes only to a slot of its own variable, though its optimizer may have another name."""
-    tensors = {**leftover, **missing}
-    found: dict[str, str] = {}
-
-    def key(path: str, whole_name: bool) -> Hashable:
-        variable = variable_of[path]
-        own_name = path.replace(variable, "", 1) if whole_name else leaf(path)
-        return renames.get(variable, variable), own_name, tensors[path].shape
-
-    for whole_name in (True, False):
-        taken = {*found, *found.values()}
-        old, new = ([p for p in side if p in variable_of and p not in taken] for side in (leftover, missing))
-        groups = paired_groups(old, new, partial(key, whole_name=whole_name))
-        found |= {sources[0]: targets[0] for sources, targets in groups if len(sources) == len(targets) == 1}
-    return found
-
-
 @dataclass(frozen=True)
 class Remedies:
+    """Which cures to stage: the proposed renames, values from the reference, and removal of the leftovers."""
+
     rename: bool = False
     init: bool = False
     prune: bool = False
 
 
 class Fitting:
-    """It compares the reference with what a commit would leave."""
+    """Compares what a commit would leave (`have`) with the reference's tensors (`want`)."""
 
     def __init__(self, workspace: Workspace, reference: Workspace) -> None:
         self._workspace = workspace
@@ -313,13 +90,13 @@ class Fitting:
         own = _variables_of_slots(workspace)
         variable_of |= {path: own[staged] for path in self.have if (staged := self._staged(path)) in own}
         # State that is no variable, such as a lookup table, is empty in a fresh checkpoint.
-        stretchy = {here[path] for path in here if theirs.role(path) == "other"}
-        self.misfit: Misfit = misfit(self.have, self.want, variable_of, stretchy)
+        any_length = {here[path] for path in here if theirs.role(path) == "other"}
+        self.misfit: Misfit = _find_misfit(self.have, self.want, variable_of, any_length)
         self._before_rename = {new: old for old, new in self.misfit.renames.items()}
         self._ties = [[here[path] for path in tie] for tie in theirs.ties()]
-        # Of the values that `operation` has converted, and of ties.
+        # Of the values that `batch` has converted, and of ties.
         self.warnings: list[str] = []
-        # For each tensor that `operation` fills from another name of its tie and not from the reference, that name.
+        # For each tensor that `batch` fills from another name of its tie and not from the reference, that name.
         self.tied_to: dict[str, str] = {}
 
     def is_convertible(self, path: str) -> bool:
@@ -327,7 +104,8 @@ class Fitting:
         have, want = self.misfit.mismatched[path], self.want[path]
         return have.shape == want.shape and is_numeric(have) and is_numeric(want)
 
-    def operation(self, remedies: Remedies) -> Batch:
+    def batch(self, remedies: Remedies) -> Batch:
+        """The edits that carry out the remedies, not yet staged."""
         found = self.misfit
         moves = {self._staged(old): new for old, new in found.renames.items()} if remedies.rename else {}
         removals = [self._staged(path) for path in found.leftover] if remedies.prune else []
@@ -338,6 +116,7 @@ class Fitting:
         return Batch(self._workspace, removals, moves, writes=writes, retype=True)
 
     def _values(self, absent: set[str]) -> dict[str, Tensor]:
+        """New values for the missing and mismatched tensors, except at the paths in `absent`."""
         mismatched = {path: tensor for path, tensor in self.misfit.mismatched.items() if path not in absent}
         kept = {path: tensor for path, tensor in mismatched.items() if self.is_convertible(path)}
         dtypes = {path: self.want[path].dtype for path in kept}
@@ -375,9 +154,241 @@ class Fitting:
                 )
 
     def _staged(self, path: str) -> str:
+        """A tensor's path in the stage, given the one that it would have after a commit."""
         return self._followers.get(path, path)
 
 
 def _variables_of_slots(workspace: Workspace) -> dict[str, str]:
     slots_of = Roles(workspace).slots_of
     return {slot: variable for variable in workspace.tensors for slot in slots_of(variable)}
+
+
+def _find_misfit(have: Tensors, want: Tensors, variable_of: Mapping[str, str], any_length: Collection[str]) -> Misfit:
+    """`variable_of` gives each slot's variable, on both sides. Tensors in `any_length` restore in any shape."""
+    leftover = {path: have[path] for path in sorted(have, key=natural_order) if path not in want}
+    missing = {path: want[path] for path in sorted(want, key=natural_order) if path not in have}
+    matching = Matching(*({p: side[p] for p in side if p not in variable_of} for side in (leftover, missing)))
+    renames = matching.renames | _slot_renames(leftover, missing, variable_of, matching.renames)
+    renames = {path: renames[path] for path in leftover if path in renames}
+    arrived = {renames.get(path, path): tensor for path, tensor in have.items()}
+    mismatched = {
+        path: arrived[path]
+        for path in sorted(want.keys() & arrived.keys(), key=natural_order)
+        if arrived[path].dtype is not want[path].dtype
+        or (arrived[path].shape != want[path].shape and path not in any_length)
+    }
+    return Misfit(
+        renames,
+        [path for path in missing if path not in arrived],
+        [path for path in leftover if path not in renames],
+        mismatched,
+        matching.candidates(),
+    )
+
+
+def _slot_renames(
+    leftover: Tensors, missing: Tensors, variable_of: Mapping[str, str], renames: Mapping[str, str]
+) -> dict[str, str]:
+    """A slot goes only to a slot of its own variable, though its optimizer may have another name."""
+    tensors = {**leftover, **missing}
+    found: dict[str, str] = {}
+
+    def key(path: str, whole_name: bool) -> Hashable:
+        variable = variable_of[path]
+        own_name = path.replace(variable, "", 1) if whole_name else leaf(path)
+        return renames.get(variable, variable), own_name, tensors[path].shape
+
+    for whole_name in (True, False):
+        taken = {*found, *found.values()}
+        old, new = ([p for p in side if p in variable_of and p not in taken] for side in (leftover, missing))
+        groups = paired_groups(old, new, partial(key, whole_name=whole_name))
+        found |= {sources[0]: targets[0] for sources, targets in groups if len(sources) == len(targets) == 1}
+    return found
+
+
+class Matching:
+    """Proposes which left-over tensors are missing ones under other names.
+
+    A pair needs the same shape and alike names, and each must be the other's clear first choice. The surest evidence
+    is used first, and what it settles is evidence for the rest.
+    """
+
+    def __init__(self, leftover: Mapping[str, Tensor], missing: Mapping[str, Tensor]) -> None:
+        """Neither should hold slots, which go where their variables do."""
+        self._sides = self._old, self._new = dict(leftover), dict(missing)
+        self._tensors = {**leftover, **missing}
+        self._names = {path: Name.of(path) for path in self._tensors}
+        # From old path to new.
+        self.renames: dict[str, str] = {}
+        self._by_likeness(lambda path: "".join(self._names[path].scopes) + self._names[path].leaf)
+        self._by_likeness(lambda path: self._names[path].scopes)
+        for length in range(max((len(name.scopes) for name in self._names.values()), default=0), 0, -1):
+            self._by_likeness(self._ending(length))
+        self._by_learnt_prefixes()
+        self._by_likeness(lambda path: self._names[path].numbers)
+        self._by_likeness(lambda path: ())
+        self._by_whole_layers(lambda path: (leaf(path), self._names[path].numbers))
+        self._by_whole_layers(leaf)
+        self._by_whole_layers(lambda path: ())
+        self._by_learnt_prefixes()
+
+    def candidates(self) -> dict[str, list[str]]:
+        """For each tensor that is still missing, a few leftovers that it might be."""
+        found = {}
+        for sources, targets in paired_groups(self._old, self._new, self._form):
+            by_leaf = grouped(sources, lambda path: self._names[path].leaf)
+            is_small = len(sources) * len(targets) <= _MOST_PAIRS
+            for target in targets:
+                name = self._names[target]
+                pool = sources if is_small else by_leaf.get(name.leaf, [])[:_MOST_CANDIDATES]
+                if alike := [path for path in pool if _leaves_agree(self._names[path].leaf, name.leaf)]:
+                    alike.sort(key=lambda path: -_likeness(self._names[path], name))
+                    found[target] = alike[:_MOST_CANDIDATES]
+        return found
+
+    def _form(self, path: str) -> Hashable:
+        return self._tensors[path].shape, self._tensors[path].dtype.kind
+
+    def _ending(self, length: int) -> Key:
+        def key(path: str) -> Hashable:
+            name = self._names[path]
+            return (name.numbers, name.scopes[-length:]) if len(name.scopes) >= length else None
+
+        return key
+
+    def _pair(self, pairs: Mapping[str, str]) -> None:
+        for source, target in pairs.items():
+            del self._old[source], self._new[target]
+        self.renames.update(pairs)
+
+    def _by_likeness(self, key: Key) -> None:
+        """Among tensors of one shape and one `key`, pair those that are each other's clear first choice."""
+
+        def with_form(path: str) -> Hashable:
+            return None if (own := key(path)) is None else (self._form(path), own)
+
+        for sources, targets in paired_groups(self._old, self._new, with_form):
+            progress.advance(0)
+            is_small = len(sources) * len(targets) <= _MOST_PAIRS
+            parts = [(sources, targets)] if is_small else paired_groups(sources, targets, lambda p: self._names[p].leaf)
+            for old, new in parts:
+                if len(old) * len(new) <= _MOST_PAIRS:
+                    self._pair(_first_choices(old, new, self._score))
+
+    def _score(self, source: str, target: str) -> float:
+        old, new = self._names[source], self._names[target]
+        if "".join((*old.scopes, old.leaf)) == "".join((*new.scopes, new.leaf)):
+            return len(old.scopes) + len(new.scopes) + 2
+        score = _likeness(old, new)
+        return score and score + 2 * _CLEAR_LEAD * (old.leaf == new.leaf)
+
+    def _by_whole_layers(self, key: Key) -> None:
+        """A scope whose several tensors all recur in just one other scope was renamed, whatever to."""
+        old, new = ({min(paths): sorted(paths) for paths in grouped(side, parent).values()} for side in self._sides)
+        layers = old | new
+
+        def contents(first: str) -> Hashable:
+            members = Counter((self._form(path), key(path)) for path in layers[first])
+            return frozenset(members.items()) if members.total() > 1 else None
+
+        for sources, targets in paired_groups(old, new, contents):
+            if len(sources) == len(targets) == 1:
+                self._pair(self._member_pairs(layers[sources[0]], layers[targets[0]]))
+
+    def _member_pairs(self, old: Sequence[str], new: Sequence[str]) -> dict[str, str]:
+        """All of two layers' tensors in pairs, by the same or else by alike last names, or none."""
+
+        def agree(source: str, target: str) -> float:
+            names = self._names[source].leaf, self._names[target].leaf
+            return self._form(source) == self._form(target) and _leaves_agree(*names)
+
+        pairs = dict(zip(old, new, strict=True))
+        if all(leaf(source) == leaf(target) and agree(source, target) for source, target in pairs.items()):
+            return pairs
+        pairs = _first_choices(old, new, agree) if len(old) * len(new) <= _MOST_PAIRS else {}
+        return pairs if len(pairs) == len(old) else {}
+
+    def _by_learnt_prefixes(self) -> None:
+        """Where earlier pairs show that one scope became another, pair the other tensors of those scopes."""
+        prefixes: dict[str, set[str]] = {}
+        for source, target in self.renames.items():
+            old, new = source.split("/")[:-1], target.split("/")[:-1]
+            while old and new and old[-1] == new[-1]:
+                del old[-1], new[-1]
+            prefixes.setdefault("/".join(old), set()).add("/".join(new))
+        guesses = {source: found for source in self._old if len(found := set(self._guesses(source, prefixes))) == 1}
+        wanted = grouped(guesses, lambda source: min(guesses[source]))
+        self._pair({sources[0]: str(target) for target, sources in wanted.items() if len(sources) == 1})
+
+    def _guesses(self, source: str, prefixes: Mapping[str, set[str]]) -> Iterator[str]:
+        for scope in (*ancestors(source), ""):
+            # A scope that went to many places is no rule.
+            for prefix in prefixes[scope] if 0 < len(prefixes.get(scope, ())) <= _MOST_CANDIDATES else ():
+                target = f"{prefix}/{source[len(scope) :].lstrip('/')}".lstrip("/")
+                if target in self._new and self._form(target) == self._form(source):
+                    yield target
+
+
+def _first_choices(old: Sequence[str], new: Sequence[str], score: Callable[[str, str], float]) -> dict[str, str]:
+    scores = {(source, target): score(source, target) for source in old for target in new}
+    forward = {source: _clear_winner({target: scores[source, target] for target in new}) for source in old}
+    backward = {target: _clear_winner({source: scores[source, target] for source in old}) for target in new}
+    return {source: target for source, target in forward.items() if target is not None and backward[target] == source}
+
+
+def _clear_winner(scores: Mapping[str, float]) -> str | None:
+    best, *others = sorted(scores, key=lambda path: -scores[path])
+    return best if scores[best] and all(scores[best] - scores[other] >= _CLEAR_LEAD for other in others[:1]) else None
+
+
+class Name(NamedTuple):
+    """A path without what often changes alone: case, punctuation and TensorFlow's `:0`."""
+
+    scopes: tuple[str, ...]
+    leaf: str
+    numbers: tuple[str, ...]
+
+    @classmethod
+    def of(cls, path: str) -> "Name":
+        *scopes, leaf = path.removesuffix(":0").lower().split("/")
+        numbers = tuple(re.findall(r"\d+", path.removesuffix(":0")))
+        return cls(tuple(filter(None, map(_plain, scopes))), _plain(leaf), numbers)
+
+
+def _plain(component: str) -> str:
+    return re.sub(r"[\W_]+", "", component)
+
+
+@lru_cache(maxsize=4096)
+def _ratio(first: str, second: str) -> float:
+    return SequenceMatcher(None, first[:_LONGEST_COMPARED], second[:_LONGEST_COMPARED], autojunk=False).ratio()
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\d+", "", text)
+
+
+def _leaves_agree(old: str, new: str) -> bool:
+    if old == new or any(old in group and new in group for group in _SAME_LEAVES):
+        return True
+    # A plural or a number may come or go. A changed letter or digit is another variable: weight_ih, beta1_power.
+    short, long = sorted((old, new), key=len)
+    return bool(_letters(short)) and long.startswith(short) and bool(_ADDED_ENDING.fullmatch(long[len(short) :]))
+
+
+def _likeness(old: Name, new: Name) -> float:
+    """How alike two names are, 0 if not at all. Numbers are left out, so `dense_1` ties with `dense_2`."""
+    if not _leaves_agree(old.leaf, new.leaf):
+        return 0
+    first, second, shared = list(map(_letters, old.scopes)), list(map(_letters, new.scopes)), 0
+    shares_layer = bool(first and second) and first[-1] == second[-1] != ""
+    for end in (-1, 0):
+        while first and second and first[end] == second[end]:
+            del first[end], second[end]
+            shared += 1
+    rest = _ratio("".join(first), "".join(second)) if bool(first) == bool(second) else _INSERTION
+    is_distinctive = old.leaf == new.leaf and bool(_letters(old.leaf)) and _letters(old.leaf) not in _COMMON_LEAVES
+    if shares_layer or is_distinctive:
+        # Two prefixes that merely share some letters are equally unrelated.
+        return shared + (rest if rest >= _ALIKE_SCOPES else _ALIKE_SCOPES / 2)
+    return shared + rest if rest >= _ALIKE_SCOPES else 0

@@ -20,15 +20,21 @@ from ckptfs.stage import home
 from ckptfs.storage import disk
 from ckptfs.text import counted, printable, without_secrets
 
+_HISTORY_FILE = "shell_history"
+_HISTORY_LINES = 1000
+# The argument of `cd`.
+_SCOPE = click.Argument(["scope"], type=TREE_PATH)
+
 
 def run(place: Target) -> int:
+    """Take commands until the user leaves, and then offer to discard what is not committed."""
     interpreter, status = Interpreter(partial(run_watched, place)), _status(place)
     terminal.say(f"{terminal.short(status['checkpoint'])}. Tab completes, `help` lists the commands, `exit` leaves.")
     if staged := _staged(status):
         terminal.say(f"{counted(staged, 'edit is', 'edits are')} already staged. See: status")
     if hasattr(sys.stdin, "reconfigure"):
         sys.stdin.reconfigure(errors="surrogateescape")
-    with line_editing(place, interpreter), suppress(Leave):
+    with _line_editing(place, interpreter), suppress(Leave):
         while True:
             _take_line(os.path.basename(status["checkpoint"]), interpreter)
     _offer_to_discard(place, interpreter)
@@ -69,12 +75,9 @@ def _offer_to_discard(place: Target, interpreter: Interpreter) -> None:
         interpreter.obey(["discard"])
 
 
-_HISTORY_FILE = "shell_history"
-_HISTORY_LINES = 1000
-
-
 @contextmanager
-def line_editing(place: Target, interpreter: Interpreter) -> Iterator[None]:
+def _line_editing(place: Target, interpreter: Interpreter) -> Iterator[None]:
+    """Give `input` tab completion and a history that is kept between shells, without secrets."""
     try:
         import readline
     except ImportError:
@@ -107,7 +110,7 @@ def line_editing(place: Target, interpreter: Interpreter) -> Iterator[None]:
 
 
 def completions(place: Target, scope: str, line: str, fragment: str) -> list[str]:
-    """What may take the place of `fragment`, with which `line` ends."""
+    """The completions of `fragment`, which is the end of `line`, quoted as readline is to insert them."""
     before, current = words.being_typed(line)
     start, quote = words.unquoted(current)
     candidates = _candidates(place, scope, before, start)
@@ -124,6 +127,3 @@ def _candidates(place: Target, scope: str, before: list[str], start: str) -> lis
     command = find_verb(name).command() if name in VERBS else click.Command(name, params=[_SCOPE])
     found = suggest(command, arguments, start, lambda _, request: run_at(place, request), scope)
     return files(start) if found.wants_file else [word for word in found.words if name != "cd" or word.endswith("/")]
-
-
-_SCOPE = click.Argument(["scope"], type=TREE_PATH)

@@ -18,8 +18,8 @@ from ckptfs.vfs.all_steps import AllSteps
 _TIDY_SECONDS = 5.0
 
 
-class RunMount:
-    """It has no stage, only a directory of its own for the socket, the log and its claims."""
+class AllStepsMount:
+    """A mount of every step of a run. It has no stage, only a directory for its socket, its log and its claims."""
 
     def __init__(self, settings: MountSettings) -> None:
         self._settings, self._watch = settings, Watch(settings.checkpoint, settings.step_pattern)
