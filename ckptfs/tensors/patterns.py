@@ -58,7 +58,7 @@ def _matches(parts: Sequence[str], components: Sequence[str]) -> bool:
 
 
 def not_found(tensors: Collection[str], name: str, what: str = "no such tensor") -> NoSuchTensor:
-    """An error with the likeliest way out."""
+    """The error for a name that matches no tensor, with a guess at what was meant."""
     import difflib
 
     if not name:

@@ -24,7 +24,7 @@ _OTHER = DType("hdf5_dataset", "opaque", 0, "|V")
 
 
 def stored_as(dtype: DType) -> np.dtype[Any]:
-    """Keras stores bfloat16 as two opaque bytes."""
+    """The NumPy type of a dataset for `dtype`. Keras stores bfloat16 as two opaque bytes."""
     return np.dtype("V2" if dtype is BFLOAT16 else dtype.descr)
 
 
@@ -81,7 +81,7 @@ def _unreadable(key: str, reason: str) -> Tensor:
 
 
 def select(dataset: Any, corner: Shape, shape: Shape) -> tuple[Any, Any]:
-    """The memory space and file space of a box."""
+    """HDF5's memory and file dataspaces for the part of a dataset that starts at `corner`."""
     if not shape:
         return h5s.ALL, h5s.ALL
     space = dataset.get_space()

@@ -32,7 +32,7 @@ class KerasFormat(DiscoverableFormat):
         return KerasCheckpoint(location, options.verify)
 
     def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
-        """A shard's number is not a step's."""
+        """Leaves out the shards of a sharded model, whose numbers would be taken for steps."""
         shards = {name for name in names if _SHARD.search(name) and _SHARD.sub(".weights.json", name) in names}
         return super().saves_in(directory, set(names) - shards)
 

@@ -160,7 +160,7 @@ class _Builder:
             self._patches.append((hole, item.value.data))
 
     def _copy(self, old_key: str, key: str) -> None:
-        """With its attributes, and with compressed chunks as they are."""
+        """Copy an object from the old file, with its attributes and without recompressing it."""
         old = self._old.open(old_key)
         attributes.refuse_references(old.get_type() if isinstance(old, h5d.DatasetID) else old, old_key)
         for name in attributes.names_of(old):
@@ -181,7 +181,7 @@ class _Builder:
             self._link(key, self._places[first])
 
     def _changed_lists(self, groups: Sequence[str]) -> dict[str, dict[str, list[str]]]:
-        """By old group, those of its lists that must change."""
+        """For each old group, its lists of layer and weight names that the edit changes."""
         moves = {LAYER_NAMES: self._places, WEIGHT_NAMES: self._fates}
         before = {
             (group, name): entries
@@ -208,7 +208,7 @@ class _Builder:
         return changed
 
     def _list_arrivals(self, lists: Mapping[str, list[str]]) -> None:
-        """A tensor that is new to a layer comes last in it."""
+        """Append each new tensor to its layer's list of weights."""
         listed = {key for keys in lists.values() for key in keys}
         for item in self._items:
             layer = next((scope for scope in ancestors(item.key) if scope in lists), None)

@@ -52,7 +52,7 @@ def add_dataset(file: Any, key: str, value: Tensor, model: Any | None) -> int | 
 
 
 def _take_chunking(settings: Any, old: Any | None, value: Tensor) -> tuple[int, ...]:
-    """The old chunks and compression, where they suit the value."""
+    """Give `settings` the old chunk shape and compression if they suit the value. Returns that shape, or ()."""
     if old is None or old.get_layout() != h5d.CHUNKED or value.dtype is STRING or not value.count:
         return ()
     if len(old.get_chunk()) != len(value.shape):
@@ -78,7 +78,7 @@ def _describe(dataset: Any, key: str, value: Tensor, model: Any | None) -> None:
 
 
 def _write_chunks(dataset: Any, value: Tensor, chunk: tuple[int, ...]) -> None:
-    """Whole chunks, so that each is compressed once."""
+    """Write the value one whole chunk at a time, so that each is compressed once."""
     strides = c_strides(value.shape)
     for corner in product(*(range(0, length, step) for length, step in zip(value.shape, chunk, strict=True))):
         shape = tuple(min(step, length - start) for step, length, start in zip(chunk, value.shape, corner, strict=True))

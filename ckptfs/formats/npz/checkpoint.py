@@ -87,7 +87,7 @@ class NpzCheckpoint(Checkpoint):
         return self._archive.unaccounted + (overlong if self._overlong else [])
 
     def _item(self, path: str, value: Tensor, origin: str | None) -> Item:
-        """A new value is stored as the one that it replaces was."""
+        """The member to write for a tensor. A new value is compressed and typed like the one that it replaces."""
         name = keyed.key_at(self, path) + SUFFIX
         if value.key is not None and keyed.is_own(self._by_key, value):
             return Item(name, self._members[value.key])

@@ -77,7 +77,7 @@ class Contents:
 
     @cached_property
     def pinned(self) -> set[Storage]:
-        """The storages that something without a path refers to."""
+        """The storages that must be kept because a value that is not shown as a tensor uses them."""
         return self.tree.unshown_storages()
 
     @cached_property

@@ -37,7 +37,7 @@ class Draft:
         return self.kind is Dict and self.mode is Mode.FREE
 
     def end(self) -> int:
-        """How many entries count: a list ends with its last item."""
+        """The number of entries, without the vacant ones at the end of a list."""
         end = len(self.values)
         while self.kind is list and end and self.values[end - 1] is VACANT:
             end -= 1
@@ -70,7 +70,7 @@ class Draft:
         return (value for value in self.values if isinstance(value, Draft))
 
     def build(self, built: dict["Draft", Value]) -> Value:
-        """The new container, given those of the drafts in it."""
+        """The edited container. `built` has the containers that were made for the drafts inside it."""
         if self.branch and self.kind not in (Call, Dict, list, tuple):  # a file can hold a mere number
             return self.branch.value
         values = [built[value] if isinstance(value, Draft) else value for value in self.values]
@@ -134,7 +134,7 @@ class Drafts:
                     yield from self.parts(part)
 
     def reachable(self) -> list[Draft]:
-        """Each comes before those in it."""
+        """The root and every draft under it, parents first."""
         found = [self.root]
         for draft in found:
             found.extend(draft.inner())

@@ -22,7 +22,7 @@ _CONTAINERS = [Global("torch.nn.modules.container", name) for name in ("Sequenti
 
 
 class Edit:
-    """`document` is the result, unless there are `refusals`."""
+    """Changes applied to a pickled object. `document` is the result, unless there are `refusals`."""
 
     def __init__(self, contents: Contents, changes: Sequence[Change], sharing: Sharing) -> None:
         self.refusals: list[str] = []

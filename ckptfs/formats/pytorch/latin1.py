@@ -12,7 +12,7 @@ from ckptfs.tensors.ranges import Blocks, Concatenation, Range, Sized
 
 
 class _Recoded(Blocks):
-    """One chunk."""
+    """One chunk of a source, encoded or decoded each time that it is read."""
 
     def __init__(self, source: Source, recode: Callable[[bytes], bytes]) -> None:
         super().__init__(len(recode(source.read())))

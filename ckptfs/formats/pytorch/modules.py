@@ -15,7 +15,7 @@ from ckptfs.text import some
 
 
 def follow_modules(drafts: Drafts, moves: Iterable[tuple[Leaf | Branch, Spot]]) -> list[str]:
-    """Returns warnings."""
+    """Move or drop modules' entries that are not tensors along with their tensors. Returns warnings."""
     return _Follower(drafts, moves).warnings if drafts.tree.separator == "." else []
 
 
@@ -102,7 +102,7 @@ class _Follower:
         draft.metadata = kept
 
     def _carry_entry(self, draft: Draft, vacated: set[str], label: str) -> bool:
-        """Returns whether the entry still has a module."""
+        """Move an entry to where its module went. Returns whether it still has a module."""
         index, spot = draft.by_label[label], self._destination(draft, vacated, label)
         if spot and spot.draft.is_open_dict and spot.draft.is_free(spot.label):
             value, draft.values[index] = draft.values[index], VACANT
@@ -110,7 +110,7 @@ class _Follower:
         return spot is not None or self._owner(draft, label) not in vacated
 
     def _owner(self, draft: Draft, name: str) -> str:
-        """The nearest module that had tensors."""
+        """The innermost module at or above `name` that had tensors before the edit."""
         before = self._modules_before(draft)
         return next((module for module in (name, *_modules(name)) if module in before), "")
 

@@ -54,7 +54,7 @@ class Dict(list[Value]):
         return cls(part for pair in pairs for part in pair)
 
     def pairs(self) -> list[tuple[Value, Value]]:
-        """Of two equal keys the later counts."""
+        """The (key, value) pairs. Of two equal keys the later counts, as in a dict."""
         return list({_identity(pair[0]): pair for pair in zip(self[::2], self[1::2], strict=True)}.values())
 
     def get(self, key: str) -> Value:

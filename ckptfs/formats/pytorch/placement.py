@@ -15,7 +15,7 @@ _ELSEWHERE = phrase("Choose another name, or first take the tensors out with: `c
 
 
 class Unplaceable(Exception):
-    """Says why, and the way out."""
+    """A key has no place in the containers. The message says why, and what to do."""
 
 
 class Spot(NamedTuple):

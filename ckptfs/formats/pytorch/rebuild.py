@@ -85,7 +85,7 @@ def was_unrecognised(tensor: list[Call]) -> bool:
 
 
 def attributes(tensor: list[Call]) -> list[Value]:
-    """What was hung on a tensor, given its layers."""
+    """The Python attributes that were saved with a tensor, given the nested calls that make it."""
     extras: list[Value] = []
     for layer in tensor[:-1]:
         if _is_variable(layer):

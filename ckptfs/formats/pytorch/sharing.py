@@ -143,7 +143,7 @@ class Sharing:
         return view
 
     def _call(self, model: str, view: View) -> Value:
-        """Tensors that were one object stay one."""
+        """The pickled call that makes `view`, like the tensor at `model`. Tensors that were one object stay one."""
         old = self._contents.tree.leaves[model].value
         if view == self._contents.views.get(model):
             return old

@@ -37,7 +37,7 @@ def is_optimizer_state(branch: Branch) -> bool:
 
 
 class Style:
-    """With no branch, that of a plain state dict."""
+    """How one dict names its entries. With no branch, as a plain state dict does."""
 
     def __init__(self, branch: Branch | None, separator: str) -> None:
         self._branch, self._separator = branch, separator
@@ -60,7 +60,7 @@ class Style:
         return has_scopes or not (self._inner or self.is_numbered)
 
     def flatten(self) -> None:
-        """From now on it has dotted keys."""
+        """Give new entries dotted keys instead of nesting them."""
         self.is_flat = True
 
     def key(self, label: str) -> Value:

@@ -77,7 +77,7 @@ def _alignment(records: dict[str, Member]) -> int:
 
 
 def create(target: Location, contents: Contents) -> Publication:
-    """One dict with dotted keys."""
+    """A new PyTorch file that holds `contents` as one dict with dotted keys."""
     tensors = by_key(contents, ".", lambda key, value: unstorable(value))
     root = Dict.of((key, rebuilt(View.of(value))) for key, value in tensors.items())
     return write_zipped(target, Document(root), Packing(), "written")

@@ -103,7 +103,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return hasher.hexdigest()
 
     def left_behind(self, target: Location | None) -> list[str]:
-        """Every new file gets a `format` of its own."""
+        """The metadata that is not carried over. `format` does not count: every new file gets its own."""
         keys = {key for shard in self._shards.values() for key in shard.header.metadata or ()} - {"format"}
         return [f"the metadata ({some(sorted(keys), most=6)})"] if keys and not target else []
 
@@ -158,7 +158,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return layout
 
     def _outdated(self, layout: Layout, changes: Sequence[Change]) -> list[str]:
-        """The files that hold a key that the changes touch, or are to."""
+        """The files to rewrite: those that hold a changed key, before or after the changes."""
         touched = {keyed.key_at(self, change.path) for change in changes}
         touched |= {keyed.key_at(self, change.origin) for change in changes if change.origin is not None}
         names = {self._homes[key] for key in touched if key in self._homes}

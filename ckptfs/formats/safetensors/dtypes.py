@@ -30,7 +30,7 @@ def bits_of(dtype: DType) -> int:
 
 
 def unpacked(stored: Source, dtype: DType) -> Source:
-    """A byte for each element."""
+    """The stored values with one byte for each element, if `dtype` packs several into a byte."""
     if dtype not in _PACKED:
         return stored
     bits, size = _PACKED[dtype]

@@ -104,7 +104,7 @@ class SlicedStrings(Strings):
 
 
 def write_strings(sink: Sink, strings: Strings, big_endian: bool) -> int:
-    """Returns the entry's CRC."""
+    """Write a string tensor as a bundle stores it, and return its entry's CRC."""
     strings.verify()
     crc = 0
     for batch in strings.batches():

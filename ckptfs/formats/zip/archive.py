@@ -34,7 +34,7 @@ class Archive:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with any member's name or contents."""
+        """A hash that changes with any member's name or contents."""
         members = self.members.values()
         listing = [(member.name, member.size, member.crc) for member in members]
         version = "" if all(member.has_crc for member in members) else self.file.version

@@ -36,7 +36,7 @@ class Member:
 
     @property
     def has_crc(self) -> bool:
-        """PyTorch can be told to compute none, and then writes zero."""
+        """Whether a checksum was stored. PyTorch can be told to compute none, and then writes zero."""
         return bool(self.crc) or not self.size
 
     def data(self, tensor: str | None = None) -> Source:

@@ -148,7 +148,7 @@ class ZipWriter:
 
 
 def unfit_name(name: str) -> str | None:
-    """Why no member can have this name."""
+    """Why a zip archive cannot have a member of this name, or None if it can."""
     try:
         encoded = name.encode()
     except UnicodeEncodeError:

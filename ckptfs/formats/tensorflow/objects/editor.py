@@ -16,7 +16,7 @@ class Editor:
         self.children = [dict(edges) for edges in graph.children]
 
     def new_node(self, like: int | None = None) -> int:
-        """It gets the edges of `like`."""
+        """Add a node, with a copy of the edges of the node `like`, and return its number."""
         self.nodes.add()
         self.children.append({} if like is None else dict(self.children[like]))
         return len(self.children) - 1

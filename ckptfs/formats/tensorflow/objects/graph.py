@@ -90,7 +90,7 @@ class Graph:
 
     @cached_property
     def optimizers(self) -> set[int]:
-        """Known by their structure: programs call them anything."""
+        """The nodes that are optimizers, told by their structure because programs call them anything."""
         found = {slot.optimizer for slot in self.slots}
         for node, edges in enumerate(self.children):
             if STATE_LIST in edges and not _BESIDE_STATE_LIST.isdisjoint(edges):
@@ -105,7 +105,7 @@ class Graph:
 
     @cached_property
     def model_routes(self) -> Routes:
-        """Those that pass through no optimizer."""
+        """The routes from the root that pass through no optimizer."""
         return breadth_first(self.children, self.optimizers) if self.optimizers else self.routes
 
     def walk(self, position: Position) -> list[int] | None:

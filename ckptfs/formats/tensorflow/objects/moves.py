@@ -20,7 +20,7 @@ class Moves:
     removed: Mapping[Position, int]
 
     def follow(self, position: Position) -> Position:
-        """Where an object, shown or not, will be."""
+        """The position that an object will have after the moves, even one that has no tensors."""
         for length in range(len(position), 0, -1):
             if destination := self.destinations.get(position[:length]):
                 return destination + position[length:]
@@ -33,7 +33,7 @@ class Moves:
 
 
 def with_ancestors(positions: Iterable[Position]) -> dict[Position, None]:
-    """An ordered set, in which parents come first."""
+    """The positions and all those above them, as an ordered set in which parents come first."""
     found: dict[Position, None] = {(): None}
     for position in positions:
         found.update(dict.fromkeys(missing_ancestors(position, found)))

@@ -49,7 +49,7 @@ class Address(NamedTuple):
 
     @classmethod
     def of_components(cls, components: Sequence[str]) -> "Address | None":
-        """None if a marker stands where it means nothing."""
+        """The address that a path spells. None if .ATTRIBUTES or .OPTIMIZER_SLOT is out of place in it."""
         match [index for index, name in enumerate(components) if name in (ATTRIBUTES, SLOTS)]:
             case []:
                 return cls(_names(components))
@@ -89,7 +89,7 @@ def _join(position: Position) -> str:
 
 
 def _shown(names: Sequence[str]) -> list[str]:
-    """An edge that is named like a marker gets one more dot."""
+    """Edge names as path components. One that looks like .ATTRIBUTES or .OPTIMIZER_SLOT gets another dot."""
     return ["." + name if name[:1] == "." and _LIKE_A_MARKER.fullmatch(name) else name for name in names]
 
 

@@ -16,7 +16,7 @@ from ckptfs.text import counted, some
 
 
 class GraphPlan:
-    """Planning the `changes` of a plan gives that plan again."""
+    """What changes do to the graph. Its `changes` include all that must follow, so replanning adds none."""
 
     def __init__(self, layout: Layout, tensors: Mapping[str, Tensor], changes: Sequence[Change]) -> None:
         self.layout, self._tensors = layout, tensors
@@ -185,7 +185,7 @@ class GraphPlan:
         return found
 
     def _listed_weight_warnings(self) -> Iterator[str]:
-        """Of the weights that only an optimizer's list leads to."""
+        """Warnings about weights that the graph reaches only through an optimizer's list."""
         listed = [path for path in self.layout.places if self.layout.role(path) == "weight"]
         kept = {change.value.key for change in self._changes.values() if change.value}
         deleted = (path for path in listed if self.addresses.get(path, True) is None)

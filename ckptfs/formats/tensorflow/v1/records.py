@@ -24,7 +24,7 @@ class Records:
         self._large: tuple[Handle, bytes] | None = None
 
     def digest(self) -> bytes:
-        """Of every block's checksum."""
+        """A hash of every block's stored checksum, which identifies the file without reading its data."""
         trailers = (self._file.read(offset + size, TRAILER_SIZE) for offset, size in self._handles)
         return hashlib.sha256(b"".join(trailers)).digest()
 
@@ -48,7 +48,7 @@ class Records:
         return Range(stored, 0, size)
 
     def decompressed(self, handle: Handle) -> bytes:
-        """Snappy can only be decoded whole."""
+        """A compressed block's contents, in memory: Snappy can only be decoded whole."""
         large = self._large
         if large and large[0] == handle:
             return large[1]

@@ -27,7 +27,7 @@ _WRONG_COUNT = "it has more or fewer values than its shape"
 
 
 def slice_tensor(key: str, path: str, dtype: DType, shape: Shape, find_record: Callable[[], Source]) -> Tensor:
-    """`path` is the file's, for messages."""
+    """One stored slice as a tensor. `path` is the file's, for messages."""
 
     def message() -> Source:
         return field_of(field_of(find_record(), _SLICE_FIELD), _TENSOR_FIELD)
