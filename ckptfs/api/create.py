@@ -27,7 +27,7 @@ def create(
         for name, value in _flattened(tensors, ""):
             tensor = tensor_from(name, value)
             if contents.setdefault(tuple(Naming().components(name)), tensor) is not tensor:
-                raise AlreadyExists(f"{name}: is given twice. Keep one")
+                raise AlreadyExists(name, "is given twice", "Keep one")
         place, shard_size = on_disk(path), None if max_shard_size is None else parse_size(str(max_shard_size))
         chosen = output_format(place, format)
         target = target_in(chosen, place, shard_size)
@@ -38,7 +38,7 @@ def create(
 def _flattened(tensors: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in tensors.items():
         if not isinstance(name, str) or not name:
-            raise InvalidName(f"{name!r} is not a name for a tensor. Give one such as dense/kernel")
+            raise InvalidName(f"{name!r} is not a name for a tensor", hint="Give one such as dense/kernel")
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}/")
         else:

@@ -80,7 +80,9 @@ def back_up_files(location: Location, names: Sequence[str], then_written: int, m
 
 
 def _without_backup(made_by: str) -> str:
-    return f"do without the backup: {'leave out --backup' if made_by == 'commit' else 'add --no-backup'}"
+    return "do without the backup: " + (
+        phrase("leave out `--backup`") if made_by == "commit" else phrase("add `--no-backup`")
+    )
 
 
 def _checksum(file: storage.File, write: Callable[[Bytes], None] | None = None) -> int:

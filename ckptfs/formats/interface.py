@@ -199,7 +199,7 @@ class Format(ABC):
 
     def create(self, target: Location, contents: Contents, max_shard_size: int | None = None) -> Publication:
         """A checkpoint from nothing but tensors. Raises Refused, naming the tensor, for what it cannot hold."""
-        raise Refused(f"{target.name}: a {self.name} checkpoint can be made only from another of its kind")
+        raise Refused(target.name, f"a {self.name} checkpoint can be made only from another of its kind")
 
     def occupants(self, target: Location) -> list[str]:
         """The files that a new checkpoint at `target` would take the place of, relative to its directory."""
@@ -211,4 +211,4 @@ class Format(ABC):
 
     def detour(self, anchor: File, target: Location, shards: Sequence[str]) -> Detour:
         """For putting a copy of the checkpoint that has this `anchor` at `target`, where `shards` are written anew."""
-        raise Refused(f"{target.name}: the files of a {self.name} checkpoint cannot be replaced at one stroke")
+        raise Refused(target.name, f"the files of a {self.name} checkpoint cannot be replaced at one stroke")

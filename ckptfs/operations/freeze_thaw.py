@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ckptfs.errors import NotFound
+from ckptfs.messages import phrase
 from ckptfs.tensors import patterns
 from ckptfs.text import natural_order
 from ckptfs.workspace import Workspace
@@ -21,6 +22,6 @@ def thaw(workspace: Workspace, pattern: str, roles: Sequence[str]) -> list[str]:
     named = [] if roles else patterns.matching(frozen, pattern)
     paths = sorted(named or frozen.intersection(select(workspace, pattern, roles)), key=natural_order)
     if not paths:
-        raise NotFound(pattern, "matches nothing that is frozen", "See: ls -l -R")
+        raise NotFound(pattern, "matches nothing that is frozen", phrase("See: `ls -l -R`", python=""))
     workspace.stage.set_frozen(paths, False)
     return paths

@@ -23,7 +23,9 @@ def rollback(workspace: Workspace, backup: str | None, keep_replaced: bool, dry_
         raise Refused(name, "has staged edits, which a rollback would lose", "First commit or discard them")
     if snapshots := list(stage.snapshots.created):
         raise Refused(
-            name, f"a rollback would lose its snapshots ({some(snapshots)})", phrase("First: snapshot `--drop NAME`")
+            name,
+            f"a rollback would lose its snapshots ({some(snapshots)})",
+            phrase("First: `snapshot --drop NAME`", python="First open it again"),
         )
     try:
         outcome = roll_back(workspace.location, backup, keep_replaced, dry_run, partial(_empty_stage, workspace))

@@ -81,5 +81,5 @@ def _beyond_repair(run: Run, step: Step) -> str | None:
     if step.problem:
         return f"{step.name} is incomplete and is left as it is: {step.problem}"
     reason = unsettled(run, step)
-    advice = "" if step.save.unfinished else f". Finish that with: commit {step.checkpoint.name}"
-    return reason and f"{step.name} has an {reason} and is left as it is{advice}"
+    advice = "" if step.save.unfinished else phrase(". Finish that with: `commit {}`", step.checkpoint.name)
+    return reason and f"{step.name} has an {reason} and is left as it is" + advice

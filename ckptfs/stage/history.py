@@ -114,4 +114,4 @@ class Snapshots:
 
     def _require(self, snapshot: str) -> None:
         if snapshot not in self.created:
-            raise NotFound(snapshot, "no such snapshot", phrase("List them with: `snapshots`"))
+            raise NotFound(snapshot, "no such snapshot", phrase("List them with: `snapshots`", python=""))

@@ -55,7 +55,9 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
             vacated.discard(node.origin or "")
             net.parked.append(node.parked_from[: -len(SUFFIX)])
             net.blockers.append(
-                f"{net.parked[-1]}: was moved to the scratch name {name}. Move it back, replace it or remove it"
+                Message(
+                    net.parked[-1], f"was moved to the scratch name {name}", "Move it back, replace it or remove it"
+                )
             )
     net.changes += [Change("deleted", path, path, None) for path in vacated]
     for name, content in loose.items():
@@ -110,9 +112,11 @@ def _add_change(
 
             value = converted(as_given(stage, node), own)
         else:
-            choices = "`--keep-dtypes` (convert it back) or `--new-dtypes`" if dtypes is None else "`--new-dtypes`"
+            keep = phrase("`--keep-dtypes` (convert it back) or ") if dtypes is None else ""
             problems.append(
-                Message(f"was {own.name} and is now {value.dtype.name}", hint="Commit with " + phrase(choices))
+                Message(
+                    f"was {own.name} and is now {value.dtype.name}", hint=phrase("Commit with {}`--new-dtypes`", keep)
+                )
             )
     given = as_given(stage, node).dtype
     if count_losses and not problems and value.dtype not in (given, UNKNOWN) and given.kind != "opaque":

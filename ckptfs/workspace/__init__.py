@@ -299,7 +299,7 @@ def locate(path: str) -> Location:
         location = formats.locate(path)
     except (NotFound, UsageError) as error:
         if orphans := _orphans_at(storage.absolute(path)) if path else []:
-            raise type(error)(str(error).removesuffix("."), hint=describe_orphans(orphans)) from None
+            raise type(error)(error, hint=describe_orphans(orphans)) from None
         raise
     directory = storage.absolute(path)
     if location.picked_from is None and location.name.startswith(directory + "/") and _orphans_at(directory):

@@ -89,4 +89,4 @@ def _new_remarks(checkpoint: Checkpoint, before: Stage, after: Stage) -> Review:
 
 
 def _as_warnings(review: Review) -> list[str]:
-    return [*review.warnings, *(f"blocks commit: {why}" for why in (*review.refusals, *review.refusals_in_place))]
+    return [*review.warnings, *("blocks commit: " + why for why in (*review.refusals, *review.refusals_in_place))]

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from ckptfs import formats, storage
 from ckptfs.commit import wholeness
 from ckptfs.errors import NotFound
+from ckptfs.messages import phrase
 from ckptfs.stage import home, inventory
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.selection import select
@@ -34,7 +35,7 @@ def select_in(other: Workspace, pattern: str | None, roles: Collection[str]) -> 
     try:
         return select(other, pattern, roles)
     except NotFound as error:
-        raise NotFound(f"in {other.location.name}, {error}" if pattern else str(error)) from None
+        raise NotFound(phrase("in {}, {}", other.location.name, error) if pattern else error) from None
 
 
 def select_in_either(first: Workspace, second: Workspace, pattern: str | None, roles: Collection[str]) -> set[str]:

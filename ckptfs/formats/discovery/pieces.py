@@ -70,8 +70,8 @@ class Piece:
         """Of a commit in place. Even one that only compacts moves the bytes of a fragment."""
         refused = [change.path for change in changes if not self.bears(change)]
         if refused or (self.is_fragment and not changes):
-            why = Message(self.objection, hint=self.way_out)
-            return [f"{self.notice}, so {some(refused) or 'it'} cannot be changed in place: {why}"]
+            so = f", so {some(refused) or 'it'} cannot be changed in place: {self.objection}"
+            return [Message(self.notice + so, hint=self.way_out)]
         return []
 
 

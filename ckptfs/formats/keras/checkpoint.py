@@ -19,6 +19,7 @@ from ckptfs.formats.keras.weights import Weights
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
+from ckptfs.messages import Message
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.paths import Naming, ancestors, decode, join, leaf, parent, scopes_of
@@ -76,7 +77,9 @@ class KerasCheckpoint(Checkpoint):
         refusals = keyed.refusals(self, changes, self._unstorable)
         for change in changes:
             if change.value and any(name in ("", ".") or {"/", "\0"} & set(name) for name in self._names(change)):
-                refusals.append(f"{change.path}: a name in HDF5 is not empty or a dot, and has no / or NUL. Rename it")
+                refusals.append(
+                    Message(change.path, "a name in HDF5 is not empty or a dot, and has no / or NUL", "Rename it")
+                )
         if not refusals and any(change.op in ("added", "renamed") for change in changes):
             refusals += self._collisions(changes)
         has_config = self._archive is not None or self._dialect.has_config
@@ -89,7 +92,9 @@ class KerasCheckpoint(Checkpoint):
             )
         if (narrowed := self._new_bfloat16(changes)) and self._may_be_from_tf_keras:
             warnings.append(
-                f"{some(narrowed)}: tf_keras may have saved this file, and cannot load bfloat16. Only Keras 3 will"
+                Message(
+                    some(narrowed), "tf_keras may have saved this file, and cannot load bfloat16", "Only Keras 3 will"
+                )
             )
         return Review(changes, warnings, refusals, list(self._unloadable(changes)))
 
@@ -104,10 +109,10 @@ class KerasCheckpoint(Checkpoint):
                 if self._dialect.is_legacy
                 else "tf_keras saved this archive, and cannot load bfloat16"
             )
-            yield f"{some(narrowed)}: {reason}. Undo that and use float16, or use convert to write another format"
+            yield Message(some(narrowed), reason, "Undo that and use float16, or use convert to write another format")
         texts = (change for change in changes if change.value and change.value.dtype.kind == "string")
         if paths := [change.path for change in texts if change.origin and self.tensors[change.origin].dtype.itemsize]:
-            yield f"{some(paths)}: Keras cannot load strings into a variable of numbers. Write numbers"
+            yield Message(some(paths), "Keras cannot load strings into a variable of numbers", "Write numbers")
 
     def _new_bfloat16(self, changes: Sequence[Change]) -> list[str]:
         return [
@@ -150,9 +155,9 @@ class KerasCheckpoint(Checkpoint):
         links = {places[other] for other in self._hdf5.names.others}
         scopes = scopes_of((*keys, *links))
         for key in sorted(keys & scopes):
-            yield f"{self.naming.path_of(key)}: in HDF5 a name cannot be both a tensor and a scope. Rename one"
+            yield Message(self.naming.path_of(key), "in HDF5 a name cannot be both a tensor and a scope", "Rename one")
         for key in sorted(links & (keys | scopes)):
-            yield f"{self.naming.path_of(key)}: the file has a link of this name. Choose another"
+            yield Message(self.naming.path_of(key), "the file has a link of this name", "Choose another")
 
     def _items(self, changes: Sequence[Change]) -> list[Item]:
         origins = {change.path: change.origin for change in changes}
@@ -191,7 +196,7 @@ class KerasCheckpoint(Checkpoint):
         """An archive's weights alone are a .weights.h5."""
         name = target.anchor.lower() if target else ""
         if target and name.endswith(ARCHIVE_SUFFIX) and not self._archive:
-            raise Refused(f"{target.name}: only Keras can make a {ARCHIVE_SUFFIX} archive from HDF5. Name an .h5 file")
+            raise Refused(target.name, f"only Keras can make a {ARCHIVE_SUFFIX} archive from HDF5", "Name an .h5 file")
         return None if name.endswith((".h5", ".hdf5")) else self._archive
 
     def _growth(self, changes: Sequence[Change]) -> int:

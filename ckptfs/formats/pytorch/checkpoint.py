@@ -20,7 +20,7 @@ from ckptfs.formats.pytorch.styles import metadata_of
 from ckptfs.formats.pytorch.tree import Leaf, lineage
 from ckptfs.formats.pytorch.zipped import read_zipped, write_zipped
 from ckptfs.formats.zip.archive import Archive
-from ckptfs.messages import phrase
+from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.tensor import Tensor
@@ -49,7 +49,7 @@ class TorchCheckpoint(Checkpoint):
         if lost := [found for found in self._saved.storages if isinstance(found.origin, str)]:
             cause = f"truncated at {file.size:,} bytes" if is_legacy else "incomplete"
             self.damage = [
-                f"{file.path}: {cause}, with {counted(len(lost), 'storage')} lost. Copy or download it again"
+                Message(file.path, f"{cause}, with {counted(len(lost), 'storage')} lost", "Copy or download it again")
             ]
             self.is_wrecked = len(lost) == len(self._saved.storages)
 
@@ -62,7 +62,9 @@ class TorchCheckpoint(Checkpoint):
         try:
             edit.check_paths()
         except FormatError as error:
-            edit.refusals.append(f"{self.location.name}: after these edits, {error}. Undo some of them")
+            edit.refusals.append(
+                Message(self.location.name, phrase("after these edits, {}", error), "Undo some of them")
+            )
         return Review(changes, [*sharing.warnings(), *edit.warnings, *self.findings()], edit.refusals)
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
@@ -153,7 +155,7 @@ class TorchCheckpoint(Checkpoint):
             if reason is None and change.origin is not None:
                 reason = self._why_not_replaced(change.origin, change.value)
             if reason:
-                yield f"{change.path}: {reason}"
+                yield Message(change.path, reason)
 
     def _why_not_replaced(self, path: str, new: Tensor) -> str | None:
         """Why what holds the tensor at `path` cannot follow it to another dtype or shape."""

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ckptfs import storage
+from ckptfs import messages, storage
 from ckptfs.errors import FormatError, NotFound, Refused
 from ckptfs.formats.discovery.directory import is_directory, is_file
 from ckptfs.formats.interface import Checkpoint, Location, Review, Role
@@ -41,8 +41,12 @@ class SavedModel(Checkpoint):
         if not paths:
             return []
         return [
-            f"{some(paths)}: a SavedModel's program fixes the names, shapes and dtypes of its variables, so only "
-            "their values can change in place. Write a plain checkpoint with: commit --to PATH"
+            messages.Message(
+                some(paths),
+                "a SavedModel's program fixes the names, shapes and dtypes of its variables, so only their values can "
+                "change in place",
+                messages.phrase("Write a plain checkpoint with: `commit --to PATH`"),
+            )
         ]
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:

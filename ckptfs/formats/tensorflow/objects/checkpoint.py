@@ -77,7 +77,9 @@ class ObjectCheckpoint(BundleCheckpoint):
             if change.op in ("added", "renamed"):
                 other = taken.setdefault(self._new_key(change), change.path)
                 if other != change.path:
-                    yield f"{change.path}: its key is in use by {other}. Choose another name, or rename that too"
+                    yield Message(
+                        change.path, f"its key is in use by {other}", "Choose another name, or rename that too"
+                    )
 
     def _new_key(self, change: Change) -> str:
         old = self._layout.untracked.get(change.origin or "")
