@@ -21,6 +21,11 @@ from ckptfs.text import some
 _MOST_LINKS = 40
 # Such as best.txt or latest.json.
 _NOTE = re.compile(r"(?=.*(best|last|latest))([^.]*|.*\.(txt|json|ya?ml))", re.IGNORECASE)
+# In such a file: "best_step": 200, or epoch 7. A setting such as max_epoch names no step.
+_NOTED_NUMBER = re.compile(
+    r"""(?<!max_)(?<!num_)(?:step|epoch|iter|iteration|best)["']?[\s:=]+["']?([0-9]{1,30})(?![0-9]|\.[0-9])""",
+    re.IGNORECASE,
+)
 _LARGEST_NOTE = 64 << 10
 # A trainer may write these in one step and not in the next.
 _TRAINER_FILE = re.compile(r"(optim|sched|rng|random|scaler)[^/]*\Z", re.IGNORECASE)
@@ -84,7 +89,8 @@ def named_steps(run: Run) -> dict[str, str]:
         # A second TensorFlow state file lists all of its steps, and stands for one.
         if not (run.state and note in run.state.named_elsewhere.values()):
             words = set(re.split(r"""[\s/\\"',:]+""", text))
-            named |= {step.name: note for step in run.steps if step.name in words or text.strip() == str(step.number)}
+            numbers = {text.strip(), *(str(int(digits)) for digits in _NOTED_NUMBER.findall(text))}
+            named |= {step.name: note for step in run.steps if step.name in words or str(step.number) in numbers}
     named |= run.state.named_elsewhere if run.state else {}
     reasons = {name: f"named in {file}" for name, file in named.items()}
     return reasons | {name: f"the best, says {file}" for name, file in recorded_best(run).items()}

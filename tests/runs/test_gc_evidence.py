@@ -329,3 +329,10 @@ def test_average_takes_a_run_that_was_copied_by_name_or_whose_first_steps_were_s
     for run in (copied, stripped):
         cli.ok("average", run, "--last", 2, "--to", f"{run}.safetensors")
         assert load_file(f"{run}.safetensors")["w"][0, 0] == 0.5
+
+
+@pytest.mark.parametrize("text", ['{"best_epoch": 2, "max_epoch": 3, "best": 1.5}', "best epoch: 02\n", "Epoch 2."])
+def test_a_step_whose_number_a_note_calls_the_best_stays(tmp_path, text):
+    saved(tmp_path, *(f"epoch_{epoch}.pt" for epoch in (1, 2, 3, 4)))
+    (tmp_path / "best.txt").write_text(text)
+    assert deleted(tmp_path) == ["epoch_1.pt", "epoch_3.pt"]
