@@ -4,17 +4,18 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from ckptfs.analysis.slicing import Part
 from ckptfs.commands.verb import TREE_PATH, Data, Line, Streamed, verb
 from ckptfs.errors import Refused
 from ckptfs.messages import phrase
-from ckptfs.tensors.layout import Array
 from ckptfs.tensors.paths import decode
 from ckptfs.workspace import Workspace
+
+if TYPE_CHECKING:
+    from ckptfs.tensors.layout import Array
 
 # As NumPy does, more values than this are abridged to the ends of each axis.
 _MOST_IN_FULL = 1000
@@ -66,6 +67,8 @@ def cat(workspace: Workspace, path: str, index: str = "", in_full: bool = False)
 
     A slice is written as in NumPy, after the path or as a word of its own. Over 1,000 values are abridged.
     """
+    from ckptfs.analysis.slicing import Part
+
     path, index = (workspace.resolve(path), index) if index else _split_slice(workspace, path)
     tensor = workspace.tensors[path]
     part = Part(path, tensor, index)
@@ -86,7 +89,7 @@ def _split_slice(workspace: Workspace, name: str) -> tuple[str, str]:
     return workspace.resolve(name[: starts[0]] if starts else name), ""
 
 
-def _words(values: Array) -> list[str]:
+def _words(values: "Array") -> list[str]:
     """Values as text, each number in the fewest digits that give it back."""
     if values.dtype.kind == "O":
         return [decode(value) for value in values]

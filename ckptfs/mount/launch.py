@@ -42,7 +42,7 @@ _PATH_VARIABLES = (
 
 @dataclass(frozen=True)
 class MountSettings:
-    """Paths are absolute."""
+    """What to mount, where and how. Paths are absolute."""
 
     checkpoint: str
     mount_point: str

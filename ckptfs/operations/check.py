@@ -71,7 +71,7 @@ def _ask_tensorflow(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def _afresh(workspace: Workspace) -> Checkpoint:
-    """The workspace's tensors with their checksums read anew: a mount may have verified them long ago, or never."""
+    """The checkpoint, set to verify every checksum anew: a mount may have done so long ago, or never."""
     if workspace.stage.stale:
         raise Stale(workspace.stage.stale)
     if workspace.mode == "look" and workspace.options.verify:

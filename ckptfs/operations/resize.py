@@ -74,7 +74,7 @@ def _with_length(shape: Shape, axis: int, length: int) -> Shape:
 
 
 def _new_rows(path: str, tensor: Tensor, axis: int, size: int, fill: str, like: Tensor | None) -> list[Piece]:
-    """No piece stands for zeros. `like` is the variable whose filling this tensor shares, if it does."""
+    """The new rows' values, or no piece for zeros. `like` is the variable that this tensor is filled like, if any."""
     corner = _with_length((0,) * len(tensor.shape), axis, tensor.shape[axis])
     shape = _with_length(tensor.shape, axis, size - tensor.shape[axis])
     if like is None and _DIVISOR.fullmatch(leaf(path)) and (found := statistics(tensor)).finite:

@@ -21,7 +21,7 @@ def take(stage: Stage, name: str, overwrite: bool = False) -> None:
 
 
 def restore(stage: Stage, name: str) -> list[str]:
-    """Returns the paths that changed. The snapshot stays."""
+    """Bring back a snapshot's state, and return the paths that changed. The snapshot stays."""
     return revert.restore(stage, stage.snapshots.load(name))
 
 

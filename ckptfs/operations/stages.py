@@ -27,14 +27,14 @@ def find(name: str) -> StageSummary:
 
 
 def usage(summary: StageSummary) -> dict[str, int] | None:
-    """None for a stage that cannot be read."""
+    """The bytes that a stage holds, by what holds them. None for a stage that cannot be read."""
     with suppress(CkptfsError), inventory.looking_at(summary.directory) as stage:
         return inventory.usage(stage)
     return None
 
 
 def drop(summary: StageSummary) -> int:
-    """Returns the bytes that were freed."""
+    """Delete a stage, and return the bytes that were freed."""
     name, size = summary.checkpoint, summary.size()
     if summary.is_newer:
         raise Refused(f"{summary.problem}, or lose them by deleting {summary.directory}")

@@ -65,7 +65,7 @@ def rebase(summary: StageSummary, to: str | None, force: bool) -> Rebased:
 
 
 def _check_destination(directory: str, location: Location, remove: bool = False) -> None:
-    """A stage that is there already may hold no more than undo steps."""
+    """Refuse if the new checkpoint has a stage of its own with more than undo steps in it."""
     if not os.path.isdir(directory):
         return
     with Workspace(location, "edit") as workspace:
@@ -81,7 +81,7 @@ def _check_destination(directory: str, location: Location, remove: bool = False)
 
 
 def _move(summary: StageSummary, destination: str) -> None:
-    """The journal already names the new checkpoint. So after a crash here, another rebase ends the move."""
+    """Rename the stage's directory. Its journal names the new checkpoint, so after a crash a rebase ends the move."""
     hold = home.Hold.exclusive(summary.directory, summary.checkpoint or summary.id)
     try:
         disk.rename(summary.directory, destination)
