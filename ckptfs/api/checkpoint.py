@@ -290,7 +290,7 @@ class Checkpoint(Scope):
 
     def _refuse_in_guard(self, what: str) -> None:
         if self._access.guards:
-            raise Refused(f"{self.path}: a guard could not take back {what}. Leave the guard first")
+            raise Refused(self.path, f"a guard could not take back {what}", "Leave the guard first")
 
 
 def _required(pattern: str | None, role: Names | None) -> str:
@@ -298,7 +298,7 @@ def _required(pattern: str | None, role: Names | None) -> str:
     if pattern == "":
         raise UsageError(EMPTY_NAME)
     if pattern is None and not listed(role):
-        raise UsageError("name the tensors by a pattern or a role. The pattern / means all of them")
+        raise UsageError("name the tensors by a pattern or a role", hint="The pattern / means all of them")
     return pattern or "/"
 
 
@@ -307,7 +307,7 @@ def open(path: PathLike, *, verify: bool = True) -> Checkpoint:
     with python_errors():
         path = os.fspath(path)
         if os.path.ismount(path) and (name := mounted_checkpoint(os.path.abspath(path))):
-            raise UsageError(f"{path}: is a mount. Use np.load on its files, or open its checkpoint: {name}")
+            raise UsageError(path, "is a mount", f"Use np.load on its files, or open its checkpoint: {name}")
         location = formats.locate(path)
         if location.remark:
             warnings.warn(location.remark, stacklevel=2)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from ckptfs import storage
 from ckptfs.commit import wholeness
 from ckptfs.errors import Busy, Damaged, Refused, StorageError, Unavailable
-from ckptfs.messages import phrase
+from ckptfs.messages import Message, phrase
 from ckptfs.mount import doctor, mounts, wire
 from ckptfs.mount.binding import Fuse
 from ckptfs.mount.launch import CHECKPOINT_VARIABLE, MountSettings
@@ -96,7 +96,9 @@ def _filesystem(workspace: Workspace, settings: MountSettings, fuse: Fuse, point
             workspace.checkpoint.damage[0], hint=phrase("To look at what is left, mount it with `--read-only`")
         )
     if settings.read_only:
-        workspace.stage.read_only = f"{point}: is mounted read-only. To edit, mount it without --read-only"
+        workspace.stage.read_only = Message(
+            point, "is mounted read-only", phrase("To edit, mount it without `--read-only`")
+        )
     assert workspace.hold
     workspace.hold.name_mount_point(point)
     return MountedCheckpoint(workspace, fuse, point)
