@@ -1,13 +1,13 @@
 """Writing the staged edits."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import click
 
 from ckptfs.commands.render import columns, done, remarks
 from ckptfs.commands.status import change_data, change_rows
 from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
-from ckptfs.errors import UsageError
 from ckptfs.formats import registry
 from ckptfs.operations import commit as operation
 from ckptfs.text import counted, format_size, some
@@ -94,34 +94,11 @@ def _hide_snapshot(data: Data, name: str) -> Data:
 @click.option("--repair", is_flag=True, help="Also collapse repeated slashes in keys.")
 @click.option("--keep-dtypes", is_flag=True, help="Convert values that were written in another dtype back.")
 @click.option("--new-dtypes", is_flag=True, help="Store values that were written in another dtype as they are.")
-def commit(
-    workspace: Workspace,
-    to: str | None = None,
-    format_name: str | None = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
-    backup: bool = False,
-    compact: bool = False,
-    repair: bool = False,
-    keep_dtypes: bool = False,
-    new_dtypes: bool = False,
-    allow_partial: bool = False,
-) -> Data:
+def commit(workspace: Workspace, **flags: Any) -> Data:
     """Write the staged edits to the checkpoint, all or none.
 
     With nothing staged, it finishes a commit that was interrupted.
     """
-    dtypes = operation.dtype_choice(keep_dtypes, new_dtypes)
-    if to is None:
-        if format_name or overwrite:
-            raise UsageError("--format and --overwrite are about a new checkpoint. Add --to PATH")
-        if allow_partial:
-            raise UsageError("--allow-partial never replaces the checkpoint. Add --to PATH")
-        outcome = operation.commit(workspace, dtypes, compact, backup, dry_run, repair)
-    elif backup:
-        raise UsageError("--to leaves the checkpoint as it is, so there is nothing for --backup to keep")
-    else:
-        outcome = operation.commit_to(
-            workspace, to, format_name, dtypes, overwrite, dry_run, repair=repair, allow_partial=allow_partial
-        )
-    return outcome_data(outcome, dry_run) | {"in_place": to is None, "staged": workspace.has_edits()}
+    options = operation.CommitOptions(**flags)
+    data = outcome_data(operation.commit(workspace, options), options.dry_run)
+    return data | {"in_place": options.to is None, "staged": workspace.has_edits()}

@@ -54,9 +54,17 @@ def convert(
     paths = select(workspace, pattern, roles)
     only = None if len(paths) == len(workspace.tensors) else paths
     shard_size = None if max_shard_size is None else parse_size(max_shard_size)
-    outcome = commit.commit_to(
-        workspace, dest, format_name, None, overwrite, dry_run, only, shard_size, allow_partial=allow_partial, flat=True
+    options = commit.CommitOptions(
+        to=dest,
+        format_name=format_name,
+        overwrite=overwrite,
+        dry_run=dry_run,
+        allow_partial=allow_partial,
+        only=only,
+        max_shard_size=shard_size,
+        flat=True,
     )
+    outcome = commit.commit(workspace, options)
     data = outcome_data(outcome, dry_run) | {"tensors": outcome.tensors}
     data["notes"] += left_out_by_role(workspace, pattern, roles)
     if unmatched := sorted(set(workspace.tensors) - set(select(workspace, pattern)), key=natural_order):

@@ -25,6 +25,42 @@ from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace
 
 
+@dataclass(frozen=True, kw_only=True)
+class CommitOptions:
+    """The flags of `commit`, under their own names. Those that contradict each other raise UsageError."""
+
+    # Where a new checkpoint goes. None commits in place.
+    to: str | None = None
+    format_name: str | None = None
+    overwrite: bool = False
+    allow_partial: bool = False
+    dry_run: bool = False
+    backup: bool = False
+    compact: bool = False
+    repair: bool = False
+    keep_dtypes: bool = False
+    new_dtypes: bool = False
+    # These are for `convert`. The paths to write, if not all.
+    only: Collection[str] | None = None
+    max_shard_size: int | None = None
+    # Leave a PyTorch file's nesting behind, even if the new checkpoint is a PyTorch file too.
+    flat: bool = False
+
+    def __post_init__(self) -> None:
+        if self.keep_dtypes and self.new_dtypes:
+            raise UsageError("--keep-dtypes and --new-dtypes contradict each other. Choose one")
+        if self.to is None and (self.format_name or self.overwrite):
+            raise UsageError("--format and --overwrite are about a new checkpoint. Add --to PATH")
+        if self.to is None and self.allow_partial:
+            raise UsageError("--allow-partial never replaces the checkpoint. Add --to PATH")
+        if self.to is not None and self.backup:
+            raise UsageError("--to leaves the checkpoint as it is, so there is nothing for --backup to keep")
+
+    @property
+    def dtypes(self) -> DtypeChoice:
+        return "keep" if self.keep_dtypes else "new" if self.new_dtypes else None
+
+
 @dataclass(frozen=True)
 class CommitResult:
     checkpoint: str
@@ -41,35 +77,25 @@ class CommitResult:
     omissions: list[str] = field(default_factory=list)
 
 
-def dtype_choice(keep_dtypes: bool, new_dtypes: bool) -> DtypeChoice:
-    if keep_dtypes and new_dtypes:
-        raise UsageError("--keep-dtypes and --new-dtypes contradict each other. Choose one")
-    return "keep" if keep_dtypes else "new" if new_dtypes else None
+def commit(workspace: Workspace, options: CommitOptions = CommitOptions()) -> CommitResult:
+    if options.to is not None:
+        return _commit_to(workspace, storage.name_of(options.to), options)
+    if not options.dry_run:
+        _finish_interrupted(workspace)
+    with workspace.verifying():
+        return _commit_in_place(workspace, _plan(workspace, options), options)
 
 
-def _plan(workspace: Workspace, dtypes: DtypeChoice, in_place: bool, repair: bool) -> Plan:
+def _plan(workspace: Workspace, options: CommitOptions) -> Plan:
     if workspace.stage.stale:
         raise Stale(workspace.stage.stale)
-    plan = repaired_plan(workspace, dtypes) if repair else workspace.plan(dtypes)
-    plan.require_clear(in_place)
+    plan = repaired_plan(workspace, options.dtypes) if options.repair else workspace.plan(options.dtypes)
+    plan.require_clear(in_place=options.to is None)
     return plan
 
 
-def commit(
-    workspace: Workspace,
-    dtypes: DtypeChoice = None,
-    compact: bool = False,
-    backup: bool = False,
-    dry_run: bool = False,
-    repair: bool = False,
-) -> CommitResult:
-    if not dry_run:
-        _finish_interrupted(workspace)
-    with workspace.verifying():
-        return _commit(workspace, _plan(workspace, dtypes, in_place=True, repair=repair), compact, backup, dry_run)
-
-
-def _commit(workspace: Workspace, plan: Plan, compact: bool, backup: bool, dry_run: bool) -> CommitResult:
+def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -> CommitResult:
+    compact, dry_run = options.compact, options.dry_run
     stage, location = workspace.stage, workspace.location
     if not (plan.changes or compact):
         if not dry_run:
@@ -86,7 +112,7 @@ def _commit(workspace: Workspace, plan: Plan, compact: bool, backup: bool, dry_r
         return CommitResult(
             location.name, plan, workspace.checkpoint.write(plan.changes, None, compact), None, snapshots
         )
-    publication, kept = commit_in_place(workspace.checkpoint, stage, plan.changes, compact, backup)
+    publication, kept = commit_in_place(workspace.checkpoint, stage, plan.changes, compact, options.backup)
     try:
         workspace.reopen(recover=False, forget=True)
     except StorageError as error:
@@ -108,32 +134,17 @@ def _forget_what_made_no_difference(workspace: Workspace) -> None:
         workspace.reopen(recover=False, forget=True)
 
 
-def commit_to(
-    workspace: Workspace,
-    path: str,
-    format_name: str | None = None,
-    dtypes: DtypeChoice = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
-    only: Collection[str] | None = None,
-    max_shard_size: int | None = None,
-    repair: bool = False,
-    allow_partial: bool = False,
-    flat: bool = False,
-) -> CommitResult:
-    """Write a new checkpoint, of the tensors `only` if given. The source and the stage stay as they are.
-
-    With `flat`, a PyTorch file's nesting is left behind even if the new checkpoint is a PyTorch file too.
-    """
-    path = storage.name_of(path)
-    target = destination(workspace.location, path, format_name, max_shard_size)
+def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> CommitResult:
+    """Write a new checkpoint. The source and the stage stay as they are."""
+    only, max_shard_size = options.only, options.max_shard_size
+    target = destination(workspace.location, path, options.format_name, max_shard_size)
     if is_same_place(target, workspace.location):
         raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
     with workspace.verifying():
-        plan = _plan(workspace, dtypes, in_place=False, repair=repair)
-        shortfalls = require_whole(workspace.checkpoint, allow_partial)
+        plan = _plan(workspace, options)
+        shortfalls = require_whole(workspace.checkpoint, options.allow_partial)
         changes, converts = plan.changes, is_conversion(workspace.location, target)
-        flat_form = workspace.checkpoint.flat_form() if flat and not converts else None
+        flat_form = workspace.checkpoint.flat_form() if options.flat and not converts else None
         source = flat_form or workspace.checkpoint
         if only is not None and (converts or flat_form):
             changes = _picked(workspace, plan, set(only))
@@ -148,7 +159,7 @@ def commit_to(
         if not count:
             omissions.append(f"{target.name}: has no tensors")
         describe = partial(changed_copy, source, changes, target, max_shard_size)
-        publication = (preview if dry_run else export)(target, describe, overwrite)
+        publication = (preview if options.dry_run else export)(target, describe, options.overwrite)
     return CommitResult(
         target.name, plan, publication, is_conversion=converts, tensors=count, omissions=shortfalls + omissions
     )

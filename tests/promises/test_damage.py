@@ -92,7 +92,7 @@ def test_no_copy_hides_damage(tmp_path, kind, verify):
     with Workspace(locate(damaged(kind, tmp_path / "run")), "edit", verify) as workspace:
         for name in (kind.file_name, "copy.ckpt", "copy.npz", "copy.pt", "copy.safetensors"):
             try:
-                commit.commit_to(workspace, str(tmp_path / "out" / name))
+                commit.commit(workspace, commit.CommitOptions(to=str(tmp_path / "out" / name)))
             except Damaged:
                 assert not list(tmp_path.glob(f"out/*{name}*"))
             else:
