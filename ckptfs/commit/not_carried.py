@@ -27,7 +27,7 @@ def not_carried(checkpoint: Checkpoint, changes: Sequence[Change], target: Locat
             del names[change.origin]
         elif change.origin is not None:
             names[change.origin] = change.path
-    return [*_warnings(parts), *untied(checkpoint.ties(), names)]
+    return [*_warnings(parts), *untied(checkpoint.structure.ties(), names)]
 
 
 def besides_tensors(checkpoint: Checkpoint) -> list[str]:

@@ -4,18 +4,17 @@ import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from ckptfs import storage
 from ckptfs.errors import Refused
 from ckptfs.formats.publication import Detour, Publication
+from ckptfs.formats.roles import Structure
 from ckptfs.storage import File
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import Naming
 from ckptfs.tensors.tensor import Tensor
 
-Role = Literal["weight", "optimizer", "ema", "counter", "other"]
 # Each tensor under its unescaped components, which every format joins in its own way.
 Contents = Mapping[tuple[str, ...], Tensor]
 
@@ -88,6 +87,7 @@ class Checkpoint(ABC):
     is_wrecked: bool = False
     # Whether its files say that their tensors are slices of larger ones, the rest of which is elsewhere.
     has_slices: bool = False
+    structure = Structure()
 
     @abstractmethod
     def review(self, changes: Sequence[Change]) -> Review:
@@ -123,22 +123,6 @@ class Checkpoint(ABC):
     def why_not_dtype(self, path: str, dtype: DType) -> str | None:
         """Why one of its tensors cannot have a dtype that others can. A cast of many leaves that one out."""
         return None
-
-    def role(self, path: str) -> Role | None:
-        """What the checkpoint's structure, as opposed to the name, says that one of its tensors is."""
-        return None
-
-    def is_in_model(self, path: str) -> bool:
-        """Whether the structure says that no optimizer holds the tensor, whatever its name suggests."""
-        return False
-
-    def owners(self) -> Mapping[str, str]:
-        """For optimizer state that is not named after its variable, that variable. A weight maps to itself."""
-        return {}
-
-    def ties(self) -> list[list[str]]:
-        """Each group of paths that name one and the same tensor."""
-        return []
 
     def left_behind(self, target: Location | None) -> list[str]:
         """For people: what it holds besides tensors that `write` leaves out of `target`. With None, all of that."""

@@ -90,10 +90,10 @@ class Fitting:
         own = _variables_of_slots(workspace)
         variable_of |= {path: own[staged] for path in self.have if (staged := self._staged(path)) in own}
         # State that is no variable, such as a lookup table, is empty in a fresh checkpoint.
-        any_length = {here[path] for path in here if theirs.role(path) == "other"}
+        any_length = {here[path] for path in here if theirs.structure.role(path) == "other"}
         self.misfit: Misfit = _find_misfit(self.have, self.want, variable_of, any_length)
         self._before_rename = {new: old for old, new in self.misfit.renames.items()}
-        self._ties = [[here[path] for path in tie] for tie in theirs.ties()]
+        self._ties = [[here[path] for path in tie] for tie in theirs.structure.ties()]
         # Of the values that `batch` has converted, and of ties.
         self.warnings: list[str] = []
         # For each tensor that `batch` fills from another name of its tie and not from the reference, that name.

@@ -61,9 +61,9 @@ def graft(
 
 def _lost_ties(workspace: Workspace, source: Workspace, targets: dict[str, str]) -> list[str]:
     """A tie of the source lasts only where it replaces one here."""
-    here = {path: set(tie) for tie in workspace.checkpoint.ties() for path in tie}
+    here = {path: set(tie) for tie in workspace.checkpoint.structure.ties() for path in tie}
     lost = []
-    for tie in source.checkpoint.ties():
+    for tie in source.checkpoint.structure.ties():
         origins = {workspace.origin_of(targets[path]) or "" for path in tie if path in targets}
         if origins and not origins <= here.get(min(origins), set()):
             lost.append(tie)

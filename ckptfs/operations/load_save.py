@@ -113,7 +113,7 @@ def not_saved(workspace: Workspace, paths: Collection[str], is_whole: bool) -> l
     if opaque := [path for path in paths if workspace.tensors[path].dtype.kind == "opaque"]:
         warnings.append(f"{some(opaque)}: opaque, so saved as stored bytes (uint8), which `load` cannot turn back")
     names = {origin: path for path in paths if (origin := workspace.origin_of(path)) is not None}
-    return warnings + not_carried.untied(workspace.checkpoint.ties(), names)
+    return warnings + not_carried.untied(workspace.checkpoint.structure.ties(), names)
 
 
 def _check_place(workspace: Workspace, path: str, overwrite: bool) -> None:

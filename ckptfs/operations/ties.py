@@ -18,5 +18,5 @@ def is_transposed(tensor: Tensor, other: Tensor) -> bool:
 
 def is_transposed_name(checkpoint: Checkpoint, path: str | None) -> bool:
     """Whether `path` is in a tie, and shows it transposed against the tie's first name."""
-    first = next((tie[0] for tie in checkpoint.ties() if path in tie[1:]), None)
+    first = next((tie[0] for tie in checkpoint.structure.ties() if path in tie[1:]), None)
     return path is not None and first is not None and is_transposed(checkpoint.tensors[path], checkpoint.tensors[first])

@@ -19,6 +19,7 @@ from ckptfs.errors import Damaged, NotFound, Refused, UsageError
 from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.discovery.series import Dated, count_steps, timeline
 from ckptfs.formats.interface import Checkpoint, Location
+from ckptfs.formats.role_names import role_by_name
 from ckptfs.messages import phrase
 from ckptfs.runs.discovery import find_run
 from ckptfs.runs.in_use import may_have_edits
@@ -31,7 +32,6 @@ from ckptfs.tensors.layout import Array, bytes_of
 from ckptfs.tensors.ranges import Sized
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
-from ckptfs.workspace.roles import role_by_name
 
 # A pass over a tensor checks it on the way, but holds a chunk of it. More tensors than this are checked first instead.
 _MOST_PASSES = 32
@@ -216,7 +216,8 @@ def _weights_not_averaged(inputs: Sequence[Checkpoint], newest: Checkpoint) -> l
     paths = [
         path
         for path, tensor in newest.tensors.items()
-        if tensor.dtype.kind in ("int", "opaque") and (newest.role(path) or role_by_name(path, tensor)) == "weight"
+        if tensor.dtype.kind in ("int", "opaque")
+        and (newest.structure.role(path) or role_by_name(path, tensor)) == "weight"
         if not all(tensor.same_as(other.tensors[path]) for other in inputs if other is not newest)
     ]
     if not paths:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ckptfs.errors import InvalidName, NoSuchTensor, UsageError
-from ckptfs.formats.interface import Role
+from ckptfs.formats.roles import Role
 from ckptfs.messages import phrase
 from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 
 import ckptfs
-from ckptfs.formats.keras import structure
+from ckptfs.formats.keras import accounting
 from ckptfs.tensors.ranges import Memory
 from tests.support import cli
 from tests.support.kinds import KINDS, every_kind, kinds
@@ -224,7 +224,7 @@ def test_mutated_hdf5_structure_is_never_a_crash(tmp_path):
 
     @given(MUTATIONS)
     def check(mutations):
-        found = structure.unaccounted("m.h5", Memory(mutated(whole[:1500], mutations) + whole[1500:]), groups)
+        found = accounting.unaccounted("m.h5", Memory(mutated(whole[:1500], mutations) + whole[1500:]), groups)
         assert all(message.startswith("m.h5: ") for message in found)
 
     check()

@@ -9,7 +9,7 @@ from functools import cached_property
 from ckptfs import storage
 from ckptfs.errors import Damaged, Refused
 from ckptfs.formats import keyed
-from ckptfs.formats.interface import Checkpoint, Location, Review, Role
+from ckptfs.formats.interface import Checkpoint, Location, Review
 from ckptfs.formats.keras import ARCHIVE_SUFFIX, WEIGHTS_MEMBER, conventions
 from ckptfs.formats.keras.attributes import LAYER_NAMES, names_of
 from ckptfs.formats.keras.datasets import BFLOAT16
@@ -40,14 +40,11 @@ class KerasCheckpoint(Checkpoint):
         self.files, self._weights = [file], Weights(file, verify)
         self._archive, self._hdf5, self._by_key = self._weights.archive, self._weights.hdf5, self._weights.tensors
         with self._hdf5.reading():
-            self._dialect = conventions.dialect_of(self._hdf5)
+            self.structure = self._dialect = conventions.dialect_of(self._hdf5)
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
         self.kind = "Keras archive" if self._archive else self._dialect.kind
         listing = ascii([file.version, *((key, tensor.describe()) for key, tensor in self._by_key.items())])
         self.fingerprint = self._archive.fingerprint if self._archive else hashlib.sha256(listing.encode()).hexdigest()
-
-    def role(self, path: str) -> Role | None:
-        return self._dialect.role(path)
 
     def unaccounted(self) -> list[str]:
         return self._weights.unaccounted
@@ -84,7 +81,11 @@ class KerasCheckpoint(Checkpoint):
             refusals += self._collisions(changes)
         has_config = self._archive is not None or self._dialect.has_config
         warnings = list(self._dialect.warnings(self.tensors, changes, has_config))
-        state = [change.path for change in changes if change.op == "deleted" and self.role(change.path) == "optimizer"]
+        state = [
+            change.path
+            for change in changes
+            if change.op == "deleted" and self._dialect.role(change.path) == "optimizer"
+        ]
         if state and (any(map(conventions.AVERAGE_NAME.search, state)) or self._uses_averages):
             warnings.append(
                 "the optimizer's state includes moving averages (use_ema), and Keras loads all of it or none. "

@@ -13,9 +13,9 @@ from itertools import pairwise
 
 from h5py import h5a
 
-from ckptfs.formats.interface import Role
 from ckptfs.formats.keras.attributes import LAYER_NAMES, parts_of_list
 from ckptfs.formats.keras.hdf5 import Hdf5File
+from ckptfs.formats.roles import Role, Structure
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import leaf
 from ckptfs.tensors.tensor import Tensor
@@ -27,7 +27,7 @@ AVERAGE_NAME = re.compile(r"/average/|_average\Z")
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Dialect(Structure):
     kind: str
     is_keras: bool = True
     has_config: bool = False

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ckptfs.errors import FormatError
-from ckptfs.formats.keras import WEIGHTS_MEMBER, structure
+from ckptfs.formats.keras import WEIGHTS_MEMBER, accounting
 from ckptfs.formats.keras.datasets import tensor_of
 from ckptfs.formats.keras.hdf5 import Hdf5File
 from ckptfs.formats.zip import is_zip
@@ -38,7 +38,7 @@ class Weights:
     def unaccounted(self) -> list[str]:
         name = f"{self.hdf5.path}: {WEIGHTS_MEMBER} in it" if self.archive else self.hdf5.path
         # An archive's checksum covers its groups, and a rewrite verifies that.
-        found = structure.unaccounted(name, self._unchecked, {} if self.archive else self.hdf5.names.addresses)
+        found = accounting.unaccounted(name, self._unchecked, {} if self.archive else self.hdf5.names.addresses)
         if overlong := self.hdf5.names.overlong:
             found.append(f"{name}: has more bytes than the shape uses in {some(overlong)}")
         return [*(self.archive.unaccounted if self.archive else ()), *found]

@@ -68,7 +68,7 @@ def publication(location: Location, items: Sequence[Item], method: str, comment:
 def _npy_file(value: Tensor, style: Style) -> Source:
     descr, data = style.descr, value.data
     if value.dtype is STRING and style.is_unicode:
-        from ckptfs.formats.npz.text import as_unicode
+        from ckptfs.formats.npz.unicode import as_unicode
 
         descr, data = as_unicode(value) or (None, data)
     return npy.view(value) if descr is None else Concatenation([Memory(npy.header(descr, value.shape)), data])

@@ -5,20 +5,20 @@ from copy import copy
 
 from ckptfs import storage
 from ckptfs.errors import FormatError, Refused
-from ckptfs.formats.interface import Checkpoint, Location, Options, Review, Role
+from ckptfs.formats.interface import Checkpoint, Location, Options, Review
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.pytorch import dtensors, numpy_arrays
-from ckptfs.formats.pytorch.contents import Contents
+from ckptfs.formats.pytorch.contents import Contents, other_values
 from ckptfs.formats.pytorch.dtypes import unstorable
 from ckptfs.formats.pytorch.edit import Edit
 from ckptfs.formats.pytorch.flat import KEPT_WHOLE, flat_document
 from ckptfs.formats.pytorch.legacy import read_legacy
-from ckptfs.formats.pytorch.other_values import other_values
 from ckptfs.formats.pytorch.rebuild import layers
 from ckptfs.formats.pytorch.sharing import Sharing, cut_down
 from ckptfs.formats.pytorch.styles import metadata_of
 from ckptfs.formats.pytorch.tree import Leaf, lineage
 from ckptfs.formats.pytorch.zipped import read_zipped, write_zipped
+from ckptfs.formats.roles import Role, Structure
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
@@ -28,6 +28,29 @@ from ckptfs.text import counted, some
 
 # Ends the fingerprint of a file that shows other tensors than it does in the first listing.
 _SECOND_LISTING = ":listing-2"
+
+
+class _PickleStructure(Structure):
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+
+    def role(self, path: str) -> Role | None:
+        leaf = self._contents.tree.leaves.get(path)
+        # A model may be kept in the same dict as an optimizer's two parts, which is why they are named.
+        parts = {up.label for up in (lineage(leaf) if leaf else ()) if up.parent and up.parent.is_optimizer}
+        # `param_groups` has settings, such as a learning rate, and in a pickled optimizer the model's own parameters.
+        return "other" if "param_groups" in parts else "optimizer" if "state" in parts else None
+
+    def is_in_model(self, path: str) -> bool:
+        leaf = self._contents.tree.leaves.get(path)
+        return leaf is not None and metadata_of(leaf.parent) is not None
+
+    def ties(self) -> list[list[str]]:
+        groups: dict[object, list[str]] = {}
+        for path, view in self._contents.views.items():
+            if count := self._contents.tensors[path].count:
+                groups.setdefault((view.storage, view.span, count), []).append(path)
+        return [paths for paths in groups.values() if len(paths) > 1]
 
 
 class TorchCheckpoint(Checkpoint):
@@ -44,7 +67,7 @@ class TorchCheckpoint(Checkpoint):
         self.files, self.fingerprint = [file], self._saved.fingerprint
         if self._contents.tree.has_two_listings and not options.first_listing:
             self.fingerprint += _SECOND_LISTING
-        self._is_flat = False
+        self._is_flat, self.structure = False, _PickleStructure(self._contents)
         self.naming, self.tensors = self._contents.tree.naming, self._contents.tensors
         if lost := [found for found in self._saved.storages if isinstance(found.origin, str)]:
             cause = f"truncated at {file.size:,} bytes" if is_legacy else "incomplete"
@@ -82,13 +105,6 @@ class TorchCheckpoint(Checkpoint):
             target or self.location, document, self._saved.packing, "written" if target else "rewritten"
         )
 
-    def role(self, path: str) -> Role | None:
-        leaf = self._contents.tree.leaves.get(path)
-        # A model may be kept in the same dict as an optimizer's two parts, which is why they are named.
-        parts = {up.label for up in (lineage(leaf) if leaf else ()) if up.parent and up.parent.is_optimizer}
-        # `param_groups` has settings, such as a learning rate, and in a pickled optimizer the model's own parameters.
-        return "other" if "param_groups" in parts else "optimizer" if "state" in parts else None
-
     def flat_form(self) -> Checkpoint:
         flat = copy(self)
         flat._is_flat = True
@@ -113,17 +129,6 @@ class TorchCheckpoint(Checkpoint):
         if numpy_arrays.is_array(value) and not numpy_arrays.can_hold(value, dtype):
             return f"stored as a NumPy array, and NumPy has no {dtype.name}"
         return None
-
-    def is_in_model(self, path: str) -> bool:
-        leaf = self._contents.tree.leaves.get(path)
-        return leaf is not None and metadata_of(leaf.parent) is not None
-
-    def ties(self) -> list[list[str]]:
-        groups: dict[object, list[str]] = {}
-        for path, view in self._contents.views.items():
-            if count := self.tensors[path].count:
-                groups.setdefault((view.storage, view.span, count), []).append(path)
-        return [paths for paths in groups.values() if len(paths) > 1]
 
     def left_behind(self, target: Location | None) -> list[str]:
         if target and not self._is_flat:

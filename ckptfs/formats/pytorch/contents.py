@@ -1,14 +1,15 @@
-"""A saved file's tensors, by path."""
+"""A saved file's tensors by path, and the names of its other values."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ckptfs.formats.pytorch.nodes import Document, Value
+from ckptfs.formats.pytorch.nodes import Call, Dict, Document, Value
 from ckptfs.formats.pytorch.rebuild import interpret, layers
 from ckptfs.formats.pytorch.storages import Storage, pickled
-from ckptfs.formats.pytorch.tree import LONE, Tree, lineage
+from ckptfs.formats.pytorch.styles import body
+from ckptfs.formats.pytorch.tree import LONE, Branch, Leaf, Tree, entries, label_of, lineage
 from ckptfs.formats.pytorch.views import View
 from ckptfs.formats.zip.member import Member
 from ckptfs.storage import Source
@@ -109,3 +110,26 @@ class Contents:
         for storage in storages:
             self.users[storage].append(path)
         return description, storages
+
+
+def other_values(root: Branch) -> Iterator[str]:
+    """The keys of what a pickle holds besides tensors, such as an epoch or `param_groups`, outer ones first.
+
+    An object that holds tensors is named once, for all of its fields.
+    """
+    pending = [root]
+    for branch in pending:
+        if type(branch.value) is Call and body(branch) is branch:
+            yield f"the object {branch.prefix[:-1]}" if branch.prefix else "the pickled object itself"
+            continue
+        branch = body(branch)
+        for index, (key, value) in enumerate(entries(branch.value)):
+            child = branch.children.get(index)
+            if isinstance(child, Branch) and child.count:
+                pending.append(child)
+            elif not isinstance(child, Leaf) and not _is_empty(value):
+                yield branch.prefix + label_of(key, index)
+
+
+def _is_empty(value: Value) -> bool:
+    return value is None or (type(value) in (Dict, list, tuple) and not value)

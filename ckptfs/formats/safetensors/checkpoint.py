@@ -11,9 +11,9 @@ from ckptfs.formats.interface import Checkpoint, Location, Review
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.safetensors.dtypes import bits_of
 from ckptfs.formats.safetensors.filenames import SUFFIX, shard_name, stem_of
+from ckptfs.formats.safetensors.header import has_slices, with_sharding_note
 from ckptfs.formats.safetensors.index import Index, read_index
 from ckptfs.formats.safetensors.shard import Shard
-from ckptfs.formats.safetensors.slices import has_slices, renoted
 from ckptfs.formats.safetensors.writer import (
     FileContents,
     Item,
@@ -189,7 +189,7 @@ class SafetensorsCheckpoint(Checkpoint):
             return FileContents(items, None)
         metadata = model.header.metadata
         if not self.has_slices:
-            metadata = renoted(metadata, ((item.key, item.entry) for item in items))
+            metadata = with_sharding_note(metadata, ((item.key, item.entry) for item in items))
         return FileContents(items, metadata, model.header.alignment)
 
     def _item(self, key: str, value: Tensor) -> Item:

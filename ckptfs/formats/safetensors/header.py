@@ -9,6 +9,8 @@ The library loads a file only if those ranges tile its data exactly.
 import hashlib
 import json
 import math
+import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -121,3 +123,28 @@ def build_header(entries: Iterable[tuple[str, Entry]], metadata: Metadata, align
 
 def _fields_of(entry: Entry) -> dict[str, object]:
     return {"dtype": entry.code, "shape": entry.shape, "data_offsets": (entry.begin, entry.end), **(entry.extra or {})}
+
+
+# torch.distributed.checkpoint notes in a file's metadata: {key: {"saved_offsets": its corner in the whole}}.
+# It notes that of whole tensors too, and its reader fails on a tensor that is not in the note.
+_NOTE, _CORNER = "DCP_SHARDING_INFO", "saved_offsets"
+# The first rank's slices all start at 0, so only its name tells.
+_RANK_FILE = re.compile(r"shard-\d+-")
+
+
+def has_slices(path: str, metadata: Metadata) -> bool:
+    """Whether the file holds one rank's slices of larger tensors. It is taken to if its note cannot be read."""
+    if not metadata or _NOTE not in metadata:
+        return False
+    try:
+        is_offset = any(any(entry[_CORNER] or ()) for entry in json.loads(metadata[_NOTE]).values())
+    except (ValueError, RecursionError, AttributeError, TypeError, KeyError):
+        return True
+    return is_offset or bool(_RANK_FILE.match(posixpath.basename(path)))
+
+
+def with_sharding_note(metadata: Metadata, entries: Iterable[tuple[str, Entry]]) -> Metadata:
+    """The metadata for a file of whole tensors that is to hold `entries`, with any such note brought up to date."""
+    if not metadata or _NOTE not in metadata:
+        return metadata
+    return {**metadata, _NOTE: json.dumps({key: {_CORNER: [0] * len(entry.shape)} for key, entry in entries})}

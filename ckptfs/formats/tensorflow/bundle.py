@@ -9,18 +9,17 @@ from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError, NotFound
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.tensorflow import checksum
-from ckptfs.formats.tensorflow.dtypes import dtype_numbered
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name
 from ckptfs.formats.tensorflow.index import Entry, read_index
+from ckptfs.formats.tensorflow.protos import dtype_numbered
 from ckptfs.formats.tensorflow.slices import assemble, slice_key, unreadable
 from ckptfs.formats.tensorflow.table import read_varint
-from ckptfs.formats.tensorflow.variants import CheckedVariant
 from ckptfs.messages import Message
 from ckptfs.storage import File, Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import STRING, VARIANT, DType
 from ckptfs.tensors.paths import decode, encode
-from ckptfs.tensors.ranges import Checked, Range
+from ckptfs.tensors.ranges import Checked, Range, Sized
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted
 
@@ -177,7 +176,7 @@ class Bundle:
 
             return StoredStrings(str(failure()), data, count, crc, self.header.big_endian)
         if dtype.kind == "opaque":
-            return CheckedVariant(str(failure()), data, crc) if dtype is VARIANT and crc is not None else data
+            return _CheckedVariant(str(failure()), data, crc) if dtype is VARIANT and crc is not None else data
         if entry.size != count * dtype.itemsize:
             raise Damaged(f"the index gives it {entry.size:,} bytes, which its shape does not", hint="Replace it")
         if crc is not None:
@@ -196,3 +195,43 @@ def _checksum_failure(key: str, shard: File | None) -> Damaged:
         f"{shard and shard.path} is damaged, or is from another step than its index. Copy the checkpoint again, or "
         "replace or remove this tensor",
     )
+
+
+def variant_crc(stored: Source) -> int | None:
+    """The checksum of a variant tensor, such as an iterator's state. None if `stored` is not laid out as one:
+
+        for each element: varint length | serialized value | masked running CRC, u32
+
+    The running CRC takes each length as u64, then the value, then the stored CRC.
+    """
+    crc = position = 0
+    while position < stored.size:
+        try:
+            length, width = read_varint(stored.read(position, 10), 0)
+        except FormatError:
+            return None
+        position += width
+        if position + length + 4 > stored.size:
+            return None
+        crc = checksum.extend(crc, length.to_bytes(8, "little"))
+        for chunk in Range(stored, position, length + 4).chunks():
+            crc = checksum.extend(crc, chunk)
+        position += length + 4
+    return crc
+
+
+class _CheckedVariant(Sized):
+    """A variant tensor's bytes, which are only ever checked and copied."""
+
+    def __init__(self, damage: str, stored: Source, crc: int) -> None:
+        super().__init__(stored.size)
+        self._damage, self._stored, self._crc, self._passed = damage, stored, crc, False
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.verify()
+        self._stored.read_into(offset, buffer)
+
+    def verify(self) -> None:
+        if not self._passed and variant_crc(self._stored) != self._crc:
+            raise Damaged(self._damage)
+        self._passed = True

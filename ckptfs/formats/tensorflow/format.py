@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, UsageError
@@ -16,6 +17,9 @@ from ckptfs.formats.tensorflow.latest import latest_in
 from ckptfs.formats.tensorflow.state_file import is_state_file
 from ckptfs.formats.tensorflow.steps import Step, step_at
 
+if TYPE_CHECKING:
+    from ckptfs.formats.tensorflow.named import BundleCheckpoint
+
 
 class _TensorFlowFormat(Format):
     @property
@@ -25,7 +29,7 @@ class _TensorFlowFormat(Format):
     def locate(self, path: str) -> Location | None:
         """One search serves all three, because a directory's latest step may be of any."""
         if step := step_at(path):
-            return replace(location_of(step), remark=_rival(path, step))
+            return replace(location_of(step), remark=_other_candidate(path, step))
         if is_directory(path):
             directory, state_name = path, STATE_FILE
         elif is_state_file(path):
@@ -61,9 +65,7 @@ class BundleFormat(_TensorFlowFormat, DiscoverableFormat):
     step_rank = 0
 
     def open(self, location: Location, options: Options) -> Checkpoint:
-        from ckptfs.formats.tensorflow.opening import open_bundle
-
-        return open_bundle(location, options)
+        return _open_bundle(location, options)
 
     def occupants(self, target: Location) -> list[str]:
         """A V1 checkpoint of the same prefix counts, because TensorFlow would no longer see it."""
@@ -105,10 +107,9 @@ class SavedModelFormat(_TensorFlowFormat):
         return True
 
     def open(self, location: Location, options: Options) -> Checkpoint:
-        from ckptfs.formats.tensorflow.opening import open_bundle
         from ckptfs.formats.tensorflow.saved_model import SavedModel
 
-        return SavedModel(open_bundle(location, options))
+        return SavedModel(_open_bundle(location, options))
 
     def owns(self, location: Location, name: str) -> bool:
         return name == filenames.FINGERPRINT_FILE or super().owns(location, name)
@@ -137,7 +138,19 @@ def location_of(step: Step) -> Location:
     return Location(_FORMATS[step.kind], name, directory, filenames.VARIABLES_PREFIX + INDEX_SUFFIX)
 
 
-def _rival(path: str, step: Step) -> str | None:
+def _open_bundle(location: Location, options: Options) -> "BundleCheckpoint":
+    from ckptfs.formats.tensorflow.bundle import Bundle
+    from ckptfs.formats.tensorflow.named import NamedCheckpoint
+
+    bundle = Bundle(location.path(location.anchor).removesuffix(INDEX_SUFFIX), options.verify)
+    if options.raw or not bundle.has_graph:
+        return NamedCheckpoint(location, bundle, options.raw)
+    from ckptfs.formats.tensorflow.objects.checkpoint import ObjectCheckpoint
+
+    return ObjectCheckpoint(location, bundle)
+
+
+def _other_candidate(path: str, step: Step) -> str | None:
     """Says so if the directory `path` has another checkpoint that could have been meant."""
     state = posixpath.join(path, STATE_FILE)
     if path != step.prefix or not is_directory(path):

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from ckptfs.errors import FormatError
 from ckptfs.formats.tensorflow import protos
-from ckptfs.formats.tensorflow.dtypes import NUMBERS
-from ckptfs.formats.tensorflow.protos import Message
+from ckptfs.formats.tensorflow.protos import NUMBERS, Message
 from ckptfs.formats.tensorflow.table import Record, build_table, read_table
 from ckptfs.tensors import limits
 from ckptfs.tensors.ranges import Memory

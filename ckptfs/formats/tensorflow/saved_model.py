@@ -1,13 +1,13 @@
 """A SavedModel: a bundle, and a program that repeats its keys, shapes and dtypes and is never edited."""
 
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ckptfs import messages, storage
 from ckptfs.errors import FormatError, NotFound, Refused
 from ckptfs.formats.discovery.directory import is_directory, is_file
-from ckptfs.formats.interface import Checkpoint, Location, Review, Role
+from ckptfs.formats.interface import Checkpoint, Location, Review
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.tensorflow import protos
 from ckptfs.formats.tensorflow.filenames import FINGERPRINT_FILE, SAVED_MODEL_FILES
@@ -29,7 +29,7 @@ class SavedModel(Checkpoint):
         self._variables = variables
         self.kind = variables.kind.replace("bundle", "SavedModel")
         self.location, self.naming, self.tensors = variables.location, variables.naming, variables.tensors
-        self.files, self.fingerprint = variables.files, variables.fingerprint
+        self.files, self.fingerprint, self.structure = variables.files, variables.fingerprint, variables.structure
         self.damage, self.is_wrecked = variables.damage, variables.is_wrecked
 
     def review(self, changes: Sequence[Change]) -> Review:
@@ -79,12 +79,6 @@ class SavedModel(Checkpoint):
 
     def key_for(self, path: str) -> str:
         return self._variables.key_for(path)
-
-    def role(self, path: str) -> Role | None:
-        return self._variables.role(path)
-
-    def owners(self) -> Mapping[str, str]:
-        return self._variables.owners()
 
     def tensorflow_prefix(self) -> str:
         return self._variables.tensorflow_prefix()

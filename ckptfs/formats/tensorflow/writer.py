@@ -11,11 +11,10 @@ from ckptfs.errors import Damaged, Refused
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Detour, Output, Publication
 from ckptfs.formats.tensorflow import checksum
-from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
+from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle, variant_crc
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name, shards_on_disk
 from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry, read_index
 from ckptfs.formats.tensorflow.slices import slice_key
-from ckptfs.formats.tensorflow.variants import variant_crc
 from ckptfs.messages import phrase
 from ckptfs.storage import Sink, progress
 from ckptfs.tensors.dtypes import STRING, VARIANT

@@ -6,7 +6,7 @@ import zipfile
 from functools import cached_property
 
 from ckptfs.errors import FormatError
-from ckptfs.formats.zip import layout
+from ckptfs.formats.zip import accounting
 from ckptfs.formats.zip.member import DEFLATED, LOCAL_HEADER, STORED, Member
 from ckptfs.storage import File
 from ckptfs.storage.stream import Stream
@@ -30,7 +30,7 @@ class Archive:
     def unaccounted(self) -> list[str]:
         """What the file holds besides `members`. This reads the directory again, and every member's header."""
         entries, start, _ = _read_directory(self.file)
-        return layout.unaccounted(self.file, entries, start)
+        return accounting.unaccounted(self.file, entries, start)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -40,7 +40,7 @@ def same(first, second):
 
 def optimizer_of(path):
     checkpoint = opened(path)
-    return [name for name in checkpoint.tensors if checkpoint.role(name) == "optimizer"]
+    return [name for name in checkpoint.tensors if checkpoint.structure.role(name) == "optimizer"]
 
 
 @pytest.fixture(params=["keras", "tf_keras"])
@@ -122,7 +122,7 @@ def test_roles_come_from_the_structure(tmp_path):
         "metrics/mean/vars/0": "other",
     }
     checkpoint = opened(oracle.save(tmp_path / "m.weights.h5", dict.fromkeys(roles, np.ones(1))))
-    assert {path: checkpoint.role(path) for path in roles} == roles
+    assert {path: checkpoint.structure.role(path) for path in roles} == roles
 
 
 @pytest.mark.parametrize(

@@ -203,7 +203,7 @@ def test_without_its_optimizer_tensors_a_checkpoint_still_trains(torch, saved, t
             state["step"] = 1
     path = saved(training)
     checkpoint = opened(path)
-    roles = {name: checkpoint.role(name) for name in checkpoint.tensors}
+    roles = {name: checkpoint.structure.role(name) for name in checkpoint.tensors}
     assert roles == dict.fromkeys(under(path, "model")) | dict.fromkeys(under(path, "opt"), "optimizer")
     commit(path, delete=under(path, "opt"))
     loaded, model = load_object(path), network()
@@ -224,7 +224,7 @@ def test_a_whole_pickled_optimizer_can_be_stripped(torch, saved, network):
     optimizer.step()
     path = saved({"o": optimizer, "model": model})
     checkpoint = opened(path)
-    commit(path, delete=[name for name in checkpoint.tensors if checkpoint.role(name) == "optimizer"])
+    commit(path, delete=[name for name in checkpoint.tensors if checkpoint.structure.role(name) == "optimizer"])
     loaded = load_object(path, weights_only=False)
     model.load_state_dict(loaded["model"].state_dict(), strict=True)
     assert not loaded["o"].state

@@ -52,7 +52,7 @@ def test_a_real_keras_model_restores_after_a_layer_is_renamed_and_the_optimizer_
     kernel = to_array(checkpoint.tensors["layer_with_weights-3/kernel"])
     commit(directory, move=moving(directory, "layer_with_weights-3", "head"))
     checkpoint = opened(directory)
-    commit(directory, delete=[path for path in checkpoint.tensors if checkpoint.role(path) == "optimizer"])
+    commit(directory, delete=[path for path in checkpoint.tensors if checkpoint.structure.role(path) == "optimizer"])
     layers = {}
     for path, tensor in opened(directory).tensors.items():
         layer, name = path.split("/")

@@ -39,7 +39,7 @@ def exercise(path):
     checkpoint.findings()
     checkpoint.dead_bytes()
     for name, tensor in checkpoint.tensors.items():
-        checkpoint.role(name)
+        checkpoint.structure.role(name)
         with contextlib.suppress(CkptfsError):
             npy.view(tensor).read(0, 1 << 16)
     names, target = list(checkpoint.tensors), checkpoint.location.format.successor.target(f"{path}-copy")

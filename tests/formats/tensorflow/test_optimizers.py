@@ -16,7 +16,7 @@ SLOT = "{}/.OPTIMIZER_SLOT/{}/m".format
 
 def with_role(prefix, role):
     checkpoint = opened(prefix)
-    return [path for path in checkpoint.tensors if checkpoint.role(path) == role]
+    return [path for path in checkpoint.tensors if checkpoint.structure.role(path) == role]
 
 
 class TestSlots:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from ckptfs.errors import Damaged, FormatError, Refused
-from ckptfs.formats.interface import Location, Review, Role
+from ckptfs.formats.interface import Location, Review
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.named import BundleCheckpoint
 from ckptfs.formats.tensorflow.objects.graph import Graph
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.names import Address, ObjectNaming
-from ckptfs.formats.tensorflow.objects.owners import owners
 from ckptfs.formats.tensorflow.objects.plan import GraphPlan
 from ckptfs.formats.tensorflow.objects.rewrite import rewrite
+from ckptfs.formats.tensorflow.objects.roles import GraphStructure
 from ckptfs.formats.tensorflow.writer import Item
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
@@ -34,18 +34,13 @@ class ObjectCheckpoint(BundleCheckpoint):
             self._layout = Layout(Graph(b"", [{}], [], [], []), bundle.tensors, naming)
         tensors = {path: bundle.tensors[key] for key, path in self._layout.paths.items()}
         super().__init__(location, bundle, naming, tensors)
+        self.structure = GraphStructure(self._layout, tensors)
         if self._graph_damage and not self.damage:
             self.damage = [self._graph_damage]
 
     def key_for(self, path: str) -> str:
         tensor = self.tensors.get(path)
         return tensor.key if tensor and tensor.key is not None else self.naming.key_of(path)
-
-    def role(self, path: str) -> Role | None:
-        return self._layout.role(path)
-
-    def owners(self) -> dict[str, str]:
-        return owners(self._layout)
 
     def left_behind(self, target: Location | None) -> list[str]:
         graph = [] if target else ["the object graph, by which tf.train.Checkpoint restores"]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from ckptfs.formats.interface import Role
+from ckptfs.formats.roles import Role
 from ckptfs.formats.tensorflow.objects.graph import WEIGHT_LIST, Attribute, Graph, Slot, position_of
 from ckptfs.formats.tensorflow.objects.names import ATTRIBUTES, VARIABLE, Address, ObjectNaming, Position
 from ckptfs.tensors import limits

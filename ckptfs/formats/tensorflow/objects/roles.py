@@ -1,0 +1,59 @@
+"""What the object graph says of each tensor: its role, and the weight that a piece of optimizer state is kept for."""
+
+from collections.abc import Iterator, Mapping
+
+from ckptfs.formats.roles import Role, Structure
+from ckptfs.formats.tensorflow import protos
+from ckptfs.formats.tensorflow.objects.graph import CLASSES, STATE_LIST, WEIGHT_LIST, Graph
+from ckptfs.formats.tensorflow.objects.layout import Layout
+from ckptfs.formats.tensorflow.objects.names import VARIABLE
+from ckptfs.tensors.tensor import Tensor
+
+
+class GraphStructure(Structure):
+    def __init__(self, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
+        self._layout, self._tensors = layout, tensors
+
+    def role(self, path: str) -> Role | None:
+        return self._layout.role(path)
+
+    def is_in_model(self, path: str) -> bool:
+        """An optimizer that has no slots is not recognised in the graph, so a scalar may still be one's."""
+        tensor, ending = self._tensors[path], f"/{VARIABLE}"
+        is_variable = (tensor.key or "").endswith(ending) and not path.endswith(ending)
+        return is_variable and bool(tensor.shape) and self.role(path) != "optimizer"
+
+    def owners(self) -> dict[str, str]:
+        """A newer Keras optimizer's state has keys that are only numbers in a list."""
+        graph = self._layout.graph
+        paths = {place.attribute.node: path for path, place in self._layout.places.items()}
+        pairs: list[tuple[int, int]] = []
+        for edges in (graph.children[node] for node in graph.optimizers):
+            if WEIGHT_LIST in edges:
+                pairs += _by_position(graph, edges)
+            elif STATE_LIST in edges:
+                pairs += _by_full_name(graph, edges)
+        return {paths[state]: paths[weight] for state, weight in pairs if state in paths and weight in paths}
+
+
+def _by_position(graph: Graph, edges: dict[str, int]) -> Iterator[tuple[int, int]]:
+    """Keras 3 lists the weights, and each kind of state in the same order."""
+    weights = graph.children[edges[WEIGHT_LIST]]
+    for name, node in edges.items():
+        if name != STATE_LIST:
+            yield from ((member, weights[index]) for index, member in graph.children[node].items() if index in weights)
+
+
+def _by_full_name(graph: Graph, edges: dict[str, int]) -> Iterator[tuple[int, int]]:
+    """Keras 2 calls the state of `dense/kernel` `Adam/m/dense/kernel`."""
+    nodes = protos.parse(CLASSES["Graph"], graph.encoded, "it").nodes
+    weights: dict[bytes, list[int]] = {}
+    for node in graph.model_routes:
+        for attribute in nodes[node].attributes:
+            weights.setdefault(attribute.full_name, []).append(node)
+    for state in graph.children[edges[STATE_LIST]].values():
+        for attribute in nodes[state].attributes:
+            names = attribute.full_name.split(b"/")
+            endings = (b"/".join(names[start:]) for start in range(1, len(names)))
+            if len(found := next(filter(None, map(weights.get, endings)), [])) == 1:
+                yield state, found[0]
