@@ -1,14 +1,17 @@
 """Putting a backup in place of a workspace's checkpoint, which the workspace then shows."""
 
+import os
 from contextlib import suppress
 from functools import partial
 
+from ckptfs import formats, storage
+from ckptfs.commit.backup import choose_backup
 from ckptfs.commit.in_place import keep_parked_files
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.rollback import Rollback, roll_back
-from ckptfs.errors import CkptfsError, Refused, StorageError
+from ckptfs.errors import CkptfsError, Damaged, FormatError, Frozen, NotFound, Refused, StorageError
 from ckptfs.messages import phrase
-from ckptfs.text import some
+from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace
 
 
@@ -27,6 +30,12 @@ def rollback(workspace: Workspace, backup: str | None, keep_replaced: bool, dry_
             f"a rollback would lose its snapshots ({some(snapshots)})",
             phrase("First: `snapshot --drop NAME`", python="First open it again"),
         )
+    if paths := _frozen_and_changed(workspace, backup):
+        raise Frozen(
+            name,
+            f"a rollback would change what is frozen ({some(paths)})",
+            phrase("First: `thaw PATH`", python="First thaw it"),
+        )
     try:
         outcome = roll_back(workspace.location, backup, keep_replaced, dry_run, partial(_empty_stage, workspace))
     except BaseException:
@@ -38,6 +47,26 @@ def rollback(workspace: Workspace, backup: str | None, keep_replaced: bool, dry_
     except StorageError as error:
         raise StorageError(error, hint=NOT_CLEARED, errno=error.errno) from None
     return outcome
+
+
+def _frozen_and_changed(workspace: Workspace, backup: str | None) -> list[str]:
+    """The frozen tensors that the backup lacks, or has with another value. A damaged one has nothing to protect."""
+    location, live = workspace.location, workspace.checkpoint.tensors
+    paths = sorted((path for path in workspace.stage.frozen if path in live), key=natural_order)
+    if not paths or storage.is_remote(location.directory):
+        return []
+    anchor = os.path.join(choose_backup(location.name, backup), location.anchor)
+    try:
+        saved = formats.open_checkpoint(formats.locate_directly(anchor), workspace.options).tensors
+    except (Damaged, FormatError, NotFound):
+        return []  # the rollback refuses such a backup, and says why
+    changed = []
+    for path in paths:
+        with suppress(Damaged, FormatError):
+            live[path].data.verify()
+            if path not in saved or not live[path].same_as(saved[path]):
+                changed.append(path)
+    return changed
 
 
 def _empty_stage(workspace: Workspace) -> None:

@@ -265,3 +265,15 @@ def test_a_mutated_manifest_is_read_or_refused(tmp_path_factory, field, value):
         assert all(len(entry) == 2 for entry in read_manifest(str(backup)).files.values())
     except Refused as error:
         assert str(backup) in str(error)
+
+
+@kinds("tensorflow", "safetensors-shards")
+@pytest.mark.parametrize(("edits", "changed"), [({"put": ZEROS}, "a"), ({"move": {"a": "z"}}, "z")])
+def test_only_a_frozen_tensor_that_it_would_change_stops_a_rollback(kind, tmp_path, edits, changed):
+    target, _ = committed(kind, run := tmp_path / "run", **edits)
+    cli.ok("freeze", target, "b")
+    cli.ok("freeze", target, changed)
+    assert f"frozen ({changed})" in refusal(run, target)
+    cli.ok("thaw", target, changed)
+    cli.ok("rollback", target)
+    assert kind.bits(target) == bits(OLD)
