@@ -1,7 +1,13 @@
+import inspect
+import re
+
 import numpy as np
 import pytest
 
 import ckptfs
+from tests.support import docs
+
+METHODS = {name: method for name, method in vars(ckptfs.Checkpoint).items() if callable(method) and name[0] != "_"}
 
 
 @pytest.fixture
@@ -13,9 +19,8 @@ def ck(tmp_path):
 
 
 def test_every_method_is_defined_in_the_class_and_documented():
-    methods = {name: method for name, method in vars(ckptfs.Checkpoint).items() if callable(method) and name[0] != "_"}
-    assert [name for name, method in methods.items() if method.__qualname__ != f"Checkpoint.{name}"] == []
-    assert [name for name, method in methods.items() if not method.__doc__] == []
+    assert [name for name, method in METHODS.items() if method.__qualname__ != f"Checkpoint.{name}"] == []
+    assert [name for name, method in METHODS.items() if not method.__doc__] == []
 
 
 def test_undo_takes_back_one_edit_at_a_time(ck):
@@ -68,3 +73,11 @@ def test_a_guard_refuses_what_would_keep_it_from_putting_edits_back(ck, call):
 def test_info_is_of_the_staged_state(ck):
     del ck["head/bias"]
     assert (ck.info()["tensors"], ck.info()["parameters"]) == (2, 3)
+
+
+def test_the_manual_shows_every_method_with_its_keywords():
+    manual = (docs.ROOT / "docs/python.md").read_text() + (docs.ROOT / "docs/commands.md").read_text()
+    for name, method in METHODS.items():
+        shown = " ".join(re.findall(rf"`ck\.{name}\(.*?\)`", manual))
+        keywords = inspect.getfullargspec(inspect.unwrap(method)).kwonlyargs
+        assert shown and [keyword for keyword in keywords if keyword not in shown] == [], name
