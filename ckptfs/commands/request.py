@@ -88,9 +88,9 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
     if not request.verb.reports_stage:
         notices += () if request.verb.report_damage else workspace.checkpoint.damage
         if not request.verb.reports_pieces:
-            from ckptfs.formats.discovery.pieces import piece_of
+            from ckptfs.commit import wholeness
 
-            notices += [piece.notice] if (piece := piece_of(workspace.checkpoint)) else []
+            notices += wholeness.notices(workspace.checkpoint)
         if workspace.stage.stale:
             notices.append(workspace.stage.stale)
         elif not request.verb.commits and workspace.has_edits():
