@@ -1,4 +1,4 @@
-"""Writing the staged edits."""
+"""`commit`: write the staged edits, in place or as a new checkpoint."""
 
 from collections.abc import Iterator
 from typing import Any

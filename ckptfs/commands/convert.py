@@ -1,4 +1,4 @@
-"""From one format to another."""
+"""`convert`: write the staged tensors as a new checkpoint of any format."""
 
 from collections.abc import Iterator, Sequence
 

@@ -60,7 +60,7 @@ def graft(
 
 
 def _lost_ties(workspace: Workspace, source: Workspace, targets: dict[str, str]) -> list[str]:
-    """A tie of the source lasts only where it replaces one here."""
+    """Warnings about tensors that were tied in the source. A tie lasts only where it replaces one here."""
     here = {path: set(tie) for tie in workspace.checkpoint.structure.ties() for path in tie}
     lost = []
     for tie in source.checkpoint.structure.ties():

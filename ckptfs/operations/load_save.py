@@ -117,7 +117,7 @@ def not_saved(workspace: Workspace, paths: Collection[str], is_whole: bool) -> l
 
 
 def _check_place(workspace: Workspace, path: str, overwrite: bool) -> None:
-    """A .npy file is simply replaced. Any other may be a checkpoint."""
+    """Refuse to replace a file that may be a checkpoint, unless `overwrite`. A .npy file is simply replaced."""
     if not os.path.exists(path):
         return
     if not os.path.isfile(path):
