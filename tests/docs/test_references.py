@@ -31,9 +31,10 @@ def test_links_lead_somewhere(page):
 
 @each_page
 def test_source_paths_exist(page):
-    """A path is written from the root of the repository or of the package."""
+    """A path is written from the root of the repository or of the package. One with NAME in it is a placeholder."""
     tops = "|".join(["ckptfs", "tests", "scripts", "docs", *PACKAGES])
     paths = re.findall(rf"(?<=[` ])(?:[\w/]+\.py|(?:{tops})/(?:\w+/)*)(?=[` ])", prose(page))
+    paths = [path for path in paths if "NAME" not in path]
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "ckptfs" / path).exists()] == []
 
 
