@@ -124,6 +124,10 @@ class Checkpoint(ABC):
         """Why one of its tensors cannot have a dtype that others can. A cast of many leaves that one out."""
         return None
 
+    def partial_tensors(self) -> list[str]:
+        """The paths of the tensors that say they are one rank's part of a larger one."""
+        return []
+
     def left_behind(self, target: Location | None) -> list[str]:
         """For people: what it holds besides tensors that `write` leaves out of `target`. With None, all of that."""
         return []

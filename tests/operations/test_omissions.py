@@ -123,3 +123,14 @@ def test_an_average_names_the_weights_that_it_only_copies(torch, tmp_path):
         torch.save({"epoch": step, "scale": torch.ones(2), **tensors}, path)
     said = warned("average", *paths, "--to", tmp_path / "mean.npz")
     assert said.startswith("qweight: these weights differ") and "(epoch)" in said
+
+
+def test_listing_and_opening_say_that_a_file_holds_more(torch, tmp_path):
+    with open(path := tmp_path / "c.pt", "wb") as file:
+        for name in "ab":
+            torch.save({name: torch.ones(3)}, file, _use_new_zipfile_serialization=False)
+    assert "outside its first saved object" in cli.run("ls", path).err
+    with pytest.warns(UserWarning, match="outside its first saved object"):
+        ckptfs.open(path).close()
+    path.rename(tmp_path / "__0_0.distcp")
+    assert "dcp_to_torch" in cli.fails("ls", tmp_path)

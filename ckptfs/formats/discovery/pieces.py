@@ -43,7 +43,7 @@ _RANK_FILES = {
 }
 _MISMATCH = "the index would no longer match"
 _COPY = phrase("write a separate file with: `commit --to PATH`")
-_JOIN_DCP = "Join the pieces first, with: python -m torch.distributed.checkpoint.format_utils dcp_to_torch DIR OUT.pt"
+JOIN_DCP = "Join the pieces first, with: python -m torch.distributed.checkpoint.format_utils dcp_to_torch DIR OUT.pt"
 _JOIN_SLICES = "Join the pieces first, with PyTorch's consolidate_safetensors_files"
 _JOIN_ZERO = "Edit the whole weights that DeepSpeed's zero_to_fp32.py writes"
 
@@ -83,10 +83,15 @@ def piece_of(checkpoint: Checkpoint) -> Piece | None:
         return Piece(path, whole, "the other slices would not follow", _JOIN_SLICES, is_fragment=True)
     if path.endswith(".distcp"):
         whole = "a torch.distributed checkpoint, whose .metadata has the tensors' names and places"
-        return Piece(path, whole, ".metadata would point at the wrong bytes", _JOIN_DCP, is_fragment=True)
+        return Piece(path, whole, ".metadata would point at the wrong bytes", JOIN_DCP, is_fragment=True)
     if len(checkpoint.files) > 1 or path.endswith(".json"):
         return None
-    return _of_deepspeed(checkpoint) or _of_megatron(checkpoint) or _of_ranks(path) or _of_shards(checkpoint)
+    named = _of_deepspeed(checkpoint) or _of_megatron(checkpoint) or _of_ranks(path) or _of_shards(checkpoint)
+    if named is None and (parts := checkpoint.partial_tensors()):
+        # Nothing names the other ranks' files, so an edit is taken on trust that they get it too.
+        whole = f"a model split over ranks, whose other files have the rest of {some(parts)}"
+        return Piece(path, whole, "", "", bears=lambda change: True)
+    return named
 
 
 def undone_by_masters(checkpoint: Checkpoint, changes: Sequence[Change]) -> list[str]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, FormatError, NotFound, StorageError
 from ckptfs.formats.discovery.directory import first_members, is_directory, is_file
+from ckptfs.formats.discovery.pieces import JOIN_DCP
 from ckptfs.formats.registry import every_format
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -57,6 +58,8 @@ def _explain_directory(path: str) -> CkptfsError:
     if _is_orbax(path):
         return _orbax(path)
     for member in first_members(path):
+        if member.endswith(".distcp"):
+            return FormatError(path, "a torch.distributed checkpoint, which ckptfs does not read whole", JOIN_DCP)
         with suppress(StorageError):
             if is_file(member) and storage.open_file(member).read(0, 64).startswith(_LFS_POINTER):
                 return _explain_file(member)

@@ -130,6 +130,12 @@ class TorchCheckpoint(Checkpoint):
             return f"stored as a NumPy array, and NumPy has no {dtype.name}"
         return None
 
+    def partial_tensors(self) -> list[str]:
+        tree = self._contents.tree
+        if not tree.has_two_listings:  # and so no DTensor
+            return []
+        return [path for path, leaf in tree.leaves.items() if _is_shard(leaf, self.tensors[path])]
+
     def left_behind(self, target: Location | None) -> list[str]:
         if target and not self._is_flat:
             return []
@@ -137,7 +143,7 @@ class TorchCheckpoint(Checkpoint):
         kept = KEPT_WHOLE if self._is_flat and tree.separator == "." else ()
         if names := [name for name in other_values(tree.root) if set(kept).isdisjoint(name.split("."))]:
             parts.append(f"the values that are not tensors ({some(names, most=6)})")
-        if shards := [path for path, leaf in tree.leaves.items() if _is_shard(leaf, self.tensors[path])]:
+        if shards := self.partial_tensors():
             parts.append(f"the rest of each DTensor, of which this file has only one rank's part ({some(shards)})")
         return parts
 

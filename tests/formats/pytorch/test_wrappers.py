@@ -58,6 +58,7 @@ def test_one_ranks_part_of_a_dtensor_is_cast_but_not_resized(torch, saved, mesh,
     from torch.distributed.tensor import DTensor, Shard
 
     path = saved({"w": DTensor.from_local(torch.ones(2, 3), mesh, [Shard(0)], shape=torch.Size([4, 3]), stride=(3, 1))})
+    assert "a model split over ranks" in cli.run("ls", path).err
     for name in ("out.pt", "out.safetensors"):
         assert "only one rank's part (w)" in str(cli.data("convert", path, tmp_path / name)["warnings"])
     cli.ok("cast", path, "w", "bfloat16")
