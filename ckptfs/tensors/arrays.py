@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ckptfs.errors import InvalidArray
-from ckptfs.messages import phrase
 from ckptfs.tensors.convert import numpy_dtype, widen
 from ckptfs.tensors.dtypes import DTYPES, STRING
 from ckptfs.tensors.layout import Array, Translated, bytes_of
@@ -36,7 +35,7 @@ def from_array(value: Any) -> Tensor:
     try:
         array = np.array(value, object) if isinstance(value, bytes | str) else np.asarray(value)
     except (TypeError, ValueError) as error:
-        raise InvalidArray(phrase("not an array: {}", error)) from None
+        raise InvalidArray(f"not an array: {error}") from None
     if array.dtype.kind in "SUOT":
         return Tensor(STRING, array.shape, ListedStrings([_as_bytes(item) for item in array.flat]))
     dtype = DTYPES.get(array.dtype.name)

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from ckptfs.errors import InvalidName, NoSuchTensor, UsageError
 from ckptfs.formats.roles import Role
-from ckptfs.messages import phrase
 from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.text import counted, natural_order, some
@@ -56,10 +55,8 @@ def select(workspace: Workspace, pattern: str | None = None, roles: Collection[s
     if chosen := [path for path in paths if role_of(path) in roles]:
         return chosen
     present = [role for role in ROLES if role in map(role_of, paths)]
-    way_out = f". The roles there are: {', '.join(present)}" if present else ""
-    raise NoSuchTensor(
-        pattern or workspace.location.name, phrase("no tensor has the role {}{}", " or ".join(roles), way_out)
-    )
+    way_out = f"The roles there are: {', '.join(present)}" if present else None
+    raise NoSuchTensor(pattern or workspace.location.name, f"no tensor has the role {' or '.join(roles)}", way_out)
 
 
 def left_out_by_role(workspace: Workspace, pattern: str | None, roles: Collection[str]) -> list[str]:

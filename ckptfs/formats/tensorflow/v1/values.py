@@ -10,7 +10,6 @@ from ckptfs.errors import Damaged, FormatError
 from ckptfs.formats.tensorflow import protos
 from ckptfs.formats.tensorflow.slices import unreadable
 from ckptfs.formats.tensorflow.v1.records import field_of
-from ckptfs.messages import phrase
 from ckptfs.storage import Source
 from ckptfs.tensors.dtypes import STRING, DType
 from ckptfs.tensors.ranges import Blocks, Sized
@@ -55,9 +54,7 @@ def _as_damage(key: str, path: str) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        raise Damaged(
-            key, phrase("in {}, {}", path, error), "Copy the file again, or replace or remove this tensor"
-        ) from None
+        raise Damaged(key, f"in {path}, {error}", "Copy the file again, or replace or remove this tensor") from None
 
 
 class _Numbers(Sized):
