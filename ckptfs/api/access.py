@@ -73,7 +73,7 @@ class Access:
         with python_errors(), workspace, ExitStack() as at_the_end:
             for file in workspace.checkpoint.files:
                 at_the_end.callback(file.close)
-            is_lost = warn and workspace.stage.overlay != self.exported and workspace.has_edits()
+            is_lost = warn and workspace.stage.copy_edits() != self.exported and workspace.has_edits()
         if is_lost:
             message = f"{self.name}: closed with edits that were written nowhere. Call commit() or discard() first"
             warnings.warn(message, stacklevel=3)

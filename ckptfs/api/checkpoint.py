@@ -281,7 +281,7 @@ class Checkpoint(Scope):
         self._refuse_in_guard("what is written")
         with access() as workspace:
             result = access.run(verb, **arguments)
-            access.exported = dict(workspace.stage.overlay)
+            access.exported = workspace.stage.copy_edits()
             workspace.stage.collect_garbage()
         if not result.get("in_place"):  # only a path is returned, and what a copy lacks must not go unsaid
             for warning in result["warnings"]:

@@ -66,5 +66,5 @@ def snapshots(workspace: Workspace) -> Data:
     """List the snapshots, oldest first."""
     return [
         {"name": name, "created": datetime.fromtimestamp(created).astimezone().isoformat(timespec="seconds")}
-        for name, created in sorted(workspace.stage.snapshots.created.items(), key=lambda item: item[1])
+        for name, created in sorted(workspace.stage.snapshot_times().items(), key=lambda item: item[1])
     ]

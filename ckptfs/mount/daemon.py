@@ -96,8 +96,8 @@ def _filesystem(workspace: Workspace, settings: MountSettings, fuse: Fuse, point
             workspace.checkpoint.damage[0], hint=phrase("To look at what is left, mount it with `--read-only`")
         )
     if settings.read_only:
-        workspace.stage.read_only = Message(
-            point, "is mounted read-only", phrase("To edit, mount it without `--read-only`")
+        workspace.stage.forbid_edits(
+            Message(point, "is mounted read-only", phrase("To edit, mount it without `--read-only`"))
         )
     assert workspace.hold
     workspace.hold.name_mount_point(point)

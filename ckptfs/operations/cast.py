@@ -63,7 +63,7 @@ def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool
         raise UsageError(dtype.name, "only numbers can be cast", "Name a dtype such as float32 or int64")
     tensors, skipped = {}, []
     for path in paths:
-        node = workspace.stage.overlay.get(path + SUFFIX)
+        node = workspace.stage.node(path + SUFFIX)
         tensor = (node and unrounded(workspace.stage, path + SUFFIX, node)) or workspace.tensors[path]
         if not is_numeric(tensor) or (_is_inexact(dtype) and not _is_inexact(tensor.dtype)):
             skipped.append(path)

@@ -16,10 +16,7 @@ from ckptfs.commit.recover import recover
 from ckptfs.commit.wholeness import refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
 from ckptfs.formats.publication import Publication
-from ckptfs.stage.edit import Edit
-from ckptfs.stage.journal import Journal
 from ckptfs.stage.net import DtypeChoice
-from ckptfs.stage.stage import Stage
 from ckptfs.tensors.changes import Change
 from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace
@@ -107,7 +104,7 @@ def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -
     if not plan.changes and (refusals := refusals_in_place(workspace.checkpoint, [])):
         raise Refused(refusals[0])
     require_writable(location)
-    snapshots = list(stage.snapshots.created)
+    snapshots = list(stage.snapshot_times())
     if dry_run:
         return CommitResult(
             location.name, plan, workspace.checkpoint.write(plan.changes, None, compact), None, snapshots
@@ -129,7 +126,7 @@ def _finish_interrupted(workspace: Workspace) -> None:
 
 
 def _forget_what_made_no_difference(workspace: Workspace) -> None:
-    if not workspace.stage.snapshots.created:
+    if not workspace.stage.snapshot_times():
         keep_parked_files(workspace.stage)
         workspace.reopen(recover=False, forget=True)
 
@@ -190,15 +187,11 @@ def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> tup
 
 
 def repaired_plan(workspace: Workspace, dtypes: DtypeChoice) -> Plan:
-    """The renames are made on a copy of the stage, so no refusal, failure or crash can leave them staged."""
-    stage, trial = workspace.stage, Stage(Journal(), workspace.stage.blobs)
-    with stage.lock:
-        trial.attach(stage.base, stage.naming)
-        trial.overlay, trial.loose, trial.frozen = dict(stage.overlay), dict(stage.loose), stage.frozen
-    edit = Edit(trial)
+    """The renames are made on a fork of the stage, so no refusal, failure or crash can leave them staged."""
+    edit = workspace.edit()
     edit.move(_moves(workspace))
-    edit.apply()
-    return make_plan(workspace.checkpoint, trial, dtypes)
+    edit.apply(dry_run=True)
+    return make_plan(workspace.checkpoint, edit.preview(), dtypes)
 
 
 def _moves(workspace: Workspace) -> dict[str, str]:

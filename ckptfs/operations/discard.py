@@ -45,11 +45,11 @@ def _files_named(workspace: Workspace, pattern: str) -> list[str]:
     stage, bare = workspace.stage, pattern.strip("/")
     if stage.is_file(bare) and not is_tensor_file(bare):
         return [bare]
-    staged = (name[: -len(SUFFIX)] for name in (*stage.overlay, *stage.loose) if is_tensor_file(name))
-    known = dict.fromkeys([*stage.base, *staged])
-    by_key = (path for path, tensor in stage.base.items() if tensor.key == pattern)
+    staged = (name[: -len(SUFFIX)] for name in stage.edited_names() if is_tensor_file(name))
+    known = dict.fromkeys([*workspace.checkpoint.tensors, *staged])
+    by_key = (path for path, tensor in workspace.checkpoint.tensors.items() if tensor.key == pattern)
     paths = patterns.matching(known, workspace.as_path(pattern)) or list(by_key)
-    markers = [name for name in stage.loose if is_marker(name) and is_within(name[:-1], bare)]
+    markers = [name for name in stage.edited_names() if is_marker(name) and is_within(name[:-1], bare)]
     if not (paths or markers):
         raise NotFound(pattern, "matches nothing, staged or in the checkpoint", phrase("See: `status`"))
     return [*(path + SUFFIX for path in paths), *markers]

@@ -26,14 +26,14 @@ class Guard:
     def __init__(self, workspace: Workspace, freeze: Iterable[str], ignore: Iterable[str]) -> None:
         self._workspace, self._freeze, self._ignore = workspace, list(freeze), list(ignore)
         self._frozen = {path for pattern in self._freeze for path in workspace.select(pattern)}
-        self._before = dict(workspace.stage.overlay)
+        self._before = workspace.stage.copy_edits()
 
     def roll_back(self) -> None:
         revert.restore(self._workspace.stage, self._before)
 
     def settle(self, report: Report) -> None:
         stage = self._workspace.stage
-        before = {name: self._before.get(name, stage.in_base(name)) for name in {*stage.overlay, *self._before}}
+        before = revert.way_back(stage, self._before)
         edited = {
             name[: -len(SUFFIX)]: node
             for name, node in before.items()

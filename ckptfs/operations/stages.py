@@ -63,7 +63,7 @@ def export(summary: StageSummary, directory: str) -> tuple[list[str], list[str]]
         disk.make_directories(os.path.dirname(path))
         with disk.replace(path) as sink:
             sink.copy(file)
-    return sorted(files), _edits_without_values(stage.overlay)
+    return sorted(files), _edits_without_values(stage.copy_edits())
 
 
 def _edits_without_values(overlay: Nodes) -> list[str]:

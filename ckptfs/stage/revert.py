@@ -31,10 +31,15 @@ def forget_history(stage: Stage) -> None:
         stage.history.rewound(0)
 
 
+def way_back(stage: Stage, overlay: Nodes) -> Nodes:
+    """What to apply so that the tensors are what they were when `overlay` was copied from the stage."""
+    return {name: stage.in_base(name) for name in stage.overlay} | dict(overlay)
+
+
 def restore(stage: Stage, overlay: Nodes) -> list[str]:
     """Make the tensors what they were when `overlay` was copied from the stage. Drafts go, scratch files stay."""
-    tensors = {name: stage.in_base(name) for name in stage.overlay} | dict(overlay)
-    return _revert(stage, tensors, [name for name in stage.loose if is_tensor_file(name) or is_marker(name)])
+    loose = [name for name in stage.loose if is_tensor_file(name) or is_marker(name)]
+    return _revert(stage, way_back(stage, overlay), loose)
 
 
 def discard(stage: Stage, names: Iterable[str]) -> list[str]:

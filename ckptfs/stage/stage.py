@@ -4,21 +4,23 @@
 - `loose`, the scratch files, drafts and directory markers. A loose file hides a tensor of the same name, which is
   how a half-written file leaves the last whole value in place.
 
+Only this package touches a stage's fields. Everything else uses its methods and read-only properties.
 Hold `lock` to see a steady state. Only one thread at a time may make edits.
 """
 
 import copy
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 from ckptfs.errors import Busy, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale, StorageError
 from ckptfs.messages import phrase
 from ckptfs.stage import durability
 from ckptfs.stage.blobs import BlobStore
-from ckptfs.stage.content import Content
+from ckptfs.stage.content import EMPTY, Content, WorkingCopy
 from ckptfs.stage.history import History, Snapshots
 from ckptfs.stage.journal import DamagedStage, Journal
 from ckptfs.stage.nodes import (
@@ -42,14 +44,12 @@ Loose = Mapping[str, Content | None]
 class Stage:
     def __init__(self, journal: Journal, blobs: BlobStore) -> None:
         self.journal, self.blobs = journal, blobs
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self.base: Mapping[str, Tensor] = {}
         self.naming = Naming()
-        # Set when the edits were made on another checkpoint than `base`.
-        self.stale: str | None = None
-        self.read_only: str | None = None
-        # Told, just before each edit, the names of the files that it touches.
-        self.on_change: Callable[[Iterable[str]], None] | None = None
+        self._stale: str | None = None
+        self._read_only: str | None = None
+        self._on_change: Callable[[Iterable[str]], None] | None = None
         self._tree: Tree | None = None
         # Loose files that the journal could not take. They go with its next transaction.
         self._unrecorded: dict[str, Content] = {}
@@ -58,20 +58,49 @@ class Stage:
         except (ValueError, TypeError, KeyError) as error:
             raise DamagedStage.of(error, journal.path) from None
 
+    @classmethod
+    def on_disk(cls, directory: str) -> "Stage":
+        """The stage in `directory`, for editing. The caller holds that directory's lock."""
+        stage = cls(Journal(directory), BlobStore(directory))
+        stage.blobs.find_strays()
+        return stage
+
+    @classmethod
+    def read_from(cls, directory: str) -> "Stage":
+        """The stage in `directory`, loaded into memory. Nothing that is done to it reaches the disk."""
+        return cls(Journal(directory, writable=False).detached(), BlobStore(directory))
+
+    @classmethod
+    def temporary(cls, directory: str, prepare: Callable[[], None] | None = None) -> "Stage":
+        """An empty stage that ends with this process. `prepare` is called before it first writes to `directory`."""
+        return cls(Journal(), BlobStore(directory, prepare))
+
     def _load(self) -> None:
         journal, blobs = self.journal, self.blobs
         self.overlay = {decode(name): decode_node(text, blobs) for name, text in journal.rows("SELECT * FROM tensors")}
         self.loose = {decode(name): decode_content(text, blobs) for name, text in journal.rows("SELECT * FROM loose")}
-        self.frozen = {decode(path) for (path,) in journal.rows("SELECT path FROM frozen")}
+        self._frozen = frozenset(decode(path) for (path,) in journal.rows("SELECT path FROM frozen"))
         self.history, self.snapshots = History(journal, blobs), Snapshots(journal, blobs)
-        # The marks of the files that a commit is about to make the checkpoint.
-        self.committing: list[str] = journal.setting("committing") or []
-        self.changed_ns: int = journal.setting("changed_ns") or 0
+        self._committing: list[str] = journal.setting("committing") or []
+        self._changed_ns: int = journal.setting("changed_ns") or 0
         durability.mark_suspects(journal, blobs)
 
-    def attach(self, base: Mapping[str, Tensor], naming: Naming) -> None:
+    def attach(self, base: Mapping[str, Tensor], naming: Naming, stale: str | None = None) -> None:
+        """Lay the edits over the checkpoint's tensors. `stale` says why they do not fit them, if they do not."""
         with self.lock:
-            self.base, self.naming, self._tree = base, naming, None
+            self.base, self.naming, self._stale, self._tree = base, naming, stale, None
+
+    def forbid_edits(self, reason: str) -> None:
+        self._read_only = reason
+
+    def watch(self, on_change: Callable[[Iterable[str]], None]) -> None:
+        """Have this called, in place of any earlier one, with the names that each edit is about to touch."""
+        self._on_change = on_change
+
+    def setting(self, key: str) -> Any:
+        """What `tie_to` noted under `key`, or None."""
+        with self.lock:
+            return self.journal.setting(key)
 
     @cached_property
     def originals(self) -> Originals:
@@ -92,13 +121,74 @@ class Stage:
         with self.lock:
             fork = copy.copy(self)
             fork.overlay, fork.loose = dict(self.overlay), dict(self.loose)
-        del fork.journal, fork.history
-        fork.lock, fork._tree, fork.on_change = threading.RLock(), None, None
-        fork.read_only = self.read_only or "this command only looks"
+        for field in ("journal", "history"):  # so that not even a bug can write to the real stage
+            vars(fork).pop(field, None)
+        fork._lock, fork._tree, fork._on_change = threading.RLock(), None, None
+        fork._read_only = self._read_only or "this command only looks"
         fork._update(tensors or {}, fork._unlike_base(tensors or {}), loose or {})
         return fork
 
-    # Looking
+    # Its state
+
+    @property
+    def lock(self) -> threading.RLock:
+        return self._lock
+
+    @property
+    def stale(self) -> str | None:
+        """The message to give if the checkpoint has changed since the edits were made."""
+        return self._stale
+
+    @property
+    def read_only(self) -> str | None:
+        """Why edits are forbidden, if they are."""
+        return self._read_only
+
+    @property
+    def committing(self) -> Sequence[str]:
+        """During a commit, or after one was interrupted: the marks that identify the files that it publishes."""
+        return self._committing
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The paths that may not be edited."""
+        return self._frozen
+
+    @property
+    def newest_step(self) -> int:
+        """The number of the last undo step, or 0."""
+        return self.history.newest
+
+    @property
+    def changed_ns(self) -> int:
+        """The time of the last edit."""
+        return self._changed_ns
+
+    def edited_names(self) -> list[str]:
+        """Those of edited tensors, and of loose files."""
+        return [*self.overlay, *self.loose]
+
+    def copy_edits(self) -> Nodes:
+        """The tensors that differ from the checkpoint's, to compare later or give to `revert.restore`."""
+        with self.lock:
+            return dict(self.overlay)
+
+    def count_edits(self) -> int:
+        """How many tensors' names are edited, whether or not that makes a net difference."""
+        return len(self.overlay)
+
+    def is_tied(self) -> bool:
+        """Whether it has edits or snapshots, which mean something only on the checkpoint that they were made on."""
+        return bool(self.overlay or self.snapshots.created)
+
+    def has_tensor_work(self) -> bool:
+        """Whether it has edits, snapshots, undo steps or drafts."""
+        return bool(self.is_tied() or self.history.newest or any(map(is_tensor_file, self.loose)))
+
+    def is_empty(self, but_for_undo: bool = False) -> bool:
+        return not (self.is_tied() or self.loose or self._frozen or (self.history.newest and not but_for_undo))
+
+    # Looking at names
 
     def in_base(self, name: str) -> Node | None:
         path = name[: -len(SUFFIX)]
@@ -106,6 +196,10 @@ class Stage:
 
     def node(self, name: str) -> Node | None:
         return self.overlay[name] if name in self.overlay else self.in_base(name)
+
+    def loose_file(self, name: str) -> Content | None:
+        """The scratch file, draft or directory marker at `name`."""
+        return self.loose.get(name)
 
     def is_file(self, name: str) -> bool:
         return name in self.loose or self.node(name) is not None
@@ -123,24 +217,21 @@ class Stage:
             return self._tree
 
     def is_frozen(self, name: str) -> bool:
-        return name.endswith(SUFFIX) and name[: -len(SUFFIX)] in self.frozen
-
-    def is_empty(self) -> bool:
-        return not (self.overlay or self.loose or self.frozen or self.history.newest or self.snapshots.created)
+        return name.endswith(SUFFIX) and name[: -len(SUFFIX)] in self._frozen
 
     # Checking
 
     def check_writable(self) -> None:
-        if self.read_only:
-            raise ReadOnly(self.read_only)
-        if self.committing:
+        if self._read_only:
+            raise ReadOnly(self._read_only)
+        if self._committing:
             raise Busy("a commit was left unfinished", hint=phrase("Finish it with: `commit`"))
 
     def check_editable(self, names: Iterable[str]) -> None:
         """Raise if these tensors' files may not change."""
-        if self.stale:
-            raise Stale(self.stale)
-        for name in names if self.frozen else ():
+        if self._stale:
+            raise Stale(self._stale)
+        for name in names if self._frozen else ():
             if self.is_frozen(name):
                 raise Frozen(name[: -len(SUFFIX)], "is frozen", f"To edit it, first: thaw {name[: -len(SUFFIX)]}")
 
@@ -172,7 +263,7 @@ class Stage:
     def apply(self, tensors: Nodes, loose: Loose, rewind_to: int | None = None) -> None:
         """Set both layers at once, as a new undo step or in place of the steps after `rewind_to`. None removes."""
         # This may read a large tensor, so readers are not kept waiting for the lock.
-        is_noted = bool(tensors) and self.journal.is_on_disk and not self.stale
+        is_noted = bool(tensors) and self.journal.is_on_disk and not self._stale
         originals = self.originals.observe(self.base, paths_used_by(tensors)) if is_noted else {}
         with self.lock:
             tensors = {name: node for name, node in tensors.items() if node != self.node(name)}
@@ -191,7 +282,7 @@ class Stage:
                     self.history.write_rewind(rewind_to)
                 elif before:
                     self.history.write_step(before)
-            self.changed_ns, self._unrecorded = now, {}
+            self._changed_ns, self._unrecorded = now, {}
             if originals:
                 self.originals.written(originals)
             self._update(tensors, overlay, loose)
@@ -202,6 +293,10 @@ class Stage:
 
     def _unlike_base(self, tensors: Nodes) -> Nodes:
         return {name: node for name, node in tensors.items() if node != self.in_base(name)}
+
+    def working_copy(self, start: Content = EMPTY) -> WorkingCopy:
+        """A file to write to, whose bytes go to the stage's directory."""
+        return WorkingCopy(self.blobs, start)
 
     def force_draft(self, name: str, doubt: str) -> None:
         """Put an empty draft at `name`, so that nothing commits. It works even while the journal cannot be written."""
@@ -229,8 +324,8 @@ class Stage:
 
     def _update(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
         names = {**tensors, **loose}
-        if self.on_change:
-            self.on_change(names)
+        if self._on_change:
+            self._on_change(names)
         for name in tensors:
             self.overlay.pop(name, None)
         self.overlay.update(overlay)
@@ -250,12 +345,12 @@ class Stage:
             paths = set(paths)
             statement = "REPLACE INTO frozen VALUES (?)" if frozen else "DELETE FROM frozen WHERE path = ?"
             self.journal.change(statement, [(encode(path),) for path in paths])
-            self.frozen = self.frozen | paths if frozen else self.frozen - paths
+            self._frozen = self._frozen | paths if frozen else self._frozen - paths
 
     def set_committing(self, marks: list[str]) -> None:
         with self.lock:
             self.journal.set(committing=marks)
-            self.committing = marks
+            self._committing = marks
             self.journal.sync()
 
     def start_over(self, base: Mapping[str, Tensor], naming: Naming, **settings: object) -> None:
@@ -268,12 +363,34 @@ class Stage:
                 markers = [(encode(name),) for name in self.loose if name not in scratch]
                 self.journal.change("DELETE FROM loose WHERE name = ?", markers)
                 self.tie_to(committing=[], **settings)
-            if self.on_change:
-                self.on_change([*self.overlay, *(name for name in self.loose if name not in scratch)])
+            if self._on_change:
+                self._on_change([*self.overlay, *(name for name in self.loose if name not in scratch)])
             self.overlay, self.loose = {}, {name: self.loose[name] for name in scratch}
             self.history, self.snapshots = History(self.journal, self.blobs), Snapshots(self.journal, self.blobs)
-            self.committing, self.stale = [], None
+            self._committing = []
             self.attach(base, naming)
+
+    # Snapshots
+
+    def snapshot_times(self) -> dict[str, float]:
+        """By name, when each snapshot was taken, in seconds since the epoch."""
+        return dict(self.snapshots.created)
+
+    def save_snapshot(self, name: str) -> None:
+        with self.lock:
+            self.check_writable()
+            self.snapshots.save(name, self.overlay)
+
+    def load_snapshot(self, name: str) -> Nodes:
+        with self.lock:
+            return self.snapshots.load(name)
+
+    def drop_snapshot(self, name: str) -> None:
+        with self.lock:
+            self.check_writable()
+            self.snapshots.drop(name)
+
+    # The disk
 
     def sync(self) -> None:
         """Make every edit so far survive a power loss."""
@@ -285,3 +402,13 @@ class Stage:
     def collect_garbage(self) -> None:
         with self.lock:
             self.blobs.collect(self.journal.sync)
+
+    def close(self, keep: bool = False) -> None:
+        """With `keep`, first make the edits durable and delete the bytes that nothing refers to."""
+        try:
+            if keep:
+                self.blobs.remove_unrecorded()
+                self.sync()
+                self.collect_garbage()
+        finally:
+            self.journal.close()

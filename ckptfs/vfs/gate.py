@@ -1,4 +1,4 @@
-"""One edit or command at a time.
+"""One edit at a time, whether a file operation or a command makes it.
 
 libfuse turns a rename onto an open file into two calls: it renames that file to `.fuse_hidden...`, exactly as it does
 to unlink it, and then makes the rename that was asked for. Nobody else may act, or look at the name, in between. So
@@ -24,7 +24,7 @@ def is_hidden(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Hiding:
-    """A hiding that a rename may follow."""
+    """An open file that libfuse has just renamed to `.fuse_hidden...`, either to unlink it or to replace it."""
 
     name: str
     caller: int

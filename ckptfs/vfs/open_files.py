@@ -134,7 +134,7 @@ class OpenFile:
             with suppress(CkptfsError):
                 source = self.source()  # its readers and maps keep these bytes
                 if isinstance(source, Content):
-                    self._copy = self._copy or WorkingCopy(self._stage.blobs, source)
+                    self._copy = self._copy or self._stage.working_copy(source)
             if self._copy is None:
                 self._stage.force_draft(self.name, self.doubt)
             with suppress(CkptfsError):
@@ -144,9 +144,9 @@ class OpenFile:
         source = EMPTY if size == 0 else self.source()
         if isinstance(source, Content):
             self.doubt = self.doubt or source.doubt
-            return WorkingCopy(self._stage.blobs, source)
+            return self._stage.working_copy(source)
         # A whole copy, so that the staged value does not depend on a checkpoint that may be overwritten.
-        copy = WorkingCopy(self._stage.blobs)
+        copy = self._stage.working_copy()
         copy.copy_from(Range(source, 0, source.size if size is None else min(size, source.size)))
         return copy
 
@@ -165,7 +165,7 @@ class OpenFiles:
         # The files whose pages in the kernel, if it has any, are current.
         self.cached: set[str] = set()
         self._default_mtime = default_mtime
-        self._mtimes = dict.fromkeys([*stage.overlay, *stage.loose], stage.changed_ns)
+        self._mtimes = dict.fromkeys(stage.edited_names(), stage.changed_ns)
 
     # Times and the kernel's pages
 

@@ -1,16 +1,18 @@
 """Running a command on a mounted workspace, and keeping the kernel's caches true to the result.
 
 1. Have the kernel hand over pages written through open maps, and stage them.
-2. Run the command, inside the gate.
+2. Run the command. One that edits runs inside the gate. One that only looks gets a fork of the stage and leaves the
+   gate, so that files can be written meanwhile. Commands take turns, so no commit replaces files that a fork reads.
 3. Have the kernel forget each file that changed, and each name that went away.
 
 Steps 1 and 3 make the kernel call us, so they hold no lock.
 """
 
 import os
+import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from ckptfs import storage
@@ -36,6 +38,7 @@ _RELEASE_DELAY = 0.03
 class Runner:
     def __init__(self, tree: StagedTree, mount_point: str | None) -> None:
         self._tree, self._workspace, self._mount_point = tree, tree.workspace, mount_point
+        self._turn = threading.Lock()
         self._running: tuple[str, Progress] | None = None
         self.last_refusal: dict[str, str] | None = None
         # The names under BASE_DIRECTORY that the kernel has asked about.
@@ -74,9 +77,36 @@ class Runner:
         return replace(reply, data=reply.data | extra)
 
     def _run(self, request: Request, watcher: Progress | None) -> Reply:
+        mapped = [file.name for file in list(self._tree.open_files.by_name.values()) if file.mappers]
+        self._tree.kernel.invalidate(mapped, mapped)
+        reply = (self._edit if request.edits else self._look)(request, watcher)
+        if request.verb.commits and reply.data["method"]:
+            self.last_refusal = None
+        return reply
+
+    @contextmanager
+    def _taking_turn(self, request: Request, watcher: Progress | None) -> Iterator[None]:
+        while not self._turn.acquire(timeout=0.05):
+            _notice_cancelling()
+        try:
+            self._running = (request.verb.name, watcher) if watcher else None
+            yield
+        finally:
+            self._running = None
+            self._turn.release()
+
+    def _look(self, request: Request, watcher: Progress | None) -> Reply:
+        with self._taking_turn(request, watcher):
+            with self._tree.gate.entered(while_waiting=_notice_cancelling):
+                self._collect()
+                fork = self._workspace.fork()
+            try:
+                return execute(request, fork)
+            finally:
+                self._workspace.recovered = fork.recovered  # it is reported once
+
+    def _edit(self, request: Request, watcher: Progress | None) -> Reply:
         tree, stage = self._tree, self._tree.stage
-        mapped = [file.name for file in list(tree.open_files.by_name.values()) if file.mappers]
-        tree.kernel.invalidate(mapped, mapped)
         # Each name that changed, and whether it existed before.
         changed: dict[str, bool] = {}
 
@@ -84,16 +114,16 @@ class Runner:
             changed.update({name: changed.get(name, stage.is_file(name)) for name in names})
             tree.open_files.touch(names)
 
-        reply = None
+        reply: Reply | None = None
         try:
-            with tree.gate.entered(while_waiting=lambda: progress.advance(0)):
+            with self._taking_turn(request, watcher), tree.gate.entered(while_waiting=_notice_cancelling):
                 self._collect()
                 before, frozen = self._workspace.checkpoint, stage.frozen
-                self._running, stage.on_change = (request.verb.name, watcher) if watcher else None, note
+                stage.watch(note)
                 try:
                     reply = execute(request, self._workspace)
                 finally:
-                    self._running, stage.on_change = None, tree.open_files.touch
+                    stage.watch(tree.open_files.touch)
                     changed.update({path + SUFFIX: False for path in frozen ^ stage.frozen})
                     is_commit = reply is not None and request.verb.commits and bool(reply.data["method"])
                     if self._workspace.checkpoint is not before:
@@ -102,15 +132,13 @@ class Runner:
                     self._refresh_open_files(changed, is_rewritten, self._workspace.checkpoint is not before)
                     with stage.lock:
                         tree.open_files.touch(changed)  # again, for whoever opened one before it was refreshed
-                    if request.edits:
-                        stage.collect_garbage()
+                    stage.collect_garbage()
         finally:
             self._tell_kernel(changed)
-        if is_commit:
-            self.last_refusal = None
         return reply
 
     def _collect(self) -> None:
+        """Stage what has been written to files that are still open."""
         for file in list(self._tree.open_files.by_name.values()):
             if not self._tree.stage.committing:
                 with suppress(StorageError):  # it is now a draft, which the command reports or discards
@@ -119,7 +147,10 @@ class Runner:
                 file.source()  # while its name still leads there
 
     def _note_reopening(self, old: Checkpoint, committed: Data | None, changed: dict[str, bool]) -> None:
-        """A commit can change more than was staged, such as a moved variable's slots. Anything else, everything."""
+        """Add to `changed` the files that differ now that the checkpoint has been opened again.
+
+        After a commit those are all that it wrote, which may be more than was staged. Otherwise any may differ.
+        """
         new = self._workspace.checkpoint
         paths = old.tensors.keys() ^ new.tensors.keys()
         if committed is not None:
@@ -165,6 +196,11 @@ class Runner:
         for path in request.verb.disk_paths(request.arguments):
             if self._mount_point and leads_into(path, self._mount_point):
                 raise Refused(path, "is inside this mount", "Name a place outside it, or use cp")
+
+
+def _notice_cancelling() -> None:
+    """Raises if the waiting command has been cancelled."""
+    progress.advance(0)
 
 
 def _is_half_written(file: OpenFile) -> bool:

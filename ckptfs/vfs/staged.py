@@ -48,7 +48,7 @@ class StagedTree(Filesystem):
         self.open_files = OpenFiles(self.stage, self.gate, kernel, workspace.checkpoint.files[0].mtime_ns)
         # By leaf, which is unique. The stage's lock guards it.
         self._hidden: dict[str, OpenFile] = {}
-        self.stage.on_change = self.open_files.touch
+        self.stage.watch(self.open_files.touch)
 
     def source(self, name: str) -> Source:
         source = file_of(self.stage, name, self.workspace.options.raw)
@@ -81,7 +81,7 @@ class StagedTree(Filesystem):
     def extended_attributes(self, name: str) -> Mapping[str, str]:
         with self.stage.lock:
             node = self.stage.node(name)
-            if node is None or name in self.stage.loose or not is_tensor_file(name):
+            if node is None or self.stage.loose_file(name) is not None or not is_tensor_file(name):
                 return {}
             return describing(known_value_of(self.stage, name, node), self.workspace.key_of(name[: -len(SUFFIX)]))
 
@@ -195,7 +195,7 @@ class StagedTree(Filesystem):
                 self._remove(name)
             elif call is None:
                 # An unlink would now return as done. Until it is known which this is, a draft blocks commit.
-                is_tensor = is_tensor_file(name) and name not in stage.loose
+                is_tensor = is_tensor_file(name) and stage.loose_file(name) is None
                 stage.apply({}, {name: _INTERRUPTED} if is_tensor else {})
             with stage.lock:
                 self._hidden[leaf(hidden_as)] = file
@@ -213,7 +213,7 @@ class StagedTree(Filesystem):
         """If the rename is refused, its target is still there."""
         is_replaced = False
         try:
-            if self.stage.loose.get(hiding.name) is _INTERRUPTED:
+            if self.stage.loose_file(hiding.name) is _INTERRUPTED:
                 self.stage.apply({}, {hiding.name: None})
             self._rename(old, hiding.name, exchange)
             is_replaced = not exchange

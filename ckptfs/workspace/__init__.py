@@ -1,5 +1,6 @@
 """A checkpoint and its stage, held together."""
 
+import copy
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -13,16 +14,14 @@ from ckptfs.errors import CkptfsError, NotFound, Refused, Stale, UsageError
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.messages import Message, phrase
 from ckptfs.stage import home, inventory
-from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.edit import Edit
 from ckptfs.stage.inventory import StageSummary
-from ckptfs.stage.journal import Journal
 from ckptfs.stage.net import DtypeChoice, has_edits
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.values import StagedTensors
 from ckptfs.tensors import patterns
 from ckptfs.tensors.changes import apply
-from ckptfs.tensors.paths import SUFFIX, is_tensor_file
+from ckptfs.tensors.paths import SUFFIX
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
@@ -59,20 +58,19 @@ class Workspace:
             self.close()
             raise
         if mode == "look":
-            self.stage.read_only = "this command only looks"
-        elif mode == "edit":
-            self.stage.blobs.find_strays()
+            self.stage.forbid_edits("this command only looks")
 
     def _open_stage(self, directory: str | None) -> Stage:
         if self.mode == "private":
             self.directory = home.private_directory()
-            return Stage(Journal(), BlobStore(self.directory, prepare=self._hold_private))
+            return Stage.temporary(self.directory, self._hold_private)
         self.directory = directory or home.stage_directory(self.location.name)
         take = home.Hold.exclusive if self.mode == "edit" else home.Hold.shared
         self.hold = take(self.directory, self.location.name)
         try:
-            journal = Journal(self.directory if self.hold else None, writable=self.mode == "edit")
-            return Stage(journal if self.mode == "edit" else journal.detached(), BlobStore(self.directory))
+            if self.mode == "edit":
+                return Stage.on_disk(self.directory)
+            return Stage.read_from(self.directory) if self.hold else Stage.temporary(self.directory)
         except BaseException:
             self._release(remove=False)
             raise
@@ -82,8 +80,8 @@ class Workspace:
         self.hold = home.Hold.exclusive(self.directory, self.location.name)
 
     def _choose_raw(self, raw: bool | None) -> bool:
-        staged_raw = bool(self.stage.journal.setting("raw"))
-        if not (self.stage.overlay or self.stage.snapshots.created):
+        staged_raw = bool(self.stage.setting("raw"))
+        if not self.stage.is_tied():
             return bool(raw)
         if raw not in (None, staged_raw):
             how = "with" if staged_raw else "without"
@@ -98,25 +96,25 @@ class Workspace:
         landed = (recover or not forget) and self._settle_commit(recover and self.mode == "edit")
         checkpoint = self._open_checkpoint(keeps_edits=not (forget or landed))
         settings = {"fingerprint": checkpoint.fingerprint, "raw": self.options.raw}
-        is_same = all(stage.journal.setting(key) == value for key, value in settings.items())
+        is_same = all(stage.setting(key) == value for key, value in settings.items())
         with stage.lock:
             self.checkpoint = checkpoint
             self._paths_by_key: dict[str | None, str] | None = None
-            if forget or landed or not (is_same or stage.overlay or stage.snapshots.created):
+            if forget or landed or not (is_same or stage.is_tied()):
                 stage.start_over(checkpoint.tensors, checkpoint.naming, **self.identity())
             else:
-                stage.attach(checkpoint.tensors, checkpoint.naming)
-                stage.stale = None if is_same else changed_message(location.name)
+                stage.attach(checkpoint.tensors, checkpoint.naming, None if is_same else changed_message(location.name))
             self._follow_freezes()
 
     def _open_checkpoint(self, keeps_edits: bool) -> Checkpoint:
-        """With the tensors that it showed when the stage's edits were made, so that these mean what they did."""
+        """If the edits were staged by a release that listed other tensors for this file, it is listed that way."""
         stage, options = self.stage, replace(self.options, first_listing=False)
         checkpoint = formats.open_checkpoint(self.location, options)
-        has_work = (
-            stage.overlay or stage.history.newest or stage.snapshots.created or any(map(is_tensor_file, stage.loose))
-        )
-        if keeps_edits and has_work and checkpoint.needs_first_listing(stage.journal.setting("fingerprint") or ""):
+        if (
+            keeps_edits
+            and stage.has_tensor_work()
+            and checkpoint.needs_first_listing(stage.setting("fingerprint") or "")
+        ):
             options = replace(options, first_listing=True)
             checkpoint = formats.open_checkpoint(self.location, options)
         self.options = options
@@ -172,8 +170,16 @@ class Workspace:
 
     def _swap_in(self, checkpoint: Checkpoint) -> Checkpoint:
         with self.stage.lock:
-            self.checkpoint, self.stage.base = checkpoint, checkpoint.tensors
+            self.checkpoint = checkpoint
+            self.stage.attach(checkpoint.tensors, checkpoint.naming, self.stage.stale)
         return checkpoint
+
+    def fork(self) -> "Workspace":
+        """This workspace as it now is, for looking at while the stage is edited. Do not close it."""
+        fork = copy.copy(self)
+        fork.stage = self.stage.fork()
+        fork.mode, fork.hold, fork.tensors = "look", None, StagedTensors(fork.stage)
+        return fork
 
     def is_current(self) -> bool:
         return self.checkpoint.is_current()
@@ -187,9 +193,12 @@ class Workspace:
         return [orphan for orphan in orphans if orphan.checkpoint != self.location.name]
 
     def orphan_notices(self, looking_around: bool = True) -> list[str]:
-        """Of `orphans_of_run`. With `looking_around` and nothing staged here, of any that may be the missing edits."""
+        """A notice of edits whose checkpoint is gone, if it was a step of this run.
+
+        With `looking_around`, and nothing staged here, a checkpoint that was beside this one counts too.
+        """
         orphans = self.orphans_of_run()
-        if looking_around and not (orphans or self.stage.overlay):
+        if looking_around and not (orphans or self.stage.count_edits()):
             orphans = self._orphans_nearby()
         return [describe_orphans(orphans)] if orphans else []
 
@@ -269,12 +278,8 @@ class Workspace:
     def close(self) -> None:
         is_kept = self.mode == "edit" and not self.stage.is_empty()
         try:
-            if is_kept:
-                self.stage.blobs.remove_unrecorded()
-                self.stage.sync()
-                self.stage.collect_garbage()
+            self.stage.close(keep=is_kept)
         finally:
-            self.stage.journal.close()
             self._release(remove=self.mode != "look" and not is_kept)
 
     def _release(self, remove: bool) -> None:

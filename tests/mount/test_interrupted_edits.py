@@ -108,7 +108,7 @@ def test_a_crash_between_calls_never_commits_a_third_state(tmp_path, state_dir, 
 
     def check(allowed, may_block):
         if opened:
-            (workspace := opened.pop()).stage.journal.close()
+            (workspace := opened.pop()).stage.close()
             workspace.hold.release()
         status = cli.data("status", target)
         if status["drafts"] or status["blockers"]:

@@ -33,7 +33,7 @@ def opened(target):
 
     def die():
         while workspaces:
-            (workspace := workspaces.pop()).stage.journal.close()
+            (workspace := workspaces.pop()).stage.close()
             workspace.hold.release()
 
     start.die = die

@@ -35,5 +35,5 @@ def test_an_append_that_fails_after_returning_is_reported_and_never_leaves_zeros
         with pytest.raises(StorageError):
             handle.write(len(data) - 1, data[-1:])
         handle.release()
-        assert workspace.stage.loose["w.npy"].read() == data[: failing * CHUNK]
+        assert workspace.stage.loose_file("w.npy").read() == data[: failing * CHUNK]
         assert list(workspace.plan().net.drafts) == ["w"]
