@@ -125,7 +125,7 @@ class KerasCheckpoint(Checkpoint):
 
     @cached_property
     def _may_be_from_tf_keras(self) -> bool:
-        """A .weights.h5 does not say which Keras saved it."""
+        """Whether this could be tf_keras's .weights.h5. Such a file does not say which Keras saved it."""
         if self._archive or self._dialect.is_legacy or not self._dialect.is_keras:
             return False
         with self._hdf5.reading():
@@ -194,7 +194,7 @@ class KerasCheckpoint(Checkpoint):
         return Publication("written" if target else "rewritten", [Output(location.anchor, max(size, 0), write)])
 
     def _archive_for(self, target: Location | None) -> Archive | None:
-        """An archive's weights alone are a .weights.h5."""
+        """The archive to write the weights into. None if `target` is to be a bare HDF5 file."""
         name = target.anchor.lower() if target else ""
         if target and name.endswith(ARCHIVE_SUFFIX) and not self._archive:
             raise Refused(target.name, f"only Keras can make a {ARCHIVE_SUFFIX} archive from HDF5", "Name an .h5 file")
