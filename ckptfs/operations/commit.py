@@ -16,6 +16,7 @@ from ckptfs.commit.recover import recover
 from ckptfs.commit.wholeness import refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
 from ckptfs.formats.publication import Publication
+from ckptfs.messages import phrase
 from ckptfs.stage.net import DtypeChoice
 from ckptfs.tensors.changes import Change
 from ckptfs.text import natural_order, some
@@ -45,13 +46,17 @@ class CommitOptions:
 
     def __post_init__(self) -> None:
         if self.keep_dtypes and self.new_dtypes:
-            raise UsageError("--keep-dtypes and --new-dtypes contradict each other. Choose one")
+            raise UsageError(phrase("`--keep-dtypes` and `--new-dtypes` contradict each other"), hint="Choose one")
         if self.to is None and (self.format_name or self.overwrite):
-            raise UsageError("--format and --overwrite are about a new checkpoint. Add --to PATH")
+            raise UsageError(
+                phrase("`--format` and `--overwrite` are about a new checkpoint"), hint=phrase("Add `--to PATH`")
+            )
         if self.to is None and self.allow_partial:
-            raise UsageError("--allow-partial never replaces the checkpoint. Add --to PATH")
+            raise UsageError(phrase("`--allow-partial` never replaces the checkpoint"), hint=phrase("Add `--to PATH`"))
         if self.to is not None and self.backup:
-            raise UsageError("--to leaves the checkpoint as it is, so there is nothing for --backup to keep")
+            raise UsageError(
+                phrase("`--to` leaves the checkpoint as it is, so there is nothing for `--backup` to keep")
+            )
 
     @property
     def dtypes(self) -> DtypeChoice:
@@ -113,7 +118,7 @@ def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -
     try:
         workspace.reopen(recover=False, forget=True)
     except StorageError as error:
-        raise StorageError(f"{error}. {NOT_CLEARED}", error.errno) from None
+        raise StorageError(error, hint=NOT_CLEARED, errno=error.errno) from None
     return CommitResult(location.name, plan, publication, kept, snapshots)
 
 
@@ -136,7 +141,7 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
     only, max_shard_size = options.only, options.max_shard_size
     target = destination(workspace.location, path, options.format_name, max_shard_size)
     if is_same_place(target, workspace.location):
-        raise Refused(f"{path}: is the checkpoint itself. To change it, commit without --to")
+        raise Refused(path, "is the checkpoint itself", phrase("To change it, commit without `--to`"))
     with workspace.verifying():
         plan = _plan(workspace, options)
         shortfalls = require_whole(workspace.checkpoint, options.allow_partial)
@@ -152,7 +157,9 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
         tensors_only = converts or max_shard_size is not None
         omissions = not_carried(source, changes, target, tensors_only)
         if not count and (tensors_only or flat_form):
-            raise Refused(f"{workspace.location.name}: has no tensors, so {target.name} would be empty. See: info")
+            raise Refused(
+                workspace.location.name, f"has no tensors, so {target.name} would be empty", phrase("See: `info`")
+            )
         if not count:
             omissions.append(f"{target.name}: has no tensors")
         describe = partial(changed_copy, source, changes, target, max_shard_size)
@@ -182,7 +189,7 @@ def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> tup
     lost = sorted((path for path in wanted if workspace.origin_of(path) in deleted), key=natural_order)
     problem = f"{some(lost)}: cannot be stored without the variable or optimizer that is left out"
     if len(lost) == len(wanted):
-        raise Refused(f"{problem}. Select that too, or convert to another format")
+        raise Refused(problem, hint="Select that too, or convert to another format")
     return list(review.changes), [f"{problem}, so these are left out too"] * bool(lost)
 
 
@@ -202,6 +209,6 @@ def _moves(workspace: Workspace) -> dict[str, str]:
             moves[path] = workspace.checkpoint.naming.path_of(repaired)
             if (other := holders.setdefault(moves[path], path)) != path:
                 raise AlreadyExists(
-                    f"{key}: would collide with {workspace.key_of(other)} once repaired. Move or remove one of them"
+                    key, f"would collide with {workspace.key_of(other)} once repaired", "Move or remove one of them"
                 )
     return moves
