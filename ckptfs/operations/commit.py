@@ -15,6 +15,7 @@ from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
 from ckptfs.commit.wholeness import refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
+from ckptfs.formats.interface import Checkpoint
 from ckptfs.formats.publication import Publication
 from ckptfs.messages import phrase
 from ckptfs.stage.net import DtypeChoice
@@ -88,10 +89,14 @@ def commit(workspace: Workspace, options: CommitOptions = CommitOptions()) -> Co
         return _commit_in_place(workspace, _plan(workspace, options), options)
 
 
-def _plan(workspace: Workspace, options: CommitOptions) -> Plan:
+def _plan(workspace: Workspace, options: CommitOptions, form: Checkpoint | None = None) -> Plan:
+    """`form` judges the changes in the checkpoint's stead."""
     if workspace.stage.stale:
         raise Stale(workspace.stage.stale)
-    plan = repaired_plan(workspace, options.dtypes) if options.repair else workspace.plan(options.dtypes)
+    if options.repair:
+        plan = repaired_plan(workspace, options.dtypes)
+    else:
+        plan = make_plan(form or workspace.checkpoint, workspace.stage, options.dtypes)
     plan.require_clear(in_place=options.to is None)
     return plan
 
@@ -143,10 +148,11 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
     if is_same_place(target, workspace.location):
         raise Refused(path, "is the checkpoint itself", phrase("To change it, commit without `--to`"))
     with workspace.verifying():
-        plan = _plan(workspace, options)
+        converts = is_conversion(workspace.location, target)
+        form = workspace.checkpoint.flat_form() if options.flat or converts else None
+        plan = _plan(workspace, options, form)
         shortfalls = require_whole(workspace.checkpoint, options.allow_partial)
-        changes, converts = plan.changes, is_conversion(workspace.location, target)
-        flat_form = workspace.checkpoint.flat_form() if options.flat and not converts else None
+        changes, flat_form = plan.changes, None if converts else form
         source = flat_form or workspace.checkpoint
         if only is not None and (converts or flat_form):
             changes = _picked(workspace, plan, set(only))

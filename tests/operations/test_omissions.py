@@ -134,3 +134,14 @@ def test_listing_and_opening_say_that_a_file_holds_more(torch, tmp_path):
         ckptfs.open(path).close()
     path.rename(tmp_path / "__0_0.distcp")
     assert "dcp_to_torch" in cli.fails("ls", tmp_path)
+
+
+def test_a_name_that_a_pickled_module_has_no_room_for_can_be_converted(torch, tmp_path):
+    torch.save(model := torch.nn.Linear(2, 2), path := tmp_path / "c.pt")
+    cli.ok("mv", path, "bias", "head/b")
+    assert "pickled object" in cli.fails("commit", path)
+    assert "pickled object" in cli.fails("commit", path, "--to", tmp_path / "d.pt")
+    cli.ok("convert", path, tmp_path / "e.pt")
+    cli.ok("convert", path, tmp_path / "e.npz")
+    assert torch.equal(torch.load(tmp_path / "e.pt")["head.b"], model.bias)
+    assert len(np.load(tmp_path / "e.npz")) == 2

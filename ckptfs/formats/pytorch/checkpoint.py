@@ -81,6 +81,8 @@ class TorchCheckpoint(Checkpoint):
         if refusals or not changes:
             return Review(changes, (), refusals)
         sharing = Sharing(self._contents, changes, compact=False, may_read=False)
+        if self._is_flat:  # no container has to find room for a name
+            return Review(changes, [*sharing.warnings(), *self.findings()])
         edit = Edit(self._contents, changes, sharing)
         try:
             edit.check_paths()
