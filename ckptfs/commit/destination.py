@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 
 from ckptfs import formats, storage
-from ckptfs.commit.publish import touched_names
 from ckptfs.errors import Refused, UsageError
 from ckptfs.formats.interface import Checkpoint, Format, Location
 from ckptfs.formats.publication import Publication
@@ -56,7 +55,7 @@ def changed_copy(
     else:
         publication = checkpoint.write(changes, target, True)
     for source in (checkpoint, *also_read):
-        _spare(source, [target.path(name) for name in touched_names(publication)])
+        _spare(source, [target.path(name) for name in publication.touched_names()])
     return publication
 
 

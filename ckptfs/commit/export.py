@@ -1,18 +1,21 @@
 """Writing a new checkpoint."""
 
+import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 
 from ckptfs import storage
-from ckptfs.commit.publish import publish
-from ckptfs.commit.recover import recover, recover_locked
+from ckptfs.commit.publish import check_names, check_space, publish
+from ckptfs.commit.record import temporary_prefix
+from ckptfs.commit.recover import clear, recover, recover_locked
 from ckptfs.errors import AlreadyExists, StorageError
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Publication
 from ckptfs.messages import phrase
-from ckptfs.storage import disk
+from ckptfs.storage import disk, progress
 from ckptfs.tensors.paths import ancestors
 
 
@@ -36,8 +39,13 @@ def preview(target: Location, describe: Callable[[], Publication], overwrite: bo
     return publication
 
 
-def export(target: Location, describe: Callable[[], Publication], overwrite: bool = False) -> Publication:
-    """Publish what `describe` returns at `target`. It is called with the directory locked."""
+def export(
+    target: Location, describe: Callable[[], Publication], overwrite: bool = False, whole_directory: bool = False
+) -> Publication:
+    """Publish what `describe` returns at `target`. It is called with the directory locked.
+
+    With `whole_directory`, a `target.directory` that does not exist yet appears with all its files, or not at all.
+    """
     if storage.is_remote(target.name):
         from ckptfs.commit.upload import upload
 
@@ -47,10 +55,13 @@ def export(target: Location, describe: Callable[[], Publication], overwrite: boo
         return publication
     recover(target)  # an earlier attempt may have left files that look like a checkpoint
     check_target(target, overwrite)
-    directory = os.path.dirname(target.path(target.anchor))
+    is_new = whole_directory and not os.path.lexists(target.directory)
+    directory = os.path.dirname(target.directory if is_new else target.path(target.anchor))
     missing = list(takewhile(lambda path: not os.path.lexists(path), [directory, *ancestors(directory)]))
     try:
         disk.make_directories(directory)
+        if is_new:
+            return _export_directory(target, describe)
         with disk.locked(target.directory):
             recover_locked(target)
             check_target(target, overwrite)
@@ -62,4 +73,38 @@ def export(target: Location, describe: Callable[[], Publication], overwrite: boo
         for path in missing:
             with suppress(OSError):  # only a failure leaves them empty
                 os.rmdir(path)
+    return publication
+
+
+def _export_directory(target: Location, describe: Callable[[], Publication]) -> Publication:
+    """Build the directory under a hidden name beside its place, and commit by renaming it."""
+    parent, name = os.path.split(target.directory)
+    beside = replace(target, directory=parent, anchor=name)
+    temporary = beside.path(temporary_prefix(beside) + "new")
+    taken = AlreadyExists(target.directory, "another program made it meanwhile", "Choose another name")
+    with disk.locked(parent):
+        clear(beside)  # what an interrupted attempt left
+        publication = describe()
+        check_names(target, publication)
+        check_space(parent, publication.size)
+        progress.start("Writing", publication.size)
+        try:
+            for output in publication.final_outputs():
+                disk.make_directories(os.path.dirname(path := os.path.join(temporary, output.name)))
+                with disk.create(path) as sink:
+                    output.write(sink)
+            for directory, _, _ in os.walk(temporary):
+                disk.sync_path(directory)
+            progress.advance(0)
+            disk.rename(temporary, target.directory)
+        except BaseException as error:
+            with suppress(OSError):
+                clear(beside)
+            if isinstance(error, OSError) and error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                raise taken from None
+            raise
+        try:
+            disk.sync_path(parent)
+        except OSError as error:
+            raise StorageError.of(error, target.directory, "It is written, but may not survive a power loss") from None
     return publication

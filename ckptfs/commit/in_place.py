@@ -1,7 +1,7 @@
 """Committing a stage to its own checkpoint.
 
 The checkpoint and the stage cannot change in one step. So just before the commit point the stage notes which files
-are about to become the anchor. Whoever finds one of them there knows that the edits have landed.
+are about to be put there. Whoever finds one of them in place knows that the edits have landed.
 """
 
 import os
@@ -10,8 +10,7 @@ from contextlib import suppress
 
 from ckptfs.commit.backup import back_up, withdraw
 from ckptfs.commit.plan import require_current
-from ckptfs.commit.publish import publish
-from ckptfs.commit.record import file_mark
+from ckptfs.commit.publish import has_switched, publish
 from ckptfs.commit.recover import recover_locked
 from ckptfs.errors import CkptfsError, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint, Location
@@ -26,7 +25,7 @@ from ckptfs.tensors.paths import is_tensor_file
 
 
 def has_landed(location: Location, stage: Stage) -> bool:
-    return bool(stage.committing) and file_mark(location.path(location.anchor)) in stage.committing
+    return has_switched(location, stage.committing)
 
 
 def require_writable(location: Location) -> None:

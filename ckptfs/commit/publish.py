@@ -1,27 +1,33 @@
 """The one way that any checkpoint is written.
 
 1. Appended bytes go after the end of their files, and new files are written under temporary names.
-2. The record is saved. Files with unused names, a detour's aliases among them, take those names.
-3. One rename onto the anchor is the commit point.
-4. The other files take their final names, then the final anchor; what is obsolete goes, then the record.
+2. The record is saved. New directories are made, and files with unused names, a detour's aliases among them, take
+   those names. The publication's `before` replacements follow, and its side files are blocked.
+3. One rename, usually onto the anchor, is the commit point.
+4. The other files take their final names, then the final anchor, the side files and the `after` replacements.
+   What is obsolete goes, then the record.
 
-Each step is synced before the next. Up to 3 a loader finds the old checkpoint, from 3 on the new.
+Each step is synced before the next. Up to 3 a loader finds the old checkpoint, from 3 on the new. One that reads a
+blocked side file gets an error.
 """
 
 import errno
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from ckptfs.commit import record as records
 from ckptfs.commit.record import Record, file_mark
 from ckptfs.commit.recover import clear, go_forward, recover_locked, sync_directories
 from ckptfs.errors import CkptfsError, Refused, Stale, StorageError
 from ckptfs.formats.interface import Location
-from ckptfs.formats.publication import Publication
+from ckptfs.formats.publication import BLOCKER, Output, Publication
 from ckptfs.messages import Message, phrase
 from ckptfs.storage import Sink, disk, progress
 from ckptfs.storage.local import own_append
+from ckptfs.tensors.paths import ancestors
 from ckptfs.text import format_size
 
 BeforeSwitch = Callable[[list[str]], None]
@@ -32,19 +38,19 @@ NOT_CLEARED = Message("The edits are written, but clearing up failed", hint=phra
 def publish(location: Location, publication: Publication, before_switch: BeforeSwitch | None = None) -> None:
     """Carry out `publication`. The caller holds `disk.locked(location.directory)` and has recovered.
 
-    `before_switch` gets the marks of the files that will be the anchor, and can still stop it all by raising.
+    `before_switch` gets the marks that `has_switched` looks for, and can still stop it all by raising.
     An OSError means that the old checkpoint stands.
     """
     check_space(location.directory, publication.size)
-    for name in touched_names(publication):
-        if not records.is_inside(location, name):
-            raise Refused(location.path(name), "lies behind a link", phrase("Use: `commit --to PATH`"))
+    check_names(location, publication)
+    publication = _without_needless_steps(location, publication)
+    _refuse_mixed_states(location, publication)
     progress.start("Writing", publication.size)
     publisher = _Publisher(location, publication)
     try:
         publisher.run(before_switch)
     except BaseException as error:
-        if isinstance(error, OSError) and file_mark(location.path(location.anchor)) in publisher.marks:
+        if isinstance(error, OSError) and has_switched(location, publisher.marks):
             _finish(location)
             return
         with suppress(OSError, CkptfsError):  # then the next command that writes does it
@@ -52,9 +58,68 @@ def publish(location: Location, publication: Publication, before_switch: BeforeS
         raise
 
 
-def touched_names(publication: Publication) -> list[str]:
-    """The files that it writes, replaces or removes."""
-    return [*(output.name for output in (*publication.outputs, *publication.appends)), *publication.obsolete]
+def has_switched(location: Location, marks: Iterable[str]) -> bool:
+    """Whether a publication has passed its commit point.
+
+    Each mark is the `file_mark` of a version of that file, followed by `/NAME` if the file is not the anchor.
+    """
+    pairs = (mark.partition("/") for mark in marks)
+    return any(file_mark(location.path(name or location.anchor)) == mark for mark, _, name in pairs)
+
+
+def check_names(location: Location, publication: Publication) -> None:
+    """Refuse a name that leads out of the directory, or whose rename would fail halfway through the commit."""
+    for name in (*publication.touched_names(), *publication.obsolete_directories):
+        if not records.is_inside(location, name):
+            raise Refused(location.path(name), "lies behind a link", phrase("Use: `commit --to PATH`"))
+    for name in publication.touched_names():
+        if os.path.isdir(path := location.path(name)) and not os.path.islink(path):
+            raise Refused(path, "is a directory, where the checkpoint has a file", "Move it away")
+    for path in map(location.path, _parents(publication)):
+        if os.path.lexists(path) and not os.path.isdir(path):
+            raise Refused(path, "is a file, where the checkpoint needs a directory", "Move it away")
+
+
+def _parents(publication: Publication) -> list[str]:
+    """The subdirectories that it writes in, each after its parent."""
+    names = (output.name for output in publication.final_outputs())
+    return sorted({parent for name in names for parent in ancestors(name) if parent})
+
+
+def _without_needless_steps(location: Location, publication: Publication) -> Publication:
+    """Where there is no checkpoint yet and no side file to keep, the files need only be there before the anchor."""
+    names = [location.anchor, *(output.name for output in publication.side_files), *publication.obsolete_side_files]
+    if any(os.path.lexists(location.path(name)) for name in names):
+        return publication
+    outputs = publication.final_outputs()
+    return replace(
+        publication, outputs=outputs, commit_point=None, before=(), after=(), side_files=(), obsolete_side_files=()
+    )
+
+
+def _refuse_mixed_states(location: Location, publication: Publication) -> None:
+    """Refuse a publication that could show a loader old and new files together, or that recovery could not settle."""
+    point, detour = publication.commit_point or location.anchor, publication.detour
+    outputs = [output.name for output in publication.outputs]
+    before = [output.name for output in publication.before]
+    side_files = [*(output.name for output in publication.side_files), *publication.obsolete_side_files]
+    once = Counter([*outputs, *before, *side_files, *publication.obsolete])
+    if unclear := [name for name, count in once.items() if count > 1] or {point} - set(outputs):
+        raise Refused(
+            location.path(min(unclear)), "the commit has no single step that writes it, so nothing was written"
+        )
+    stepwise = (*(output.name for output in publication.replacements), *side_files, point)
+    if foreign := next((name for name in stepwise if not location.format.owns(location, name)), None):
+        raise Refused(location.path(foreign), "is not one of the checkpoint's files, so a commit may not replace it")
+    if os.path.exists(location.path(location.anchor)):
+        switched = {point, *(detour.aliases.values() if detour else ())}
+        for name in outputs:
+            if name not in switched and os.path.lexists(location.path(name)):
+                raise Refused(
+                    location.path(name),
+                    f"cannot be replaced at one stroke with {point}, so a loader could get old and new files mixed",
+                    phrase("Write a new checkpoint with: `commit --to PATH`"),
+                )
 
 
 def _finish(location: Location) -> None:
@@ -81,39 +146,43 @@ def check_space(
 class _Publisher:
     def __init__(self, location: Location, publication: Publication) -> None:
         self.location, self.publication = location, publication
+        self.point = publication.commit_point or location.anchor
+        self.side_files = [*(output.name for output in publication.side_files), *publication.obsolete_side_files]
+        # The temporary name of each output, and (temporary, final) of the replacements ahead of the commit point.
         self.temporaries: dict[str, str] = {}
+        self.before: list[tuple[str, str]] = []
         self.count = 0
         self.marks: list[str] = []
-        self.old_mark = file_mark(location.path(location.anchor))
-        # A lone file needs no record: either its rename happened, or there is only a temporary file to delete.
-        self.is_recorded = bool(
-            len(publication.outputs) > 1 or publication.appends or publication.detour or publication.obsolete
+        watched = (location.anchor, self.point, *self.side_files, *(output.name for output in publication.before))
+        self.old_marks = {name: file_mark(location.path(name)) for name in watched}
+        self.new_directories = [name for name in _parents(publication) if not os.path.isdir(location.path(name))]
+        # A lone anchor needs no record: either its rename happened, or there is only a temporary file to delete.
+        self.is_recorded = publication.touched_names() != [location.anchor] or bool(
+            publication.detour or publication.obsolete_directories or self.new_directories
         )
-        self.record = Record(records.digest(location.path(location.anchor)) if self.is_recorded else None)
+        old = records.digest(location.path(self.point)) if self.is_recorded else None
+        self.record = Record(old, commit_point=publication.commit_point)
 
     def run(self, before_switch: BeforeSwitch | None) -> None:
-        location, detour = self.location, self.publication.detour
+        location = self.location
         self._append()
-        for output in self.publication.outputs:
-            self.temporaries[output.name] = self._write(output.write, like=output.name)
-        anchors = [self.temporaries[location.anchor]]
-        if detour:
-            anchors.insert(0, self._write(detour.write_anchor, like=location.anchor))
+        versions = self._write_all()
         progress.advance(0)
-        self.marks = [mark for name in anchors if (mark := file_mark(location.path(name)))]
+        suffix = "" if self.point == location.anchor else f"/{self.point}"
+        self.marks = [mark + suffix for name in versions if (mark := file_mark(location.path(name)))]
         if before_switch:
             before_switch(self.marks)
         if self.is_recorded:
-            self._require_same_anchor()
-            self._record_and_place(anchors)
-        self._require_same_anchor()
-        disk.rename(location.path(anchors[0]), location.path(location.anchor))
+            self._require_unchanged(self.old_marks)
+            self._prepare(self._save_record(versions))
+        self._require_unchanged([self.point])
+        disk.rename(location.path(versions[0]), location.path(self.point))
         go_forward(location, self.record)
         clear(location)
 
-    def _require_same_anchor(self) -> None:
+    def _require_unchanged(self, names: Iterable[str]) -> None:
         """The lock keeps out only ckptfs, and writing can take minutes."""
-        if file_mark(self.location.path(self.location.anchor)) != self.old_mark:
+        if any(file_mark(self.location.path(name)) != self.old_marks[name] for name in names):
             raise Stale(
                 self.location.name, "another program wrote it meanwhile, so it was left alone", phrase("See: `status`")
             )
@@ -128,38 +197,83 @@ class _Publisher:
             with own_append(self.location.path(name)), disk.append(self.location.path(name), size) as sink:
                 output.write(sink)
 
-    def _write(self, write: Callable[[Sink], None], like: str) -> str:
+    def _write_all(self) -> list[str]:
+        """Write every new file under a temporary name. Returns those that the commit point's file becomes in turn."""
+        publication = self.publication
+
+        def written(outputs: Iterable[Output]) -> list[tuple[str, str]]:
+            return [(self._write(output.write, like=output.name), output.name) for output in outputs]
+
+        self.temporaries = {name: temporary for temporary, name in written(publication.outputs)}
+        interim = [self._write(publication.detour.write_anchor, like=self.point)] if publication.detour else []
+        self.before = written([*publication.before, *(Output.of(name, BLOCKER) for name in self.side_files)])
+        self.record.after = written([*publication.side_files, *publication.after])
+        later = [temporary for temporary, name in self.record.after if name == self.point]
+        return [*interim, self.temporaries[self.point], *later]
+
+    def _temporary_name(self) -> str:
         self.count += 1
-        name = f"{records.temporary_prefix(self.location)}{self.count}"
+        return f"{records.temporary_prefix(self.location)}{self.count}"
+
+    def _write(self, write: Callable[[Sink], None], like: str) -> str:
+        name = self._temporary_name()
         models = (self.location.path(candidate) for candidate in (like, self.location.anchor))
         with disk.create(self.location.path(name), like=next(filter(os.path.exists, models), None)) as sink:
             write(sink)
         return name
 
-    def _record_and_place(self, anchors: list[str]) -> None:
-        location, record, detour = self.location, self.record, self.publication.detour
-        aliases = detour.aliases if detour else {}
-        early = [
-            name
-            for name in self.temporaries
-            if name != location.anchor
-            and not detour
-            and (record.old is None or not os.path.lexists(location.path(name)))
-        ]
-        record.new = [found for name in anchors if (found := records.digest(location.path(name)))]
-        record.created = [*early, *aliases]
-        record.renames = [(temporary, name) for name, temporary in self.temporaries.items() if name not in early]
-        record.obsolete = [*aliases, *self.publication.obsolete]
-        record.marks = {name: file_mark(location.path(name)) for name in touched_names(self.publication)}
-        record.marks |= {name: file_mark(location.path(self.temporaries[name])) for name in early}
+    def _save_record(self, versions: list[str]) -> dict[str, str]:
+        """Returns the temporary names of the outputs that take their final names ahead of the commit point."""
+        location, record, publication = self.location, self.record, self.publication
+        aliases = publication.detour.aliases if publication.detour else {}
+        late = {self.point, *aliases.values()}
+        early = {name: temporary for name, temporary in self.temporaries.items() if name not in late}
+        record.new = [found for name in versions if (found := records.digest(location.path(name)))]
+        record.created, record.created_directories = [*early, *aliases], self.new_directories
+        for _, name in self.before:
+            if os.path.lexists(location.path(name)):
+                record.kept.append((kept := self._temporary_name(), name))
+                disk.link_or_copy(location.path(name), location.path(kept), follow=False)
+            else:
+                record.created.append(name)
+        record.renames = [(temporary, name) for name, temporary in self.temporaries.items() if name in late]
+        record.side_files = self.side_files
+        files, record.obsolete_directories = self._obsolete_trees()
+        record.obsolete = [*aliases, *publication.obsolete_side_files, *publication.obsolete, *files]
+        record.marks = {name: file_mark(location.path(name)) for name in (*publication.touched_names(), *files)}
+        record.marks |= {name: file_mark(location.path(temporary)) for name, temporary in early.items()}
+        ours = (temporary for temporary, _ in (*record.renames, *self.before, *record.after))
+        record.written = [mark for name in ours if (mark := file_mark(location.path(name)))]
         disk.sync_path(location.directory)  # recovery takes a missing temporary file for one that was renamed
         records.save(location, record)
-        for name in early:
-            disk.rename(location.path(self.temporaries[name]), location.path(name))
-        for alias, original in aliases.items():
+        return early
+
+    def _obsolete_trees(self) -> tuple[list[str], list[str]]:
+        """The files to delete in the obsolete directories, and those directories with all that are under them."""
+        location, touched = self.location, set(self.publication.touched_names())
+        files, directories = [], []
+        for top in map(location.path, self.publication.obsolete_directories):
+            for path, _, names in () if os.path.islink(top) else os.walk(top):
+                if (directory := os.path.relpath(path, location.directory)) != ".":
+                    directories.append(directory)
+                    files += [f"{directory}/{name}" for name in names]
+        return [name for name in files if name not in touched and location.format.owns(location, name)], directories
+
+    def _prepare(self, early: dict[str, str]) -> None:
+        """All that lies between saving the record and the commit point."""
+        location, detour = self.location, self.publication.detour
+        for name in self.new_directories:
+            disk.make_directory(location.path(name))
+        sync_directories(location, self.new_directories)
+        for name, temporary in early.items():
+            disk.rename(location.path(temporary), location.path(name))
+        for alias, original in detour.aliases.items() if detour else ():
             if original is None:
                 with disk.create(location.path(alias), like=location.path(location.anchor)):
                     pass
             else:
                 disk.link_or_copy(location.path(self.temporaries.get(original, original)), location.path(alias))
-        sync_directories(location, record.created)
+        sync_directories(location, self.record.created)
+        for temporary, name in self.before:
+            disk.rename(location.path(temporary), location.path(name))
+            sync_directories(location, [name])

@@ -22,19 +22,32 @@ _LARGEST = 64 << 20
 class Record:
     """All names are relative to the checkpoint's directory."""
 
-    # The anchor's digest before the commit; None if there was none. While it matches, recovery rolls back.
+    # The digest of the commit point's file before the commit; None if there was none. While it matches, recovery
+    # rolls back.
     old: str | None
-    # The digests that the commit gives the anchor: a detour's, if there is one, and then the final one.
+    # The digests that the commit gives that file, in order. A detour's is first.
     new: list[str] = field(default_factory=list)
     # To roll back: names to remove, and (name, inode, size) of files to cut back.
     created: list[str] = field(default_factory=list)
     appended: list[tuple[str, int, int]] = field(default_factory=list)
-    # To go forward: (temporary, final) renames, with the anchor's last, and then names to remove.
+    # To go forward: (temporary, final) renames, with the commit point's last, and then names to remove.
     renames: list[tuple[str, str]] = field(default_factory=list)
     obsolete: list[str] = field(default_factory=list)
     # For names that recovery may replace or remove, the `file_mark` of what it expects there. Any other file is
     # another program's. There are none in version 1, and none are loaded in a copy of the directory.
     marks: dict[str, str | None] = field(default_factory=dict)
+    # The marks of the files that the commit wrote, which recovery may replace or remove too.
+    written: list[str] = field(default_factory=list)
+    # The file whose replacement commits, if that is not the anchor.
+    commit_point: str | None = None
+    # To roll back: (temporary, name) of old files to put back, the last first. Then directories to remove if empty.
+    kept: list[tuple[str, str]] = field(default_factory=list)
+    created_directories: list[str] = field(default_factory=list)
+    # To go forward: (temporary, final) renames that follow `renames` one by one. Last, directories to remove if empty.
+    after: list[tuple[str, str]] = field(default_factory=list)
+    obsolete_directories: list[str] = field(default_factory=list)
+    # The names that hold BLOCKER around the commit point.
+    side_files: list[str] = field(default_factory=list)
 
 
 def temporary_prefix(location: Location) -> str:
@@ -87,6 +100,7 @@ def load(location: Location) -> Record | None:
         is_original = fields.pop("inode", None) == os.stat(path).st_ino
         record = Record(**fields)
         record.marks = dict(record.marks) if is_original else {}
+        record.written = [str(value) for value in record.written]
         record.new = [str(value) for value in record.new]
         record.appended = [(name, int(inode), int(size)) for name, inode, size in record.appended]
         _check_names(location, record)
@@ -97,10 +111,14 @@ def load(location: Location) -> Record | None:
 
 def _check_names(location: Location, record: Record) -> None:
     """A record may have come with a download, so it can name only the checkpoint's own files."""
-    for temporary, _ in record.renames:
+    pairs = [*record.renames, *record.kept, *record.after]
+    for temporary, _ in pairs:
         if "/" in temporary or not temporary.startswith(temporary_prefix(location)):
             raise ValueError(temporary)
-    finals = [final for _, final in record.renames]
+    for name in (*record.created_directories, *record.obsolete_directories):
+        if not is_inside(location, name) or location.path(name) != os.path.normpath(location.path(name)):
+            raise ValueError(name)
+    finals = [*(final for _, final in pairs), *record.side_files, record.commit_point or location.anchor]
     for name in (*record.created, *(entry[0] for entry in record.appended), *finals, *record.obsolete):
         if not is_inside(location, name) or not location.format.owns(location, name):
             raise ValueError(name)

@@ -10,6 +10,7 @@ from ckptfs.commit import record as records
 from ckptfs.commit.record import Record
 from ckptfs.errors import StorageError
 from ckptfs.formats.interface import Location
+from ckptfs.formats.publication import BLOCKER
 from ckptfs.storage import disk
 from ckptfs.storage.local import own_append
 
@@ -51,45 +52,69 @@ def recover_locked(location: Location) -> Outcome | None:
 
 
 def _settle(location: Location, record: Record) -> Outcome:
-    """Equal bytes do not make an anchor ours: an index of shards is the same for every save of the same keys."""
-    anchor = records.digest(location.path(location.anchor))
-    waiting = [final for temporary, final in record.renames if os.path.lexists(location.path(temporary))]
-    # Only we name aliases, as a detour's anchor does. The final anchor is ours once its temporary name is gone.
-    if anchor in (record.new[:-1] if location.anchor in waiting else record.new):
-        if any(_is_foreign(location, record, name) for name in waiting if name != location.anchor):
+    """Go forward or roll back, by what lies at the commit point.
+
+    Equal bytes do not make that file ours: an index of shards is the same for every save of the same keys.
+    """
+    point = record.commit_point or location.anchor
+    found = records.digest(location.path(point))
+    waiting = [final for source, final in (*record.renames, *record.after) if os.path.lexists(location.path(source))]
+    # Only we name aliases, as a detour's anchor does. Any other version is ours once its temporary name is gone.
+    if found in record.new[: len(record.new) - waiting.count(point)]:
+        foreign = {name for name in (*waiting, *record.obsolete) if _is_foreign(location, record, name)}
+        # Whoever wrote over a blocked side file has mended it by hand. That stays, and the rest goes on.
+        if foreign.intersection(waiting) - {point, *record.side_files}:
+            _unblock(location, record, record.after)
             return _OVERTAKEN
-        obsolete = [name for name in record.obsolete if not _is_foreign(location, record, name)]
-        go_forward(location, replace(record, obsolete=obsolete))
+        after = [(source, final) for source, final in record.after if final == point or final not in foreign]
+        obsolete = [name for name in record.obsolete if name not in foreign]
+        go_forward(location, replace(record, after=after, obsolete=obsolete))
         return "finished"
-    if anchor == record.old:
+    if found == record.old:
         _roll_back(location, record)
         return "rolled back"
     # Another program has written the checkpoint since, and the files that it may use must stay.
-    if anchor in record.new:  # so it uses no alias
-        sync_directories(location, [location.anchor])
+    if found in record.new:  # so it uses no alias
+        sync_directories(location, [point])
         _remove(location, [name for name in record.created if name in record.obsolete])
+    _unblock(location, record, record.kept)
     return _OVERTAKEN
 
 
 def _is_foreign(location: Location, record: Record, name: str) -> bool:
     """Whether another program has written the file `name` since the record was saved."""
-    return name in record.marks and records.file_mark(location.path(name)) not in (None, record.marks[name])
+    mark = records.file_mark(location.path(name))
+    return name in record.marks and mark not in (None, record.marks[name]) and mark not in record.written
+
+
+def _unblock(location: Location, record: Record, versions: list[tuple[str, str]]) -> None:
+    """When a commit is given up, replace each side file that is still blocked by its one of `versions`, or by none."""
+    for name in record.side_files:
+        path = location.path(name)
+        if os.path.isfile(path) and storage.open_file(path).read(0, len(BLOCKER) + 1) == BLOCKER:
+            if pairs := [pair for pair in versions if pair[1] == name]:
+                _rename(location, pairs)
+            else:
+                _remove(location, [name])
 
 
 def go_forward(location: Location, record: Record) -> None:
-    sync_directories(location, [location.anchor])
-    for is_anchor in (False, True):
-        renames = [pair for pair in record.renames if (pair[1] == location.anchor) == is_anchor]
-        for temporary, final in renames:
-            if os.path.lexists(location.path(temporary)):
-                disk.rename(location.path(temporary), location.path(final))
-        sync_directories(location, [final for _, final in renames])
+    point = record.commit_point or location.anchor
+    sync_directories(location, [point])
+    _rename(location, [pair for pair in record.renames if pair[1] != point])
+    for pair in (*(pair for pair in record.renames if pair[1] == point), *record.after):
+        _rename(location, [pair])
     _remove(location, record.obsolete)
+    _remove_directories(location, record.obsolete_directories)
 
 
 def _roll_back(location: Location, record: Record) -> None:
-    sync_directories(location, [location.anchor])
+    sync_directories(location, [record.commit_point or location.anchor])
+    for kept, name in reversed(record.kept):
+        if not _is_foreign(location, record, name):
+            _rename(location, [(kept, name)])
     _remove(location, [name for name in record.created if not _is_foreign(location, record, name)])
+    _remove_directories(location, record.created_directories)
     for name, inode, size in record.appended:
         path = location.path(name)
         status = os.lstat(path) if os.path.lexists(path) else None
@@ -111,6 +136,20 @@ def clear(location: Location) -> None:
             disk.unlink(path)
 
 
+def _rename(location: Location, pairs: list[tuple[str, str]]) -> None:
+    """A temporary file that is gone has been renamed already."""
+    for temporary, final in pairs:
+        if os.path.lexists(location.path(temporary)):
+            disk.rename(location.path(temporary), location.path(final))
+    sync_directories(location, [final for _, final in pairs])
+
+
+def _remove_directories(location: Location, names: list[str]) -> None:
+    for name in sorted(names, reverse=True):  # each before its parent
+        disk.remove_directory(location.path(name))
+    sync_directories(location, names)
+
+
 def _remove(location: Location, names: list[str]) -> None:
     for name in names:
         disk.unlink(location.path(name))
@@ -119,4 +158,5 @@ def _remove(location: Location, names: list[str]) -> None:
 
 def sync_directories(location: Location, names: Iterable[str]) -> None:
     for directory in sorted({os.path.dirname(location.path(name)) for name in names}):
-        disk.sync_path(directory)
+        if os.path.isdir(directory):
+            disk.sync_path(directory)

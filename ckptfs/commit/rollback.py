@@ -16,7 +16,7 @@ from ckptfs.errors import Damaged, FormatError, NotFound, Refused, Stale, Storag
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.messages import phrase
-from ckptfs.storage import File, Sink, disk, progress
+from ckptfs.storage import File, disk, progress
 
 _UNREADABLE = (Damaged, FormatError, NotFound)
 _LITERALLY = Options(raw=True)
@@ -133,11 +133,12 @@ def _describe(saved: Checkpoint, location: Location, present: list[str]) -> Publ
     if not differing:
         return None
     names = [*(name for name in differing if name != location.anchor), location.anchor]
-    outputs = [Output(name, files[name].size, partial(_copy, files[name])) for name in names]
     shards = [name for name in names[:-1] if files[name].path in opened]
     detour = location.format.detour(saved.files[0], location, shards) if shards else None
+    outputs = [Output.of(name, files[name]) for name in (*shards, location.anchor)]
+    after = [Output.of(name, files[name]) for name in names[:-1] if files[name].path not in opened]
     obsolete = [name for name in present if name not in files and owns(name)]
-    return Publication("rewritten", outputs, detour=detour, obsolete=obsolete)
+    return Publication("rewritten", outputs, detour=detour, obsolete=obsolete, after=after)
 
 
 def _is_copy(path: str, file: File, must_be_apart: bool) -> bool:
@@ -154,10 +155,6 @@ def _is_copy(path: str, file: File, must_be_apart: bool) -> bool:
     return True
 
 
-def _copy(file: File, sink: Sink) -> None:
-    sink.copy(file)
-
-
 def _carry_out(location: Location, publication: Publication, present: dict[str, str], keep: bool) -> str | None:
     """`present` has the mark of each file that is there. Returns their backup."""
     new_anchors: list[str] = []
@@ -171,8 +168,6 @@ def _carry_out(location: Location, publication: Publication, present: dict[str, 
     try:
         if keep and present:
             kept = back_up_files(location, list(present), publication.size, "rollback")
-        for output in publication.outputs:
-            disk.make_directories(os.path.dirname(location.path(output.name)))
         publish(location, publication, before_switch)
     except BaseException:
         if file_mark(location.path(location.anchor)) not in new_anchors:

@@ -19,7 +19,7 @@ from ckptfs.text import some
 def check_upload(target: Location, publication: Publication, overwrite: bool) -> None:
     anchor = target.path(target.anchor)
     store_for(anchor).upload(anchor)  # a store that is only read refuses
-    if overwrite and len(publication.outputs) == 1:
+    if overwrite and len(publication.final_outputs()) == 1:
         return
     try:
         is_taken = lookup.find(anchor) is not None
@@ -34,7 +34,7 @@ def upload(target: Location, publication: Publication, overwrite: bool) -> None:
     check_upload(target, publication, overwrite)
     progress.start("Uploading", publication.size)
     sent: list[str] = []
-    for output in sorted(publication.outputs, key=lambda output: output.name == target.anchor):
+    for output in sorted(publication.final_outputs(), key=lambda output: output.name == target.anchor):
         sink, is_anchor = RemoteSink(target.path(output.name), output.size), output.name == target.anchor
         is_in_doubt = False
         try:
@@ -52,7 +52,9 @@ def upload(target: Location, publication: Publication, overwrite: bool) -> None:
                 raise type(error)(error, hint=outcome) from None
             raise
         sent.append(sink.name)
-    if left := [name for name in publication.obsolete if not remove(target.path(name))]:
+    if left := [
+        name for name in (*publication.obsolete, *publication.obsolete_side_files) if not remove(target.path(name))
+    ]:
         raise StorageError(target.name, f"was written, but what it replaces could not be deleted: {some(left)}")
 
 

@@ -3,16 +3,38 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckptfs.storage import Sink
+from ckptfs.storage import Sink, Source
+from ckptfs.tensors.ranges import Concatenation, Memory
+
+# What a side file holds while it is being replaced. No reader of UTF-8, JSON, protobuf, pickle or safetensors gets
+# past the first line.
+BLOCKER = b"\xff" * 16 + b"\nA commit is running or was interrupted. To finish it or roll it back, run: ckptfs commit\n"
 
 
 @dataclass(frozen=True)
 class Output:
-    """Bytes for one file. `name` is relative to the Location's directory; `size` may be an estimate."""
+    """Bytes for one file. `name` is relative to the Location's directory, and may lie in a new subdirectory.
+
+    Prefer `Output.of`. A `write` callback is for bytes that are known only once others have been written.
+    """
 
     name: str
+    # Exact if there is a `source`, and otherwise perhaps an estimate.
     size: int
     write: Callable[[Sink], None]
+    # The bytes that `write` gives, to be read at any offset without writing them.
+    source: Concatenation | None = None
+
+    @classmethod
+    def of(cls, name: str, *parts: Source | bytes) -> "Output":
+        """A file that is `parts`, end to end."""
+        source = Concatenation([Memory(part) if isinstance(part, bytes) else part for part in parts])
+
+        def write(sink: Sink) -> None:
+            for part in source.parts:  # one by one, so that the kernel can copy those that are ranges of files
+                sink.copy(part)
+
+        return cls(name, source.size, write, source)
 
 
 @dataclass(frozen=True)
@@ -28,21 +50,50 @@ class Detour:
 class Publication:
     """A commit, described but not begun. `ckptfs.commit` makes it atomic and durable.
 
-    It calls `write` of the appends, then of the outputs, in order, then the detour's. So an index can come last
-    and use checksums that were computed on the way.
+    It calls `write` of the appends, the outputs, the detour, `before`, `side_files` and `after`, in that order. So an
+    index can come last and use checksums that were computed on the way. `Format.owns` must accept every name.
     """
 
     # How it is done, for people: "index only", "appended", "rewritten".
     method: str
-    # New files under their final names. One is the anchor. Without a detour, any other that replaces a file
-    # does so just after the anchor, so loaders must not depend on it.
+    # New files under their final names. One is the commit point. The others appear ahead of it, so the old checkpoint
+    # must not notice them. One that would replace a file needs an alias in the detour, or the commit is refused.
     outputs: Sequence[Output]
     # Bytes for the end of existing files that `can_append`. The sink's position starts at the file's size.
     appends: Sequence[Output] = ()
     detour: Detour | None = None
     # Files to delete once the new checkpoint stands.
     obsolete: Sequence[str] = ()
+    # Directories to delete then. A file in them stays if this commit writes it, or if the format does not own it.
+    obsolete_directories: Sequence[str] = ()
+    # The output whose rename commits, if that is not the anchor.
+    commit_point: str | None = None
+    # Replacements ahead of the commit point, one at a time, of different files. After each, a loader must still get
+    # the old checkpoint. Rolling back undoes them.
+    before: Sequence[Output] = ()
+    # Replacements that follow the outputs, one at a time. Before and after each, a loader must get the new checkpoint.
+    # A name may come again, the commit point's too.
+    after: Sequence[Output] = ()
+    # Files that a loader reads together with the tensors, and that no rename can switch with them, such as config.json.
+    # Each holds BLOCKER from before the commit point until after it, so a loader gets all old, all new or an error.
+    side_files: Sequence[Output] = ()
+    # Such files that are to be deleted.
+    obsolete_side_files: Sequence[str] = ()
 
     @property
     def size(self) -> int:
-        return sum(output.size for output in (*self.appends, *self.outputs))
+        return sum(output.size for output in (*self.appends, *self.outputs, *self.replacements))
+
+    @property
+    def replacements(self) -> list[Output]:
+        return [*self.before, *self.side_files, *self.after]
+
+    def final_outputs(self) -> list[Output]:
+        """The last version of each file: all that is needed where there is no checkpoint yet."""
+        last = {output.name: output for output in (*self.before, *self.outputs, *self.side_files, *self.after)}
+        return [output for output in (*self.outputs, *self.replacements) if last[output.name] is output]
+
+    def touched_names(self) -> list[str]:
+        """The files that it writes, replaces or removes, apart from those in `obsolete_directories`."""
+        written = (output.name for output in (*self.outputs, *self.appends, *self.replacements))
+        return [*written, *self.obsolete, *self.obsolete_side_files]

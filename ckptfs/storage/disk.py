@@ -69,8 +69,9 @@ def rename(source: str, target: str) -> None:
     os.replace(source, target)
 
 
-def link(source: str, target: str) -> None:
-    os.link(os.path.realpath(source), target)
+def link(source: str, target: str, follow: bool = True) -> None:
+    """Without `follow`, a symbolic link itself gets the second name."""
+    os.link(os.path.realpath(source) if follow else source, target, follow_symlinks=follow)
 
 
 def unlink(path: str) -> None:
@@ -84,6 +85,15 @@ def truncate(path: str, size: int) -> None:
 
 def make_directory(path: str, mode: int = 0o777) -> None:
     os.mkdir(path, mode)
+
+
+def remove_directory(path: str) -> None:
+    """Remove it if it is there and empty."""
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.EEXIST):
+            raise
 
 
 def remove_tree(path: str) -> None:
@@ -201,9 +211,9 @@ def replace(path: str) -> Iterator[Sink]:
     sync_path(directory)
 
 
-def link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str, follow: bool = True) -> None:
     try:
-        link(source, target)
+        link(source, target, follow)
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:
             raise

@@ -27,7 +27,7 @@ from ckptfs.storage import disk
 
 _CALLS = (
     *("open_new", "write_at", "copy_at", "truncate", "sync", "sync_path"),
-    *("rename", "link", "unlink", "make_directory", "remove_tree"),
+    *("rename", "link", "unlink", "make_directory", "remove_directory", "remove_tree"),
 )
 # SQLite makes its transactions atomic, so its files are seen as one: the rows.
 _SQLITE_FILES = (journal.FILE_NAME + "-wal", journal.FILE_NAME + "-shm")

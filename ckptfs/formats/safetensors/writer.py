@@ -14,7 +14,7 @@ from ckptfs.formats.safetensors.filenames import alias, shard_name, stem_of
 from ckptfs.formats.safetensors.header import ALIGNMENT, METADATA_KEY, Entry, Metadata, build_header
 from ckptfs.formats.safetensors.index import Index
 from ckptfs.messages import phrase
-from ckptfs.storage import Sink, Source
+from ckptfs.storage import Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.tensor import Tensor
 
@@ -120,7 +120,7 @@ def write_set(
     """The shards in `plans`, and an index. Shards that loaders may be using are first listed under aliases."""
     outputs = [file_output(location, name, plan) for name, plan in plans.items()]
     text, is_in_use = index.updated(weight_map, totals), plans and storage.stat(location.path(location.anchor))
-    outputs.append(Output(location.anchor, len(text), lambda sink: sink.write(text)))
+    outputs.append(Output.of(location.anchor, text))
     by_aliases = detour(location, plans, index, weight_map, totals) if is_in_use else None
     return Publication("rewritten" if plans else "index only", outputs, detour=by_aliases)
 
@@ -145,13 +145,7 @@ def file_output(location: Location, name: str, plan: FileContents) -> Output:
     header = build_header(_placed(items), plan.metadata, plan.alignment)
     if len(header) - 8 > limits.SAFETENSORS_HEADER_BYTES:
         raise Refused(location.path(name), "too many tensors for one header", phrase("Use: `convert --max-shard-size`"))
-
-    def write(sink: Sink) -> None:
-        sink.write(header)
-        for item in items:
-            sink.copy(item.stored)
-
-    return Output(name, len(header) + sum(item.stored.size for item in items), write)
+    return Output.of(name, header, *(item.stored for item in items))
 
 
 def _width(item: Item) -> int:

@@ -104,8 +104,10 @@ class KeyedCheckpoint(Checkpoint):
         if self._outdates_meta(changes) or not self.companions():
             return publication
         meta = storage.open_file(self.prefix + META_SUFFIX)
-        copy = Output(target.anchor.removesuffix(INDEX_SUFFIX) + META_SUFFIX, meta.size, lambda sink: sink.copy(meta))
-        return replace(publication, outputs=[*publication.outputs, copy])
+        copy = Output.of(target.anchor.removesuffix(INDEX_SUFFIX) + META_SUFFIX, meta)
+        return replace(
+            publication, side_files=[copy], obsolete=[name for name in publication.obsolete if name != copy.name]
+        )
 
     def _outdates_meta(self, changes: Sequence[Change]) -> bool:
         return any(change.op != "added" and not keeps_signature(change, self.tensors) for change in changes)

@@ -66,7 +66,7 @@ class SavedModel(Checkpoint):
             sink.write(copy.data)
 
         renewed = Output(FINGERPRINT_FILE, 100, lambda sink: sink.write(fingerprint.SerializeToString()))
-        return replace(publication, outputs=[*shards, replace(index, write=write_index), renewed])
+        return replace(publication, outputs=[*shards, replace(index, write=write_index)], after=[renewed])
 
     def _stored_fingerprint(self) -> Message | None:
         """None unless there is one that says something about the variables. TensorFlow loads without it."""
