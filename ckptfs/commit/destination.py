@@ -47,11 +47,13 @@ def changed_copy(
     max_shard_size: int | None = None,
     also_read: Sequence[Checkpoint] = (),
 ) -> Publication:
-    """Another format, or another sharding, gets nothing but the tensors."""
-    if is_conversion(checkpoint.location, target) or max_shard_size is not None:
+    """Another format gets nothing but the tensors."""
+    if is_conversion(checkpoint.location, target):
         tensors = apply(checkpoint.tensors, changes)
         contents = {tuple(checkpoint.naming.components(path)): tensor for path, tensor in tensors.items()}
         publication = target.format.create(target, contents, max_shard_size)
+    elif max_shard_size is not None:
+        publication = checkpoint.write_sharded(changes, target, max_shard_size)
     else:
         publication = checkpoint.write(changes, target, True)
     for source in (checkpoint, *also_read):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from ckptfs import storage
+from ckptfs.commit.destination import is_conversion
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.tensors.changes import Change
 from ckptfs.text import some
@@ -13,8 +14,8 @@ _CONFIGURATIONS = ("config.json", "adapter_config.json")
 
 
 def not_carried(checkpoint: Checkpoint, changes: Sequence[Change], target: Location, tensors_only: bool) -> list[str]:
-    """Warnings for a changed copy at `target`, which is made of the tensors alone or else by the checkpoint."""
-    parts = checkpoint.left_behind(None if tensors_only else target)
+    """Warnings for a changed copy at `target`, which with `tensors_only` has another format or sharding."""
+    parts = checkpoint.left_behind(None if is_conversion(checkpoint.location, target) else target)
     if not tensors_only:
         return _warnings(parts)
     source = checkpoint.location

@@ -100,6 +100,10 @@ class Checkpoint(ABC):
         `target` is of the format `location.format.successor`, and may exist already.
         """
 
+    def write_sharded(self, changes: Sequence[Change], target: Location, max_shard_size: int) -> Publication:
+        """As `write`, but split afresh. For a format that `can_shard`."""
+        raise NotImplementedError
+
     def is_current(self) -> bool:
         """Whether its files are still those that were opened."""
         return all(file.is_current() for file in self.files)

@@ -77,7 +77,7 @@ def test_metadata_and_a_configuration_are_named(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     assert warned("convert", path, tmp_path / "m.npz") == "not carried over: the metadata (rank)"
     said = warned("convert", path, tmp_path / "out/m.safetensors", "--max-shard-size", "1MB")
-    assert "(rank)" in said and "config.json" in said
+    assert "(rank)" not in said and "config.json" in said
 
 
 def test_graphs_attributes_and_other_members_are_named(tmp_path):
@@ -145,3 +145,12 @@ def test_a_name_that_a_pickled_module_has_no_room_for_can_be_converted(torch, tm
     cli.ok("convert", path, tmp_path / "e.npz")
     assert torch.equal(torch.load(tmp_path / "e.pt")["head.b"], model.bias)
     assert len(np.load(tmp_path / "e.npz")) == 2
+
+
+def test_every_new_shard_keeps_the_metadata_and_the_keys(tmp_path):
+    tensors, metadata = {"a/w": noise(100), "b/w": noise(100)}, {"format": "flax", "rank": "8"}
+    safetensors.numpy.save_file(tensors, path := tmp_path / "m.safetensors", metadata)
+    assert warned("convert", path, tmp_path / "out/m.safetensors", "--max-shard-size", "500") == ""
+    for shard, key in zip(sorted(tmp_path.glob("out/*.safetensors")), tensors, strict=True):
+        with safetensors.safe_open(shard, "np") as file:
+            assert file.metadata() == metadata and np.array_equal(file.get_tensor(key), tensors[key])

@@ -11,13 +11,15 @@ from ckptfs.formats.interface import Checkpoint, Location, Review
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.safetensors.dtypes import bits_of
 from ckptfs.formats.safetensors.filenames import SUFFIX, shard_name, stem_of
-from ckptfs.formats.safetensors.header import has_slices, with_sharding_note
+from ckptfs.formats.safetensors.header import Metadata, has_slices, with_sharding_note
 from ckptfs.formats.safetensors.index import Index, read_index
 from ckptfs.formats.safetensors.shard import Shard
 from ckptfs.formats.safetensors.writer import (
+    NEW_METADATA,
     FileContents,
     Item,
     file_output,
+    split,
     unfit_key,
     unstorable,
     write_new,
@@ -182,15 +184,24 @@ class SafetensorsCheckpoint(Checkpoint):
         publication = write_set(location, rewritten, self._index, weight_map, totals)
         return replace(publication, obsolete=[name for name in outdated if not layout[name]])
 
+    def write_sharded(self, changes: Sequence[Change], target: Location, max_shard_size: int) -> Publication:
+        """Every new shard gets the metadata of all the old ones."""
+        metadata = dict(NEW_METADATA)
+        for shard in self._shards.values():
+            metadata.update(shard.header.metadata or {})
+        items = [self._item(keyed.key_at(self, path), value) for path, value in apply(self.tensors, changes).items()]
+        plans = [FileContents(group, self._noted(metadata, group)) for group in split(items, max_shard_size)]
+        return write_new(target, plans, self._index or Index(), self._parameters(changes))
+
     def _plan(self, name: str, tensors: dict[str, Tensor]) -> FileContents:
         items = [self._item(key, value) for key, value in tensors.items()]
         model = self._shards.get(name) or next(iter(self._shards.values()), None)
         if model is None:
             return FileContents(items, None)
-        metadata = model.header.metadata
-        if not self.has_slices:
-            metadata = with_sharding_note(metadata, ((item.key, item.entry) for item in items))
-        return FileContents(items, metadata, model.header.alignment)
+        return FileContents(items, self._noted(model.header.metadata, items), model.header.alignment)
+
+    def _noted(self, metadata: Metadata, items: Sequence[Item]) -> Metadata:
+        return metadata if self.has_slices else with_sharding_note(metadata, ((item.key, item.entry) for item in items))
 
     def _item(self, key: str, value: Tensor) -> Item:
         if self._is_lost(value):

@@ -19,7 +19,7 @@ from ckptfs.tensors import limits
 from ckptfs.tensors.tensor import Tensor
 
 # Older versions of transformers refuse a file without it.
-_NEW_METADATA = {"format": "pt"}
+NEW_METADATA = {"format": "pt"}
 _USUAL_SHARD_SIZE = 5_000_000_000
 
 
@@ -65,15 +65,15 @@ def unstorable(key: str, value: Tensor) -> str | None:
 
 def create(target: Location, contents: Contents, max_shard_size: int | None) -> Publication:
     items = [Item.new(key, value) for key, value in by_key(contents, ".", unstorable).items()]
-    groups = _split(items, max_shard_size or _USUAL_SHARD_SIZE) if is_sharded(target) else [items]
-    return write_new(target, [FileContents(group, _NEW_METADATA) for group in groups], Index(), {})
+    groups = split(items, max_shard_size or _USUAL_SHARD_SIZE) if is_sharded(target) else [items]
+    return write_new(target, [FileContents(group, NEW_METADATA) for group in groups], Index(), {})
 
 
 def is_sharded(location: Location) -> bool:
     return location.anchor.endswith(".json")
 
 
-def _split(items: Iterable[Item], most: int) -> list[list[Item]]:
+def split(items: Iterable[Item], most: int) -> list[list[Item]]:
     """In order. A tensor that is larger than `most` gets a shard to itself."""
     groups: list[list[Item]] = []
     size = 0
