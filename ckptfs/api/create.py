@@ -5,9 +5,10 @@ from typing import Any
 
 from ckptfs.api.access import PathLike, on_disk, python_errors
 from ckptfs.api.scope import tensor_from
-from ckptfs.commit.destination import output_format, target_in
+from ckptfs.commit.destination import target_in
 from ckptfs.commit.export import export
 from ckptfs.errors import AlreadyExists, InvalidName
+from ckptfs.formats import for_output
 from ckptfs.tensors.paths import Naming
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import parse_size
@@ -29,7 +30,7 @@ def create(
             if contents.setdefault(tuple(Naming().components(name)), tensor) is not tensor:
                 raise AlreadyExists(name, "is given twice", "Keep one")
         place, shard_size = on_disk(path), None if max_shard_size is None else parse_size(str(max_shard_size))
-        chosen = output_format(place, format)
+        chosen = for_output(place, format)
         target = target_in(chosen, place, shard_size)
         export(target, lambda: chosen.create(target, contents, shard_size), overwrite)
         return target.name

@@ -17,10 +17,6 @@ def destination(source: Location, path: str, format_name: str | None, max_shard_
     return target_in(formats.for_output(path, format_name, source), path, max_shard_size)
 
 
-def output_format(path: str, name: str | None) -> Format:
-    return formats.for_output(path, name)
-
-
 def target_in(chosen: Format, path: str, max_shard_size: int | None) -> Location:
     if path.endswith("/") and not chosen.is_directory:
         raise UsageError(path, "names a directory", f"Name the checkpoint in it, such as {path}model.ckpt")
