@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from ckptfs.errors import Damaged
 from ckptfs.formats.pytorch.contents import Contents
@@ -62,6 +63,7 @@ class Sharing:
                 if view in self._cut and path not in self._changes:
                     yield path, self._call(path, self._cut[view])
 
+    @cached_property
     def _renewed(self) -> dict[int, list[Change]]:
         """By id, the tensors that get a new value at every place where they are shown."""
         places: dict[int, list[Change | None]] = defaultdict(list)
@@ -75,14 +77,14 @@ class Sharing:
         """By id, the call that a tensor's unshown references follow, such as the keys of an optimizer's state."""
         return {
             identity: calls[changes[0].path]
-            for identity, changes in self._renewed().items()
+            for identity, changes in self._renewed.items()
             if all(calls[change.path] is calls[changes[0].path] for change in changes)
         }
 
     def warnings(self) -> Iterator[str]:
         contents = self._contents
         renewed_ties: list[str] = []
-        pinned = contents.pinned and contents.tree.unshown_storages(self._renewed())
+        pinned = contents.pinned and contents.tree.unshown_storages(self._renewed)
         for storage in dict.fromkeys(contents.views[path].storage for path in self._changes if path in contents.views):
             paths = [path for path in contents.users[storage] if path in contents.views]
             for _, _, group in _overlapping((*contents.views[path].span, path) for path in paths):
@@ -145,7 +147,8 @@ class Sharing:
     def _call(self, model: str, view: View) -> Value:
         """The pickled call that makes `view`, like the tensor at `model`. Tensors that were one object stay one."""
         old = self._contents.tree.leaves[model].value
-        if view == self._contents.views.get(model):
+        # Every reference to a renewed tensor's object follows its new value, so a copy of the old one needs its own.
+        if view == self._contents.views.get(model) and id(old) not in self._renewed:
             return old
         if (id(old), view) not in self._calls:
             self._calls[id(old), view] = rebuilt(view, old)

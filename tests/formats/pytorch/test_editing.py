@@ -398,3 +398,12 @@ def test_any_edit_is_refused_or_loads_as_exactly_that_edit(tmp_path_factory, bef
     expected = {move.get(name, name): value for name, value in old.items() if name not in delete} | put
     assert bits(load(path)) == bits({name.replace("/", "."): value for name, value in expected.items()})
     assert repr(outline(load_object(path))).count("5") == repr(before).count("5")
+
+
+@pytest.mark.parametrize("copies", [["b"], ["b", "c"]])
+def test_a_copy_keeps_the_old_value_when_its_source_gets_a_new_one(torch, saved, copies):
+    path = saved({"a": torch.ones(3)})
+    commit(path, put={"a": np.zeros(3, np.float32)} | dict.fromkeys(copies, "a"))
+    assert {key: value.tolist() for key, value in torch.load(path).items()} == {"a": [0] * 3} | {
+        name: [1] * 3 for name in copies
+    }
