@@ -54,13 +54,14 @@ def back_up(checkpoint: Checkpoint, then_written: int = 0) -> str:
 
 def back_up_files(location: Location, names: Sequence[str], then_written: int, made_by: str) -> str:
     """No copy shares an inode with its original, so no program that writes the one can change the other."""
-    temporary, files = _temporary(location), {name: LocalFile(location.path(name)) for name in names}
+    temporary, files = _temporary(location), {name: LocalFile(location.path(name), len(names)) for name in names}
     left, listed = sum(file.size for file in files.values()), {}
     progress.start("Backing up", left)
     for name, file in files.items():
         disk.make_directories(os.path.dirname(copy := os.path.join(temporary, name)))
         with disk.create(copy, like=file.path) as sink:
-            is_cloned = disk.clone(sink.descriptor, file.descriptor)
+            original = file.descriptor()
+            is_cloned = disk.clone(sink.descriptor, original.number)
             if not is_cloned:
                 check_space(location.directory, left + then_written, _without_backup(made_by))
             listed[name] = (file.size, _checksum(file, None if is_cloned else sink.write))

@@ -134,16 +134,16 @@ class FileSink(Sink):
         if not self._kernel_copies or start + size > file.size:
             return False
         self.flush()
-        done = 0
+        done, descriptor = 0, file.descriptor()
         while done < size:
             step = min(_COPY_STEP, size - done)
             try:
-                count = copy_at(self.descriptor, self._written, file.descriptor, start + done, step)
+                count = copy_at(self.descriptor, self._written, descriptor.number, start + done, step)
             except OSError as error:
                 if done or error.errno not in _NO_KERNEL_COPY:
                     raise
                 count = 0
-            file.check_unwritten()
+            file.check_unwritten(descriptor)
             if not count:
                 if done:
                     raise OSError(errno.EIO, "the copy ended early", file.path)

@@ -97,12 +97,13 @@ def list_directory(path: str) -> list[str]:
         raise StorageError.of(error, path) from None
 
 
-def open_file(path: str) -> File:
+def open_file(path: str, among: int = 1) -> File:
+    """`among` is how many files its checkpoint has. If they are very many, they are not all kept open."""
     if is_remote(path):
         from ckptfs.storage.remote.file import RemoteFile
 
         return RemoteFile(path)
-    return LocalFile(path)
+    return LocalFile(path, among)
 
 
 def read_small(path: str, limit: int) -> bytes:

@@ -1,21 +1,33 @@
-"""Reading local files, pinned to the bytes that they had when opened."""
+"""Reading local files, pinned to the bytes that they had when opened.
+
+A file usually keeps its descriptor, and so outlives a rename or an unlink. Where a checkpoint has too many files for
+that they are *lazy*: only the latest few stay open, and another is opened again by its path when it is read.
+"""
 
 import _thread
+import fcntl
 import gc
 import os
 import resource
 import stat
+import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from ckptfs.errors import Damaged, FormatError, NotFound, Stale, StorageError
+from ckptfs.errors import CkptfsError, Damaged, FormatError, NotFound, Stale, StorageError
 from ckptfs.storage.source import File
 
 _WORTH_A_THREAD = 4 << 20
+# How many files of one checkpoint keep their descriptors, and how many lazy files of all checkpoints are open at once.
+_MOST_KEPT = 1024
+_MOST_LAZY = 64
+_FS_IOC_GETVERSION = 0x80087601
 
 _open_files: "weakref.WeakSet[LocalFile]" = weakref.WeakSet()
+_lazy_files: "deque[weakref.ref[LocalFile]]" = deque()
 _lock = threading.Lock()
 
 
@@ -23,14 +35,29 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def _descriptor_limit() -> int:
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    return sys.maxsize if hard_limit == resource.RLIM_INFINITY else hard_limit
+
+
 def _open(path: str) -> int:
     # O_NONBLOCK: a named pipe must not hang us.
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    if descriptor > 128:  # a checkpoint can have more shards than the usual soft limit allows
-        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft_limit != hard_limit and descriptor > min(128, soft_limit // 2):  # shards can outnumber the soft limit
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     return descriptor
+
+
+def _identity(descriptor: int) -> tuple[int, int, bytes]:
+    """A deleted file's inode number is soon used again. Its generation, where the filesystem tells it, is not."""
+    status = os.fstat(descriptor)
+    try:
+        generation = fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, bytes(8))
+    except OSError:
+        generation = b""
+    return status.st_dev, status.st_ino, generation
 
 
 def _close(descriptor: int) -> None:
@@ -43,59 +70,108 @@ def _close(descriptor: int) -> None:
     os.close(descriptor)
 
 
-class LocalFile(File):
-    """Holds a descriptor, so it outlives a rename or unlink, and notices a write in place."""
+class Descriptor:
+    """An open file. It closes when dropped, so keep this object for as long as its `number` is in use."""
 
     def __init__(self, path: str) -> None:
+        self.number = _open(path)
+        self._closer = weakref.finalize(self, _close, self.number)
+        self._closer.atexit = False
+
+    def close(self) -> None:
+        self.number = -1  # a late read must fail, not reach the number's next file
+        self._closer()
+
+
+def _read(descriptor: Descriptor, offset: int, buffer: memoryview) -> int:
+    done = 0
+    while done < len(buffer) and (count := os.preadv(descriptor.number, [buffer[done:]], offset + done)):
+        done += count
+    return done
+
+
+def _read_in_halves(descriptor: Descriptor, offset: int, buffer: memoryview) -> int:
+    """From the page cache, the time goes on copying and on faulting in the buffer, which two cores can share."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    half = len(buffer) // 2
+    with ThreadPoolExecutor(1) as helper:
+        second = helper.submit(_read, descriptor, offset + half, buffer[half:])
+        return _read(descriptor, offset, buffer[:half]) + second.result()
+
+
+class LocalFile(File):
+    """A file on a local disk, one `among` so many of a checkpoint. If another program writes in it, reads are Stale.
+
+    If it is lazy, they are also Stale once it has been replaced or deleted, unless it still happens to be open.
+    """
+
+    def __init__(self, path: str, among: int = 1) -> None:
         self.path = path
         try:
-            self.descriptor = _open(path)
+            descriptor = Descriptor(path)
         except (FileNotFoundError, NotADirectoryError):
             raise NotFound(path, "no such file") from None
         except OSError as error:
             raise StorageError.of(error, path) from None
-        self._closer = weakref.finalize(self, _close, self.descriptor)
-        self._closer.atexit = False
-        status = os.fstat(self.descriptor)
+        self._descriptor: Descriptor | None = descriptor
+        self._is_closed = False
+        status = os.fstat(descriptor.number)
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(path, "not a regular file")
         self._size, self.mtime_ns = status.st_size, status.st_mtime_ns
         self._stamp: tuple[int, int, int] | None = _stamp(status)
         with _lock:
             _open_files.add(self)
+        if among > 1 and among > min(_MOST_KEPT, _descriptor_limit() // 4):
+            self._identity = _identity(descriptor.number)
+            self._keep_for_now(descriptor)
+
+    def descriptor(self) -> Descriptor:
+        """A lazy file is opened again if need be. Call `check_unwritten` after reading from the descriptor."""
+        if descriptor := self._descriptor:
+            return descriptor
+        if self._is_closed:
+            raise StorageError(self.path, "is closed")
+        try:
+            descriptor = Descriptor(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            descriptor = None
+        except OSError as error:
+            raise StorageError.of(error, self.path) from None
+        if descriptor is None or _identity(descriptor.number) != self._identity:
+            raise Stale(self.path, "was replaced or deleted since it was opened", "Open the checkpoint again")
+        self._keep_for_now(descriptor)
+        return descriptor
+
+    def _keep_for_now(self, descriptor: Descriptor) -> None:
+        """The lazy file that was opened longest ago gives its descriptor up, which closes after any read under way."""
+        most = min(_MOST_LAZY, _descriptor_limit() // 8)
+        with _lock:
+            self._descriptor = descriptor
+            _lazy_files.append(weakref.ref(self))
+            while len(_lazy_files) > most:
+                if (oldest := _lazy_files.popleft()()) is not None:
+                    oldest._descriptor = None
 
     @property
     def size(self) -> int:
         return self._size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        descriptor = self.descriptor()
         try:
-            done = (self._read_in_halves if len(buffer) >= _WORTH_A_THREAD else self._read)(offset, buffer)
+            done = (_read_in_halves if len(buffer) >= _WORTH_A_THREAD else _read)(descriptor, offset, buffer)
         except OSError as error:
             raise StorageError.of(error, self.path) from None
-        self.check_unwritten()
+        self.check_unwritten(descriptor)
         if done < len(buffer):
             raise Damaged(self.path, f"ends early, at byte {self._size:,}", "Copy or download it again")
 
-    def _read(self, offset: int, buffer: memoryview) -> int:
-        done = 0
-        while done < len(buffer) and (count := os.preadv(self.descriptor, [buffer[done:]], offset + done)):
-            done += count
-        return done
-
-    def _read_in_halves(self, offset: int, buffer: memoryview) -> int:
-        """From the page cache, the time goes on copying and on faulting in the buffer, which two cores can share."""
-        from concurrent.futures import ThreadPoolExecutor
-
-        half = len(buffer) // 2
-        with ThreadPoolExecutor(1) as helper:
-            second = helper.submit(self._read, offset + half, buffer[half:])
-            return self._read(offset, buffer[:half]) + second.result()
-
-    def check_unwritten(self) -> None:
+    def check_unwritten(self, descriptor: Descriptor) -> None:
         stamp = self._stamp
         # The stamp is read twice because our own append may begin in between.
-        if stamp and stamp != _stamp(os.fstat(self.descriptor)) and stamp is self._stamp:
+        if stamp and stamp != _stamp(os.fstat(descriptor.number)) and stamp is self._stamp:
             raise Stale(self.path, "another program overwrote it", "Open the checkpoint again")
 
     def is_current(self) -> bool:
@@ -105,9 +181,11 @@ class LocalFile(File):
             return False
 
     def close(self) -> None:
-        # It takes no lock, since finalizers call it. A late read must fail, not reach the number's next file.
-        self.descriptor, self._stamp = -1, None
-        self._closer()
+        # It takes no lock, since finalizers call it.
+        descriptor, self._is_closed, self._stamp = self._descriptor, True, None
+        self._descriptor = None
+        if descriptor:
+            descriptor.close()
 
     def can_append(self) -> bool:
         try:
@@ -131,7 +209,7 @@ def closing_dropped_files(in_use: Callable[[], Iterable[File]] = tuple) -> Itera
         yield
     finally:
         with _lock:
-            has_leftovers = any(file.descriptor >= 0 for file in set(_open_files).difference(others, in_use()))
+            has_leftovers = any(file._descriptor for file in set(_open_files).difference(others, in_use()))
         if has_leftovers:
             gc.collect()
 
@@ -148,5 +226,8 @@ def own_append(path: str) -> Iterator[None]:
         yield
     finally:
         for file in readers:
-            with suppress(OSError):  # closed meanwhile
-                file._stamp = _stamp(os.fstat(file.descriptor))
+            try:
+                descriptor = file.descriptor()
+                file._stamp = _stamp(os.fstat(descriptor.number))
+            except (OSError, CkptfsError):  # closed or replaced meanwhile
+                file._stamp = before

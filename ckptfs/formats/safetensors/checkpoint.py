@@ -71,7 +71,7 @@ class SafetensorsCheckpoint(Checkpoint):
         for name, keys in listed.items():
             path = self.location.path(name)
             try:
-                self.files.append(file := storage.open_file(path))
+                self.files.append(file := storage.open_file(path, among=len(listed)))
                 shard = self._shards[name] = Shard(file)
             except NotFound:
                 lost = counted(len(keys), "tensor")

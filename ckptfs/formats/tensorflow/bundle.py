@@ -120,7 +120,7 @@ class Bundle:
 
     def _open_shard(self, shard: int) -> File | None:
         try:
-            return storage.open_file(self.shard_path(shard))
+            return storage.open_file(self.shard_path(shard), among=self.header.shard_count)
         except NotFound:
             return None
 

@@ -53,9 +53,9 @@ class V1Checkpoint(KeyedCheckpoint):
         damage: list[str] = []
         variables: dict[str, _Variable] = {}
         hasher = hashlib.sha256()
-        for path in self._paths():
+        for path in (paths := list(self._paths())):
             try:
-                files.append(storage.open_file(path))
+                files.append(storage.open_file(path, among=len(paths)))
                 hasher.update(_read_shard(files[-1], verify, variables))
             except (NotFound, FormatError) as error:
                 if path == location.path(location.anchor):
