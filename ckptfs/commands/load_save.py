@@ -10,6 +10,7 @@ from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, unless_dry_run, ver
 from ckptfs.stage.values import kept_dtype
 from ckptfs.text import counted, natural_order, some
 from ckptfs.workspace import Workspace, selection
+from ckptfs.workspace.batch import warnings_between
 from ckptfs.workspace.selection import left_out_by_role
 
 
@@ -28,10 +29,12 @@ def load(workspace: Workspace, path: str, file: str) -> Data:
     """
     from ckptfs.operations import load_save
 
+    before = workspace.stage.fork()
     paths = sorted(load_save.load(workspace, path, file), key=natural_order)
     retyped = [path for path in paths if workspace.tensors[path].dtype is not kept_dtype(workspace.stage, path)]
     choice = "another dtype than before, so commit will need --keep-dtypes or --new-dtypes"
-    return {"paths": paths, "warnings": [f"{some(retyped)}: {choice}"] if retyped else []}
+    warnings = [f"{some(retyped)}: {choice}"] if retyped else []
+    return {"paths": paths, "warnings": warnings + warnings_between(workspace, before)}
 
 
 @verb(

@@ -1,11 +1,12 @@
 """`mv`, `cp`, `rm` and `rename`: change which tensors there are and what they are called."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import click
 
 from ckptfs.commands.options import pattern_argument, role_option
-from ckptfs.commands.render import columns
+from ckptfs.commands.render import columns, remarks, with_warnings
 from ckptfs.commands.status import change_rows
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, unless_dry_run, verb
 from ckptfs.errors import UsageError
@@ -14,6 +15,7 @@ from ckptfs.operations import mv_cp_rm
 from ckptfs.operations import rename as operation
 from ckptfs.text import counted, natural_order, some
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.batch import Batch, warnings_between
 from ckptfs.workspace.selection import select
 
 _ROWS_SHOWN = 10
@@ -39,7 +41,7 @@ def _render_pairs(field: str) -> Callable[[Data], Iterator[str]]:
         if len(rows) > _ROWS_SHOWN:
             yield "  and more. See: status"
 
-    return render
+    return lambda data: chain(render(data), remarks(data))
 
 
 @verb("mv", render=_render_pairs("moved"), example="mv runs/bert bert/encoder bert/backbone", edits=unless_dry_run)
@@ -50,7 +52,9 @@ def mv(workspace: Workspace, source: str, dest: str) -> Data:
 
     A DEST that ends in a slash is the scope to move it into.
     """
-    return {"moved": _pairs(mv_cp_rm.move(workspace, source, dest))}
+    before = workspace.stage.fork()
+    moves = mv_cp_rm.move(workspace, source, dest)
+    return with_warnings({"moved": _pairs(moves)}, warnings_between(workspace, before))
 
 
 @verb("cp", render=_render_pairs("copied"), example="cp runs/dqn online target --overwrite", edits=unless_dry_run)
@@ -63,12 +67,14 @@ def cp(workspace: Workspace, source: str, dest: str, overwrite: bool = False) ->
 
     A DEST that ends in a slash is the scope to copy it into.
     """
-    return {"copied": _pairs(mv_cp_rm.copy(workspace, source, dest, overwrite))}
+    before = workspace.stage.fork()
+    copies = mv_cp_rm.copy(workspace, source, dest, overwrite)
+    return with_warnings({"copied": _pairs(copies)}, warnings_between(workspace, before))
 
 
 @verb(
     "rm",
-    render=lambda data: [f"Removed {counted(len(data['paths']), 'tensor')}: {some(data['paths'])}"],
+    render=lambda data: [f"Removed {counted(len(data['paths']), 'tensor')}: {some(data['paths'])}", *remarks(data)],
     example="rm runs/bert -r cls\nrm runs/bert --role ema",
     edits=unless_dry_run,
 )
@@ -77,7 +83,9 @@ def cp(workspace: Workspace, source: str, dest: str, overwrite: bool = False) ->
 @role_option
 def rm(workspace: Workspace, names: Sequence[str], recursive: bool = False, roles: Sequence[str] = ()) -> Data:
     """Remove tensors, or with -r scopes."""
-    return {"paths": sorted(mv_cp_rm.remove(workspace, names, recursive, roles), key=natural_order)}
+    before = workspace.stage.fork()
+    paths = sorted(mv_cp_rm.remove(workspace, names, recursive, roles), key=natural_order)
+    return with_warnings({"paths": paths}, warnings_between(workspace, before))
 
 
 @verb(
@@ -111,4 +119,7 @@ def rename(
         moves = operation.by_regex(workspace, regex, replacement, select(workspace, None, roles))
     else:
         raise UsageError(phrase("rename takes either REGEX REPLACEMENT, with any `--role`, or `--map FILE`"))
-    return {"renamed": _pairs(operation.rename(workspace, moves, dry_run)), "dry_run": dry_run}
+    before = workspace.stage.fork()
+    moves = operation.rename(workspace, moves, dry_run)
+    after = Batch(workspace, moves=moves).edit().preview() if dry_run else None
+    return with_warnings({"renamed": _pairs(moves), "dry_run": dry_run}, warnings_between(workspace, before, after))

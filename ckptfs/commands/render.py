@@ -61,6 +61,11 @@ def done(data: Data, past: str, present: str) -> str:
     return f"Would {present}" if data["dry_run"] else past
 
 
+def with_warnings(data: Data, warnings: list[str]) -> Data:
+    """For a verb whose JSON has the field `warnings` only when there are some."""
+    return data | {"warnings": warnings} if warnings else data
+
+
 def remarks(data: Data) -> Iterator[str]:
     """The lines for a result's notes and warnings."""
     yield from (f"note: {note}" for note in data.get("notes", ()))

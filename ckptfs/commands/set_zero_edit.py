@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from ckptfs.commands.options import pattern_argument, role_option
-from ckptfs.commands.render import remarks, tensors_named
+from ckptfs.commands.render import remarks, tensors_named, with_warnings
 from ckptfs.commands.verb import TREE_PATH, Data, unless_dry_run, verb
 from ckptfs.errors import Refused, Stale, UsageError
 from ckptfs.messages import phrase
@@ -13,12 +13,14 @@ from ckptfs.tensors.dtypes import STRING
 from ckptfs.tensors.paths import SUFFIX, decode
 from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace, selection
+from ckptfs.workspace.batch import warnings_between
 
 
 def _render_zero(data: Data) -> Iterator[str]:
     yield f"Zeroed {tensors_named(data['paths'])}"
     if data["skipped"]:
         yield f"Left as they are, having no zero: {some(data['skipped'])}"
+    yield from remarks(data)
 
 
 @verb("zero", render=_render_zero, example="zero runs/bert cls\nzero runs/bert --role optimizer", edits=unless_dry_run)
@@ -29,8 +31,10 @@ def zero(workspace: Workspace, path: str, roles: Sequence[str] = ()) -> Data:
     from ckptfs.operations import set_zero
 
     paths = sorted(selection.tensor_or_matches(workspace, path, roles), key=natural_order)
+    before = workspace.stage.fork()
     zeroed = set_zero.zero(workspace, paths)
-    return {"paths": zeroed, "skipped": sorted(set(paths) - set(zeroed), key=natural_order)}
+    skipped = sorted(set(paths) - set(zeroed), key=natural_order)
+    return with_warnings({"paths": zeroed, "skipped": skipped}, warnings_between(workspace, before))
 
 
 @verb(
@@ -50,8 +54,9 @@ def set_value(workspace: Workspace, path: str, value: str) -> Data:
     from ckptfs.operations import set_zero
 
     path = workspace.resolve(path)
+    before = workspace.stage.fork()
     warnings = set_zero.fill(workspace, path, value)
-    return {"path": path, "warnings": warnings} if warnings else {"path": path}
+    return with_warnings({"path": path}, warnings + warnings_between(workspace, before))
 
 
 @verb(

@@ -16,12 +16,10 @@ from ckptfs.errors import CkptfsError, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.formats.publication import Publication
 from ckptfs.messages import phrase
-from ckptfs.stage.content import store
+from ckptfs.stage.files import keep_parked_files
 from ckptfs.stage.stage import Stage
-from ckptfs.stage.values import file_of
 from ckptfs.storage import disk
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import is_tensor_file
 
 
 def has_landed(location: Location, stage: Stage) -> bool:
@@ -74,14 +72,3 @@ def take_back(location: Location, backup: str | None) -> None:
         if backup:
             withdraw(location, backup)
         recover_locked(location)
-
-
-def keep_parked_files(stage: Stage) -> None:
-    """A replaced tensor that still lies under a scratch name is about to lose its bytes, so it gets its own."""
-    for name, node in list(stage.overlay.items()):
-        if node and not is_tensor_file(name) and name not in stage.loose and (file := file_of(stage, name)):
-            try:
-                stage.apply({}, {name: store(stage.blobs, file)})
-            except CkptfsError as error:
-                raise Refused(name, "this scratch file cannot be kept", f"Remove it ({error})") from None
-            stage.sync()

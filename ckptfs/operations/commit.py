@@ -8,7 +8,7 @@ from functools import partial
 from ckptfs import storage
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export, preview
-from ckptfs.commit.in_place import commit_in_place, keep_parked_files, require_writable
+from ckptfs.commit.in_place import commit_in_place, require_writable
 from ckptfs.commit.not_carried import not_carried
 from ckptfs.commit.plan import Plan, make_plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
@@ -18,6 +18,7 @@ from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageErro
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.formats.publication import Publication
 from ckptfs.messages import phrase
+from ckptfs.stage.files import keep_parked_files
 from ckptfs.stage.net import DtypeChoice
 from ckptfs.tensors.changes import Change
 from ckptfs.text import natural_order, some

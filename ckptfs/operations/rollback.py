@@ -6,11 +6,11 @@ from functools import partial
 
 from ckptfs import formats, storage
 from ckptfs.commit.backup import choose_backup
-from ckptfs.commit.in_place import keep_parked_files
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.rollback import Rollback, roll_back
 from ckptfs.errors import CkptfsError, Damaged, FormatError, Frozen, NotFound, Refused, StorageError
 from ckptfs.messages import phrase
+from ckptfs.stage.files import keep_parked_files
 from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace
 
@@ -24,7 +24,7 @@ def rollback(workspace: Workspace, backup: str | None, keep_replaced: bool, dry_
         stage.check_writable()
     if stage.stale or workspace.has_edits():
         raise Refused(name, "has staged edits, which a rollback would lose", "First commit or discard them")
-    if snapshots := list(stage.snapshots.created):
+    if snapshots := list(stage.snapshot_times()):
         raise Refused(
             name,
             f"a rollback would lose its snapshots ({some(snapshots)})",
@@ -71,7 +71,7 @@ def _frozen_and_changed(workspace: Workspace, backup: str | None) -> list[str]:
 
 def _empty_stage(workspace: Workspace) -> None:
     """Drop edits that cancel out. After a crash they would pass for real edits of the restored checkpoint."""
-    if workspace.stage.overlay:
+    if workspace.stage.count_edits():
         keep_parked_files(workspace.stage)
         workspace.stage.start_over(workspace.checkpoint.tensors, workspace.checkpoint.naming)
         workspace.stage.sync()

@@ -98,7 +98,7 @@ class Edit:
         return dict.fromkeys(name for name in (*self._nodes, *markers) if name in loose)
 
     def _name(self, path: str) -> str:
-        if not self._stage.in_base(path + SUFFIX):
+        if path not in self._stage.base:
             self._stage.naming.check(path)
         assert is_tensor_file(path + SUFFIX)
         return path + SUFFIX

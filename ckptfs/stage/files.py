@@ -1,10 +1,11 @@
 """Edits as a filesystem makes them: each changes only the names that it is given."""
 
-from ckptfs.stage.content import EMPTY, Content
+from ckptfs.errors import CkptfsError, Refused
+from ckptfs.stage.content import EMPTY, Content, store
 from ckptfs.stage.nodes import Node, Stored, Value, Written
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
-from ckptfs.stage.values import origin_on_leaving, own_dtype, value_of
+from ckptfs.stage.values import file_of, origin_on_leaving, own_dtype, value_of
 from ckptfs.tensors.paths import is_tensor_file, parent
 
 
@@ -88,3 +89,14 @@ def _dtype_left_by(stage: Stage, name: str, previous: Node | None, value: Value)
     dtype = value_of(stage, name, previous).dtype
     is_widened_form = value.file is not None and dtype.is_widened and value.file.header.dtype is dtype.shown
     return dtype.name if is_widened_form else None
+
+
+def keep_parked_files(stage: Stage) -> None:
+    """Copy into the stage each tensor that was moved to a scratch name, before a commit drops its bytes."""
+    for name, node in list(stage.overlay.items()):
+        if node and not is_tensor_file(name) and name not in stage.loose and (file := file_of(stage, name)):
+            try:
+                stage.apply({}, {name: store(stage.blobs, file)})
+            except CkptfsError as error:
+                raise Refused(name, "this scratch file cannot be kept", f"Remove it ({error})") from None
+            stage.sync()

@@ -191,8 +191,11 @@ class Stage:
     # Looking at names
 
     def in_base(self, name: str) -> Node | None:
-        path = name[: -len(SUFFIX)]
-        return unedited(path) if name.endswith(SUFFIX) and path in self.base else None
+        """The checkpoint's tensor whose file is `name`, if there is one."""
+        return unedited(name[: -len(SUFFIX)]) if self._is_in_base(name) else None
+
+    def _is_in_base(self, name: str) -> bool:
+        return name.endswith(SUFFIX) and name[: -len(SUFFIX)] in self.base
 
     def node(self, name: str) -> Node | None:
         return self.overlay[name] if name in self.overlay else self.in_base(name)
@@ -202,10 +205,10 @@ class Stage:
         return self.loose.get(name)
 
     def is_file(self, name: str) -> bool:
-        return name in self.loose or self.node(name) is not None
+        return name in self.loose or (bool(self.overlay[name]) if name in self.overlay else self._is_in_base(name))
 
     def tensor_names(self) -> Iterator[str]:
-        """Those under scratch names too."""
+        """The file names of all tensors, including those that were moved to scratch names."""
         yield from (name for path in self.base if (name := path + SUFFIX) not in self.overlay)
         yield from (name for name, node in self.overlay.items() if node)
 
@@ -266,11 +269,11 @@ class Stage:
         is_noted = bool(tensors) and self.journal.is_on_disk and not self._stale
         originals = self.originals.observe(self.base, paths_used_by(tensors)) if is_noted else {}
         with self.lock:
-            tensors = {name: node for name, node in tensors.items() if node != self.node(name)}
+            before = {name: old for name, node in tensors.items() if (old := self.node(name)) != node}
+            tensors = {name: tensors[name] for name in before}
             loose = {name: content for name, content in loose.items() if content is not self.loose.get(name)}
             self.check_writable()
             self.check(tensors, loose)
-            before = {name: self.node(name) for name in tensors}
             overlay = self._unlike_base(tensors)
             now = time.time_ns()
             with self.journal.transaction():
@@ -292,7 +295,11 @@ class Stage:
                 self.history.stepped(before)
 
     def _unlike_base(self, tensors: Nodes) -> Nodes:
-        return {name: node for name, node in tensors.items() if node != self.in_base(name)}
+        return {
+            name: node
+            for name, node in tensors.items()
+            if (node != self.in_base(name) if node else self._is_in_base(name))
+        }
 
     def working_copy(self, start: Content = EMPTY) -> WorkingCopy:
         """A file to write to, whose bytes go to the stage's directory."""

@@ -54,7 +54,7 @@ def origin_on_leaving(stage: Stage, name: str, node: Node) -> str | None:
     A tensor at one of the checkpoint's paths has taken that path over, unless the path that it came from is vacant.
     """
     has_own_place = node.origin is not None and stage.node(node.origin + SUFFIX) is None
-    return name[: -len(SUFFIX)] if stage.in_base(name) and not has_own_place else node.origin
+    return name[: -len(SUFFIX)] if not has_own_place and stage.in_base(name) else node.origin
 
 
 def value_of(stage: Stage, name: str, node: Node) -> Tensor:

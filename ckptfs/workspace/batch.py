@@ -3,10 +3,11 @@
 import errno
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ckptfs.commit.wholeness import refusals_in_place
-from ckptfs.errors import StorageError
+from ckptfs.errors import CkptfsError, StorageError
 from ckptfs.formats.interface import Checkpoint, Review
 from ckptfs.stage.edit import Edit
 from ckptfs.stage.net import net_difference
@@ -15,6 +16,9 @@ from ckptfs.storage import disk
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import format_size, natural_order, some
 from ckptfs.workspace import Workspace
+
+# A review takes time for each edited name, and a move edits two. Beyond this many, quick commands leave it to status.
+_MOST_REVIEWED = 2_000
 
 
 @dataclass(frozen=True)
@@ -32,20 +36,20 @@ class Batch:
 
     def review(self) -> Review:
         """What the format would make of the whole stage afterwards, less what it says already."""
-        return _new_remarks(self.workspace.checkpoint, self.workspace.stage, self._edit().preview())
+        return _new_remarks(self.workspace.checkpoint, self.workspace.stage, self.edit().preview())
 
     def stage(self, dry_run: bool, review: Review | None = None) -> list[str]:
         """Returns what to warn of."""
         if not (self.removals or self.moves or self.copies or self.writes):
             return []
-        edit = self._edit()
+        edit = self.edit()
         edit.apply(dry_run=True)
         self._require_room()
         review = review or self.review()
         edit.apply(dry_run)
         return _as_warnings(review)
 
-    def _edit(self) -> Edit:
+    def edit(self) -> Edit:
         edit = self.workspace.edit()
         for path in self.removals:
             edit.remove(path)
@@ -68,6 +72,15 @@ class Batch:
                 "Make room, or set CKPTFS_STATE_DIR to a larger disk",
                 errno=errno.ENOSPC,
             )
+
+
+def warnings_between(workspace: Workspace, before: Stage, after: Stage | None = None) -> list[str]:
+    """What the format warns of or refuses in the stage, or in the fork `after`, and did not in the fork `before`."""
+    after = after or workspace.stage
+    if after.count_edits() <= _MOST_REVIEWED:
+        with suppress(CkptfsError):  # the edit is staged, so its command has not failed. Status reports this error
+            return _as_warnings(_new_remarks(workspace.checkpoint, before, after))
+    return []
 
 
 def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
