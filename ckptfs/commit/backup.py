@@ -48,12 +48,12 @@ def file_names(checkpoint: Checkpoint) -> list[str]:
 
 
 def back_up(checkpoint: Checkpoint, then_written: int = 0) -> str:
-    """Returns the new backup's directory. There must be room for it and for `then_written` more bytes."""
+    """Back up the checkpoint, and return the backup's directory. `then_written` more bytes must also fit."""
     return back_up_files(checkpoint.location, file_names(checkpoint), then_written, "commit")
 
 
 def back_up_files(location: Location, names: Sequence[str], then_written: int, made_by: str) -> str:
-    """No copy shares an inode with its original, so no program that writes the one can change the other."""
+    """Copy the files `names` into a new backup. None is a hard link, which a later save could write through."""
     temporary, files = _temporary(location), {name: LocalFile(location.path(name), len(names)) for name in names}
     left, listed = sum(file.size for file in files.values()), {}
     progress.start("Backing up", left)
@@ -97,7 +97,7 @@ def _checksum(file: storage.File, write: Callable[[Bytes], None] | None = None) 
 
 
 def withdraw(location: Location, backup: str) -> None:
-    """Leave it for recovery to remove. Half a backup must never stand under a backup's name."""
+    """Give a backup a temporary name, for recovery to remove. Half of one must never stand under its own."""
     disk.rename(backup, _temporary(location))
 
 
@@ -114,7 +114,7 @@ def _numbered(checkpoint: str) -> dict[int, str]:
 
 
 def _next_name(checkpoint: str) -> str:
-    """A gap is not filled, so that a later backup has a higher number."""
+    """The path for a new backup. Gaps are not filled, so a later backup has a higher number."""
     number = max(_numbered(checkpoint), default=0) + 1
     return f"{checkpoint}.bak{number if number > 1 else ''}"
 
@@ -156,7 +156,7 @@ def choose_backup(checkpoint: str, named: str | None) -> str:
 
 
 def _latest(checkpoint: str, backups: Sequence[str]) -> str:
-    """What a rollback kept is passed over, so that running it twice does not undo it."""
+    """The latest backup that a commit made. Those of `rollback` are passed over, or a second would undo the first."""
     times = {}
     for backup in backups:
         manifest = read_manifest(backup)

@@ -12,7 +12,7 @@ from ckptfs.tensors.changes import Change, apply
 
 
 def destination(source: Location, path: str, format_name: str | None, max_shard_size: int | None = None) -> Location:
-    """It is in the source's format, unless `format_name` or the extension of `path` says otherwise."""
+    """Where `--to path` writes: in the source's format, unless `format_name` or the extension says otherwise."""
     path = storage.name_of(path)
     return target_in(formats.for_output(path, format_name, source), path, max_shard_size)
 
@@ -43,7 +43,7 @@ def changed_copy(
     max_shard_size: int | None = None,
     also_read: Sequence[Checkpoint] = (),
 ) -> Publication:
-    """Another format gets nothing but the tensors."""
+    """Describe the checkpoint with `changes` at `target`. Another format gets nothing but the tensors."""
     if is_conversion(checkpoint.location, target):
         tensors = apply(checkpoint.tensors, changes)
         contents = {tuple(checkpoint.naming.components(path)): tensor for path, tensor in tensors.items()}
@@ -58,7 +58,7 @@ def changed_copy(
 
 
 def _spare(checkpoint: Checkpoint, touched: Sequence[str]) -> None:
-    """Another name can still mean one of its shards, or the file that it links to."""
+    """Refuse to touch a file of the source checkpoint: a new name can mean one of its shards, or a link's target."""
     paths = [*(file.path for file in checkpoint.files), *map(checkpoint.location.path, checkpoint.companions())]
     own = {*paths, *map(os.path.realpath, paths)}
     if clash := next((path for path in touched if path in own), None):

@@ -123,6 +123,7 @@ def _refuse_mixed_states(location: Location, publication: Publication) -> None:
 
 
 def _finish(location: Location) -> None:
+    """Complete a commit that failed after its commit point."""
     try:
         sync_directories(location, [location.anchor])
         recover_locked(location)
@@ -181,7 +182,7 @@ class _Publisher:
         clear(location)
 
     def _require_unchanged(self, names: Iterable[str]) -> None:
-        """The lock keeps out only ckptfs, and writing can take minutes."""
+        """Raise Stale if another program has written one of `names`. The lock keeps out only ckptfs."""
         if any(file_mark(self.location.path(name)) != self.old_marks[name] for name in names):
             raise Stale(
                 self.location.name, "another program wrote it meanwhile, so it was left alone", phrase("See: `status`")

@@ -19,7 +19,7 @@ def _work() -> None:
 
 
 class PendingWrite:
-    """It has its own copy of the bytes and of the descriptor."""
+    """A write under way. It owns a copy of the bytes and of the descriptor, so the caller is free of both."""
 
     def __init__(self, descriptor: int, data: Bytes, offset: int) -> None:
         global _worker
