@@ -113,8 +113,6 @@ class StorageError(CkptfsError):
     def __init__(
         self, subject: object, cause: object = None, hint: str | None = None, *, errno: int | None = None
     ) -> None:
-        if isinstance(cause, int):
-            cause, errno = None, cause
         super().__init__(subject, cause, hint)
         self.errno = errno
 

@@ -27,7 +27,7 @@ def check_upload(target: Location, publication: Publication, overwrite: bool) ->
         raise Denied(error, "without the right to list, there is no telling whether the name is free") from None
     if is_taken:
         reason = ", and behind a URL several files cannot be replaced at one stroke" if overwrite else ""
-        raise AlreadyExists(target.name, phrase("already exists{}", reason), "Choose another name, or delete it first")
+        raise AlreadyExists(target.name, f"already exists{reason}", "Choose another name, or delete it first")
 
 
 def upload(target: Location, publication: Publication, overwrite: bool) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from ckptfs.analysis.scan import is_numeric, scan
 from ckptfs.errors import Refused, UsageError
-from ckptfs.messages import phrase
 from ckptfs.stage.values import kept_dtype, unrounded
 from ckptfs.tensors.convert import Loss, converted, loss
 from ckptfs.tensors.dtypes import DType
@@ -34,7 +33,7 @@ def count_losses(tensors: Mapping[str, Tensor], dtypes: Mapping[str, DType], way
         path, others = unfit[0], f" (the same goes for {some(unfit[1:])})" if unfit[1:] else ""
         values, dtype = counted(losses[path].unfit, "value"), dtypes[path]
         reason = "would overflow or be lost in" if _is_inexact(dtype) else "cannot be held exactly by"
-        raise Refused(path, phrase("{} {} {}{}", values, reason, dtype.name, others), way_out)
+        raise Refused(path, f"{values} {reason} {dtype.name}{others}", way_out)
     return dict(losses)
 
 
