@@ -125,10 +125,10 @@ def test_an_open_that_overlaps_a_commit_gets_one_version(kind, tmp_path, by_dire
     for moment in count():
         calls, new = count(), staging.values(seed=moment + 1)
 
-        def overtaken(path, calls=calls, moment=moment, new=new):
+        def overtaken(path, among=1, calls=calls, moment=moment, new=new):
             if next(calls) == moment:
                 commit_values(target, new)
-            return open_file(path)
+            return open_file(path, among)
 
         with (
             mock.patch.object(storage, "open_file", overtaken),
@@ -157,10 +157,10 @@ def test_a_check_that_overlaps_a_commit_does_not_blame_the_checkpoint(tmp_path):
 def test_a_checkpoint_that_is_replaced_at_every_try_is_said_to_be_changing(tmp_path):
     target, open_file = SHARDS.save(tmp_path, OLD), storage.open_file
 
-    def overtaken(path):
+    def overtaken(path, among=1):
         if path.endswith(".safetensors"):
             os.replace(shutil.copy(target, tmp_path / "next"), target)
-        return open_file(path)
+        return open_file(path, among)
 
     with mock.patch.object(storage, "open_file", overtaken), pytest.raises(Stale, match="changed"):
         ckptfs.open(target)

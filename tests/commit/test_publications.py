@@ -5,6 +5,7 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +20,9 @@ from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import BLOCKER, Detour, Output, Publication
 from ckptfs.storage import disk
 from ckptfs.tensors.arrays import from_array
+from tests.support import cli, staging
 from tests.support.crashing import SimulatedDisk
+from tests.support.kinds import KINDS
 
 
 class Toy:
@@ -255,3 +258,21 @@ def test_the_source_of_a_safetensors_output_is_what_gets_written(tmp_path):
     outputs = export(target, lambda: target.format.create(target, contents, 40)).outputs
     assert len(outputs) == 3
     assert {output.name: output.source.read() for output in outputs} == tree(tmp_path)
+
+
+def test_overwriting_a_bundle_never_leaves_its_meta_beside_other_tensors(tmp_path):
+    kind, states = KINDS["tensorflow"], []
+    source, target = (kind.save(tmp_path / name, staging.values(seed=n)) for n, name in enumerate(("new", "old")))
+    versions = {b"new": kind.bits(source), b"old": kind.bits(target)}
+    Path(f"{source}.meta").write_bytes(b"new")
+    (meta := Path(f"{target}.meta")).write_bytes(b"old")
+    rename = disk.rename
+
+    def watched(*paths):
+        rename(*paths)
+        states.append(meta.read_bytes())
+        assert states[-1] == BLOCKER or kind.bits(target) == versions[states[-1]]
+
+    with mock.patch.object(disk, "rename", watched):
+        cli.ok("commit", source, "--to", target, "--overwrite")
+    assert list(dict.fromkeys(states)) == [b"old", BLOCKER, b"new"]
