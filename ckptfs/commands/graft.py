@@ -7,7 +7,7 @@ import click
 from ckptfs.commands.options import role_option
 from ckptfs.commands.render import done, listed, remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, unless_dry_run, verb
-from ckptfs.commit.not_carried import besides_tensors
+from ckptfs.commit.wholeness import besides_tensors
 from ckptfs.operations import graft as operation
 from ckptfs.text import counted, format_size, natural_order
 from ckptfs.workspace import Workspace

@@ -1,12 +1,16 @@
-"""Whether what ckptfs sees of a checkpoint is all of it, and what may be written if it is not."""
+"""Whether ckptfs sees all of a checkpoint, what may be written if not, and what a copy of its tensors lacks."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 
+from ckptfs import storage
+from ckptfs.commit.destination import is_conversion
 from ckptfs.errors import Refused, Stale
 from ckptfs.formats.discovery.pieces import piece_of, undone_by_masters
-from ckptfs.formats.interface import Checkpoint
+from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
+from ckptfs.text import some
 
 _SALVAGE = phrase("To write only what ckptfs shows to a new file, add `--allow-partial` to convert or to `commit --to`")
 
@@ -43,3 +47,43 @@ def require_whole(checkpoint: Checkpoint, allow_partial: bool) -> list[str]:
             raise Refused(unaccounted[0], hint=phrase("A copy would lack that. {}", _SALVAGE))
     warnings = [f"{piece.notice}. The copy holds only this part"] if piece else []
     return warnings + [f"{what}. The copy lacks that" for what in unaccounted]
+
+
+# Where transformers and PEFT keep what a model is built from, beside its weights.
+_CONFIGURATIONS = ("config.json", "adapter_config.json")
+
+
+def not_carried(checkpoint: Checkpoint, changes: Sequence[Change], target: Location, tensors_only: bool) -> list[str]:
+    """Warnings for a changed copy at `target`, which with `tensors_only` has another format or sharding."""
+    parts = checkpoint.left_behind(None if is_conversion(checkpoint.location, target) else target)
+    if not tensors_only:
+        return _warnings(parts)
+    source = checkpoint.location
+    if not (storage.is_remote(source.directory) or storage.is_remote(target.directory)):
+        files = (name for name in _CONFIGURATIONS if os.path.isfile(source.path(name)))
+        parts += [f"the {name} beside it" for name in files if not os.path.exists(target.path(name))]
+    names = {path: path for path in checkpoint.tensors}
+    for change in changes:
+        if change.origin is not None and change.value is None:
+            del names[change.origin]
+        elif change.origin is not None:
+            names[change.origin] = change.path
+    return [*_warnings(parts), *untied(checkpoint.structure.ties(), names)]
+
+
+def besides_tensors(checkpoint: Checkpoint) -> list[str]:
+    """Warnings for when all its tensors are taken out of it."""
+    return _warnings(checkpoint.left_behind(None))
+
+
+def untied(ties: Sequence[Sequence[str]], names: Mapping[str, str]) -> list[str]:
+    """A warning if several paths of one tie are copied. `names` has the new name of each path that is."""
+    groups = ([names[path] for path in tie if path in names] for tie in ties)
+    pairs = [" = ".join(group[:3]) + " = ..." * (len(group) > 3) for group in groups if len(group) > 1]
+    if not pairs:
+        return []
+    return [f"tied tensors become separate copies: {some(pairs)}"]
+
+
+def _warnings(parts: Sequence[str]) -> list[str]:
+    return [f"not carried over: {part}" for part in parts]

@@ -9,11 +9,10 @@ from ckptfs import storage
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export, preview
 from ckptfs.commit.in_place import commit_in_place, require_writable
-from ckptfs.commit.not_carried import not_carried
 from ckptfs.commit.plan import Plan, make_plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
-from ckptfs.commit.wholeness import refusals_in_place, require_whole
+from ckptfs.commit.wholeness import not_carried, refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.formats.publication import Publication

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ckptfs.analysis.grouping import grouped, paired_groups
 from ckptfs.analysis.scan import is_numeric
-from ckptfs.commit.not_carried import untied
+from ckptfs.commit.wholeness import untied
 from ckptfs.operations.cast import count_losses, underflow_warnings
 from ckptfs.operations.graft import translated
 from ckptfs.operations.ties import is_transposed, transposed

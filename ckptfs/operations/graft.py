@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ckptfs.commit.not_carried import untied
+from ckptfs.commit.wholeness import untied
 from ckptfs.errors import AlreadyExists, Refused
 from ckptfs.messages import phrase
 from ckptfs.tensors.paths import SUFFIX, Naming

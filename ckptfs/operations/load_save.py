@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 
 from ckptfs import storage
-from ckptfs.commit import not_carried
+from ckptfs.commit import wholeness
 from ckptfs.errors import AlreadyExists, InvalidArray, NotFound, Refused, UsageError
 from ckptfs.formats.zip import is_zip
 from ckptfs.formats.zip.archive import Archive
@@ -109,11 +109,11 @@ def save(workspace: Workspace, name: str, dest: str, roles: Collection[str] = ()
 
 def not_saved(workspace: Workspace, paths: Collection[str], is_whole: bool) -> list[str]:
     """Warnings of what the saved files of these tensors lack. `is_whole` says that the root was named."""
-    warnings = not_carried.besides_tensors(workspace.checkpoint) if is_whole else []
+    warnings = wholeness.besides_tensors(workspace.checkpoint) if is_whole else []
     if opaque := [path for path in paths if workspace.tensors[path].dtype.kind == "opaque"]:
         warnings.append(f"{some(opaque)}: opaque, so saved as stored bytes (uint8), which `load` cannot turn back")
     names = {origin: path for path in paths if (origin := workspace.origin_of(path)) is not None}
-    return warnings + not_carried.untied(workspace.checkpoint.structure.ties(), names)
+    return warnings + wholeness.untied(workspace.checkpoint.structure.ties(), names)
 
 
 def _check_place(workspace: Workspace, path: str, overwrite: bool) -> None:

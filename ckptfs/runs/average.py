@@ -14,7 +14,7 @@ from ckptfs import formats, storage, workspace
 from ckptfs.commit import wholeness
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export
-from ckptfs.commit.not_carried import not_carried
+from ckptfs.commit.wholeness import not_carried
 from ckptfs.errors import Damaged, NotFound, Refused, UsageError
 from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.discovery.series import Dated, count_steps, timeline
