@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ckptfs.stage import revert
 from ckptfs.stage.net import same_tensor
+from ckptfs.stage.nodes import is_side
 from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.text import natural_order
@@ -37,7 +38,7 @@ class Guard:
         edited = {
             name[: -len(SUFFIX)]: node
             for name, node in before.items()
-            if not same_tensor(stage, name, stage.node(name), node)
+            if not is_side(name) and not same_tensor(stage, name, stage.node(name), node)
         }
         frozen, ignored = self._frozen | self._matching(edited, self._freeze), self._matching(edited, self._ignore)
         for path in sorted(edited, key=natural_order):

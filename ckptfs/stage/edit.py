@@ -1,12 +1,12 @@
 """Edits as commands make them: by path, many at once, all or nothing, one undo step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from ckptfs.errors import AlreadyExists, Refused
-from ckptfs.stage.content import store
-from ckptfs.stage.nodes import Node, Value, Written
+from ckptfs.stage.content import Content, store
+from ckptfs.stage.nodes import Node, Side, SideKind, Value, Written, side_name
 from ckptfs.stage.stage import Loose, Stage
 from ckptfs.stage.values import default_dtype, origin_on_leaving, own_dtype, value_of
 from ckptfs.storage import progress
@@ -70,6 +70,10 @@ class Edit:
     def remove(self, path: str) -> None:
         self._nodes[path + SUFFIX] = None
 
+    def put_side(self, kind: SideKind, path: str, side: Side | None) -> None:
+        """Edit a side file or a value of metadata; None takes its edit back. `workspace/sides.py` calls this."""
+        self._nodes[side_name(kind, path)] = side and Node(side)
+
     def apply(self, dry_run: bool = False) -> None:
         """With `dry_run`, only raise what applying would."""
         stage, loose = self._stage, self._loose_removed()
@@ -85,6 +89,10 @@ class Edit:
                 if node.value not in written:
                     written[node.value] = Written(store(stage.blobs, *_file_of(self._pending[node.value]).parts))
                 self._nodes[name] = node._replace(value=written[node.value])
+        for name, node in self._nodes.items():
+            side = node and node.value
+            if isinstance(side, Side) and side.data is not None and not isinstance(side.data, Content):
+                self._nodes[name] = Node(replace(side, data=store(stage.blobs, side.data)))
         stage.apply(self._nodes, loose)
 
     def preview(self) -> Stage:

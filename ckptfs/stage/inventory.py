@@ -11,11 +11,12 @@ from ckptfs.stage import home
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.history import blobs_of
 from ckptfs.stage.journal import Journal, NewerStage
+from ckptfs.stage.nodes import is_side
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.stage.values import file_of
 from ckptfs.storage import Source
-from ckptfs.tensors.paths import decode, is_tensor_file
+from ckptfs.tensors.paths import CONTROL_DIRECTORY, decode, is_tensor_file
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,11 @@ def _size_on_disk(paths: Iterable[str]) -> int:
 def usage(stage: Stage) -> dict[str, int]:
     """The bytes of disk that staged values take, by what holds them. Shared bytes count for the first holder only."""
     with stage.lock:
-        staged = [(name, content) for name, node in stage.overlay.items() if node for content in node.value.contents]
+        nodes = stage.copy_edits()
+        staged = [(name, content) for name, node in nodes.items() if node for content in node.value.contents]
         contents = [*staged, *stage.loose.items()]
         holders = {
-            "edits": blobs_of(content for name, content in contents if is_tensor_file(name)),
+            "edits": blobs_of(content for name, content in contents if is_tensor_file(name) or is_side(name)),
             "scratch": blobs_of(content for _, content in contents),
             "snapshots": stage.snapshots.blobs(),
             "undo": stage.history.blobs(),
@@ -104,4 +106,6 @@ def written_files(stage: Stage) -> dict[str, Source]:
     """The files whose bytes are in the stage itself, and so need no checkpoint."""
     names = [name for name, node in stage.overlay.items() if node and not node.value.paths_read]
     files = {name: file_of(stage, name) for name in (*names, *stage.loose) if not is_marker(name)}
+    files |= {f"{CONTROL_DIRECTORY}/files/{name}": side.data for name, side in stage.side_edits("file").items()}
+    files |= {f"{CONTROL_DIRECTORY}/meta/{path}": side.data for path, side in stage.side_edits("meta").items()}
     return {name: file for name, file in files.items() if file is not None}

@@ -12,7 +12,8 @@ from ckptfs.errors import FormatError, StorageError
 from ckptfs.messages import Message, phrase
 from ckptfs.storage import disk
 
-VERSION = 1
+# Version 2 has the tables of version 1, and more kinds of value in them.
+VERSION = 2
 FILE_NAME = "stage.db"
 
 # Names are bytes. Nodes and contents are JSON (see nodes.py); a NULL node is an absent tensor.
@@ -82,18 +83,20 @@ class Journal:
                 self._connect(":memory:")
                 self._database.executescript(_SCHEMA)
             try:
-                self._check_version()
+                self._check_version(upgrade=writable)
                 self._database.execute("PRAGMA synchronous = NORMAL")
             except BaseException:
                 self.close()
                 raise
 
-    def _check_version(self) -> None:
+    def _check_version(self, upgrade: bool) -> None:
         version = self.rows("PRAGMA user_version")[0][0]
         if version > VERSION:
             raise NewerStage(self.path, f"a newer ckptfs staged these edits (format {version})", "Upgrade ckptfs")
         if version < 1:
             raise sqlite3.DatabaseError("it has no version")
+        if upgrade and version < VERSION:
+            self._database.execute(f"PRAGMA user_version = {VERSION}")
 
     def _connect(self, path: str) -> None:
         self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)

@@ -71,9 +71,13 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
 def has_edits(stage: Stage) -> bool:
     """Whether anything would be lost with the stage, scratch files aside. It stops at the first find."""
     with stage.lock:
-        return any(map(is_tensor_file, stage.loose)) or any(
-            is_tensor_file(name) and not same_tensor(stage, name, node, stage.in_base(name))
-            for name, node in stage.overlay.items()
+        return (
+            bool(stage.sides)
+            or any(map(is_tensor_file, stage.loose))
+            or any(
+                is_tensor_file(name) and not same_tensor(stage, name, node, stage.in_base(name))
+                for name, node in stage.overlay.items()
+            )
         )
 
 

@@ -7,12 +7,13 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from ckptfs.errors import Stale
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import Content
+from ckptfs.storage import Source
 from ckptfs.tensors.tensor import Tensor
 
 
@@ -93,9 +94,54 @@ class Written(Value):
         return self.content
 
 
+SideKind = Literal["file", "meta"]
+
+
+@dataclass(frozen=True, slots=True)
+class Side(Value):
+    """The new bytes of a side file, or the new JSON of a value of metadata. It has a name from `side_name`.
+
+    A version is text that is equal only for equal bytes, or None where there is no such file or value.
+    """
+
+    # None removes it. In a stage, though not in the preview of an edit, it is a Content.
+    data: Source | None = field(compare=False)
+    version: str | None
+    # The version that the checkpoint had when this was staged.
+    original: str | None
+
+    def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
+        raise TypeError("a side file is not a tensor")
+
+    def encode(self) -> dict[str, Any]:
+        data = _content_fields(self.data) if isinstance(self.data, Content) else None
+        return {"kind": "side", "data": data, "version": self.version, "original": self.original}
+
+    @property
+    def contents(self) -> tuple[Content, ...]:
+        return (self.data,) if isinstance(self.data, Content) else ()
+
+
+def side_name(kind: SideKind, path: str) -> str:
+    """What the stage calls a side file or a value of metadata. No file in the tree can have such a name."""
+    return f"\0{kind}/{path}\0"
+
+
+def is_side(name: str) -> bool:
+    return name.startswith("\0")
+
+
+def side_path(name: str) -> str:
+    """The `path` that `side_name` was given."""
+    return name[:-1].partition("/")[2]
+
+
 _DECODERS: dict[str, Callable[[Any, BlobStore], Value]] = {
     "stored": lambda path, _: Stored(path),
     "written": lambda fields, blobs: Written(_content(fields, blobs)),
+    "side": lambda fields, blobs: Side(
+        fields["data"] and _content(fields["data"], blobs), fields["version"], fields["original"]
+    ),
 }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ckptfs.stage.net import same_tensor
-from ckptfs.stage.nodes import Node, Nodes
+from ckptfs.stage.nodes import Node, Nodes, is_side, side_path
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file
@@ -33,7 +33,7 @@ def forget_history(stage: Stage) -> None:
 
 def way_back(stage: Stage, overlay: Nodes) -> Nodes:
     """What to apply so that the tensors are what they were when `overlay` was copied from the stage."""
-    return {name: stage.in_base(name) for name in stage.overlay} | dict(overlay)
+    return {name: stage.in_base(name) for name in stage.copy_edits()} | dict(overlay)
 
 
 def restore(stage: Stage, overlay: Nodes) -> list[str]:
@@ -51,7 +51,7 @@ def discard(stage: Stage, names: Iterable[str]) -> list[str]:
         home = node.origin + SUFFIX if node and node.origin else None
         if home in chosen and not stage.in_base(name) and stage.node(home or "") is None:
             chosen.add(name)
-    return _revert(stage, {name: stage.in_base(name) for name in chosen if name in stage.overlay}, chosen)
+    return _revert(stage, {name: stage.in_base(name) for name in chosen & stage.copy_edits().keys()}, chosen)
 
 
 def _revert(stage: Stage, tensors: Nodes, loose: Iterable[str]) -> list[str]:
@@ -62,10 +62,13 @@ def _revert(stage: Stage, tensors: Nodes, loose: Iterable[str]) -> list[str]:
 
 
 def _differing(stage: Stage, tensors: Nodes) -> list[str]:
-    names = set()
+    names, sides = set(), []
     for name, node in tensors.items():
         current = stage.node(name)
-        if is_tensor_file(name):
+        if is_side(name):
+            if current != node:
+                sides.append(side_path(name))
+        elif is_tensor_file(name):
             if not same_tensor(stage, name, current, node):
                 names.add(name)
         elif (current is None) != (node is None):
@@ -73,4 +76,4 @@ def _differing(stage: Stage, tensors: Nodes) -> list[str]:
             home = next(parked.parked_from for parked in (current, node) if parked)
             if home and stage.node(home) is None:
                 names.add(home)
-    return sorted(name[: -len(SUFFIX)] for name in names)
+    return sorted([*(name[: -len(SUFFIX)] for name in names), *sides])

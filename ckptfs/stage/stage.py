@@ -4,6 +4,9 @@
 - `loose`, the scratch files, drafts and directory markers. A loose file hides a tensor of the same name, which is
   how a half-written file leaves the last whole value in place.
 
+`sides` has the edits of side files and metadata. They are not in the tree, but share the tensors' undo steps, snapshots
+and tables in the journal.
+
 Only this package touches a stage's fields. Everything else uses its methods and read-only properties.
 Hold `lock` to see a steady state. Only one thread at a time may make edits.
 """
@@ -26,11 +29,16 @@ from ckptfs.stage.journal import DamagedStage, Journal
 from ckptfs.stage.nodes import (
     Node,
     Nodes,
+    Side,
+    SideKind,
     contents_of,
     decode_content,
     decode_node,
     encode_content,
     encode_node,
+    is_side,
+    side_name,
+    side_path,
     unedited,
 )
 from ckptfs.stage.originals import Originals, paths_used_by
@@ -77,7 +85,9 @@ class Stage:
 
     def _load(self) -> None:
         journal, blobs = self.journal, self.blobs
-        self.overlay = {decode(name): decode_node(text, blobs) for name, text in journal.rows("SELECT * FROM tensors")}
+        nodes = {decode(name): decode_node(text, blobs) for name, text in journal.rows("SELECT * FROM tensors")}
+        self.overlay = {name: node for name, node in nodes.items() if not is_side(name)}
+        self.sides = {name: node for name, node in nodes.items() if is_side(name)}
         self.loose = {decode(name): decode_content(text, blobs) for name, text in journal.rows("SELECT * FROM loose")}
         self._frozen = frozenset(decode(path) for (path,) in journal.rows("SELECT path FROM frozen"))
         self.history, self.snapshots = History(journal, blobs), Snapshots(journal, blobs)
@@ -120,7 +130,7 @@ class Stage:
         """
         with self.lock:
             fork = copy.copy(self)
-            fork.overlay, fork.loose = dict(self.overlay), dict(self.loose)
+            fork.overlay, fork.loose, fork.sides = dict(self.overlay), dict(self.loose), dict(self.sides)
         for field in ("journal", "history"):  # so that not even a bug can write to the real stage
             vars(fork).pop(field, None)
         fork._lock, fork._tree, fork._on_change = threading.RLock(), None, None
@@ -169,17 +179,26 @@ class Stage:
         return [*self.overlay, *self.loose]
 
     def copy_edits(self) -> Nodes:
-        """The tensors that differ from the checkpoint's, to compare later or give to `revert.restore`."""
+        """All that differs from the checkpoint, to compare later or give to `revert.restore`."""
         with self.lock:
-            return dict(self.overlay)
+            return self.overlay | self.sides
+
+    def side_edits(self, kind: SideKind) -> dict[str, Side]:
+        """The edited side files by name, or the edited values of the format's metadata by path."""
+        with self.lock:
+            return {
+                side_path(name): node.value
+                for name, node in sorted(self.sides.items())
+                if node and isinstance(node.value, Side) and name == side_name(kind, side_path(name))
+            }
 
     def count_edits(self) -> int:
-        """How many tensors' names are edited, whether or not that makes a net difference."""
-        return len(self.overlay)
+        """How many names are edited, whether or not that makes a net difference."""
+        return len(self.overlay) + len(self.sides)
 
     def is_tied(self) -> bool:
         """Whether it has edits or snapshots, which mean something only on the checkpoint that they were made on."""
-        return bool(self.overlay or self.snapshots.created)
+        return bool(self.overlay or self.sides or self.snapshots.created)
 
     def has_tensor_work(self) -> bool:
         """Whether it has edits, snapshots, undo steps or drafts."""
@@ -198,7 +217,7 @@ class Stage:
         return name.endswith(SUFFIX) and name[: -len(SUFFIX)] in self.base
 
     def node(self, name: str) -> Node | None:
-        return self.overlay[name] if name in self.overlay else self.in_base(name)
+        return self.overlay[name] if name in self.overlay else self.in_base(name) or self.sides.get(name)
 
     def loose_file(self, name: str) -> Content | None:
         """The scratch file, draft or directory marker at `name`."""
@@ -244,7 +263,7 @@ class Stage:
             self.check_editable(names)
 
         def is_file_after(name: str) -> bool:
-            node = tensors[name] if name in tensors else self.node(name)
+            node = None if is_side(name) else tensors[name] if name in tensors else self.node(name)
             return node is not None or (loose[name] if name in loose else self.loose.get(name)) is not None
 
         checked: set[str] = set()
@@ -330,12 +349,13 @@ class Stage:
         durability.note_unsynced(self.journal, [*contents_of(overlay.values()), *written.values()])
 
     def _update(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
-        names = {**tensors, **loose}
+        names = [name for name in {**tensors, **loose} if not is_side(name)]
         if self._on_change:
             self._on_change(names)
         for name in tensors:
-            self.overlay.pop(name, None)
-        self.overlay.update(overlay)
+            (self.sides if is_side(name) else self.overlay).pop(name, None)
+        for name, node in overlay.items():
+            (self.sides if is_side(name) else self.overlay)[name] = node
         for name, content in loose.items():
             if content is None:
                 del self.loose[name]
@@ -372,7 +392,7 @@ class Stage:
                 self.tie_to(committing=[], **settings)
             if self._on_change:
                 self._on_change([*self.overlay, *(name for name in self.loose if name not in scratch)])
-            self.overlay, self.loose = {}, {name: self.loose[name] for name in scratch}
+            self.overlay, self.sides, self.loose = {}, {}, {name: self.loose[name] for name in scratch}
             self.history, self.snapshots = History(self.journal, self.blobs), Snapshots(self.journal, self.blobs)
             self._committing = []
             self.attach(base, naming)
@@ -386,7 +406,7 @@ class Stage:
     def save_snapshot(self, name: str) -> None:
         with self.lock:
             self.check_writable()
-            self.snapshots.save(name, self.overlay)
+            self.snapshots.save(name, self.copy_edits())
 
     def load_snapshot(self, name: str) -> Nodes:
         with self.lock:

@@ -63,7 +63,7 @@ def test_a_mounted_stage_is_shown_and_cannot_be_dropped(target, mount):
 
 def test_a_stage_of_a_newer_format_is_refused_and_left_as_it_is(target, state_dir):
     with closing(sqlite3.connect(next(state_dir.glob("*/stage.db")))) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     before = {name: data for name, (data, *_) in staging.files_under(state_dir).items()}
     for words in [
         ("status", target),
