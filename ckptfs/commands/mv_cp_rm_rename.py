@@ -1,5 +1,6 @@
 """`mv`, `cp`, `rm` and `rename`: change which tensors there are and what they are called."""
 
+import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 
@@ -7,7 +8,6 @@ import click
 
 from ckptfs.commands.options import pattern_argument, role_option
 from ckptfs.commands.render import columns, remarks, with_warnings
-from ckptfs.commands.status import change_rows
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, unless_dry_run, verb
 from ckptfs.errors import UsageError
 from ckptfs.messages import phrase
@@ -25,6 +25,20 @@ def _pairs(moves: Mapping[str, str]) -> Data:
     return [{"from": old, "path": moves[old]} for old in sorted(moves, key=natural_order)]
 
 
+def _rows(pairs: Sequence[Data]) -> Iterator[tuple[str, str]]:
+    """One row for the tensors whose paths changed alike. It names the deepest scope that holds them all."""
+    groups: dict[tuple[str, ...], list[Data]] = {}
+    for pair in pairs:
+        old, new = pair["from"].split("/"), pair["path"].split("/")
+        while old and new and old[-1] == new[-1]:
+            del old[-1], new[-1]
+        groups.setdefault(("/".join(old), "/".join(new)), []).append(pair)
+    for group in groups.values():
+        source, dest = (posixpath.commonpath([pair[side] for pair in group]) for side in ("from", "path"))
+        slash = "" if any(pair["from"] == source for pair in group) else "/"
+        yield f"{source}{slash} -> {dest}{slash}", counted(len(group), "tensor") if len(group) > 1 else ""
+
+
 def _render_pairs(field: str) -> Callable[[Data], Iterator[str]]:
     def render(data: Data) -> Iterator[str]:
         pairs, action = data[field], field.capitalize()
@@ -32,9 +46,10 @@ def _render_pairs(field: str) -> Callable[[Data], Iterator[str]]:
             yield from (f"{pair['from']} -> {pair['path']}" for pair in pairs)
             yield f"Would rename {counted(len(pairs), 'tensor')}"
             return
-        rows = [row[1:] for row in change_rows([pair | {"op": "renamed", "notes": []} for pair in pairs])]
+        rows = list(_rows(pairs))
         if len(rows) == 1:
-            yield f"{action} {rows[0][0]}" + f" ({rows[0][1]})" * (len(pairs) > 1)
+            [(names, count)] = rows
+            yield f"{action} {names} ({count})" if count else f"{action} {names}"
             return
         yield f"{action} {counted(len(pairs), 'tensor')}"
         yield from ("  " + line for line in columns(rows[:_ROWS_SHOWN]))
