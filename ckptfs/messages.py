@@ -7,23 +7,32 @@ only the first, so build on them with `+`, `phrase` or `Message`.
 import re
 from typing import Any
 
+# A test checks these tables against the verbs and the API, for every flag and command that a phrase names.
 # Without a value shown, these still read `to=` in Python, where the other flags read `overwrite=True`.
 _TAKE_VALUES = {
     *("--atol", "--axis", "--fill", "--format", "--keep", "--keep-best", "--last", "--max-shard-size", "--metric"),
     *("--prefix", "--role", "--rtol", "--step-pattern", "--to", "--weights"),
 }
 # The commands that are calls of the same name. Any other is still to be typed in a shell.
-_CALLS = {"cast", "check", "commit", "convert", "discard", "info", "repair", "rollback", "stats", "steps", "undo"}
+_CALLS = {
+    *("average", "cast", "check", "commit", "convert", "diff", "discard", "fit", "freeze", "gc", "graft", "info"),
+    *("plot", "rename", "repair", "resize", "restore", "rollback", "snapshot", "stats", "steps", "strip", "thaw"),
+    *("undo", "zero"),
+}
 _OTHERWISE_NAMED = {
     "--keep-every": "retention.multiples_of(N)",
     "--keep-last": "retention.largest(N)",
     "--keep-last N": "retention.largest(N)",
     "--keep-one-per": "retention.one_per(N)",
     "cp": "copy()",
+    "mv": "move()",
+    "promote-ema": "promote_ema()",
     "set": "ck[path] = value",
     "status": "changes()",
     "tensors": "select()",
     "tensors --json": "describe(path)",
+    "thaw PATH": "thaw(PATH)",
+    "thaw {}": "thaw({!r})",
 }
 
 

@@ -34,7 +34,7 @@ def rollback(workspace: Workspace, backup: str | None, keep_replaced: bool, dry_
         raise Frozen(
             name,
             f"a rollback would change what is frozen ({some(paths)})",
-            phrase("First: `thaw PATH`", python="First thaw it"),
+            phrase("First: `thaw PATH`"),
         )
     try:
         outcome = roll_back(workspace.location, backup, keep_replaced, dry_run, partial(_empty_stage, workspace))
