@@ -136,9 +136,9 @@ def _describe(saved: Checkpoint, location: Location, present: list[str]) -> Publ
     shards = [name for name in names[:-1] if files[name].path in opened]
     detour = location.format.detour(saved.files[0], location, shards) if shards else None
     outputs = [Output.of(name, files[name]) for name in (*shards, location.anchor)]
-    after = [Output.of(name, files[name]) for name in names[:-1] if files[name].path not in opened]
+    side_files = [Output.of(name, files[name]) for name in names[:-1] if files[name].path not in opened]
     obsolete = [name for name in present if name not in files and owns(name)]
-    return Publication("rewritten", outputs, detour=detour, obsolete=obsolete, after=after)
+    return Publication("rewritten", outputs, detour=detour, obsolete=obsolete, side_files=side_files)
 
 
 def _is_copy(path: str, file: File, must_be_apart: bool) -> bool:

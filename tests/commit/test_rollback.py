@@ -277,3 +277,24 @@ def test_only_a_frozen_tensor_that_it_would_change_stops_a_rollback(kind, tmp_pa
     cli.ok("thaw", target, changed)
     cli.ok("rollback", target)
     assert kind.bits(target) == bits(OLD)
+
+
+def test_a_graph_that_differs_is_never_seen_beside_the_other_weights(tmp_path):
+    target = KINDS["tensorflow"].save(tmp_path, OLD)
+    meta, index = Path(f"{target}.meta"), Path(f"{target}.index")
+    meta.write_bytes(b"old graph")
+    old = meta.read_bytes(), index.read_bytes()
+    staging.stage(target, put=ZEROS)
+    cli.ok("commit", target, "--backup")
+    meta.unlink()
+    meta.write_bytes(b"new graph")
+    seen, replace = [], os.replace
+
+    def watching(*paths, **options):
+        replace(*paths, **options)
+        seen.append((meta.read_bytes(), index.read_bytes()))
+
+    with mock.patch("os.replace", watching), mock.patch("os.rename", watching), ckptfs.open(target) as ck:
+        ck.rollback()
+    assert seen[-1] == old
+    assert (b"new graph", old[1]) not in seen
