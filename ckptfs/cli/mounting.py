@@ -52,7 +52,7 @@ def mount(
         count = counted(account["steps"], "step") if all_steps else counted(account["tensors"], "tensor")
         contents = f"{count}, {format_size(account['bytes'])}"
         name = terminal.short(account["checkpoint"], here)
-        terminal.say(f"Mounted {name} ({contents}) at {directory}" + ", read-only" * read_only)
+        terminal.say(f"Mounted {name} ({contents}) at {directory}" + (", read-only" if read_only else ""))
         if account["staged"]:
             terminal.say(
                 f"Resumed {counted(account['staged'], 'staged edit')}. See: ckptfs status {shlex.quote(directory)}"
@@ -81,10 +81,16 @@ def umount(directory: str) -> None:
     elif staged := account.get("staged"):
         checkpoint = shlex.quote(terminal.short(account["checkpoint"]))
         remain = f"{counted(staged, 'edit remains', 'edits remain')} staged"
-        commit = f"commit {checkpoint}" + " --to PATH" * storage.is_remote(account["checkpoint"])
-        terminal.say(f"Unmounted {directory}. {remain}: ckptfs {commit}, or ckptfs discard {checkpoint}")
+        if account.get("stale"):
+            advice = f", but the checkpoint has changed, so a commit would be refused. See: ckptfs status {checkpoint}"
+        else:
+            to = " --to PATH" if storage.is_remote(account["checkpoint"]) else ""
+            advice = f": ckptfs commit {checkpoint}{to}, or ckptfs discard {checkpoint}"
+        terminal.say(f"Unmounted {directory}. {remain}{advice}")
+    elif "staged" in account:
+        terminal.say(f"Unmounted {directory}. No edits remain staged.")
     else:
-        terminal.say(f"Unmounted {directory}." + " No edits remain staged." * ("staged" in account))
+        terminal.say(f"Unmounted {directory}.")
 
 
 @click.command(params=[JSON_OPTION], epilog=example_text("doctor"))

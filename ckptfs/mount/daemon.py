@@ -81,7 +81,8 @@ def _serve_checkpoint(fuse: Fuse, settings: MountSettings, announce: Announce, k
             finally:
                 server.stop()
             filesystem.stage_open_files()
-            ending = wire.pack(checkpoint=location.name, staged=_staged(workspace))
+            is_stale = bool(workspace.stage.stale) or not workspace.is_current()
+            ending = wire.pack(checkpoint=location.name, staged=_staged(workspace), stale=is_stale)
     except Exception as error:
         ending = wire.pack_error(error)
         raise

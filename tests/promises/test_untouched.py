@@ -83,3 +83,13 @@ def test_a_copy_in_another_format_keeps_every_bit(tmp_path, kind):
     source = KINDS["hdf5"].save(tmp_path, AWKWARD)
     cli.ok("commit", source, "--to", tmp_path / kind.file_name)
     assert kind.bits(tmp_path / kind.file_name) == bits(AWKWARD)
+
+
+def test_umount_does_not_suggest_a_commit_that_would_be_refused(tmp_path, mount):
+    point = mount(target := KINDS["npz"].save(tmp_path / "run", staging.values()))
+    (point / "a.npy").unlink()
+    np.savez(target, a=np.ones(3))
+    said = cli.ok("umount", point)
+    assert "the checkpoint has changed" in said
+    assert "ckptfs commit" not in said
+    assert "changed" in cli.fails("commit", target)
