@@ -168,6 +168,10 @@ class Format(ABC):
     can_shard = False
     # Whether the path that `target` is given names a directory, and so may end in a slash.
     is_directory = False
+    # Whether a server loads it from directories that are named by a bare version number, as TensorFlow Serving does.
+    has_numbered_versions = False
+    # Whether Lightning saves in it, and so may have put its callbacks' scores among the tensors.
+    is_saved_by_lightning = False
 
     @property
     def successor(self) -> "Format":

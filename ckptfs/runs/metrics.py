@@ -151,7 +151,7 @@ def _in_trainer_state(run: Run, step: Step) -> Iterator[_Score]:
 
 def _lightning_scores(step: Step) -> Iterator[tuple[str, _Score]]:
     """Those that its callbacks knew of when it was saved, each with the path of the file that got it."""
-    if step.is_directory or not step.name.endswith(".ckpt") or not step.checkpoint.format.name.startswith("pytorch"):
+    if step.is_directory or not step.name.endswith(".ckpt") or not step.checkpoint.format.is_saved_by_lightning:
         return
     for match, value in _scalars(step, _LIGHTNING_SCORE):
         yield unquote(match[3]), _Score(unquote(match[1].replace("/", ".")), value, match[2])

@@ -215,8 +215,8 @@ class Evidence:
 
     @cached_property
     def _count_steps(self) -> bool:
-        if self._latest.name.isdigit() and self._latest.checkpoint.format.name == "SavedModel":
-            return True  # TensorFlow Serving's versions
+        if self._latest.name.isdigit() and self._latest.checkpoint.format.has_numbered_versions:
+            return True
         return self.is_listed_in_full or count_steps([step.numbering for step in self._steps if step.numbering])
 
     @cached_property

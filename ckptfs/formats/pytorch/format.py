@@ -19,6 +19,7 @@ _TAR_MAGIC_OFFSET = 257
 class TorchFormat(DiscoverableFormat):
     name = "pytorch"
     extensions = (".pt", ".pth", ".bin", ".pth.tar")
+    is_saved_by_lightning = True
 
     def locate(self, path: str) -> Location | None:
         file = file_at(path) or file_at(posixpath.join(path, _MODEL_FILE))

@@ -101,6 +101,7 @@ class BundleFormat(_TensorFlowFormat, DiscoverableFormat):
 
 class SavedModelFormat(_TensorFlowFormat):
     name = "SavedModel"
+    has_numbered_versions = True
 
     @property
     def commits_in_place(self) -> bool:
