@@ -76,7 +76,11 @@ class FormatError(CkptfsError):
 
 
 class Damaged(CkptfsError):
-    """A tensor whose bytes are missing or fail their checksum."""
+    """A tensor or a file whose bytes are missing, malformed or fail their checksum."""
+
+
+class Corrupt(FormatError, Damaged):
+    """A checkpoint's file that is cut short or malformed. Not one that is only unsupported or past a limit."""
 
 
 class Stale(CkptfsError):

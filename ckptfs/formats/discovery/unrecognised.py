@@ -4,7 +4,7 @@ import posixpath
 from contextlib import suppress
 
 from ckptfs import storage
-from ckptfs.errors import CkptfsError, FormatError, NotFound, StorageError
+from ckptfs.errors import CkptfsError, Corrupt, FormatError, NotFound, StorageError
 from ckptfs.formats.discovery.directory import first_members, is_directory, is_file
 from ckptfs.formats.discovery.pieces import JOIN_DCP
 from ckptfs.formats.registry import every_format
@@ -20,7 +20,7 @@ def refuse_placeholder(file: storage.File) -> None:
     """Raise if `file` is what a failed download or clone leaves in place of the real one."""
     start = file.read(0, 64)
     if not start:
-        raise FormatError(file.path, "the file is empty", "Copy or download it again")
+        raise Corrupt(file.path, "the file is empty", "Copy or download it again")
     if start.startswith(_LFS_POINTER):
         raise FormatError(file.path, "a Git LFS pointer, not the file itself", "Run: git lfs pull")
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):

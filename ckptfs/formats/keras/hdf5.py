@@ -13,7 +13,7 @@ import h5py
 from h5py import h5, h5g, h5l, h5o
 from h5py._objects import phil
 
-from ckptfs.errors import CkptfsError, FormatError
+from ckptfs.errors import CkptfsError, Corrupt
 from ckptfs.messages import Message
 from ckptfs.storage import Source
 from ckptfs.storage.stream import Stream
@@ -61,7 +61,7 @@ class Hdf5File:
             bound_cache(self.file)
 
     @contextmanager
-    def reading(self, kind: type[CkptfsError] = FormatError, key: str | None = None) -> Iterator[None]:
+    def reading(self, kind: type[CkptfsError] = Corrupt, key: str | None = None) -> Iterator[None]:
         try:
             yield
         except _FAILURES as error:

@@ -63,7 +63,7 @@ class TorchCheckpoint(Checkpoint):
             self._saved = read_zipped(archive) if archive else read_legacy(file)
             self._contents = Contents(self._saved.document, options.raw, options.first_listing)
         except FormatError as error:
-            raise FormatError(file.path, error, "Copy or download it again") from None
+            raise type(error)(file.path, error, "Copy or download it again") from None
         self.files, self.fingerprint = [file], self._saved.fingerprint
         if self._contents.tree.has_two_listings and not options.first_listing:
             self.fingerprint += _SECOND_LISTING

@@ -7,7 +7,7 @@ for each of those keys: a 64-bit count of elements, and the elements; all little
 from dataclasses import replace
 from functools import partial
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt
 from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.pytorch.contents import Saved
 from ckptfs.formats.pytorch.nodes import Value
@@ -49,12 +49,12 @@ def read_legacy(file: File) -> Saved:
     listing, position = read_pickle(file, position)
     keys: list[Value] = listing.root if type(listing.root) is list else [None]
     if not all(isinstance(key, str) for key in keys) or sorted(keys) != sorted(table.by_key):
-        raise FormatError("its list of storages does not match its tensors")
+        raise Corrupt("its list of storages does not match its tensors")
     for key in keys:
         storage, position = table.by_key[key], position + _COUNT_SIZE
         if position + storage.size <= file.size:
             if int.from_bytes(file.read(position - _COUNT_SIZE, _COUNT_SIZE), "little") != storage.count:
-                raise FormatError(f"the storage at byte {position:,} is not of the size that its tensors expect")
+                raise Corrupt(f"the storage at byte {position:,} is not of the size that its tensors expect")
             storage.origin = Range(file, position, storage.size)
         position += storage.size
     for window, whole, first in table.windows.values():

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from functools import partial
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt
 from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Global, OldString, Value, Verbatim
 from ckptfs.storage import CHUNK, Source
 from ckptfs.tensors import limits
@@ -28,8 +28,8 @@ def read_pickle(source: Source, start: int = 0, resolve: Resolve | None = None) 
         return reader.run(), reader.position
     except (IndexError, ValueError, struct.error):
         if reader.position >= source.size:
-            raise FormatError("its pickle is truncated") from None
-        raise FormatError(f"its pickle is malformed near byte {reader.position:,}") from None
+            raise Corrupt("its pickle is truncated") from None
+        raise Corrupt(f"its pickle is malformed near byte {reader.position:,}") from None
 
 
 class _Reader:

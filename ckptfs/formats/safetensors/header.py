@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.safetensors.dtypes import BY_CODE, bits_of
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
@@ -65,17 +65,17 @@ def read_header(file: Source) -> Header:
     limits.check("the size of its header", length, limits.SAFETENSORS_HEADER_BYTES)
     size = 8 + length
     if file.size < size:
-        raise FormatError(f"truncated at {file.size:,} bytes, inside its header of {size:,}")
+        raise Corrupt(f"truncated at {file.size:,} bytes, inside its header of {size:,}")
     try:
         text = file.read(8, length).decode()
         entries = json.loads(text, object_hook=_as_entry)
     except (ValueError, RecursionError):
-        raise FormatError("its header is not valid JSON") from None
+        raise Corrupt("its header is not valid JSON") from None
     if not isinstance(entries, dict):
-        raise FormatError("its header is not a map of tensors")
+        raise Corrupt("its header is not a map of tensors")
     metadata = entries.pop(METADATA_KEY, None)
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
-        raise FormatError(f"its {METADATA_KEY} is not a map of strings")
+        raise Corrupt(f"its {METADATA_KEY} is not a map of strings")
     for key, entry in entries.items():
         _check(key, entry)
     is_padded_further = text.endswith(" " * ALIGNMENT)
@@ -104,11 +104,11 @@ def _as_entry(fields: dict[str, Any]) -> object:
 
 def _check(key: str, entry: object) -> None:
     if not isinstance(entry, Entry) or entry.begin > entry.end:
-        raise FormatError(f"the entry of {key[:200]} is not a dtype, a shape and two ascending offsets")
+        raise Corrupt(f"the entry of {key[:200]} is not a dtype, a shape and two ascending offsets")
     dtype, size = BY_CODE.get(entry.code), entry.end - entry.begin
     limits.check_shape(key, entry.shape, dtype.itemsize if dtype else 1)
     if size > limits.TENSOR_BYTES or (dtype and math.prod(entry.shape) * bits_of(dtype) != size * 8):
-        raise FormatError(f"{key} has {size:,} bytes, which {entry.code}{format_shape(entry.shape)} does not")
+        raise Corrupt(f"{key} has {size:,} bytes, which {entry.code}{format_shape(entry.shape)} does not")
 
 
 def build_header(entries: Iterable[tuple[str, Entry]], metadata: Metadata, alignment: int) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.storage import File
 from ckptfs.tensors import limits
@@ -48,7 +48,7 @@ def read_index(file: File) -> Index:
         return _parse(file)
     except FormatError as error:
         refuse_placeholder(file)
-        raise FormatError(file.path, error, "Copy or download it again") from None
+        raise type(error)(file.path, error, "Copy or download it again") from None
 
 
 def _parse(file: File) -> Index:
@@ -57,7 +57,7 @@ def _parse(file: File) -> Index:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
-        raise FormatError("truncated, or not valid JSON") from None
+        raise Corrupt("truncated, or not valid JSON") from None
     weight_map = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(weight_map, dict) or not all(type(name) is str for name in weight_map.values()):
         raise FormatError("has no weight_map from tensors to files")

@@ -22,7 +22,7 @@ class Shard:
             self.header = read_header(file)
         except FormatError as error:
             refuse_placeholder(file)
-            raise FormatError(file.path, error, "Copy or download it again") from None
+            raise type(error)(file.path, error, "Copy or download it again") from None
         self._data_size = file.size - self.header.size
         self.damage = self._find_damage()
 

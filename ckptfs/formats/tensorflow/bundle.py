@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property, partial
 
 from ckptfs import storage
-from ckptfs.errors import Damaged, FormatError, NotFound
+from ckptfs.errors import Corrupt, Damaged, FormatError, NotFound
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.tensorflow import checksum
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name
@@ -37,7 +37,7 @@ class Bundle:
             self._read()
         except FormatError as error:
             refuse_placeholder(self.index_file)
-            raise FormatError(self.index_file.path, error, "Copy or download it again") from None
+            raise type(error)(self.index_file.path, error, "Copy or download it again") from None
 
     def _read(self) -> None:
         limits.check("its size", self.index_file.size, limits.INDEX_BYTES)
@@ -127,7 +127,7 @@ class Bundle:
     def _find_damage(self) -> dict[int, str]:
         for name, entry in self.entries.items():
             if not entry.slices and not (0 <= entry.shard < len(self.shards) and entry.offset >= 0 <= entry.size):
-                raise FormatError(f"the entry of {decode(name)} points outside the checkpoint")
+                raise Corrupt(f"the entry of {decode(name)} points outside the checkpoint")
         damage = {}
         for shard, entries in enumerate(self.by_shard()):
             if lost := [entry for entry in entries if self.is_lost(entry)]:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from ckptfs import storage
-from ckptfs.errors import CkptfsError, FormatError, NotFound, StorageError
+from ckptfs.errors import CkptfsError, Corrupt, FormatError, NotFound, StorageError
 from ckptfs.formats.discovery.directory import first_members, is_directory, is_file
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, SHARD_SUFFIX, STATE_FILE
@@ -32,7 +32,7 @@ def _explain_file(path: str) -> CkptfsError | None:
     if is_state_file(path):
         return _explain_state(path)
     if _V1_START.match(storage.open_file(path).read(0, 8)):
-        return FormatError(path, "a TensorFlow V1 checkpoint that is cut short", "Copy or download it again")
+        return Corrupt(path, "a TensorFlow V1 checkpoint that is cut short", "Copy or download it again")
     if name.endswith(".pb"):
         return FormatError(path, "a TensorFlow graph, not a checkpoint", "Name the checkpoint that it was made from")
     return _explain_prefix(filenames.prefix_of(path))

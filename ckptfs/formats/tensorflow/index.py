@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.tensorflow import protos
 from ckptfs.formats.tensorflow.protos import NUMBERS, Message
 from ckptfs.formats.tensorflow.table import Record, build_table, read_table
@@ -90,7 +90,7 @@ class Header:
         if header.version.min_consumer > _VERSION or _VERSION in header.version.bad_consumers:
             raise FormatError("it needs a newer reader than this ckptfs has")
         if header.num_shards < 0 or header.endianness not in (0, 1):
-            raise FormatError("its header is malformed")
+            raise Corrupt("its header is malformed")
         limits.check("the number of shards", header.num_shards, limits.SHARDS)
         return cls(encoded, header.num_shards, header.endianness == 1)
 

@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt
 from ckptfs.tensors.dtypes import DTYPES, DType
 
 Message = Any
@@ -43,7 +43,7 @@ def parse(message_class: Any, data: bytes, what: str) -> Message:
     try:
         return message_class.FromString(data)
     except DecodeError:
-        raise FormatError(f"{what} is malformed") from None
+        raise Corrupt(f"{what} is malformed") from None
 
 
 SHAPES_AND_SLICES = {

@@ -12,7 +12,7 @@ The index block maps a key at or after each data block's last to that block's ha
 import struct
 from collections.abc import Iterable, Iterator
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.tensorflow import checksum
 from ckptfs.storage import File, Source
@@ -50,7 +50,7 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
         number |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return number, position + index + 1
-    raise FormatError("a number is cut short")
+    raise Corrupt("a number is cut short")
 
 
 def is_table(file: Source) -> bool:
@@ -62,7 +62,7 @@ def read_table(file: Source) -> Iterator[Record]:
     for _, handle in data_blocks(file):
         for key, value in block_records(read_block(file, handle)):
             if previous is not None and key <= previous:
-                raise FormatError("its keys are out of order")
+                raise Corrupt("its keys are out of order")
             previous, key_bytes = key, key_bytes + len(key)
             if key_bytes > limits.INDEX_BYTES:
                 limits.check("the total length of its keys", key_bytes, limits.INDEX_BYTES)
@@ -72,14 +72,14 @@ def read_table(file: Source) -> Iterator[Record]:
 def data_blocks(file: Source) -> list[tuple[bytes, Handle]]:
     """Each data block's handle, with a key at or after its last."""
     if not is_table(file):
-        raise FormatError("it is cut short, or is not a TensorFlow table")
+        raise Corrupt("it is cut short, or is not a TensorFlow table")
     footer = file.read(file.size - FOOTER_SIZE)
     index_handle = _read_handle(footer, read_varint(footer, read_varint(footer, 0)[1])[1], file)
     blocks, end, key_bytes = [], 0, 0
     for key, value in block_records(read_block(file, index_handle)):
         offset, size = _read_handle(value, 0, file)
         if offset < end:
-            raise FormatError("its blocks overlap")
+            raise Corrupt("its blocks overlap")
         end = offset + size + TRAILER_SIZE
         key_bytes += len(key)
         limits.check("the total length of its keys", key_bytes, limits.INDEX_BYTES)
@@ -103,7 +103,7 @@ def _read_handle(data: bytes, position: int, file: Source) -> Handle:
     offset, position = read_varint(data, position)
     size, _ = read_varint(data, position)
     if offset + size + TRAILER_SIZE > file.size:
-        raise FormatError("a block lies past its end")
+        raise Corrupt("a block lies past its end")
     return offset, size
 
 
@@ -113,7 +113,7 @@ def read_block(file: Source, handle: Handle, limit: int = limits.BLOCK_BYTES) ->
     stored = file.read(offset, size + TRAILER_SIZE)
     compression, expected = struct.unpack_from("<BI", stored, size)
     if checksum.mask(checksum.extend(0, memoryview(stored)[: size + 1])) != expected:
-        raise FormatError("a block fails its checksum")
+        raise Corrupt("a block fails its checksum")
     if compression == PLAIN:
         return stored[:size]
     if compression != _SNAPPY:
@@ -125,13 +125,13 @@ def read_block(file: Source, handle: Handle, limit: int = limits.BLOCK_BYTES) ->
     try:
         return bytes(cramjam.snappy.decompress_raw(stored[:size]))
     except cramjam.DecompressionError:
-        raise FormatError("a block does not decompress") from None
+        raise Corrupt("a block does not decompress") from None
 
 
 def records_end(block_size: int, last_word: bytes) -> int:
     end = block_size - 4 - 4 * int.from_bytes(last_word, "little")
     if end < 0:
-        raise FormatError("a block is too short for its restart points")
+        raise Corrupt("a block is too short for its restart points")
     return end
 
 
@@ -155,7 +155,7 @@ def block_records(block: bytes) -> Iterator[Record]:
             shared, fresh, size, position = read_record_sizes(block, position)
         value_start = position + fresh
         if shared > len(key) or value_start + size > end:
-            raise FormatError("a record runs past its block")
+            raise Corrupt("a record runs past its block")
         key = key[:shared] + block[position:value_start]
         position = value_start + size
         yield key, block[value_start:position]

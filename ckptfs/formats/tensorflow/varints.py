@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt
 from ckptfs.storage import Source
 from ckptfs.tensors.layout import Array
 
@@ -19,7 +19,7 @@ def varint_batches(source: Source, offset: int, count: int) -> Iterator[tuple[Ar
         ends = np.flatnonzero(data < 0x80)[:count] + 1
         widths = np.diff(ends, prepend=0)
         if not ends.size or widths.max() > _WIDEST:
-            raise FormatError("a number is cut short")
+            raise Corrupt("a number is cut short")
         starts = ends - widths
         numbers = (data[starts] & 0x7F).astype(np.uint64)
         for place in range(1, widths.max()):

@@ -5,7 +5,7 @@ import struct
 import zipfile
 from functools import cached_property
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.zip import accounting
 from ckptfs.formats.zip.member import DEFLATED, LOCAL_HEADER, STORED, Member
 from ckptfs.storage import File
@@ -24,7 +24,7 @@ class Archive:
         entries, _, self.comment = _read_directory(file)
         self.members = {entry.filename: _member(file, entry, verify) for entry in entries}
         if sum(member.stored_size for member in self.members.values()) > file.size:
-            raise FormatError(file.path, "the members of this zip archive overlap", "Copy or download it again")
+            raise Corrupt(file.path, "the members of this zip archive overlap", "Copy or download it again")
 
     @cached_property
     def unaccounted(self) -> list[str]:
@@ -47,7 +47,7 @@ def _read_directory(file: File) -> tuple[list[zipfile.ZipInfo], int, bytes]:
         with zipfile.ZipFile(_Stream(file)) as archive:
             return archive.infolist(), archive.start_dir, archive.comment
     except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError, struct.error):
-        raise FormatError(
+        raise Corrupt(
             file.path,
             f"truncated or damaged: no whole zip directory ends its {file.size:,} bytes",
             "If it is not still being written, copy or download it again",
@@ -65,7 +65,7 @@ def _member(file: File, entry: zipfile.ZipInfo, verify: bool) -> Member:
     is_deflated = entry.compress_type == DEFLATED
     size_is_possible = size <= stored_size * _BEST_DEFLATE_RATIO if is_deflated else size == stored_size
     if not size_is_possible or not 0 <= entry.header_offset <= file.size - LOCAL_HEADER.size - stored_size:
-        raise FormatError(file.path, f"{name} in it has an impossible size or place", "Copy or download it again")
+        raise Corrupt(file.path, f"{name} in it has an impossible size or place", "Copy or download it again")
     return Member(
         file,
         name,

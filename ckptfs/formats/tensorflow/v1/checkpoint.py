@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from ckptfs import storage
-from ckptfs.errors import FormatError, NotFound, Refused
+from ckptfs.errors import Corrupt, FormatError, NotFound, Refused
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.interface import Location, Review
 from ckptfs.formats.publication import Publication
@@ -108,7 +108,7 @@ def _read_shard(file: File, verify: bool, variables: dict[str, _Variable]) -> by
         return records.digest()
     except FormatError as error:
         refuse_placeholder(file)
-        raise FormatError(file.path, error, "Copy or download it again") from None
+        raise type(error)(file.path, error, "Copy or download it again") from None
 
 
 def _list_slices(path: str, records: Records, variables: dict[str, _Variable]) -> None:
@@ -124,7 +124,7 @@ def _list_slices(path: str, records: Records, variables: dict[str, _Variable]) -
         limits.check_shape(key, shape, dtype.itemsize)
         variable = variables.setdefault(key, _Variable(dtype, shape))
         if not key or (variable.dtype.name, variable.shape) != (dtype.name, shape):
-            raise FormatError(f"it has a {key or 'nameless tensor'} that does not fit the rest of the checkpoint")
+            raise Corrupt(f"it has a {key or 'nameless tensor'} that does not fit the rest of the checkpoint")
         for extents in map(extents_of, listed.slice):
             lengths, tensor = lengths_of(extents, shape), None
             if len(extents) == len(shape) and all(0 <= a <= b for a, b in zip(lengths, shape, strict=True)):

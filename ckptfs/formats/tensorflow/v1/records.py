@@ -5,7 +5,7 @@ import struct
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from ckptfs.errors import FormatError
+from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.tensorflow import checksum, table
 from ckptfs.formats.tensorflow.table import TRAILER_SIZE, Handle, read_varint
 from ckptfs.storage import File, Source, cache
@@ -34,7 +34,7 @@ class Records:
             self._values[number] = dict(_values_in(self._block(self._handles[number])))
         value = self._values.get(number, {}).get(key)
         if value is None:
-            raise FormatError("a record is missing")
+            raise Corrupt("a record is missing")
         return value
 
     def _block(self, handle: Handle) -> Source:
@@ -71,7 +71,7 @@ class _Decompressed(Sized):
 
 
 def _checksum_failure() -> FormatError:
-    return FormatError("a block fails its checksum")
+    return Corrupt("a block fails its checksum")
 
 
 def _values_in(block: Source) -> Iterator[tuple[bytes, Source]]:
@@ -81,7 +81,7 @@ def _values_in(block: Source) -> Iterator[tuple[bytes, Source]]:
         shared, fresh, size, width = table.read_record_sizes(block.read(position, 30), 0)
         start = position + width + fresh
         if shared > len(key) or start + size > end:
-            raise FormatError("a record runs past its block")
+            raise Corrupt("a record runs past its block")
         key, position = key[:shared] + block.read(position + width, fresh), start + size
         yield key, Range(block, start, size)
 
@@ -99,7 +99,7 @@ def field_of(message: Source, number: int) -> Source:
         else:
             size = _FIXED_SIZES.get(tag & 7, message.size)
         if position + width + size > message.size:
-            raise FormatError("a record is malformed")
+            raise Corrupt("a record is malformed")
         if tag == number << 3 | _LENGTH_FIRST:
             found = Range(message, position + width, size)
         position += width + size
