@@ -1,13 +1,30 @@
 """What a format can tell about the purpose of its tensors. Where it tells nothing, `role_names` goes by the name."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Role = Literal["weight", "optimizer", "ema", "counter", "other"]
 
 
+class Layer(NamedTuple):
+    """One layer of a model, as the checkpoint stores it."""
+
+    # The path that its tensors are under, if it has any.
+    scope: str
+    # The scope of the list that it is in, such as `layers`. A nested model has a list of its own.
+    within: str
+    # These three are None where the file does not tell.
+    name: str | None
+    class_name: str | None
+    # It grows along the list, perhaps with gaps. Without it, only layers of one class are in the model's order.
+    number: int | None
+
+
 class Structure:
     """What a checkpoint's object graph, nesting or layout says of its stored tensors. This base says nothing."""
+
+    # Whether `names` is worth asking.
+    has_names = False
 
     def role(self, path: str) -> Role | None:
         return None
@@ -19,6 +36,18 @@ class Structure:
     def owners(self) -> Mapping[str, str]:
         """For optimizer state that is not named after its variable, that variable. A weight maps to itself."""
         return {}
+
+    def names(self) -> Mapping[str, str]:
+        """The program's own name for each tensor that has one besides its path, such as `head/kernel`. May be slow."""
+        return {}
+
+    def model_name(self) -> str | None:
+        """What the program may put in front of those names."""
+        return None
+
+    def layers(self) -> list[Layer]:
+        """The layers of the model and of the models in it, list by list and in order. May be slow."""
+        return []
 
     def ties(self) -> list[list[str]]:
         """Each group of paths that name one and the same tensor."""

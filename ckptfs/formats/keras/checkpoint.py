@@ -4,7 +4,8 @@ import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 
 from ckptfs import storage
 from ckptfs.errors import Damaged, Refused
@@ -14,6 +15,7 @@ from ckptfs.formats.keras import ARCHIVE_SUFFIX, WEIGHTS_MEMBER, conventions
 from ckptfs.formats.keras.attributes import LAYER_NAMES, names_of
 from ckptfs.formats.keras.datasets import BFLOAT16
 from ckptfs.formats.keras.hdf5 import Names
+from ckptfs.formats.keras.layer_names import LayerNames, attributes_of
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
 from ckptfs.formats.keras.weights import Weights
 from ckptfs.formats.publication import Output, Publication
@@ -40,7 +42,10 @@ class KerasCheckpoint(Checkpoint):
         self.files, self._weights = [file], Weights(file, verify)
         self._archive, self._hdf5, self._by_key = self._weights.archive, self._weights.hdf5, self._weights.tensors
         with self._hdf5.reading():
-            self.structure = self._dialect = conventions.dialect_of(self._hdf5)
+            dialect = conventions.dialect_of(self._hdf5)
+        notes, config = partial(attributes_of, self._hdf5), partial(_member, self._archive, _CONFIG_MEMBER)
+        names = LayerNames(self._by_key, self._hdf5.names.groups, self.naming, notes, config)
+        self.structure = self._dialect = replace(dialect, layer_names=names) if dialect.is_keras else dialect
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
         self.kind = "Keras archive" if self._archive else self._dialect.kind
         listing = ascii([file.version, *((key, tensor.describe()) for key, tensor in self._by_key.items())])
@@ -137,11 +142,7 @@ class KerasCheckpoint(Checkpoint):
         return _USES_AVERAGES in self._member(_CONFIG_MEMBER)
 
     def _member(self, name: str) -> bytes:
-        """The start of one of an archive's JSON members; nothing if it is absent or damaged."""
-        member = self._archive.members.get(name) if self._archive else None
-        with suppress(Damaged):
-            return bytes(member.unchecked().read(0, _CONFIG_READ)) if member else b""
-        return b""
+        return _member(self._archive, name)
 
     def _names(self, change: Change) -> list[str]:
         return self.naming.components(change.path)
@@ -225,6 +226,14 @@ class KerasCheckpoint(Checkpoint):
             return nullcontext(patched(self._weights.contents, patches))
         items = self._items(changes)
         return rebuilt(self._weights, items, self._places(items), directory)
+
+
+def _member(archive: Archive | None, name: str) -> bytes:
+    """The start of one of an archive's JSON members; nothing if it is absent or damaged."""
+    member = archive.members.get(name) if archive else None
+    with suppress(Damaged):
+        return bytes(member.unchecked().read(0, _CONFIG_READ)) if member else b""
+    return b""
 
 
 def _write_archive(sink: Sink, archive: Archive, weights: Source) -> None:

@@ -15,7 +15,8 @@ from h5py import h5a
 
 from ckptfs.formats.keras.attributes import LAYER_NAMES, parts_of_list
 from ckptfs.formats.keras.hdf5 import Hdf5File
-from ckptfs.formats.roles import Role, Structure
+from ckptfs.formats.keras.layer_names import LayerNames
+from ckptfs.formats.roles import Layer, Role, Structure
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import leaf
 from ckptfs.tensors.tensor import Tensor
@@ -33,6 +34,18 @@ class Dialect(Structure):
     has_config: bool = False
     # Whether it has the layout of Keras 2's .h5, from which no Keras reads bfloat16, not even what it saved itself.
     is_legacy: bool = False
+    layer_names: LayerNames | None = None
+
+    has_names = True
+
+    def names(self) -> Mapping[str, str]:
+        return self.layer_names.names if self.layer_names else {}
+
+    def model_name(self) -> str | None:
+        return self.layer_names.model_name() if self.layer_names else None
+
+    def layers(self) -> list[Layer]:
+        return self.layer_names.layers if self.layer_names else []
 
     def role(self, path: str) -> Role | None:
         scopes = path.split("/")[:-1]

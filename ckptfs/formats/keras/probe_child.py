@@ -10,6 +10,7 @@ from typing import Any
 
 from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError
+from ckptfs.formats.keras.layer_names import read_attributes
 from ckptfs.formats.keras.probe import FOUND_DAMAGE
 from ckptfs.formats.keras.rebuild import Item, rebuilt
 from ckptfs.formats.keras.weights import Weights
@@ -38,6 +39,9 @@ def main() -> None:
 
 
 def _perform(weights: Weights, request: dict[str, Any]) -> None:
+    if "names" in request:
+        read_attributes(weights.hdf5)
+        return
     if "strings" in request:
         strings_of(weights.tensors[request["strings"]]).widest()
         return

@@ -1,9 +1,11 @@
 """What the object graph says of each tensor: its role, and the weight that a piece of optimizer state is kept for."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 
-from ckptfs.formats.roles import Role, Structure
+from ckptfs.formats.roles import Layer, Role, Structure
 from ckptfs.formats.tensorflow import protos
+from ckptfs.formats.tensorflow.objects.full_names import full_names, keras_layers
 from ckptfs.formats.tensorflow.objects.graph import CLASSES, STATE_LIST, WEIGHT_LIST, Graph
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.names import VARIABLE
@@ -11,11 +13,23 @@ from ckptfs.tensors.tensor import Tensor
 
 
 class GraphStructure(Structure):
+    has_names = True
+
     def __init__(self, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
         self._layout, self._tensors = layout, tensors
 
     def role(self, path: str) -> Role | None:
         return self._layout.role(path)
+
+    def names(self) -> Mapping[str, str]:
+        return self._names
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return full_names(self._layout)
+
+    def layers(self) -> list[Layer]:
+        return keras_layers(self._layout, self._names)
 
     def is_in_model(self, path: str) -> bool:
         """An optimizer that has no slots is not recognised in the graph, so a scalar may still be one's."""

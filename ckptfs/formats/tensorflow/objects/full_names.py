@@ -1,0 +1,54 @@
+"""The names that a program gave its variables, which the object graph keeps as `full_name`, and its Keras layers."""
+
+import re
+from collections.abc import Mapping
+from itertools import takewhile
+
+from ckptfs.formats.roles import Layer
+from ckptfs.formats.tensorflow import protos
+from ckptfs.formats.tensorflow.objects.graph import CLASSES
+from ckptfs.formats.tensorflow.objects.layout import Layout
+from ckptfs.formats.tensorflow.objects.names import VARIABLE
+from ckptfs.tensors.paths import ancestors, decode, leaf, parent
+from ckptfs.text import natural_order
+
+# What TensorFlow and Keras call a variable that was given no name.
+_UNNAMED = re.compile(r"([Vv]ariable(_[0-9]+)?)?")
+# Keras 2 counts the layers that have weights, and Keras 3 all of them.
+_LAYER = re.compile(r"(?:(?:.*/)?layer_with_weights-|(?:.*/)?(?:_operations|_layers)/)([0-9]{1,9})")
+
+
+def full_names(layout: Layout) -> dict[str, str]:
+    nodes = protos.parse(CLASSES["Graph"], layout.graph.encoded, "it").nodes
+    names = {}
+    for path, place in layout.places.items():
+        for attribute in nodes[place.attribute.node].attributes:
+            name = decode(attribute.full_name).removesuffix(":0")
+            if decode(attribute.name) == VARIABLE == place.address.attribute and not _UNNAMED.fullmatch(name):
+                names[path] = name
+    return names
+
+
+def _shared_start(names: list[list[str]]) -> list[str]:
+    return [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*names, strict=False))]
+
+
+def keras_layers(layout: Layout, names: Mapping[str, str]) -> list[Layer]:
+    """Those that have weights. A layer's name is where the names of its variables part from its neighbours'."""
+    scopes: dict[str, list[list[str]]] = {}
+    numbers: dict[str, int] = {}
+    for path, place in layout.places.items():
+        for scope in ancestors(path) if not place.slot else ():
+            if found := _LAYER.fullmatch(scope):
+                numbers[scope] = int(found[1])
+                scopes.setdefault(scope, []).extend([names[path].split("/")[:-1]] if path in names else [])
+    shared = {scope: _shared_start(members) for scope, members in scopes.items()}
+    lists: dict[str, list[list[str]]] = {}
+    for scope, prefix in shared.items():
+        lists.setdefault(parent(scope), []).append(prefix)
+    depths = {within: min(len(_shared_start(all_)), min(map(len, all_)) - 1) for within, all_ in lists.items()}
+    layers = []
+    for scope, prefix in shared.items():
+        name = prefix[max(depths[parent(scope)], 0)] if prefix else None
+        layers.append(Layer(scope, parent(scope), name, None, numbers[scope]))
+    return sorted(layers, key=lambda layer: (natural_order(layer.within), natural_order(leaf(layer.scope))))
