@@ -93,7 +93,7 @@ def average(
 
 
 def _named(sources: Sequence[str], weights: Sequence[float] | None) -> tuple[list[Location], list[str]]:
-    """A shell's ckpt-* names each step by all its files, and that counts once."""
+    """The checkpoints to average, and remarks. A shell's ckpt-* names a step by each file, and that counts once."""
     located = {source: workspace.locate(source) for source in sources}
     spelling = {location: source for source, location in reversed(located.items())}
     is_one_each = weights is not None and len(weights) == len(sources)
@@ -132,7 +132,7 @@ def _last_steps(sources: Sequence[str], last: int, step_pattern: str | None) -> 
 
 
 def _refuse_possible_restart(run: Run) -> None:
-    """A run that began again, and has not come far, looks like its first steps having been edited."""
+    """Refuse where the latest steps are unclear: a young restart looks like early steps having been edited."""
     line = run.main_series
     highest = line[-1]
     again = [run.whole[name] for name in run.timelines[highest.series].late]
@@ -212,7 +212,7 @@ def _require_match(checkpoint: Checkpoint, newest: Checkpoint) -> None:
 
 
 def _weights_not_averaged(inputs: Sequence[Checkpoint], newest: Checkpoint) -> list[str]:
-    """Quantized and sparse weights are copied, while their scales and biases are averaged."""
+    """Warnings for quantized and sparse weights, which are copied while their scales and biases are averaged."""
     paths = [
         path
         for path, tensor in newest.tensors.items()
@@ -300,7 +300,7 @@ class _Mean(Sized):
         return bytes_of(narrow(total.view(np.complex128) if self._dtype.kind == "complex" else total, self._dtype))
 
     def _watched(self, blocks: Iterable[Array]) -> Iterator[Array]:
-        """An infinity that all have, as in an attention mask, is meant."""
+        """Pass the inputs' blocks on, noting those with NaN or Inf. An Inf that all have, as in a mask, is meant."""
         infinities: dict[int, int] = {}
         spoilt = set()
         for position, block in enumerate(blocks):

@@ -109,7 +109,7 @@ class Survey:
         yield from self._directories(sorted(filter(folders.may_be_step, others)))
 
     def _directories(self, names: list[str]) -> Iterator[_Candidate]:
-        """Those with no number, such as best/, count only beside numbered ones, and only if they hold a checkpoint."""
+        """The subdirectories that may be steps. One with no number, such as best/, counts only beside numbered ones."""
         numbers = {name: self._numbering.of_directory(name) for name in names if self._is_directory(name)}
         for name, number in numbers.items() if any(numbers.values()) else ():
             if number or self._holds_checkpoint(name):
@@ -130,7 +130,7 @@ class Survey:
         return False
 
     def _step(self, candidate: _Candidate) -> Step | None:
-        """None if it is no checkpoint after all."""
+        """Open a candidate, unless it is unchanged since the last look. None if it is no checkpoint."""
         progress.advance(sum(status.size for status in candidate.files.values()))
         before, step = self._known.get(candidate.save.name, (None, None))
         if before == candidate:
@@ -177,7 +177,7 @@ def _directory_at(path: str) -> str:
 
 
 def _of_first_rank(steps: list[Step], state: RunState | None) -> list[Step]:
-    """What lies beside the real steps, such as samples-100.npz, is not a step. What the state file lists is."""
+    """The steps of the run's own format, and any that the state file lists: not samples-100.npz beside them."""
 
     def rank(step: Step) -> int:
         return (step.save.format or DiscoverableFormat).step_rank
@@ -194,7 +194,7 @@ def _is_forbidden(error: StorageError) -> bool:
 
 @contextmanager
 def _passing_over_the_forbidden() -> Iterator[None]:
-    """A stranger's directory, a loop of links or a dead mount must not stop the search."""
+    """Ignore what cannot be entered: another user's directory, a loop of links or a dead mount."""
     try:
         yield
     except StorageError as error:
@@ -223,7 +223,7 @@ class Watch:
         self._look()
 
     def run(self, afresh: bool = False) -> Run:
-        """If a look fails, the last one stands.
+        """The run as last seen, after another look if one is due. If a look fails, the last one stands.
 
         It never waits for another thread's look, which may itself be waiting for us through a link to the mount.
         """
@@ -254,7 +254,7 @@ class Watch:
 
 
 def describe_steps(run: Run) -> list[dict[str, Any]]:
-    """As plain data."""
+    """The rows that `steps --json` prints."""
     uses, set_aside = Uses(run), {name for line in run.timelines.values() for name in line.set_aside}
     return [
         {

@@ -90,7 +90,7 @@ def _doomed(verdicts: Verdicts) -> list[Step]:
 
 
 def _judge(run: Run, policy: Policy) -> tuple[Verdicts, dict[Step, str]]:
-    """Also gives, for each step that stays only for a doubt, the flag that overrules the doubt."""
+    """The reasons to keep each step, and for each that stays only for a doubt, the flag that overrules it."""
     if run.state and not run.state.mentions:
         raise Refused(
             run.state.file.path, f"{run.state.flaw}, so the latest step is unknown", phrase("First run: `repair`")
@@ -199,7 +199,7 @@ def _lists_any(run: Run, steps: Sequence[Step]) -> bool:
 
 
 def _carry_out(run: Run, verdicts: Verdicts) -> int:
-    """A step that comes into use meanwhile gets a reason after all. Returns the bytes that are not freed for that."""
+    """Delete the steps that have no reason to stay. Returns the bytes of those spared for coming into use meanwhile."""
     doomed, spared = _doomed(verdicts), []
     maintenance.begin(run, doomed)
     if run.state and _lists_any(run, doomed):

@@ -81,7 +81,7 @@ class Uses:
         return Use(next(filter(None, map(home.mounted_at, mounts)), None), any(map(may_have_edits, names)))
 
     def _checkpoints_of(self, step: Step) -> set[str]:
-        """A directory may hold more than its model, such as optimizer.pt."""
+        """The step's checkpoint, and others in its directory, such as optimizer.pt."""
         path = self._run.path(step.name)
         inside = (name for name in self._checkpoints if name.startswith(path + "/"))
         return {step.location.name if step.location else path, *inside}

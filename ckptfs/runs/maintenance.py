@@ -57,7 +57,7 @@ def maintain(verb: str, path: str, step_pattern: str | None, apply: bool, act: C
 
 
 def write_state(run: Run, mentions: Sequence[Mention]) -> None:
-    """Atomically. A trainer takes no lock, so the old file is checked at the last possible moment."""
+    """Replace the state file atomically. A trainer takes no lock, so the old one is checked at the last moment."""
     assert run.state
     old, temporary = run.state.file, run.path(_NEW_STATE)
     disk.unlink(temporary)
@@ -74,7 +74,7 @@ def write_state(run: Run, mentions: Sequence[Mention]) -> None:
 
 
 def unsettled(run: Run, step: Step) -> str | None:
-    """Says so if some writer has yet to finish with the step, or never did."""
+    """What shows that a save or a commit of the step is under way or was interrupted, if anything does."""
     if step.save.unfinished:
         return f"unfinished save in {step.save.unfinished[0]}"
     if step.location is None:
@@ -111,7 +111,7 @@ def _remains(run: Run) -> list[str]:
 
 
 def bytes_freed(run: Run, steps: Iterable[Step]) -> int:
-    """A file that has other names, as in a backup, frees nothing."""
+    """The space that deleting `steps` gives back. A file that has other names, as in a backup, frees nothing."""
     entries = {*(name for step in steps for name in step.save.files), *_remains(run)}
     names = [name for entry in entries if not os.path.islink(run.path(entry)) for name, _ in walk(run.directory, entry)]
     statuses = [os.lstat(path) for path in map(run.path, names) if os.path.isfile(path) and not os.path.islink(path)]
@@ -135,7 +135,7 @@ def begin(run: Run, steps: Sequence[Step]) -> None:
 
 
 def is_unchanged(run: Run, step: Step) -> bool:
-    """A trainer that was restarted may have saved over it since the run was looked at."""
+    """Whether the step's files are as they were seen. A restarted trainer may have saved over them."""
     now = {name: status for entry in step.save.files for name, status in walk(run.directory, entry)}
     return now.items() <= step.files.items()
 

@@ -48,7 +48,7 @@ class Metric:
     values: Mapping[Step, float]
 
     def best_first(self, steps: Sequence[Step]) -> list[Step]:
-        """Of equals the later comes first. A NaN is never among them."""
+        """The steps that have a score other than NaN, the best first, and of equals the later."""
         scored = [step for step in reversed(steps) if not math.isnan(self.values.get(step, math.nan))]
         return sorted(scored, key=self.values.__getitem__, reverse=self.mode == "max")
 
@@ -57,7 +57,7 @@ class Metric:
 
 
 def chosen_metric(run: Run, wish: str | None) -> Metric:
-    """`wish` is NAME, NAME:min, NAME:max, min or max."""
+    """The metric to rank steps by. `wish` is NAME, NAME:min, NAME:max, min or max."""
     values: dict[str, dict[Step, float]] = defaultdict(dict)
     modes: dict[str, str] = {}
     for step in (step for steps in run.series.values() for step in steps):
@@ -121,7 +121,7 @@ def _mode_by_name(name: str) -> str:
 
 
 def _in_name(step: Step) -> list[_Score]:
-    """Of several bare figures, none is taken."""
+    """The scores in the step's name. Figures that share a name, or are several without one, are left out."""
     metrics = step.numbering.metrics if step.numbering else ()
     names = [name for name, _ in metrics]
     return [_Score(name, value) for name, value in metrics if names.count(name) == 1]
@@ -135,7 +135,7 @@ def _trainer_state(run: Run, file: str) -> dict[str, Any]:
 
 
 def _in_trainer_state(run: Run, step: Step) -> Iterator[_Score]:
-    """It has the best value, but not the name of its metric nor the direction. The history gives those away."""
+    """The scores in trainer_state.json. Whether less or more is better is told from its best value and its history."""
     state = _trainer_state(run, f"{step.name}/{_TRAINER_STATE}") if step.is_directory else {}
     log = state.get("log_history")
     entries = [entry for entry in log if isinstance(entry, dict)] if isinstance(log, list) else []
@@ -150,7 +150,7 @@ def _in_trainer_state(run: Run, step: Step) -> Iterator[_Score]:
 
 
 def _lightning_scores(step: Step) -> Iterator[tuple[str, _Score]]:
-    """Those that its callbacks knew of when it was saved, each with the path of the file that got it."""
+    """The scores that Lightning's callbacks saved in the step, each with the path of the file that got it."""
     if step.is_directory or not step.name.endswith(".ckpt") or not step.checkpoint.format.is_saved_by_lightning:
         return
     for match, value in _scalars(step, _LIGHTNING_SCORE):
@@ -163,7 +163,7 @@ def update_counts(step: Step) -> dict[str, float]:
 
 
 def _scalars(step: Step, pattern: re.Pattern[str]) -> Iterator[tuple[re.Match[str], float]]:
-    """Those whose paths match, as far as they can be read."""
+    """The step's numeric scalars whose paths match, as far as they can be read."""
     from ckptfs.analysis.scan import is_numeric, numbers
 
     with suppress(CkptfsError):
@@ -177,5 +177,5 @@ def _own_lightning_scores(step: Step) -> list[_Score]:
 
 
 def _is_called(step: Step, path: str) -> bool:
-    """In a tensor's path, the dots of a key have become slashes."""
+    """Whether `path` ends in the step's name. In a tensor's path, the dots of a key have become slashes."""
     return re.sub(r"[.\\]", "/", f"/{path}").endswith("/" + step.name.replace(".", "/"))

@@ -200,7 +200,7 @@ class Evidence:
         return f"nothing shows that {step.number} counts steps"
 
     def _has_trained_in_proportion(self, step: Step) -> bool:
-        """After 2 epochs of 5, an optimizer has counted two fifths of its updates. Members of an ensemble are level."""
+        """Whether its count of updates suits its number: after 2 epochs of 5, two fifths of the latest step's."""
         number, last = step.order[-1], self._latest.order[-1]
         return any(
             0 < count < (total := self._latest_counts.get(path, 0))
@@ -221,7 +221,7 @@ class Evidence:
 
     @cached_property
     def _latest_shapes(self) -> list[dict[str, tuple[int, ...]]]:
-        """A user's pattern may give several models one number."""
+        """The shapes of each step with the latest number. A user's pattern may give several models one number."""
         return [_shapes(step) for step in self._steps if step.order == self._latest.order]
 
     def _has_like_tensors(self, step: Step) -> bool:
@@ -236,7 +236,7 @@ class Evidence:
         return False
 
     def _extra_files(self, step: Step) -> list[str]:
-        """What somebody has put there since, such as an export or results."""
+        """The step's files of a kind that the latest step lacks, such as an export or results."""
         usual = set(map(_kind_of_file, self._latest.files))
         names = (name for name, status in step.files.items() if not status.is_directory)
         extra = (name for name in names if _kind_of_file(name) not in usual and not _TRAINER_FILE.search(name))

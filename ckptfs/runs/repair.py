@@ -52,7 +52,7 @@ def state_faults(run: Run) -> Iterator[Fault]:
 
 
 def _loss(run: Run, mention: Mention) -> str | None:
-    """What it names may be there without being one of the steps: deeper down, say."""
+    """Why a step that the state file lists cannot be resumed from. None if it can."""
     if mention.step is None:
         return "not here"
     return "incomplete" if mention.step in run.incomplete else None
@@ -71,7 +71,7 @@ def _mended(run: Run, state: RunState) -> list[Mention]:
 
 
 def _strays(run: Run, step: Step) -> list[str]:
-    """While a save or a commit is under way, shards of another count may be the ones that are about to be read."""
+    """The step's shards that nothing reads. There are none while a save or a commit may be about to use them."""
     if unsettled(run, step):
         return []
     return step.save.format.stray_files(step.checkpoint, step.save) if step.save.format else []

@@ -60,7 +60,7 @@ class Step:
 
     @property
     def checkpoint(self) -> Location:
-        """Of a whole step."""
+        """Where its checkpoint is. Only for a step that is whole."""
         assert self.location
         return self.location
 

@@ -26,7 +26,7 @@ _MOST_MARKERS = 100
 
 
 def track(run: Run, name: str) -> dict[str, Any]:
-    """A step in which it cannot be read gets a `problem`, and the others go on."""
+    """One tensor's figures in each step. A step in which it cannot be read gets a `problem`."""
     steps = run.main_series or list(run.whole.values())
     if not steps:
         raise NotFound(run.directory, "none of its steps is whole", phrase("See: `steps`"))
@@ -37,7 +37,7 @@ def track(run: Run, name: str) -> dict[str, Any]:
 
 
 def _path_in_any(steps: list[Step], name: str) -> str:
-    """An error speaks of the last step."""
+    """The path that `name` spells in the latest step that has it. If none has, the error is about the last step."""
     errors: list[NotFound] = []
     for step in reversed(steps):
         with Workspace(step.checkpoint, "private") as workspace:
@@ -84,7 +84,7 @@ def _norm(found: Statistics) -> float | None:
 
 
 def _distance(first: Tensor, second: Tensor) -> float | None:
-    """Euclidean. None if either has a value that is not finite."""
+    """The Euclidean distance. None if either has a value that is not finite."""
     wide = DTYPES["complex128" if "complex" in (first.dtype.kind, second.dtype.kind) else "float64"]
     if first.dtype is not second.dtype:  # so that their blocks are equally long
         first, second = converted(first, wide), converted(second, wide)
