@@ -98,6 +98,14 @@ def test_a_missing_name_is_reported_as_it_was_given(ck):
     assert str(raised.value) == "run --overwrite: no such tensor. List them with: select()"
 
 
+def test_the_way_out_of_a_frozen_tensor_is_a_call(ck):
+    ck.freeze("w")
+    with pytest.raises(ckptfs.CkptfsError) as raised:
+        del ck["w"]
+    assert raised.value.hint == "To edit it, first: thaw('w')"
+    ck.thaw("w")
+
+
 def test_a_way_out_that_python_lacks_is_left_out(ck):
     with pytest.raises(ckptfs.CkptfsError) as raised:
         ck.restore("x")

@@ -255,7 +255,9 @@ class Stage:
             raise Stale(self._stale)
         for name in names if self._frozen else ():
             if self.is_frozen(name):
-                raise Frozen(name[: -len(SUFFIX)], "is frozen", f"To edit it, first: thaw {name[: -len(SUFFIX)]}")
+                raise Frozen(
+                    name[: -len(SUFFIX)], "is frozen", phrase("To edit it, first: `thaw {}`", name[: -len(SUFFIX)])
+                )
 
     def check(self, tensors: Nodes, loose: Loose) -> None:
         """Raise if this edit is not allowed."""
