@@ -33,7 +33,9 @@ def plot(path: str, tensor: Tensor, output: str) -> None:
             raise Refused(
                 path, f"has values beyond {_LARGEST_DRAWN:g}, which cannot be drawn", phrase("See them with: `stats`")
             )
-        figure.suptitle(f"{label(path)}   {tensor.describe()}{', magnitudes' * (tensor.dtype.kind == 'complex')}")
+        figure.suptitle(
+            f"{label(path)}   {tensor.describe()}{', magnitudes' if tensor.dtype.kind == 'complex' else ''}"
+        )
         left, right = figure.subplots(1, 2, width_ratios=(3, 2))
         _draw_map(left, tensor, found)
         _draw_histogram(right, tensor, found)
@@ -84,7 +86,7 @@ def _draw_map(axes: Any, tensor: Tensor, found: Statistics) -> None:
     image.set_cmap(image.get_cmap().with_extremes(bad=_NOT_FINITE))
     axes.figure.colorbar(image, ax=axes)
     title = f"largest magnitude in each {height} x {width} block" if height * width > 1 else "values"
-    axes.set_title(title + "; NaN and Inf in green" * bool(found.nan or found.inf), fontsize="medium")
+    axes.set_title(f"{title}; NaN and Inf in green" if found.nan or found.inf else title, fontsize="medium")
     numbers, split = [str(axis) for axis in range(len(tensor.shape))], _split(tensor.shape)
     axes.spines[:].set_visible(False)  # they would cover the outermost cells
     axes.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))

@@ -60,7 +60,7 @@ def _command_for(verb: Verb) -> click.Command:
         return int(verb.is_finding(reply.data))
 
     target = click.Argument(["target"], shell_complete=click.Path().shell_complete)
-    return verb.command(*[target] * verb.takes_target, callback=run)
+    return verb.command(target, callback=run) if verb.takes_target else verb.command(callback=run)
 
 
 @click.group(

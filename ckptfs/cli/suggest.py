@@ -47,5 +47,7 @@ def files(start: str) -> list[str]:
     directory, name = start[: start.rfind("/") + 1], start[start.rfind("/") + 1 :]
     with suppress(OSError), os.scandir(os.path.expanduser(directory) or ".") as entries:
         found = [entry for entry in entries if entry.name.startswith(name) and entry.name.isprintable()]
-        return sorted(directory + entry.name + "/" * entry.is_dir() for entry in found if name or entry.name[0] != ".")
+        return sorted(
+            directory + entry.name + ("/" if entry.is_dir() else "") for entry in found if name or entry.name[0] != "."
+        )
     return []

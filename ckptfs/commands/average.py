@@ -13,8 +13,10 @@ from ckptfs.text import counted, format_size
 
 
 def _render(data: Data) -> Iterator[str]:
-    yield from columns((f"{row['weight']:.4g}", row["checkpoint"], "newest" * row["newest"]) for row in data["inputs"])
-    copied = f", {data['copied']:,} copied from the newest" * bool(data["copied"])
+    yield from columns(
+        (f"{row['weight']:.4g}", row["checkpoint"], "newest" if row["newest"] else "") for row in data["inputs"]
+    )
+    copied = f", {data['copied']:,} copied from the newest" if data["copied"] else ""
     averaged = f"{counted(data['averaged'], 'tensor')} averaged"
     yield f"Wrote {data['checkpoint']} ({format_size(data['bytes'])}): {averaged}{copied}"
     yield from remarks(data)

@@ -129,7 +129,7 @@ def _as_json(shape: Sequence[int], words: Iterable[str]) -> Iterator[str]:
         yield from ["[]"] if shape else words
         return
     for run in _runs(shape, words, _JSON_RUN):
-        yield ", " * any(run.start) + "[" * run.opened + ", ".join(run.words) + "]" * run.closed
+        yield (", " if any(run.start) else "") + "[" * run.opened + ", ".join(run.words) + "]" * run.closed
 
 
 def _as_text(shape: Sequence[int], words: Iterable[str], width: int, edge: int | None = None) -> Iterator[str]:
@@ -144,9 +144,9 @@ def _as_text(shape: Sequence[int], words: Iterable[str], width: int, edge: int |
         # The axis whose index has just gone up.
         axis = depth - 1 - run.opened
         if axis >= 0:
-            yield from [""] * (run.opened > 1)
+            yield from [""] if run.opened > 1 else []
             if has_gap[axis] and run.start[axis] == edge:
-                yield from [" " * (axis + 1) + "...", *[""] * (run.opened > 1)]
+                yield from [" " * (axis + 1) + "...", *([""] if run.opened > 1 else [])]
         cells = [word.rjust(width) for word in run.words]
         if edge and has_gap[-1]:
             cells.insert(edge, "...")

@@ -19,7 +19,7 @@ def _render(data: Data) -> Iterator[str]:
         yield f"{verdict}. The checkpoint cannot be opened, so no tensor was checked."
     else:
         amount = f"{counted(data['tensors'], 'tensor')} ({format_size(data['bytes'])})"
-        yield f"{verdict} in {amount}{', as staged' * data['staged']}."
+        yield f"{verdict} in {amount}{', as staged' if data['staged'] else ''}."
     if data["part_of"] and not any(finding["kind"] == "piece" for finding in data["findings"]):
         yield f"Only this file was checked. It is a part of {data['part_of']}."
 

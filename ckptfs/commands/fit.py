@@ -26,7 +26,7 @@ def _rows(data: Data) -> Iterator[tuple[str, ...]]:
             kind = signature(row) + (f", needs {signature(row['wanted'])}" if "wanted" in row else "")
             cure = "converted" if row.get("convertible") else remedy
             cure = f"copied from {row['tied_to']}, to which the reference ties it" if "tied_to" in row else cure
-            notes = [f"{'would be ' * data['dry_run']}{cure}"]
+            notes = [f"{'would be ' if data['dry_run'] else ''}{cure}"]
             notes = notes if row["fixed"] else []
             notes += [f"might be {some(row['candidates'])}"] if row.get("candidates") else []
             yield label, path, kind, "; ".join(notes)

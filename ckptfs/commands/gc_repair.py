@@ -83,9 +83,8 @@ def gc(
 def _render_repair(data: Data) -> Iterator[str]:
     faults = data["faults"]
     yield from columns((fault["fix"], f"{fault['file']} {fault['problem']}") for fault in faults)
-    latest = f" The latest step {'is' if data['applied'] or not faults else 'would be'} {data['latest']}." * bool(
-        data["latest"]
-    )
+    tense = "is" if data["applied"] or not faults else "would be"
+    latest = f" The latest step {tense} {data['latest']}." if data["latest"] else ""
     if not faults:
         yield f"Nothing to repair.{latest}"
     elif data["applied"]:

@@ -38,7 +38,7 @@ def _render_info(data: Data) -> Iterator[str]:
         ]
     )
     rows = [
-        (f"by {kind}" * (number == 0), name, counted(total["tensors"], "tensor"), format_size(total["bytes"]))
+        (f"by {kind}" if number == 0 else "", name, counted(total["tensors"], "tensor"), format_size(total["bytes"]))
         for kind in ("dtype", "role")
         for number, (name, total) in enumerate(data[kind + "s"].items())
     ]

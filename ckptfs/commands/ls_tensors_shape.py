@@ -57,7 +57,12 @@ def _entry_cells(entry: Data) -> tuple[str, ...]:
         return (entry["name"],)
     if "tensors" in entry:
         return entry["name"], counted(entry["tensors"], "tensor"), format_size(entry["bytes"])
-    return entry["name"], signature(entry), format_size(entry["bytes"]), entry["role"] + ", frozen" * entry["frozen"]
+    return (
+        entry["name"],
+        signature(entry),
+        format_size(entry["bytes"]),
+        entry["role"] + (", frozen" if entry["frozen"] else ""),
+    )
 
 
 @verb("ls", render=_render_entries, example="ls runs/bert bert/encoder -l")

@@ -61,7 +61,9 @@ def _render_tracked(data: Data) -> Iterator[str]:
     if data["first_nan"]:
         yield f"{data['path']} first has a NaN in {data['first_nan']}"
     else:
-        yield f"{data['path']} has no NaN in any step" + " that was read" * any(row["problem"] for row in data["steps"])
+        yield f"{data['path']} has no NaN in any step" + (
+            " that was read" if any(row["problem"] for row in data["steps"]) else ""
+        )
     if data["file"]:
         yield f"Wrote {data['file']}"
 

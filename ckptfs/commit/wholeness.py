@@ -79,7 +79,7 @@ def besides_tensors(checkpoint: Checkpoint) -> list[str]:
 def untied(ties: Sequence[Sequence[str]], names: Mapping[str, str]) -> list[str]:
     """A warning if several paths of one tie are copied. `names` has the new name of each path that is."""
     groups = ([names[path] for path in tie if path in names] for tie in ties)
-    pairs = [" = ".join(group[:3]) + " = ..." * (len(group) > 3) for group in groups if len(group) > 1]
+    pairs = [" = ".join(group[:3]) + (" = ..." if len(group) > 3 else "") for group in groups if len(group) > 1]
     if not pairs:
         return []
     return [f"tied tensors become separate copies: {some(pairs)}"]

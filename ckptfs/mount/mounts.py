@@ -62,7 +62,7 @@ def detach(point: str, lazily: bool = False) -> None:
     import subprocess
 
     if os.geteuid() == 0:
-        command = ["umount", *["-l"] * lazily, point]
+        command = ["umount", "-l", point] if lazily else ["umount", point]
     elif helper := helper_program():
         command = [helper, "-uz" if lazily else "-u", point]
     else:

@@ -125,7 +125,8 @@ def _add_change(
     given = as_given(stage, node).dtype
     if count_losses and not problems and value.dtype not in (given, UNKNOWN) and given.kind != "opaque":
         lost = _loss(stage, node, value.dtype)
-        notes += [f"{counted(lost.rounded, 'value')} rounded to {value.dtype.name}"] * bool(lost.rounded)
+        if lost.rounded:
+            notes.append(f"{counted(lost.rounded, 'value')} rounded to {value.dtype.name}")
         if lost.flushed:
             notes.append(f"{lost.flushed:,} of them to zero")
         if lost.unfit:
@@ -147,7 +148,9 @@ def _add_change(
     if value.dtype is not UNKNOWN and (value.shape != old.shape or value.dtype is not old.dtype):
         notes.insert(0, f"was {old.dtype.name}{format_shape(old.shape)}")
     if origin != path:
-        net.changes.append(Change("renamed", path, origin, value, (*["new value"] * (value is not old), *notes)))
+        net.changes.append(
+            Change("renamed", path, origin, value, tuple(notes) if value is old else ("new value", *notes))
+        )
     elif value is not old:
         net.changes.append(Change("modified", path, origin, value, tuple(notes)))
 

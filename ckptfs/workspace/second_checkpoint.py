@@ -21,7 +21,7 @@ from ckptfs.workspace.selection import select
 def open_second(path: str, raw: bool = False) -> Iterator[tuple[Workspace, list[str]]]:
     """The checkpoint or mount at an absolute path or URL, and notes on which values these are."""
     location = formats.locate(mounted_checkpoint(path) or path)
-    notes = [f"{path}: took its latest step, {location.name_in_run}"] * (location.picked_from is not None)
+    notes = [] if location.picked_from is None else [f"{path}: took its latest step, {location.name_in_run}"]
     if location.remark:
         notes.append(location.remark)
     if inventory.summarise(home.stage_directory(location.name)).entries:

@@ -29,7 +29,8 @@ def run(place: Target, text: str) -> int:
         transaction.roll_back()
         raise
     transaction.release()
-    terminal.notify(*[EDITS_PENDING] * transaction.has_edits)
+    if transaction.has_edits:
+        terminal.notify(EDITS_PENDING)
     return status
 
 

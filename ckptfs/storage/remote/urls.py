@@ -49,7 +49,7 @@ def name_of(url: str) -> str:
     else:
         shown = login.partition(":")[0]  # it can be a user, a container or a repository
     _check(url, scheme, login, host, query)
-    root = f"{scheme}://{shown}{'@' * bool(shown)}{host}"
+    root = f"{scheme}://{shown}{'@' if shown else ''}{host}"
     name = root + path.rstrip("/")
     _roots.add(root)
     if query or login != shown:
@@ -114,10 +114,10 @@ def with_secrets(name: str) -> str:
     (login, query), (scheme, _, rest) = _secrets_of(name), name.partition("://")
     authority, slash, path = rest.partition("/")
     if login or query:
-        authority = f"{login}{'@' * bool(login)}{authority.rpartition('@')[2]}"
+        authority = f"{login}{'@' if login else ''}{authority.rpartition('@')[2]}"
     if scheme in WEB_SCHEMES:
         path = _quoted(path, "")  # an index names its shards unescaped
-    return f"{scheme}://{authority}{slash}{path}{'?' * bool(query)}{query}"
+    return f"{scheme}://{authority}{slash}{path}{'?' if query else ''}{query}"
 
 
 def _quoted(text: str, also_safe: str) -> str:

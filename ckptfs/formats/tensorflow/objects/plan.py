@@ -80,7 +80,8 @@ class GraphPlan:
             owner = address.position if address.optimizer is None else address.optimizer
             if (optimizer := self.moves.removed_above(owner)) is not None:
                 self._delete(path, f"goes with {self._path(optimizer)}")
-                averages += [path] * (self.layout.role(path) == "ema")
+                if self.layout.role(path) == "ema":
+                    averages.append(path)
             elif address.optimizer is not None:
                 if address.position == place.address.position and variables.get(address.position, address) is None:
                     self._delete(path, f"goes with {self._path(address.position)}")
@@ -236,7 +237,7 @@ class GraphPlan:
         if place := self.layout.places.get(change.origin or ""):
             tied = [] if place.slot else self.layout.other_positions(place.address.position, place.attribute.node)
             if others := [self._path(self.moves.follow(other)) for other in tied]:
-                note = f"{'still ' * (change.op == 'renamed')}the same variable as {some(others)}"
+                note = f"{'still ' if change.op == 'renamed' else ''}the same variable as {some(others)}"
         elif change.origin and change.value and not self.layout.graph.self_saving and self.layout.graph.attributes:
             note = "not in the object graph, so restore ignores it"
         return replace(change, notes=(*change.notes, note)) if note and note not in change.notes else change
