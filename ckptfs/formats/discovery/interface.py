@@ -64,6 +64,8 @@ class DiscoverableFormat(Format):
 
     # In a directory with numbered files of several formats, only those of the lowest rank are steps.
     step_rank = 1
+    # The file in which its trainer lists a directory's steps, if it keeps one.
+    state_name: str | None = None
 
     def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
         """The checkpoints that some of the directory's `names` seem to make up, whole or not."""
@@ -76,6 +78,10 @@ class DiscoverableFormat(Format):
     def state_in(self, directory: str, names: Collection[str], saves: Collection[Save]) -> RunState | None:
         """The file in which this format's trainer lists the directory's steps, if there is one."""
         return None
+
+    def new_state(self, saves: Sequence[Save]) -> bytes:
+        """A file `state_name` that lists these, oldest first."""
+        raise NotImplementedError
 
     def explain(self, path: str) -> CkptfsError | None:
         """What is wrong with a path that no format locates, if it looks like part of a checkpoint of this one."""

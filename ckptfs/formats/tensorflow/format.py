@@ -60,6 +60,7 @@ class _TensorFlowFormat(Format):
 
 class BundleFormat(_TensorFlowFormat, DiscoverableFormat):
     name = "tensorflow"
+    state_name = STATE_FILE
     extensions = (".ckpt", INDEX_SUFFIX)
     # What lies beside its prefixes is exports and samples.
     step_rank = 0
@@ -92,6 +93,11 @@ class BundleFormat(_TensorFlowFormat, DiscoverableFormat):
         from ckptfs.formats.tensorflow.run_state import state_in
 
         return state_in(self, directory, names, saves)
+
+    def new_state(self, saves: Sequence[Save]) -> bytes:
+        from ckptfs.formats.tensorflow.run_state import new_state
+
+        return new_state(saves)
 
     def explain(self, path: str) -> CkptfsError | None:
         from ckptfs.formats.tensorflow.incomplete import explain

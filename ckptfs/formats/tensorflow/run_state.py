@@ -87,19 +87,30 @@ class _CheckpointFile(RunState):
         return named
 
     def mention_of(self, name: str) -> Mention | None:
-        if name not in self._saves:
-            return None
-        shards = V1_SHARD_SUFFIX.match(self._saves[name].files[0], len(name))
-        return Mention(f"{name}-?????-of-{shards[2]}" if shards else name, name)
+        return _mention_of(self._saves[name]) if name in self._saves else None
 
     def listing(self, mentions: Sequence[Mention]) -> bytes:
-        paths = [_quoted(mention.corrected or mention.written) for mention in mentions]
-        lines = [f"model_checkpoint_path: {paths[-1]}", *(f"all_model_checkpoint_paths: {path}" for path in paths)]
-        if all(mention.time is not None for mention in mentions):
-            lines += (f"all_model_checkpoint_timestamps: {mention.time!r}" for mention in mentions)
-        if self._preserved is not None:
-            lines.append(f"last_preserved_timestamp: {self._preserved!r}")
-        return "".join(line + "\n" for line in lines).encode()
+        return _listing(mentions, self._preserved)
+
+
+def new_state(saves: Sequence[Save]) -> bytes:
+    """It has no timestamps, so CheckpointManager resumes from these steps and never deletes them."""
+    return _listing(list(map(_mention_of, saves)), None)
+
+
+def _mention_of(save: Save) -> Mention:
+    shards = V1_SHARD_SUFFIX.match(save.files[0], len(save.name))
+    return Mention(f"{save.name}-?????-of-{shards[2]}" if shards else save.name, save.name)
+
+
+def _listing(mentions: Sequence[Mention], preserved: float | None) -> bytes:
+    paths = [_quoted(mention.corrected or mention.written) for mention in mentions]
+    lines = [f"model_checkpoint_path: {paths[-1]}", *(f"all_model_checkpoint_paths: {path}" for path in paths)]
+    if all(mention.time is not None for mention in mentions):
+        lines += (f"all_model_checkpoint_timestamps: {mention.time!r}" for mention in mentions)
+    if preserved is not None:
+        lines.append(f"last_preserved_timestamp: {preserved!r}")
+    return "".join(line + "\n" for line in lines).encode()
 
 
 def _quoted(path: str) -> str:
