@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ckptfs.commands.render import columns, done, remarks
-from ckptfs.commands.status import change_data, change_rows
+from ckptfs.commands.status import change_data, change_rows, side_rows, sides_data
 from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
 from ckptfs.formats import registry
 from ckptfs.operations import commit as operation
@@ -35,6 +35,7 @@ def outcome_data(outcome: operation.CommitResult, dry_run: bool) -> Data:
     return {
         "checkpoint": outcome.checkpoint,
         "changes": [change_data(change) for change in outcome.plan.changes],
+        **sides_data(outcome.plan.sides.changes),
         "method": publication and publication.method,
         "bytes": publication.size if publication else 0,
         "dry_run": dry_run,
@@ -49,14 +50,15 @@ def _render(data: Data) -> Iterator[str]:
     if data["method"] is None:
         yield "Nothing to commit."
         return
-    changes, size = counted(len(data["changes"]), "change"), format_size(data["bytes"])
+    count = len(data["changes"]) + len(data["metadata"]) + len(data["side_files"])
+    changes, size = counted(count, "change"), format_size(data["bytes"])
     if data["dry_run"]:
-        yield from columns((op.ljust(8), *rest) for op, *rest in change_rows(data["changes"]))
+        yield from columns((op.ljust(8), *rest) for op, *rest in (*change_rows(data["changes"]), *side_rows(data)))
     if data["in_place"]:
         yield f"{done(data, 'Committed', 'commit')} {changes} to {data['checkpoint']} ({data['method']}, {size})"
     else:
         yield f"{done(data, 'Wrote', 'write')} {data['checkpoint']} ({size}) with {changes}"
-        if data["changes"] and not data["dry_run"]:
+        if count and not data["dry_run"]:
             yield f"The original is unchanged{', and its edits are still staged' * data['staged']}."
     if data["backup"]:
         yield f"The old checkpoint is in {data['backup']}"

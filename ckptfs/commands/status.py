@@ -1,5 +1,6 @@
 """`status`: show what is staged, and what would stop a commit."""
 
+import json
 from collections.abc import Iterator, Sequence
 
 from ckptfs.commands.render import columns, signature, type_data
@@ -7,10 +8,14 @@ from ckptfs.commands.verb import Data, verb
 from ckptfs.commit import wholeness
 from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
+from ckptfs.commit.sides import SideChange
+from ckptfs.formats.metadata import REMOVED, shown
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import is_within
 from ckptfs.text import counted, format_size
 from ckptfs.workspace import Workspace
+
+_LONGEST_VALUE = 60
 
 
 def change_data(change: Change) -> Data:
@@ -40,6 +45,29 @@ def change_rows(changes: Sequence[Data]) -> Iterator[tuple[str, str, str]]:
         yield change["op"], name, ", ".join([*described, *change["notes"]])
 
 
+def sides_data(changes: Sequence[SideChange]) -> Data:
+    """The fields `metadata` and `side_files` of a report. `old` and `new` are values, or the sizes of files."""
+    data: Data = {"metadata": [], "side_files": []}
+    for change in changes:
+        ends = {end: shown(value) for end, value in (("old", change.old), ("new", change.new)) if value is not REMOVED}
+        data["side_files" if change.is_file else "metadata"].append({"op": change.op, "path": change.path, **ends})
+    return data
+
+
+def side_rows(data: Data) -> Iterator[tuple[str, str, str]]:
+    """The rows for the fields of `sides_data`."""
+    for change in data["metadata"]:
+        yield change["op"], change["path"], " -> ".join(brief(change[end]) for end in ("old", "new") if end in change)
+    for change in data["side_files"]:
+        yield change["op"], change["path"], "side file" + (f", {format_size(change['new'])}" if "new" in change else "")
+
+
+def brief(value: object) -> str:
+    """A value of metadata as JSON, cut short for a table."""
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
+
+
 def _moved_scopes(change: Data) -> object:
     old, new = change["from"].split("/"), change["path"].split("/")
     if old[-1] != new[-1]:
@@ -50,10 +78,10 @@ def _moved_scopes(change: Data) -> object:
 
 
 def _render(data: Data) -> Iterator[str]:
-    rows = [*change_rows(data["changes"])]
+    rows = [*change_rows(data["changes"]), *side_rows(data)]
     rows += [("draft", draft["path"], f"blocks commit: {draft['reason']}") for draft in data["drafts"]]
     rows += [("scratch", name, "never committed") for name in data["scratch"]]
-    if not (data["changes"] or data["drafts"] or data["blockers"]):
+    if not (data["changes"] or data["metadata"] or data["side_files"] or data["drafts"] or data["blockers"]):
         yield "Nothing is staged."
     yield from columns((op.ljust(8), *rest) for op, *rest in rows)
     yield from (f"blocked   {reason}" for reason in data["blockers"])
@@ -86,6 +114,7 @@ def status(workspace: Workspace, is_busy: bool = False) -> Data:
     return {
         "checkpoint": location.name,
         "changes": [change_data(change) for change in plan.changes],
+        **sides_data(plan.sides.changes),
         "drafts": [{"path": path, "reason": reason} for path, reason in sorted(plan.net.drafts.items())],
         "scratch": plan.net.scratch,
         "blockers": blockers,

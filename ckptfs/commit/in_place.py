@@ -5,13 +5,13 @@ are about to be put there. Whoever finds one of them in place knows that the edi
 """
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 
 from ckptfs.commit.backup import back_up, withdraw
-from ckptfs.commit.plan import require_current
+from ckptfs.commit.plan import Plan, require_current
 from ckptfs.commit.publish import has_switched, publish
 from ckptfs.commit.recover import recover_locked
+from ckptfs.commit.sides import require_unchanged, write_in_place
 from ckptfs.errors import CkptfsError, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.formats.publication import Publication
@@ -19,7 +19,6 @@ from ckptfs.messages import phrase
 from ckptfs.stage.files import keep_parked_files
 from ckptfs.stage.stage import Stage
 from ckptfs.storage import disk
-from ckptfs.tensors.changes import Change
 
 
 def has_landed(location: Location, stage: Stage) -> bool:
@@ -34,13 +33,14 @@ def require_writable(location: Location) -> None:
 
 
 def commit_in_place(
-    checkpoint: Checkpoint, stage: Stage, changes: Sequence[Change], compact: bool, backup: bool
+    checkpoint: Checkpoint, stage: Stage, plan: Plan, compact: bool, backup: bool
 ) -> tuple[Publication, str | None]:
     """Returns what was published, and where the backup is. The caller then starts the stage over."""
     location, kept = checkpoint.location, None
 
     def before_switch(marks: list[str]) -> None:
         require_current(checkpoint)
+        require_unchanged(plan.sides)
         stage.set_committing(marks)
 
     require_current(checkpoint)
@@ -50,7 +50,7 @@ def commit_in_place(
             recover_locked(location)
             require_current(checkpoint)
             try:
-                publication = checkpoint.write(changes, None, compact)
+                publication = write_in_place(plan.sides, plan.changes, compact)
                 kept = back_up(checkpoint, publication.size) if backup else None
                 publish(location, publication, before_switch)
             except BaseException:

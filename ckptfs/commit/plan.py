@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptfs import storage
+from ckptfs.commit.sides import SidePlan, plan_sides
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import Refused, Stale
 from ckptfs.formats.interface import Checkpoint, Review
@@ -22,6 +23,7 @@ class Plan:
     warnings: Sequence[str]
     blockers: Sequence[str]
     blockers_in_place: Sequence[str]
+    sides: SidePlan
 
     def require_clear(self, in_place: bool) -> None:
         drafts = [
@@ -33,25 +35,28 @@ class Plan:
             raise Refused(problems[0] + more)
 
 
-def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None) -> Plan:
-    net = net_difference(stage, dtypes)
+def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, form: Checkpoint | None = None) -> Plan:
+    """`form` judges the changes of tensors in the checkpoint's stead."""
+    net, sides = net_difference(stage, dtypes), plan_sides(checkpoint, stage)
     changes = _in_order(net.changes)
     if stage.stale:
-        return Plan(changes, net, [], [stage.stale], [])
-    review = checkpoint.review(changes) if changes else Review([])
+        return Plan(changes, net, [], [stage.stale], [], sides)
+    checkpoint = form or sides.checkpoint
+    review = checkpoint.review(changes) if changes or sides.inner else Review([])
     frozen = [
         Message(change.origin, f"is frozen, and would be {change.op} along with its variable", "Thaw it first")
         for change in (set(review.changes) - set(changes) if stage.frozen else ())
         if change.origin in stage.frozen and stage.in_base(f"{change.origin}.npy") == stage.node(f"{change.origin}.npy")
     ]
     in_place = list(review.refusals_in_place)
-    if changes and (reason := why_not_in_place(checkpoint)):
+    if (changes or sides.changes) and (reason := why_not_in_place(checkpoint)):
         in_place = [reason]
-    elif changes:
+    elif changes or sides.inner:
         in_place += refusals_in_place(checkpoint, review.changes)
     if len(review.changes) != len(changes):
         review = replace(review, changes=_in_order(review.changes))
-    return Plan(review.changes, net, review.warnings, [*net.blockers, *review.refusals, *frozen], in_place)
+    blockers = [*net.blockers, *sides.blockers, *review.refusals, *frozen]
+    return Plan(review.changes, net, review.warnings, blockers, in_place, sides)
 
 
 def _in_order(changes: Sequence[Change]) -> list[Change]:

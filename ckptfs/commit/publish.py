@@ -109,7 +109,7 @@ def _refuse_mixed_states(location: Location, publication: Publication) -> None:
             location.path(min(unclear)), "the commit has no single step that writes it, so nothing was written"
         )
     stepwise = (*(output.name for output in publication.replacements), *side_files, point)
-    if foreign := next((name for name in stepwise if not location.format.owns(location, name)), None):
+    if foreign := next((name for name in stepwise if not records.may_replace(location, name)), None):
         raise Refused(location.path(foreign), "is not one of the checkpoint's files, so a commit may not replace it")
     if os.path.exists(location.path(location.anchor)):
         switched = {point, *(detour.aliases.values() if detour else ())}

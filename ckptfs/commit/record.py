@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
+from ckptfs.formats.discovery.side_files import may_be_side_file
 from ckptfs.formats.interface import Location
 from ckptfs.storage import disk
 from ckptfs.tensors.paths import encode
@@ -120,8 +121,13 @@ def _check_names(location: Location, record: Record) -> None:
             raise ValueError(name)
     finals = [*(final for _, final in pairs), *record.side_files, record.commit_point or location.anchor]
     for name in (*record.created, *(entry[0] for entry in record.appended), *finals, *record.obsolete):
-        if not is_inside(location, name) or not location.format.owns(location, name):
+        if not is_inside(location, name) or not may_replace(location, name):
             raise ValueError(name)
+
+
+def may_replace(location: Location, name: str) -> bool:
+    """Whether a commit to `location` may replace or delete the file `name`."""
+    return location.format.owns(location, name) or may_be_side_file(location, name)
 
 
 def is_inside(location: Location, name: str) -> bool:

@@ -4,12 +4,13 @@ import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ckptfs import storage
 from ckptfs.errors import Refused
 from ckptfs.formats.publication import Detour, Publication
 from ckptfs.formats.roles import Structure
-from ckptfs.storage import File
+from ckptfs.storage import File, Source
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import Naming
@@ -88,6 +89,8 @@ class Checkpoint(ABC):
     # Whether its files say that their tensors are slices of larger ones, the rest of which is elsewhere.
     has_slices: bool = False
     structure = Structure()
+    # Whether its metadata can only be text. Any other value is then stored as its JSON.
+    metadata_is_text = False
 
     @abstractmethod
     def review(self, changes: Sequence[Change]) -> Review:
@@ -143,6 +146,25 @@ class Checkpoint(ABC):
     def companions(self) -> list[str]:
         """Files that belong to the checkpoint but hold no tensors, relative to its directory."""
         return []
+
+    def metadata(self) -> Mapping[str, Any]:
+        """The values in its own files that are not tensors, by path. `formats/metadata.py` says what those can be."""
+        return {}
+
+    def with_metadata(self, changes: Mapping[str, Any]) -> "Checkpoint":
+        """A copy with the same `tensors`, whose `review` and `write` include these values, even if no tensor changes.
+
+        A path is one that `metadata` gives, or a new one. REMOVED deletes. Raises Refused for what it cannot hold.
+        """
+        raise Refused(next(iter(changes)), f"this format ({self.kind}) has no metadata that can be changed")
+
+    def members(self) -> Mapping[str, Source]:
+        """The side files that are inside its own file, by name. If there are any, it has none beside it."""
+        return {}
+
+    def with_members(self, changes: Mapping[str, Source | None]) -> "Checkpoint":
+        """As `with_metadata`, for the new bytes of members. None removes one."""
+        raise NotImplementedError
 
     def dead_bytes(self) -> int:
         return 0

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from ckptfs import storage
+from ckptfs.commit import sides
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export, preview
 from ckptfs.commit.in_place import commit_in_place, require_writable
@@ -96,7 +96,7 @@ def _plan(workspace: Workspace, options: CommitOptions, form: Checkpoint | None 
     if options.repair:
         plan = repaired_plan(workspace, options.dtypes)
     else:
-        plan = make_plan(form or workspace.checkpoint, workspace.stage, options.dtypes)
+        plan = make_plan(workspace.checkpoint, workspace.stage, options.dtypes, form)
     plan.require_clear(in_place=options.to is None)
     return plan
 
@@ -104,22 +104,22 @@ def _plan(workspace: Workspace, options: CommitOptions, form: Checkpoint | None 
 def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -> CommitResult:
     compact, dry_run = options.compact, options.dry_run
     stage, location = workspace.stage, workspace.location
-    if not (plan.changes or compact):
+    if not (plan.changes or plan.sides.changes or compact):
         if not dry_run:
             _forget_what_made_no_difference(workspace)
         return CommitResult(location.name, plan)
     if reason := why_not_in_place(workspace.checkpoint):
         raise Refused(reason)
     require_current(workspace.checkpoint)
-    if not plan.changes and (refusals := refusals_in_place(workspace.checkpoint, [])):
+    if compact and not plan.changes and (refusals := refusals_in_place(workspace.checkpoint, [])):
         raise Refused(refusals[0])
     require_writable(location)
     snapshots = list(stage.snapshot_times())
     if dry_run:
         return CommitResult(
-            location.name, plan, workspace.checkpoint.write(plan.changes, None, compact), None, snapshots
+            location.name, plan, sides.write_in_place(plan.sides, plan.changes, compact), None, snapshots
         )
-    publication, kept = commit_in_place(workspace.checkpoint, stage, plan.changes, compact, options.backup)
+    publication, kept = commit_in_place(workspace.checkpoint, stage, plan, compact, options.backup)
     try:
         workspace.reopen(recover=False, forget=True)
     except StorageError as error:
@@ -153,7 +153,7 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
         plan = _plan(workspace, options, form)
         shortfalls = require_whole(workspace.checkpoint, options.allow_partial)
         changes, flat_form = plan.changes, None if converts else form
-        source = flat_form or workspace.checkpoint
+        source = flat_form or plan.sides.checkpoint
         if only is not None and (converts or flat_form):
             changes = _picked(workspace, plan, set(only))
         elif only is not None:
@@ -168,7 +168,13 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
             )
         if not count:
             omissions.append(f"{target.name}: has no tensors")
-        describe = partial(changed_copy, source, changes, target, max_shard_size)
+        names = sides.names_in_copy(plan.sides, target, options.overwrite)
+        inner = plan.sides.inner if converts or flat_form else []
+        omissions += sides.not_carried([*inner, *(name for name in plan.sides.files if name not in names)])
+
+        def describe() -> Publication:
+            return sides.copy_with_sides(changed_copy(source, changes, target, max_shard_size), plan.sides, names)
+
         publication = (preview if options.dry_run else export)(target, describe, options.overwrite)
     return CommitResult(
         target.name, plan, publication, is_conversion=converts, tensors=count, omissions=shortfalls + omissions

@@ -11,6 +11,7 @@ from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file, is_within
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.second_checkpoint import open_second, select_in_either
+from ckptfs.workspace.sides import discard_sides
 
 
 class Discarded(NamedTuple):
@@ -31,6 +32,8 @@ def discard(workspace: Workspace, path: str | None, roles: Sequence[str]) -> Dis
         workspace.reopen(forget=True)
         revert.restore(stage, {})
         return Discarded([], reopened=True)
+    if path is not None and (paths := discard_sides(workspace, path)) is not None:
+        return Discarded(paths)
     paths = revert.restore(stage, {}) if path is None else revert.discard(stage, _files_named(workspace, path))
     return Discarded(paths)
 

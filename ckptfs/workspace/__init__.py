@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from ckptfs import formats, storage
 from ckptfs.commit.plan import Plan, changed_message, make_plan, require_current
+from ckptfs.commit.sides import Sides
 from ckptfs.errors import CkptfsError, NotFound, Refused, Stale, UsageError
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.messages import Message, phrase
@@ -223,6 +224,11 @@ class Workspace:
 
     def edit(self) -> Edit:
         return Edit(self.stage)
+
+    def sides(self) -> Sides:
+        """The side files and metadata as they now are, staged edits included."""
+        with self.stage.lock:
+            return Sides(self.checkpoint, self.stage)
 
     def key_of(self, path: str) -> str:
         """The key that the tensor at `path` has, or will have once committed."""

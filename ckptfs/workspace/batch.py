@@ -5,17 +5,20 @@ import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
+from ckptfs.commit.sides import plan_sides
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import CkptfsError, StorageError
 from ckptfs.formats.interface import Checkpoint, Review
 from ckptfs.stage.edit import Edit
 from ckptfs.stage.net import net_difference
 from ckptfs.stage.stage import Stage
-from ckptfs.storage import disk
+from ckptfs.storage import Source, disk
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import format_size, natural_order, some
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.sides import add_to_edit
 
 # A review takes time for each edited name, and a move edits two. Beyond this many, quick commands leave it to status.
 _MOST_REVIEWED = 2_000
@@ -33,6 +36,10 @@ class Batch:
     writes: Mapping[str, Tensor] = field(default_factory=dict)
     # Whether the writes may change dtypes without the user being asked again at commit.
     retype: bool = False
+    # New bytes by name. None removes a file.
+    side_files: Mapping[str, Source | bytes | None] = field(default_factory=dict)
+    # New values by path, such as `config.json/vocab_size`. `formats.metadata.REMOVED` deletes one.
+    metadata: Mapping[str, Any] = field(default_factory=dict)
 
     def review(self) -> Review:
         """What the format would make of the whole stage afterwards, less what it says already."""
@@ -40,7 +47,7 @@ class Batch:
 
     def stage(self, dry_run: bool, review: Review | None = None) -> list[str]:
         """Returns what to warn of."""
-        if not (self.removals or self.moves or self.copies or self.writes):
+        if not (self.removals or self.moves or self.copies or self.writes or self.side_files or self.metadata):
             return []
         edit = self.edit()
         edit.apply(dry_run=True)
@@ -58,6 +65,8 @@ class Batch:
             edit.copy(source, target)
         for path, value in self.writes.items():
             edit.write(path, value, self.retype)
+        if self.side_files or self.metadata:
+            add_to_edit(edit, self.workspace, self.side_files, self.metadata)
         return edit
 
     def _require_room(self) -> None:
@@ -85,11 +94,12 @@ def warnings_between(workspace: Workspace, before: Stage, after: Stage | None = 
 
 def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
     changes = sorted(net_difference(stage, count_losses=False).changes, key=lambda change: natural_order(change.path))
-    if not changes:
-        return Review([])
-    review = checkpoint.review(changes)
+    sides = plan_sides(checkpoint, stage)
+    if not (changes or sides.inner):
+        return Review([], refusals=sides.blockers)
+    review = sides.checkpoint.review(changes)
     in_place = [*review.refusals_in_place, *refusals_in_place(checkpoint, review.changes)]
-    return Review(review.changes, review.warnings, review.refusals, in_place)
+    return Review(review.changes, review.warnings, [*sides.blockers, *review.refusals], in_place)
 
 
 def _new_remarks(checkpoint: Checkpoint, before: Stage, after: Stage) -> Review:

@@ -59,7 +59,7 @@ def _status(place: Target) -> Data:
 
 
 def _staged(status: Data) -> int:
-    return len(status["changes"]) + len(status["drafts"])
+    return sum(len(status[kind]) for kind in ("changes", "metadata", "side_files", "drafts"))
 
 
 def _offer_to_discard(place: Target, interpreter: Interpreter) -> None:

@@ -1,13 +1,16 @@
 """A lone file or a sharded set, and which of its files a change must rewrite."""
 
+import copy
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ckptfs import storage
-from ckptfs.errors import Damaged, FormatError, NotFound
+from ckptfs.errors import Damaged, FormatError, NotFound, Refused
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint, Location, Review
+from ckptfs.formats.metadata import REMOVED, keys_of, path_of
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.safetensors.dtypes import bits_of
 from ckptfs.formats.safetensors.filenames import SUFFIX, shard_name, stem_of
@@ -41,8 +44,12 @@ Layout = dict[str, dict[str, Tensor]]
 
 
 class SafetensorsCheckpoint(Checkpoint):
+    metadata_is_text = True
+
     def __init__(self, location: Location, is_sharded: bool, raw: bool) -> None:
         self.location, self._raw = location, raw
+        # By key, for every file.
+        self._new_metadata: dict[str, Any] = {}
         anchor = storage.open_file(location.name)
         self.files: list[storage.File] = [anchor]
         self._index = read_index(anchor) if is_sharded else None
@@ -109,8 +116,27 @@ class SafetensorsCheckpoint(Checkpoint):
         keys = {key for shard in self._shards.values() for key in shard.header.metadata or ()} - {"format"}
         return [f"the metadata ({some(sorted(keys), most=6)})"] if keys and not target else []
 
+    def metadata(self) -> Mapping[str, Any]:
+        """Of a set, what any of its files has."""
+        maps = (shard.header.metadata or {} for shard in self._shards.values())
+        return {path_of([key]): value for found in maps for key, value in found.items()}
+
+    def with_metadata(self, changes: Mapping[str, Any]) -> Checkpoint:
+        if nested := [path for path in changes if "/" in path]:
+            raise Refused(nested[0], "safetensors metadata has no scopes", "For a slash in a key, write %2F")
+        changed = copy.copy(self)
+        changed._new_metadata = {keys_of(path)[0]: value for path, value in changes.items()}
+        return changed
+
+    def _changed(self, metadata: Metadata) -> Metadata:
+        if not self._new_metadata:
+            return metadata
+        merged = {**(metadata or {}), **self._new_metadata}
+        # Some versions of transformers take an empty map for one that lacks `format`, and accept none at all.
+        return {key: value for key, value in merged.items() if value is not REMOVED} or None
+
     def review(self, changes: Sequence[Change]) -> Review:
-        if not changes:
+        if not (changes or self._new_metadata):
             return Review(changes)
         refusals = keyed.refusals(self, changes, self._unstorable)
         return Review(changes, list(self._naming_warnings(changes)), refusals, list(self._obstacles(changes)))
@@ -160,11 +186,15 @@ class SafetensorsCheckpoint(Checkpoint):
         return layout
 
     def _outdated(self, layout: Layout, changes: Sequence[Change]) -> list[str]:
-        """The files to rewrite: those that hold a changed key, before or after the changes."""
+        """The files to rewrite: those that hold a changed key, before or after the changes, or get other metadata."""
         touched = {keyed.key_at(self, change.path) for change in changes}
         touched |= {keyed.key_at(self, change.origin) for change in changes if change.origin is not None}
         names = {self._homes[key] for key in touched if key in self._homes}
         names |= {name for name, shard in self._shards.items() if not touched.isdisjoint(shard.header.entries)}
+        if self._new_metadata:
+            names |= self._damage.keys()
+            maps = {name: shard.header.metadata for name, shard in self._shards.items()}
+            names |= {name for name, found in maps.items() if self._changed(found) != found}
         return [name for name, tensors in layout.items() if name in names or not touched.isdisjoint(tensors)]
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
@@ -201,6 +231,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return FileContents(items, self._noted(model.header.metadata, items), model.header.alignment)
 
     def _noted(self, metadata: Metadata, items: Sequence[Item]) -> Metadata:
+        metadata = self._changed(metadata)
         return metadata if self.has_slices else with_sharding_note(metadata, ((item.key, item.entry) for item in items))
 
     def _item(self, key: str, value: Tensor) -> Item:
@@ -238,10 +269,10 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _differs(self, shard: Shard, key: str) -> bool:
         """Whether a second copy of a tensor is more than a repetition of the one that is shown."""
-        copy, shown = shard.tensor(key), self._by_key[key]
-        if self._is_lost(shown) or shard.is_lost(shard.header.entries[key]) or copy.describe() != shown.describe():
+        other, shown = shard.tensor(key), self._by_key[key]
+        if self._is_lost(shown) or shard.is_lost(shard.header.entries[key]) or other.describe() != shown.describe():
             return True
-        return any(bytes(a) != bytes(b) for a, b in zip(copy.data.chunks(), shown.data.chunks(), strict=False))
+        return any(bytes(a) != bytes(b) for a, b in zip(other.data.chunks(), shown.data.chunks(), strict=False))
 
     def findings(self) -> list[str]:
         return list(self._findings())
