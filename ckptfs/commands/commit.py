@@ -41,7 +41,7 @@ def outcome_data(outcome: operation.CommitResult, dry_run: bool) -> Data:
         "dry_run": dry_run,
         "backup": outcome.backup,
         "dropped_snapshots": outcome.dropped_snapshots,
-        "notes": [_CONVERSION_CAVEAT] * outcome.is_conversion,
+        "notes": [_CONVERSION_CAVEAT] if outcome.is_conversion else [],
         "warnings": [*(() if outcome.is_conversion else outcome.plan.warnings), *outcome.omissions],
     }
 
@@ -59,7 +59,7 @@ def _render(data: Data) -> Iterator[str]:
     else:
         yield f"{done(data, 'Wrote', 'write')} {data['checkpoint']} ({size}) with {changes}"
         if count and not data["dry_run"]:
-            yield f"The original is unchanged{', and its edits are still staged' * data['staged']}."
+            yield f"The original is unchanged{', and its edits are still staged' if data['staged'] else ''}."
     if data["backup"]:
         yield f"The old checkpoint is in {data['backup']}"
     if dropped := data["dropped_snapshots"]:

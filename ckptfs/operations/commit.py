@@ -202,7 +202,7 @@ def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> tup
     problem = f"{some(lost)}: cannot be stored without the variable or optimizer that is left out"
     if len(lost) == len(wanted):
         raise Refused(problem, hint="Select that too, or convert to another format")
-    return list(review.changes), [f"{problem}, so these are left out too"] * bool(lost)
+    return list(review.changes), [f"{problem}, so these are left out too"] if lost else []
 
 
 def repaired_plan(workspace: Workspace, dtypes: DtypeChoice) -> Plan:
