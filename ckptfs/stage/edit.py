@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
+from ckptfs import recipes
 from ckptfs.errors import AlreadyExists, Refused
+from ckptfs.stage.computed import Computed, is_too_deep
 from ckptfs.stage.content import Content, store
-from ckptfs.stage.nodes import Node, Side, SideKind, Value, Written, side_name
+from ckptfs.stage.net import same_values
+from ckptfs.stage.nodes import Node, Side, SideKind, Stored, Written, side_name
 from ckptfs.stage.stage import Loose, Stage
+from ckptfs.stage.value import Value
 from ckptfs.stage.values import default_dtype, origin_on_leaving, own_dtype, value_of
 from ckptfs.storage import progress
 from ckptfs.tensors import npy
@@ -22,7 +26,7 @@ class _Pending(Value):
     """A value that `Edit.apply` has yet to copy into the stage."""
 
     given: Tensor
-    is_staged = False
+    is_compared = False
 
     def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
         return self.given
@@ -39,16 +43,22 @@ class Edit:
         self._nodes: dict[str, Node | None] = {}
         self._pending: dict[Value, Tensor] = {}
 
-    def write(self, path: str, value: Tensor, retype: bool = False) -> None:
-        """Give `path`, which may be new, a value. Another dtype blocks commit, unless `retype` consents to it."""
+    def write(self, path: str, given: Tensor | Value, retype: bool = False) -> None:
+        """Give `path`, which may be new, a value. Another dtype blocks commit, unless `retype` consents to it.
+
+        A tensor is copied into the stage. A value from `workspace/computing.py` is not, unless it is too deep.
+        """
+        value = given if isinstance(given, Tensor) else given.tensor(self._stage.base)
         if value.dtype.kind == "opaque" and value.dtype is not UNNAMED_BYTE:
             raise Refused(path, f"a {value.dtype.name} cannot be written, only moved, copied or removed")
         name = self._name(path)
-        previous, pending = self._node(name), _Pending(value)
+        previous = self._node(name)
         origin = previous and previous.origin
         dtype = value.dtype if retype else previous and self._dtype_to_keep(name, previous, value)
-        self._pending[pending] = value
-        self._nodes[name] = Node(pending, origin, self._pin(name, origin, dtype), as_written=False)
+        if isinstance(given, Tensor) or is_too_deep(given):
+            given = _Pending(value)
+            self._pending[given] = value
+        self._nodes[name] = Node(given, origin, self._pin(name, origin, dtype), as_written=False)
 
     def move(self, moves: Mapping[str, str]) -> None:
         """Move all at once, so that swaps work. A tensor keeps its dtype wherever it goes."""
@@ -82,10 +92,10 @@ class Edit:
             return
         stage.check_writable()
         if self._pending:
-            progress.start("Staging", sum(value.nbytes for value in self._pending.values()))
+            progress.start("Staging", self.size())
         written: dict[Value, Value] = {}
         for name, node in self._nodes.items() if self._pending else ():
-            if node and node.value in self._pending:
+            if node and isinstance(node.value, _Pending):
                 if node.value not in written:
                     written[node.value] = Written(store(stage.blobs, *_file_of(self._pending[node.value]).parts))
                 self._nodes[name] = node._replace(value=written[node.value])
@@ -93,7 +103,23 @@ class Edit:
             side = node and node.value
             if isinstance(side, Side) and side.data is not None and not isinstance(side.data, Content):
                 self._nodes[name] = Node(replace(side, data=store(stage.blobs, side.data)))
+        for name, node in self._nodes.items():
+            if node and (path := self._stored_twin(name, node)) is not None:
+                self._nodes[name] = node._replace(value=Stored(path), as_written=True)
         stage.apply(self._nodes, loose)
+
+    def size(self) -> int:
+        """The bytes of tensors that `apply` would copy into the stage."""
+        return sum(value.nbytes for value in self._pending.values())
+
+    def _stored_twin(self, name: str, node: Node) -> str | None:
+        """The checkpoint's own tensor, if a quick recipe gives just that again. Status will not look."""
+        base, value, path = self._stage.base, node.value, name.removesuffix(SUFFIX)
+        own = path if path in base else node.origin
+        if own is None or own not in base or not isinstance(value, Computed) or value.links:
+            return None
+        is_alike = value.dtype is base[own].dtype and value.shape == base[own].shape
+        return own if is_alike and _is_quick(value) and same_values(value.tensor(base), base[own]) else None
 
     def preview(self) -> Stage:
         """A fork of the stage with these changes made, whether or not they are allowed. No value is read."""
@@ -142,6 +168,12 @@ class Edit:
 
     def _pin(self, name: str, origin: str | None, dtype: DType | None) -> str | None:
         return None if dtype is None or dtype is default_dtype(self._stage, name, origin) else dtype.name
+
+
+def _is_quick(value: Value) -> bool:
+    return not isinstance(value, Computed) or (
+        recipes.decode(value.recipe).is_quick and all(map(_is_quick, value.inputs))
+    )
 
 
 def _file_of(value: Tensor) -> Concatenation:

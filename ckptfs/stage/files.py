@@ -2,9 +2,10 @@
 
 from ckptfs.errors import CkptfsError, Refused
 from ckptfs.stage.content import EMPTY, Content, store
-from ckptfs.stage.nodes import Node, Stored, Value, Written
+from ckptfs.stage.nodes import Node, Stored, Written
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
+from ckptfs.stage.value import Value
 from ckptfs.stage.values import file_of, origin_on_leaving, own_dtype, value_of
 from ckptfs.tensors.paths import is_tensor_file, parent
 

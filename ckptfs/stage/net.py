@@ -59,6 +59,11 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
                     net.parked[-1], f"was moved to the scratch name {name}", "Move it back, replace it or remove it"
                 )
             )
+    for link in dict.fromkeys(link for node in overlay.values() if node for link in node.value.links):
+        try:
+            link.tensors(look_now=True)
+        except CkptfsError as error:
+            net.blockers.append(Message(error))
     net.changes += [Change("deleted", path, path, None) for path in vacated]
     for name, content in loose.items():
         if is_tensor_file(name):
@@ -89,13 +94,15 @@ def same_tensor(stage: Stage, name: str, first: Node | None, second: Node | None
         return False
     if own_dtype(stage, name, first) is not own_dtype(stage, name, second):
         return False
+    if not (first.value.is_compared and second.value.is_compared):
+        return first.value == second.value
     memo, question = first.value.memo, ("same", own_dtype(stage, name, first), second.value.stored_path)
     if question not in memo or question[2] is None:
-        memo[question] = _same_values(value_of(stage, name, first), value_of(stage, name, second))
+        memo[question] = same_values(value_of(stage, name, first), value_of(stage, name, second))
     return bool(memo[question])
 
 
-def _same_values(first: Tensor, second: Tensor) -> bool:
+def same_values(first: Tensor, second: Tensor) -> bool:
     try:
         return first.same_as(second)
     except CkptfsError:
@@ -106,7 +113,7 @@ def _add_change(
     net: Net, stage: Stage, name: str, node: Node, origin: str | None, dtypes: DtypeChoice, count_losses: bool
 ) -> None:
     path, old = name[: -len(SUFFIX)], None if origin is None else stage.base.get(origin)
-    value, own, notes = value_of(stage, name, node), own_dtype(stage, name, node), []
+    value, own, notes = value_of(stage, name, node), own_dtype(stage, name, node), [*node.value.labels]
     problems = list(_flaws(node, value))
     if dtypes == "new" and (wider := unrounded(stage, name, node)):
         value = wider
@@ -158,7 +165,7 @@ def _add_change(
 def _is_unchanged(stage: Stage, node: Node, value: Tensor, origin: str) -> bool:
     memo = node.value.memo
     if (question := ("same", value.dtype, origin)) not in memo:
-        memo[question] = node.value.is_staged and not stage.stale and _same_values(value, stage.base[origin])
+        memo[question] = node.value.is_compared and not stage.stale and same_values(value, stage.base[origin])
     return bool(memo[question])
 
 

@@ -5,57 +5,17 @@ A new kind of value is a subclass of `Value` and an entry in `_DECODERS`.
 
 import json
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ckptfs.errors import Stale
 from ckptfs.stage.blobs import BlobStore
+from ckptfs.stage.computed import Computed, Linked
 from ckptfs.stage.content import Content
+from ckptfs.stage.value import Value
 from ckptfs.storage import Source
 from ckptfs.tensors.tensor import Tensor
-
-
-class Value(ABC):
-    """Where a staged tensor's elements come from. It never changes, so undo steps, snapshots and forks share it."""
-
-    __slots__ = ()
-    # False while an edit is only being previewed. Its elements are then not read.
-    is_staged = True
-
-    @abstractmethod
-    def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
-        """`base` is the checkpoint's tensors. Raises if the value is not to be had."""
-
-    @abstractmethod
-    def encode(self) -> str | dict[str, Any]:
-        """Its JSON. An object names its entry in `_DECODERS` as "kind"; one without that field is written."""
-
-    @property
-    def stored_path(self) -> str | None:
-        """The checkpoint's tensor that it simply is, if any."""
-        return None
-
-    @property
-    def file(self) -> Content | None:
-        """The .npy file in the stage that it simply is, if any."""
-        return None
-
-    @property
-    def paths_read(self) -> tuple[str, ...]:
-        """All the checkpoint's tensors that it depends on."""
-        return () if self.stored_path is None else (self.stored_path,)
-
-    @property
-    def contents(self) -> tuple[Content, ...]:
-        """All the staged bytes that it depends on."""
-        return () if self.file is None else (self.file,)
-
-    @property
-    def memo(self) -> dict[Any, Any]:
-        """A place to remember what took a pass over its elements to find out."""
-        return {} if self.file is None else self.file.memo
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +99,8 @@ def side_path(name: str) -> str:
 _DECODERS: dict[str, Callable[[Any, BlobStore], Value]] = {
     "stored": lambda path, _: Stored(path),
     "written": lambda fields, blobs: Written(_content(fields, blobs)),
+    "linked": lambda fields, _: Linked.decode(fields),
+    "computed": lambda fields, blobs: Computed.decode(fields, lambda value: _decode_value(value, blobs)),
     "side": lambda fields, blobs: Side(
         fields["data"] and _content(fields["data"], blobs), fields["version"], fields["original"]
     ),
@@ -176,8 +138,11 @@ def encode_content(content: Content) -> str:
     return json.dumps(_content_fields(content))
 
 
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+
+
 def encode_node(node: Node | None) -> str | None:
-    return None if node is None else json.dumps([node.value.encode(), *node[1:]])
+    return None if node is None else _compact([node.value.encode(), *node[1:]])
 
 
 def decode_content(text: str, blobs: BlobStore) -> Content:
@@ -188,8 +153,12 @@ def decode_node(text: str | None, blobs: BlobStore) -> Node | None:
     if text is None:
         return None
     value, *rest = json.loads(text)
+    return Node(_decode_value(value, blobs), *rest)
+
+
+def _decode_value(value: Any, blobs: BlobStore) -> Value:
     kind = "stored" if isinstance(value, str) else dict(value).get("kind", "written")
-    return Node(_DECODERS[kind](value, blobs), *rest)
+    return _DECODERS[kind](value, blobs)
 
 
 def _content_fields(content: Content) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def paths_used_by(*states: Nodes) -> dict[str, bool]:
     """Each path that these edits take or fill, and whether a written value replaces the one that it had."""
     paths: dict[str, bool] = {}
     for name, node in (item for nodes in states for item in nodes.items()):
-        is_written = node is not None and node.value.stored_path is None
+        is_written = node is not None and node.value.file is not None
         sources = (*node.value.paths_read, node.origin) if node else ()
         for path in (name[: -len(SUFFIX)] if is_tensor_file(name) else None, *sources):
             if path is not None:

@@ -62,9 +62,8 @@ def value_of(stage: Stage, name: str, node: Node) -> Tensor:
     tensor, own = as_given(stage, node), own_dtype(stage, name, node)
     if stage.stale and node.value.paths_read and name in stage.overlay:
         path, source = name.removesuffix(SUFFIX), node.value.paths_read[0]
-        return _unknown(
-            Stale(path, f"was moved or copied from {source}, whose value the stage does not hold", stage.stale)
-        )
+        how = "moved or copied" if node.value.stored_path is not None else "computed"
+        return _unknown(Stale(path, f"was {how} from {source}, whose value the stage does not hold", stage.stale))
     if own and tensor.dtype is UNNAMED_BYTE and own.is_widened and own.itemsize == 1:
         return Tensor(own, tensor.shape, tensor.data)
     file = node.value.file

@@ -14,6 +14,7 @@ from ckptfs.formats.interface import Checkpoint, Review
 from ckptfs.stage.edit import Edit
 from ckptfs.stage.net import net_difference
 from ckptfs.stage.stage import Stage
+from ckptfs.stage.value import Value
 from ckptfs.storage import Source, disk
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import format_size, natural_order, some
@@ -33,7 +34,7 @@ class Batch:
     moves: Mapping[str, str] = field(default_factory=dict)
     # From each target to its source.
     copies: Mapping[str, str] = field(default_factory=dict)
-    writes: Mapping[str, Tensor] = field(default_factory=dict)
+    writes: Mapping[str, Tensor | Value] = field(default_factory=dict)
     # Whether the writes may change dtypes without the user being asked again at commit.
     retype: bool = False
     # New bytes by name. None removes a file.
@@ -51,7 +52,7 @@ class Batch:
             return []
         edit = self.edit()
         edit.apply(dry_run=True)
-        self._require_room()
+        self._require_room(edit.size())
         review = review or self.review()
         edit.apply(dry_run)
         return _as_warnings(review)
@@ -69,9 +70,9 @@ class Batch:
             add_to_edit(edit, self.workspace, self.side_files, self.metadata)
         return edit
 
-    def _require_room(self) -> None:
+    def _require_room(self, needed: int) -> None:
         """A mistyped size must not fill the disk before it fails."""
-        needed, directory = sum(value.nbytes for value in self.writes.values()), self.workspace.directory
+        directory = self.workspace.directory
         while not os.path.isdir(directory):
             directory = os.path.dirname(directory)
         if needed > (free := disk.free_space(directory)):
