@@ -26,6 +26,8 @@ class TensorInfo:
     shape: tuple[int, ...]
     bytes: int
     role: str
+    # The program's own name for it, where the file has one besides the path.
+    name: str | None = None
 
 
 class Scope(MutableMapping[str, Array]):
@@ -91,14 +93,19 @@ class Scope(MutableMapping[str, Array]):
             except NoSuchTensor:
                 return []
             inside = self._relative(patterns.under(paths, self._path))
-            return inside if pattern is None else patterns.matching(inside, workspace.as_path(pattern))
+            if pattern is None:
+                return inside
+            if self._path:
+                return patterns.matching(inside, workspace.as_path(pattern))
+            return self._relative(selection.names_of(workspace).among(set(inside), workspace.as_path(pattern)))
 
     def describe(self, path: str) -> TensorInfo:
         """What a tensor is, without reading it."""
         with self._access() as workspace:
             path = workspace.resolve(self._full(path))
             tensor, role = workspace.tensors[path], Roles(workspace).of(path)
-            return TensorInfo(path, workspace.key_of(path), tensor.dtype.name, tensor.shape, tensor.nbytes, role)
+            key, name = workspace.key_of(path), selection.names_of(workspace).by_path.get(path)
+            return TensorInfo(path, key, tensor.dtype.name, tensor.shape, tensor.nbytes, role, name)
 
     def _full(self, name: str) -> str:
         if not isinstance(name, str):

@@ -31,7 +31,9 @@ def suggest(command: click.Command, before: Sequence[str], start: str, ask: Ask,
         if kind == "snapshot":
             return [row["name"] for row in ask(ctx, Request(find_verb("snapshots"))).data]
         directory = typed[: typed.rfind("/") + 1]
-        listing = Request(find_verb("ls"), {"path": TREE_PATH.convert(directory or ".", None, ctx)})
+        path = TREE_PATH.convert(directory or ".", None, ctx)
+
+        listing = Request(find_verb("ls"), {"path": path, "completing": typed[len(directory) :]})
         return [posixpath.join(directory, entry["name"]) for entry in ask(ctx, listing).data]
 
     with suppress(CkptfsError, OSError, click.ClickException):

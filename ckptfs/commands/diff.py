@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ckptfs.commands.options import role_option
-from ckptfs.commands.render import columns, number, remarks, signature, type_data
+from ckptfs.commands.render import columns, number, remarks, signature, type_data, with_names
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, verb
 from ckptfs.errors import UsageError
 from ckptfs.messages import phrase
@@ -34,6 +34,8 @@ def _difference_data(difference: "Difference") -> Data:
 
 
 def _details(row: Data) -> Iterator[str]:
+    if "name" in row:
+        yield row["name"]
     if "values" in row:
         count, not_finite = math.prod(row["new"]["shape"]), row["not_finite"]
         yield f"{row['values']:,} of {counted(count, 'value')}" if row["values"] else "the same values"
@@ -94,5 +96,8 @@ def diff(
     old, new, moves, notes = sets_to_compare(workspace, other, only, roles)
     found = compare(old.tensors, new.tensors, Tolerance(atol, rtol), moves)
     same = len(new.tensors) - sum(difference.new is not None for difference in found)
-    differences = [_difference_data(difference) for difference in found]
+    # Where layers were renumbered, the path that is removed is not that of the layer that went.
+    staying = set(new.names.values())
+    names = {path: name for path, name in old.names.items() if name not in staying} | dict(new.names)
+    differences = with_names(map(_difference_data, found), names)
     return {"old": old.name, "new": new.name, "differences": differences, "same": same, "notes": notes}

@@ -1,6 +1,6 @@
 """What the verbs' reports share: columns and lists, numbers, tensors' types, and the wording of what was done."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ckptfs.commands.verb import Data
 from ckptfs.tensors.tensor import Tensor
@@ -49,6 +49,11 @@ def share(value: float | None) -> str:
 
 def type_data(tensor: Tensor) -> dict[str, Data]:
     return {"dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+
+
+def with_names(rows: Iterable[Data], names: Mapping[str, str]) -> list[Data]:
+    """The rows, with a `name` for each `path` that has one of the program's."""
+    return [row | {"name": names[row["path"]]} if row["path"] in names else row for row in rows]
 
 
 def signature(row: Data) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from ckptfs.commands.render import columns, signature, type_data
+from ckptfs.commands.render import columns, signature, type_data, with_names
 from ckptfs.commands.verb import Data, verb
 from ckptfs.commit import wholeness
 from ckptfs.commit.plan import changed_message
@@ -11,9 +11,10 @@ from ckptfs.commit.recover import leftovers
 from ckptfs.commit.sides import SideChange
 from ckptfs.formats.metadata import REMOVED, shown
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import is_within
+from ckptfs.tensors.paths import is_within, parent
 from ckptfs.text import counted, format_size
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.selection import names_of
 
 _LONGEST_VALUE = 60
 
@@ -37,11 +38,14 @@ def change_rows(changes: Sequence[Data]) -> Iterator[tuple[str, str, str]]:
         if others and isinstance(scopes, tuple):
             is_one_variable = all(is_within(other["from"], change["from"]) for other in others)
             moved = f"{change['from']} -> {change['path']}" if is_one_variable else f"{scopes[0]}/ -> {scopes[1]}/"
-            yield "renamed", moved, counted(len(others) + 1, "tensor")
+            layer = change.get("name", "") if is_one_variable else parent(change.get("name", ""))
+            is_one_layer = layer and all(layer in other.get("name", layer) for other in others)
+            yield "renamed", moved, (f"{layer}, " if is_one_layer else "") + counted(len(others) + 1, "tensor")
             continue
         name = f"{change['from']} -> {change['path']}" if "from" in change else change["path"]
         has_new_value = change["op"] in ("added", "modified") or "new value" in change["notes"]
         described = [signature(change)] if has_new_value else []
+        described[:0] = [change["name"]] if "name" in change else []
         yield change["op"], name, ", ".join([*described, *change["notes"]])
 
 
@@ -111,9 +115,10 @@ def status(workspace: Workspace, is_busy: bool = False) -> Data:
     warnings += workspace.orphan_notices()
     if workspace.stage.stale:
         warnings, blockers = [*warnings, *blockers], []
+    names = names_of(workspace, with_deleted=True).by_path if plan.changes and not workspace.stage.stale else {}
     return {
         "checkpoint": location.name,
-        "changes": [change_data(change) for change in plan.changes],
+        "changes": with_names(map(change_data, plan.changes), names),
         **sides_data(plan.sides.changes),
         "drafts": [{"path": path, "reason": reason} for path, reason in sorted(plan.net.drafts.items())],
         "scratch": plan.net.scratch,

@@ -14,6 +14,7 @@ from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import natural_order
 from ckptfs.workspace import Workspace, after_commit
 from ckptfs.workspace.second_checkpoint import open_second, select_in_either
+from ckptfs.workspace.selection import names_of
 
 Tensors = Mapping[str, Tensor]
 Kind = Literal["added", "removed", "reshaped", "retyped", "changed", "renamed"]
@@ -26,9 +27,11 @@ class TensorSet(NamedTuple):
 
     name: str
     tensors: Tensors
+    # The program's own names, by path.
+    names: Mapping[str, str]
 
     def only(self, paths: Collection[str]) -> "TensorSet":
-        return TensorSet(self.name, {path: tensor for path, tensor in self.tensors.items() if path in paths})
+        return self._replace(tensors={path: tensor for path, tensor in self.tensors.items() if path in paths})
 
 
 class ComparedSets(NamedTuple):
@@ -55,19 +58,24 @@ def sets_to_compare(
 ) -> ComparedSets:
     """Choose the two sides: the checkpoint and its staged state, or else its staged state and `other`."""
     after, name = after_commit(workspace), workspace.location.name
-    staged = TensorSet(f"{name} (staged)" if other is None or workspace.has_edits() else name, after.tensors)
-    found = ComparedSets(TensorSet(name, workspace.checkpoint.tensors), staged, after.origins, [])
+    label = f"{name} (staged)" if other is None or workspace.has_edits() else name
+    staged = TensorSet(label, after.tensors, names_of(workspace).by_path)
+    found = ComparedSets(_as_stored(workspace), staged, after.origins, [])
     is_narrowed = pattern is not None or bool(roles)
     if other is None and not is_narrowed:
         return found
     with open_second(other or name, workspace.options.raw) as (stored, notes):
         if other is not None:
-            found = ComparedSets(staged, TensorSet(stored.location.name, stored.checkpoint.tensors), {}, notes)
+            found = ComparedSets(staged, _as_stored(stored), {}, notes)
         if not is_narrowed:
             return found
         wanted = select_in_either(workspace, stored, pattern, roles)
     wanted |= {path for move in after.origins.items() if not wanted.isdisjoint(move) for path in move}
     return found._replace(old=found.old.only(wanted), new=found.new.only(wanted))
+
+
+def _as_stored(workspace: Workspace) -> TensorSet:
+    return TensorSet(workspace.location.name, workspace.checkpoint.tensors, workspace.checkpoint.structure.names())
 
 
 def compare(

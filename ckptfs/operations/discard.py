@@ -11,6 +11,7 @@ from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file, is_within
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.second_checkpoint import open_second, select_in_either
+from ckptfs.workspace.selection import names_of
 from ckptfs.workspace.sides import discard_sides
 
 
@@ -52,6 +53,7 @@ def _files_named(workspace: Workspace, pattern: str) -> list[str]:
     known = dict.fromkeys([*workspace.checkpoint.tensors, *staged])
     by_key = (path for path, tensor in workspace.checkpoint.tensors.items() if tensor.key == pattern)
     paths = patterns.matching(known, workspace.as_path(pattern)) or list(by_key)
+    paths = paths or names_of(workspace, with_deleted=True).matching(pattern)
     markers = [name for name in stage.edited_names() if is_marker(name) and is_within(name[:-1], bare)]
     if not (paths or markers):
         raise NotFound(pattern, "matches nothing, staged or in the checkpoint", phrase("See: `status`"))

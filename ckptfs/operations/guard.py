@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from ckptfs.stage import revert
 from ckptfs.stage.net import same_tensor
 from ckptfs.stage.nodes import is_side
-from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.text import natural_order
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.selection import names_of
 
 
 @dataclass
@@ -50,4 +50,5 @@ class Guard:
         stage.apply({path + SUFFIX: edited[path] for path in report.restored}, {})
 
     def _matching(self, paths: Collection[str], names: list[str]) -> set[str]:
-        return {path for name in names for path in patterns.matching(paths, self._workspace.as_path(name))}
+        known = names_of(self._workspace, with_deleted=True)
+        return {path for name in names for path in known.among(paths, self._workspace.as_path(name))}

@@ -62,6 +62,14 @@ def _destination(
     is_into = dest.endswith("/")
     new = join(selection.scope_named(workspace, dest), leaf(old)) if is_into else selection.path_for(workspace, dest)
     is_one_tensor = paths == [old]
+    if not is_into:
+        # A layer may be given by its name. But what is moved to its own name is to have that as its path.
+        new = new if old in paths else selection.scope_named(workspace, new)
+        new = (
+            workspace.as_path(dest).strip("/").removesuffix(SUFFIX)
+            if new == old and dest != workspace.key_of(old)
+            else new
+        )
     if new == old or (is_within(new, old) and not is_one_tensor):
         raise Refused(old, f"cannot go {'onto' if new == old else 'into'} itself", "Choose another name")
     if not overwrite:
@@ -92,7 +100,7 @@ def _tensors_only(workspace: Workspace, name: str) -> list[str]:
     if path := workspace.find(name):
         return [path]
     matched = workspace.select(name)
-    tensors = patterns.matching(matched, workspace.as_path(name).removesuffix(SUFFIX) + SUFFIX)
+    tensors = selection.names_of(workspace).among(matched, workspace.as_path(name).removesuffix(SUFFIX) + SUFFIX)
     named = set(tensors)
     if any(path not in named and named.isdisjoint(ancestors(path)) for path in matched):
         raise Refused(name, "names a scope", "To remove all that is in it, add -r")

@@ -12,6 +12,10 @@ EMPTY_NAME = "a tensor's path or a pattern is empty. For the whole checkpoint, w
 _GLOB = re.compile(r"[*?\[]")
 
 
+def is_glob(text: str) -> bool:
+    return bool(_GLOB.search(text))
+
+
 def find(tensors: Collection[str], name: str) -> str | None:
     """The path of the one tensor that `name` means, if any."""
     path = name.lstrip("/")

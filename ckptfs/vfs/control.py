@@ -26,8 +26,8 @@ from ckptfs.vfs.interface import (
     read_from,
     wants_to_write,
 )
+from ckptfs.vfs.name_links import NameLinks
 from ckptfs.vfs.runner import BASE_DIRECTORY, Runner
-from ckptfs.vfs.stored import StoredTree
 
 # File name -> its verb, and whether it is JSON.
 _REPORTS = {"status": ("status", False), "status.json": ("status", True), "tensors": ("tensors", False)}
@@ -39,12 +39,14 @@ _LONGEST_STREAM = 4 << 20
 
 
 class ControlDirectory(Filesystem):
-    def __init__(self, runner: Runner, kernel: Kernel) -> None:
-        self._runner, self._kernel = runner, kernel
+    def __init__(self, runner: Runner, kernel: Kernel, names: NameLinks) -> None:
+        self._runner, self._kernel, self._names = runner, kernel, names
         self.latest_reply = b""
 
-    def _base(self, name: str) -> tuple[StoredTree, str] | None:
+    def _base(self, name: str) -> tuple[Filesystem, str] | None:
         first, _, rest = name.partition("/")
+        if first == "names":
+            return self._names, rest
         if first != "base":
             return None
         if rest:
@@ -61,11 +63,15 @@ class ControlDirectory(Filesystem):
     def listing(self, name: str) -> Mapping[str, int]:
         if base := self._base(name):
             return base[0].listing(base[1])
-        return {"base": stat.S_IFDIR, **dict.fromkeys(["control", *_REPORTS], stat.S_IFREG)}
+        return {"base": stat.S_IFDIR, "names": stat.S_IFDIR, **dict.fromkeys(["control", *_REPORTS], stat.S_IFREG)}
 
     def extended_attributes(self, name: str) -> Mapping[str, str]:
         base = self._base(name)
         return base[0].extended_attributes(base[1]) if base else {}
+
+    def read_link(self, name: str) -> str:
+        base = self._base(name)
+        return base[0].read_link(base[1]) if base else super().read_link(name)
 
     def open(self, name: str, flags: int) -> Handle:
         if base := self._base(name):

@@ -6,6 +6,7 @@ from ckptfs.tensors.paths import CONTROL_DIRECTORY
 from ckptfs.text import without_secrets
 from ckptfs.vfs.control import ControlDirectory
 from ckptfs.vfs.interface import Attributes, Filesystem, Handle, Kernel
+from ckptfs.vfs.name_links import NameLinks
 from ckptfs.vfs.runner import Runner
 from ckptfs.vfs.staged import StagedTree
 from ckptfs.workspace import Workspace
@@ -18,7 +19,7 @@ class MountedCheckpoint(Filesystem):
         kernel = kernel or Kernel()
         self._tree = StagedTree(workspace, kernel)
         self.runner = Runner(self._tree, mount_point)
-        self._control = ControlDirectory(self.runner, kernel)
+        self._control = ControlDirectory(self.runner, kernel, NameLinks(workspace))
 
     def _route(self, name: str) -> tuple[Filesystem, str]:
         first, _, rest = name.partition("/")
@@ -35,6 +36,10 @@ class MountedCheckpoint(Filesystem):
     def extended_attributes(self, name: str) -> Mapping[str, str]:
         part, name = self._route(name)
         return part.extended_attributes(name)
+
+    def read_link(self, name: str) -> str:
+        part, name = self._route(name)
+        return part.read_link(name)
 
     def open(self, name: str, flags: int) -> Handle:
         part, name = self._route(name)

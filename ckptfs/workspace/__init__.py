@@ -25,6 +25,7 @@ from ckptfs.tensors.changes import apply
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
+from ckptfs.workspace.names import Names
 
 # "look" shares the checkpoint's stage and creates nothing, "edit" holds it, "private" has one that ends with it.
 Mode = Literal["look", "edit", "private"]
@@ -243,7 +244,7 @@ class Workspace:
         return node.origin if node and node.origin in self.checkpoint.tensors else None
 
     def find(self, name: str) -> str | None:
-        """The path of the tensor that a path, file name, stored key or former path names."""
+        """The path of the tensor that a path, file name, stored key, former path or the program's own name names."""
         if found := patterns.find(self.tensors, name):
             return found
         if self._paths_by_key is None:
@@ -255,7 +256,7 @@ class Workspace:
             return found
         former = self.checkpoint.former_paths()
         old = patterns.find(former, self.as_path(name))
-        return former[old] if old and former[old] in self.tensors else None
+        return former[old] if old and former[old] in self.tensors else Names(self.checkpoint, self.stage).find(name)
 
     def as_path(self, name: str) -> str:
         """Where keys are split at dots, no path has one. So `layers.0` can only mean `layers/0`."""
@@ -265,7 +266,7 @@ class Workspace:
 
     def resolve(self, name: str) -> str:
         if (path := self.find(name)) is None:
-            raise patterns.not_found(self.tensors, name)
+            raise patterns.not_found(self._known_as(), name)
         return path
 
     def select(self, pattern: str | None) -> list[str]:
@@ -279,7 +280,13 @@ class Workspace:
             former[old] for old in patterns.matching(former, self.as_path(pattern)) if former[old] in self.tensors
         ]:
             return paths
-        raise patterns.not_found(self.tensors, pattern, "matches no tensor")
+        names = Names(self.checkpoint, self.stage)
+        if paths := patterns.under(self.tensors, scope) if (scope := names.scope(pattern)) else names.matching(pattern):
+            return paths
+        raise patterns.not_found(self._known_as(), pattern, "matches no tensor")
+
+    def _known_as(self) -> list[str]:
+        return [*self.tensors, *Names(self.checkpoint, self.stage).by_name]
 
     def close(self) -> None:
         is_kept = self.mode == "edit" and not self.stage.is_empty()

@@ -8,12 +8,17 @@ from ckptfs.tensors import patterns
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.text import counted, natural_order, some
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.names import Names
 from ckptfs.workspace.roles import ROLES, Roles
 
 
+def names_of(workspace: Workspace, with_deleted: bool = False) -> Names:
+    return Names(workspace.checkpoint, workspace.stage, with_deleted)
+
+
 def scope_named(workspace: Workspace, name: str) -> str:
-    """The path that a scope of this name has, whether or not there is one."""
-    return workspace.as_path(name).strip("/")
+    """The path that a scope of this name has, whether or not there is one. A layer's name gives its scope."""
+    return names_of(workspace).scope(name) or workspace.as_path(name).strip("/")
 
 
 def members(workspace: Workspace, name: str) -> list[str]:

@@ -28,6 +28,12 @@ class GraphStructure(Structure):
     def _names(self) -> dict[str, str]:
         return full_names(self._layout)
 
+    def model_name(self) -> str | None:
+        """Keras 3 begins the name of each weight of a Sequential with the model's."""
+        own = (name for path, name in self._names.items() if self.role(path) in (None, "weight"))
+        weights = [name.split("/") for name in own if not name.endswith("seed_generator_state")]
+        return weights[0][0] if weights and all(name[2:] and name[0] == weights[0][0] for name in weights) else None
+
     def layers(self) -> list[Layer]:
         return keras_layers(self._layout, self._names)
 
