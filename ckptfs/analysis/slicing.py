@@ -9,7 +9,7 @@ from ckptfs.errors import UsageError
 from ckptfs.storage import CHUNK
 from ckptfs.tensors.convert import widen
 from ckptfs.tensors.dtypes import DTYPES, STRING
-from ckptfs.tensors.layout import Array, boxes, bytes_of, c_strides, gather
+from ckptfs.tensors.layout import Array, boxes, bytes_of, gather_ranges
 from ckptfs.tensors.ranges import Memory
 from ckptfs.tensors.strings import RecordStrings, strings_of
 from ckptfs.tensors.tensor import Shape, Tensor
@@ -53,12 +53,7 @@ class Part:
         return self._values(read(self._axes))
 
     def _read(self, axes: Sequence[range]) -> Array:
-        strides = c_strides(self._tensor.shape or (1,))
-        box = np.empty([len(axis) for axis in axes], f"V{self._itemsize}")
-        first = sum(min(axis[0], axis[-1]) * stride for axis, stride in zip(axes, strides, strict=True))
-        steps = [abs(axis.step) * stride * (len(axis) > 1) for axis, stride in zip(axes, strides, strict=True)]
-        gather(self._tensor.data, first, steps, box)
-        return np.flip(box, tuple(number for number, axis in enumerate(axes) if axis.step < 0))
+        return gather_ranges(self._tensor.data, self._tensor.shape or (1,), self._itemsize, axes)
 
     def _values(self, box: Array) -> Array:
         if self._tensor.dtype is not STRING:

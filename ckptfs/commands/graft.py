@@ -29,6 +29,7 @@ def _render(data: Data) -> Iterator[str]:
 @role_option
 @click.option("--prefix", type=TREE_PATH, metavar="SCOPE", help="Put them under this scope.")
 @click.option("--overwrite", is_flag=True, help="Replace tensors that have the same paths.")
+@click.option("--link", is_flag=True, help="Copy nothing now. SOURCE must then stay as it is until commit.")
 @dry_run_option
 def graft(
     workspace: Workspace,
@@ -38,14 +39,16 @@ def graft(
     prefix: str | None = None,
     overwrite: bool = False,
     dry_run: bool = False,
+    link: bool = False,
 ) -> Data:
     """Take the tensors of SOURCE, or those of them that PATTERN matches.
 
-    SOURCE may be of any format, and is read as it is stored. The stage keeps its own copy of the values.
+    SOURCE may be of any format, and is read as it is stored. The stage keeps its own copy of the values,
+    unless --link is given.
     """
     with open_second(source, workspace.options.raw) as (other, notes):
         paths = sorted(select_in(other, pattern, roles), key=natural_order)
-        result = operation.graft(workspace, other, paths, prefix or "", overwrite, dry_run)
+        result = operation.graft(workspace, other, paths, prefix or "", overwrite, dry_run, link)
         notes += left_out_by_role(other, pattern, roles)
         notes += besides_tensors(other.checkpoint) if pattern is None else []
         size = sum(other.tensors[path].nbytes for path in paths)

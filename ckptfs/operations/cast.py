@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from ckptfs.analysis.scan import is_numeric, scan
 from ckptfs.errors import Refused, UsageError
 from ckptfs.stage.values import kept_dtype, unrounded
-from ckptfs.tensors.convert import Loss, converted, loss
+from ckptfs.tensors.convert import Loss, loss
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.batch import Batch
+from ckptfs.workspace.computing import as_dtype, captured
 from ckptfs.workspace.roles import Roles
 
 
@@ -60,20 +61,22 @@ def underflow_warnings(workspace: Workspace, losses: Mapping[str, Loss]) -> list
 def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool) -> Cast:
     if not dtype.itemsize:
         raise UsageError(dtype.name, "only numbers can be cast", "Name a dtype such as float32 or int64")
-    tensors, skipped = {}, []
+    tensors, values, skipped = {}, {}, []
     for path in paths:
         node = workspace.stage.node(path + SUFFIX)
-        tensor = (node and unrounded(workspace.stage, path + SUFFIX, node)) or workspace.tensors[path]
+        wider = node and unrounded(workspace.stage, path + SUFFIX, node)
+        tensor = wider or workspace.tensors[path]
         if not is_numeric(tensor) or (_is_inexact(dtype) and not _is_inexact(tensor.dtype)):
             skipped.append(path)
         elif {tensor.dtype, kept_dtype(workspace.stage, path)} != {dtype}:  # a write may be waiting for this consent
-            tensors[path] = tensor
+            tensors[path], values[path] = tensor, node.value if node and wider else captured(workspace, path)
     origins = {path: workspace.origin_of(path) for path in tensors}
     reasons = {path: workspace.checkpoint.why_not_dtype(origin, dtype) for path, origin in origins.items() if origin}
     unable = {path: reason for path, reason in reasons.items() if reason}
     if len(unable) < len(tensors):
         tensors = {path: tensor for path, tensor in tensors.items() if path not in unable}
-    operation = Batch(workspace, writes={path: converted(tensors[path], dtype) for path in tensors}, retype=True)
+    writes = {path: as_dtype(workspace, values[path], dtype, "cast") for path in tensors}
+    operation = Batch(workspace, writes=writes, retype=True)
     review = operation.review()
     if review.refusals:
         raise Refused(review.refusals[0])

@@ -18,6 +18,7 @@ from ckptfs.commit.wholeness import untied
 from ckptfs.operations.cast import count_losses, underflow_warnings
 from ckptfs.operations.graft import translated
 from ckptfs.operations.ties import is_transposed, transposed
+from ckptfs.stage.value import Value
 from ckptfs.storage import progress
 from ckptfs.tensors.convert import converted
 from ckptfs.tensors.paths import ancestors, leaf, parent
@@ -25,6 +26,7 @@ from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace, after_commit
 from ckptfs.workspace.batch import Batch
+from ckptfs.workspace.computing import as_dtype, captured
 from ckptfs.workspace.roles import Roles
 
 Tensors = Mapping[str, Tensor]
@@ -110,10 +112,16 @@ class Fitting:
         moves = {self._staged(old): new for old, new in found.renames.items()} if remedies.rename else {}
         removals = [self._staged(path) for path in found.leftover] if remedies.prune else []
         writes = self._values(set() if remedies.rename else set(found.renames.values())) if remedies.init else {}
+        conversions = {path: writes[path] for path in found.mismatched if path in writes and self.is_convertible(path)}
         self._keep_ties(writes)
         # A slot that was to follow its variable has to be there before it can be given a value.
         moves |= {self._followers[path]: path for path in writes if path in self._followers}
-        return Batch(self._workspace, removals, moves, writes=writes, retype=True)
+        recipes = {path: self._conversion(path) for path, value in conversions.items() if writes.get(path) is value}
+        return Batch(self._workspace, removals, moves, writes={**writes, **recipes}, retype=True)
+
+    def _conversion(self, path: str) -> Value:
+        old = captured(self._workspace, self._staged(self._before_rename.get(path, path)))
+        return as_dtype(self._workspace, old, self.want[path].dtype, "cast")
 
     def _values(self, absent: set[str]) -> dict[str, Tensor]:
         """New values for the missing and mismatched tensors, except at the paths in `absent`."""

@@ -1,4 +1,4 @@
-"""Taking tensors from another checkpoint. The stage keeps its own copy of them."""
+"""Taking tensors from another checkpoint. The stage keeps its own copy of them, or else a link."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from ckptfs.tensors.paths import SUFFIX, Naming
 from ckptfs.text import some
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.batch import Batch
+from ckptfs.workspace.computing import linked
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,13 @@ def translated(path: str, source: Naming, target: Naming, prefix: str = "") -> s
 
 
 def graft(
-    workspace: Workspace, source: Workspace, paths: Iterable[str], prefix: str, overwrite: bool, dry_run: bool
+    workspace: Workspace,
+    source: Workspace,
+    paths: Iterable[str],
+    prefix: str,
+    overwrite: bool,
+    dry_run: bool,
+    link: bool = False,
 ) -> Graft:
     sources: dict[str, str] = {}
     for path in paths:
@@ -56,7 +63,9 @@ def graft(
             phrase("these come in a wider dtype, and commit rounds them unless given `--new-dtypes`: {}", some(wider))
         )
     warnings += _lost_ties(workspace, source, {path: target for target, path in sources.items()})
-    return Graft(sources, set(taken), warnings + Batch(workspace, writes=writes).stage(dry_run))
+    label = f"linked from {source.location.name}"
+    links = {target: linked(source, path, label) for target, path in sources.items()} if link else None
+    return Graft(sources, set(taken), warnings + Batch(workspace, writes=links or writes).stage(dry_run))
 
 
 def _lost_ties(workspace: Workspace, source: Workspace, targets: dict[str, str]) -> list[str]:

@@ -1,22 +1,33 @@
 """Growing or cutting one axis of a variable, together with its slots."""
 
+import errno
+import hashlib
+import math
+import os
 import re
 from dataclasses import dataclass
 
-from ckptfs.analysis import new_rows
+import numpy as np
+
 from ckptfs.analysis.axes import axis_of
 from ckptfs.analysis.scan import is_numeric
 from ckptfs.analysis.statistics import statistics
-from ckptfs.errors import Refused, UsageError
+from ckptfs.errors import Refused, StorageError, UsageError
 from ckptfs.messages import phrase
-from ckptfs.operations.ties import is_transposed_name, transposed
+from ckptfs.operations.ties import is_transposed_name
+from ckptfs.recipes.elements import Constant
+from ckptfs.recipes.new_rows import MeanRows, Normal
+from ckptfs.recipes.rearranging import Concat, Slice, Transpose, with_length
+from ckptfs.stage.value import Value
+from ckptfs.storage import disk, is_remote, progress
 from ckptfs.tensors import limits
-from ckptfs.tensors.layout import Assembled, Piece, c_strides
+from ckptfs.tensors.convert import narrow
 from ckptfs.tensors.paths import leaf
 from ckptfs.tensors.tensor import Shape, Tensor
-from ckptfs.text import natural_order
+from ckptfs.text import format_size, natural_order
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.batch import Batch
+from ckptfs.workspace.computing import captured, computed, tensor_of
 from ckptfs.workspace.roles import Roles, owners
 
 _FILLS = ("zeros", "mean", "normal")
@@ -41,7 +52,7 @@ def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry
     if not is_numeric(variable):
         raise Refused(path, f"is {variable.describe()}, and only numbers can be resized", "Write a new value instead")
     axis = axis_of(path, variable, axis)
-    length, shape = variable.shape[axis], _with_length(variable.shape, axis, size)
+    length, shape = variable.shape[axis], with_length(variable.shape, axis, size)
     limits.check_shape(path, shape, variable.dtype.itemsize)
     if size == length:
         return Resizing({}, shape, [], [])
@@ -52,6 +63,8 @@ def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry
             phrase("Use `--fill zeros`"),
         )
     old = {path: variable} | {name: tensors[name] for name in _slots(workspace, roles, path)}
+    if size > length:
+        _require_room(workspace, path, sum(math.prod(shape) * t.dtype.itemsize - t.nbytes for t in old.values()))
     # Both names of a tie must get the same rows, so those are made as the first name sees the tensor.
     is_turned = (
         size > length and fill != "zeros" and is_transposed_name(workspace.checkpoint, workspace.origin_of(path))
@@ -59,36 +72,62 @@ def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry
     make_rows = _transposed_rows if is_turned else _new_rows
     writes = {}
     for name, tensor in old.items():
-        pieces = [Piece((0,) * len(shape), tensor.shape, tensor.data, c_strides(tensor.shape))]
-        if size > length:
-            # An average starts as its variable does.
-            like = variable if name == path or roles.of(name) == "ema" else None
-            pieces += make_rows(name, tensor, axis, size, fill, like)
-        writes[name] = Tensor(tensor.dtype, shape, Assembled(shape, tensor.dtype.itemsize, pieces))
+        value = captured(workspace, name)
+        if size < length:
+            writes[name] = computed(workspace, Slice.along(tensor.shape, axis, 0, size), [value], "resized")
+            continue
+        # An average starts as its variable does.
+        like = captured(workspace, path) if name == path or roles.of(name) == "ema" else None
+        rows = make_rows(workspace, name, value, axis, size, fill, like)
+        writes[name] = computed(workspace, Concat(axis), [value, rows], "resized")
     others = sorted((name for name in tensors if name not in old and length in tensors[name].shape), key=natural_order)
     return Resizing(old, shape, others, Batch(workspace, writes=writes).stage(dry_run))
 
 
-def _with_length(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
+def _require_room(workspace: Workspace, path: str, growth: int) -> None:
+    """A mistyped size must not wait for commit to fill the disk."""
+    directory = workspace.location.directory
+    places = [os.path.expanduser("~"), *([] if is_remote(directory) else [directory])]
+    if growth > (free := max((disk.free_space(place) for place in places if os.path.isdir(place)), default=growth)):
+        raise StorageError(
+            path,
+            f"growing by {format_size(growth)} is too large to commit, with {format_size(free)} free",
+            "Check the size, or make room",
+            errno=errno.ENOSPC,
+        )
 
 
-def _new_rows(path: str, tensor: Tensor, axis: int, size: int, fill: str, like: Tensor | None) -> list[Piece]:
-    """The new rows' values, or no piece for zeros. `like` is the variable that this tensor is filled like, if any."""
-    corner = _with_length((0,) * len(tensor.shape), axis, tensor.shape[axis])
-    shape = _with_length(tensor.shape, axis, size - tensor.shape[axis])
+def _new_rows(
+    workspace: Workspace, path: str, value: Value, axis: int, size: int, fill: str, like: Value | None
+) -> Value:
+    """`like` is the variable that this tensor is filled like, if any."""
+    tensor = tensor_of(workspace, value)
+    dtype, shape = tensor.dtype, with_length(tensor.shape, axis, size - tensor.shape[axis])
     if like is None and _DIVISOR.fullmatch(leaf(path)) and (found := statistics(tensor)).finite:
-        return [new_rows.constant(found.min, tensor.dtype, corner, shape)]
-    if like is None or fill == "zeros" or tensor.dtype.kind != "float":
-        return []
-    return [
-        new_rows.mean(tensor, axis, corner, shape) if fill == "mean" else new_rows.normal(like, tensor, corner, shape)
-    ]
+        least = narrow(np.array([found.min]), dtype).tobytes().hex()
+        return computed(workspace, Constant(dtype.name, shape, least, (1,) * len(shape)))
+    if like is None or fill == "zeros" or dtype.kind != "float":
+        return computed(workspace, Constant(dtype.name, shape))
+    if fill == "mean":
+        return computed(workspace, MeanRows(axis, shape[axis]), [value])
+    progress.start("Reading", tensor.nbytes * (1 if value == like else 2))
+    found = statistics(tensor)
+    own = found if value == like else statistics(tensor_of(workspace, like))
+    # The seed comes from the variable's values and not its name, so the names of a tied weight get the same rows.
+    corner = with_length((0,) * len(shape), axis, tensor.shape[axis])
+    seed = int.from_bytes(hashlib.sha256(ascii((own.mean, own.std, corner)).encode()).digest()[:8], "little")
+    return computed(workspace, Normal(dtype.name, shape, seed, float(found.mean), float(found.std)))
 
 
-def _transposed_rows(path: str, tensor: Tensor, axis: int, size: int, fill: str, like: Tensor | None) -> list[Piece]:
-    pieces = _new_rows(path, transposed(tensor), len(tensor.shape) - 1 - axis, size, fill, like and transposed(like))
-    return [Piece(piece.corner[::-1], piece.shape[::-1], piece.source, piece.strides[::-1]) for piece in pieces]
+def _transposed_rows(
+    workspace: Workspace, path: str, value: Value, axis: int, size: int, fill: str, like: Value | None
+) -> Value:
+    rank = len(tensor_of(workspace, value).shape)
+
+    def turned(value: Value) -> Value:
+        return computed(workspace, Transpose(tuple(reversed(range(rank)))), [value])
+
+    return turned(_new_rows(workspace, path, turned(value), rank - 1 - axis, size, fill, like and turned(like)))
 
 
 def _slots(workspace: Workspace, roles: Roles, variable: str) -> list[str]:

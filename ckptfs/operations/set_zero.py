@@ -9,16 +9,17 @@ import numpy as np
 
 from ckptfs.errors import InvalidArray, Refused
 from ckptfs.messages import phrase
+from ckptfs.recipes.elements import Constant
+from ckptfs.stage.value import Value
 from ckptfs.stage.values import kept_dtype
 from ckptfs.tensors import arrays, convert
 from ckptfs.tensors.dtypes import STRING, DType
-from ckptfs.tensors.layout import c_strides, strided
 from ckptfs.tensors.paths import encode
-from ckptfs.tensors.ranges import Zeros
 from ckptfs.tensors.strings import ListedStrings
 from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import counted, format_shape
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.computing import computed
 
 # Its values are powers of two.
 _WITHOUT_ZERO = "float8_e8m0fnu"
@@ -31,7 +32,7 @@ def zero(workspace: Workspace, paths: Sequence[str]) -> list[str]:
     for path in paths:
         tensor, dtype = workspace.tensors[path], kept_dtype(workspace.stage, path)
         if dtype.itemsize and dtype.name != _WITHOUT_ZERO:
-            edit.write(path, Tensor(dtype, tensor.shape, Zeros(tensor.count * dtype.itemsize)))
+            edit.write(path, computed(workspace, Constant(dtype.name, tensor.shape), label="zeroed"))
             zeroed.append(path)
     if paths and not zeroed:
         raise Refused(
@@ -47,13 +48,14 @@ def fill(workspace: Workspace, path: str, text: str) -> list[str]:
     """Set a tensor from typed text: a string, a number, or a list that broadcasts to its shape. Returns warnings."""
     warnings = []
     old, dtype = workspace.tensors[path], kept_dtype(workspace.stage, path)
+    value: Tensor | Value
     if dtype is STRING:
         value = Tensor(STRING, old.shape, ListedStrings([encode(text)] * old.count))
     elif dtype.itemsize:
         given = in_dtype(path, numbers := _parse(path, text), dtype)
         if flushed := int(np.count_nonzero(numbers) - np.count_nonzero(arrays.to_array(given))):
             warnings.append(f"{path}: underflow in {dtype.name} turns {counted(flushed, 'value')} into zero")
-        value = _broadcast(path, given, old.shape)
+        value = computed(workspace, _broadcast(path, given, old.shape), label="set")
     else:
         raise Refused(path, f"a {dtype.name} cannot be written, only moved, copied or removed")
     edit = workspace.edit()
@@ -105,7 +107,7 @@ def _number(word: str) -> complex:
     return number
 
 
-def _broadcast(path: str, value: Tensor, shape: Shape) -> Tensor:
+def _broadcast(path: str, value: Tensor, shape: Shape) -> Constant:
     given = (1,) * (len(shape) - len(value.shape)) + value.shape
     if len(given) != len(shape) or any(length not in (1, wanted) for length, wanted in zip(given, shape, strict=True)):
         raise Refused(
@@ -113,5 +115,4 @@ def _broadcast(path: str, value: Tensor, shape: Shape) -> Tensor:
             f"has the shape {format_shape(shape)}, and the value {format_shape(value.shape)}",
             "To change a shape, use: load",
         )
-    strides = tuple(0 if length == 1 else stride for length, stride in zip(given, c_strides(given), strict=True))
-    return Tensor(value.dtype, shape, strided(value.data, shape, strides, value.dtype.itemsize))
+    return Constant(value.dtype.name, shape, value.data.read().hex(), given)

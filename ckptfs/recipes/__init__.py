@@ -18,6 +18,11 @@ _MODULES = {
     "Cast": "elements",
     "Constant": "elements",
     "Reinterpret": "elements",
+    "MeanRows": "new_rows",
+    "Normal": "new_rows",
+    "Concat": "rearranging",
+    "Slice": "rearranging",
+    "Transpose": "rearranging",
 }
 
 

@@ -116,7 +116,7 @@ class Edit:
         """The checkpoint's own tensor, if a quick recipe gives just that again. Status will not look."""
         base, value, path = self._stage.base, node.value, name.removesuffix(SUFFIX)
         own = path if path in base else node.origin
-        if own is None or own not in base or not isinstance(value, Computed) or value.links:
+        if own is None or own not in base or not isinstance(value, Computed) or value.links or node.dtype:
             return None
         is_alike = value.dtype is base[own].dtype and value.shape == base[own].shape
         return own if is_alike and _is_quick(value) and same_values(value.tensor(base), base[own]) else None

@@ -51,6 +51,16 @@ def gather(source: Source, first: int, strides: Sequence[int], out: Array) -> No
         gather(source, first + start * strides[axis], strides, part)
 
 
+def gather_ranges(source: Source, shape: Shape, itemsize: int, axes: Sequence[range]) -> Array:
+    """The raw elements that a range on each axis picks from a C-order tensor. No range is empty."""
+    strides = c_strides(shape)
+    box = np.empty([len(axis) for axis in axes], f"V{itemsize}")
+    first = sum(min(axis[0], axis[-1]) * stride for axis, stride in zip(axes, strides, strict=True))
+    steps = [abs(axis.step) * stride * (len(axis) > 1) for axis, stride in zip(axes, strides, strict=True)]
+    gather(source, first, steps, box)
+    return np.flip(box, tuple(number for number, axis in enumerate(axes) if axis.step < 0))
+
+
 def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
     """The elements from `start` to `stop` in C order, as a few boxes of (corner, shape)."""
     strides = c_strides(shape)
