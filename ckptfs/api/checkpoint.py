@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from ckptfs import formats
 from ckptfs.api.access import Access, Names, PathLike, listed, on_disk, python_errors
+from ckptfs.api.meta import Meta
 from ckptfs.api.scope import Scope
 from ckptfs.commit.wholeness import unaccounted_in
 from ckptfs.errors import Refused, UsageError
@@ -48,6 +49,11 @@ class Checkpoint(Scope):
     def path(self) -> str:
         """The absolute path of the checkpoint that was opened. For a directory of steps, that of the latest."""
         return self._access.name
+
+    @property
+    def meta(self) -> Meta:
+        """The values that are not tensors, as a mutable mapping of path to value."""
+        return Meta(self._access)
 
     def close(self) -> None:
         """End the stage. Warns if it has edits that were written nowhere."""

@@ -22,6 +22,7 @@ _FILES_SHOWN = 6
 
 def _render_info(data: Data) -> Iterator[str]:
     files = [f"{posixpath.basename(file['path'])} ({format_size(file['bytes'])})" for file in data["files"]]
+    side_files = [file["path"] for file in data["side_files"]]
     advice = " (to free them: commit --compact)"
     can_compact = data["dead_bytes"] and not data["unaccounted"]
     yield from columns(
@@ -31,6 +32,7 @@ def _render_info(data: Data) -> Iterator[str]:
             *([("part of", data["part_of"])] if data["part_of"] else []),
             *(("unaccounted", what) for what in data["unaccounted"]),
             ("files", some(files, _FILES_SHOWN)),
+            *([("side files", some(side_files, 2 * _FILES_SHOWN))] if side_files else []),
             *([("step", str(data["step"]))] if data["step"] is not None else []),
             ("tensors", f"{data['tensors']:,} ({format_size(data['bytes'])})"),
             ("parameters", f"{data['parameters']:,}"),
@@ -59,6 +61,7 @@ def info(workspace: Workspace) -> Data:
         "part_of": piece.whole if (piece := piece_of(checkpoint)) else None,
         "unaccounted": unaccounted_in(checkpoint),
         "files": [{"path": path, "bytes": size} for path, size in sizes.items()],
+        "side_files": [{"path": name, "bytes": size} for name, size in workspace.sides().sizes().items()],
         "step": operation.step_of(workspace),
         "tensors": len(tensors),
         "bytes": sum(tensor.nbytes for tensor in tensors.values()),

@@ -9,7 +9,7 @@ from ckptfs.commit import wholeness
 from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
 from ckptfs.commit.sides import SideChange
-from ckptfs.formats.metadata import REMOVED, shown
+from ckptfs.formats.metadata import REMOVED, for_json
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import is_within, parent
 from ckptfs.text import counted, format_size
@@ -53,7 +53,9 @@ def sides_data(changes: Sequence[SideChange]) -> Data:
     """The fields `metadata` and `side_files` of a report. `old` and `new` are values, or the sizes of files."""
     data: Data = {"metadata": [], "side_files": []}
     for change in changes:
-        ends = {end: shown(value) for end, value in (("old", change.old), ("new", change.new)) if value is not REMOVED}
+        ends = {
+            end: for_json(value) for end, value in (("old", change.old), ("new", change.new)) if value is not REMOVED
+        }
         data["side_files" if change.is_file else "metadata"].append({"op": change.op, "path": change.path, **ends})
     return data
 

@@ -26,6 +26,7 @@ SECTIONS = {
         "zero": "set_zero_edit:zero",
         "set": "set_zero_edit:set_value",
         "edit": "set_zero_edit:edit",
+        "meta": "meta:meta",
     },
     "Guard": {
         "snapshot": "snapshot_restore:snapshot",

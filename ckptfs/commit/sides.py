@@ -94,6 +94,15 @@ class Sides:
         names = (name for name in {*self.stored_names, *edits} if name not in edits or edits[name].data is not None)
         return sorted(names, key=natural_order)
 
+    def sizes(self) -> dict[str, int]:
+        """Of the side files, by name. None is opened."""
+        sizes = {}
+        for name in self.names():
+            data = self.file_edits[name].data if name in self.file_edits else self.members.get(name)
+            if found := data if data is not None else storage.stat(self.checkpoint.location.path(name)):
+                sizes[name] = found.size
+        return sizes
+
     def stored_file(self, name: str) -> Source | None:
         if self.members:
             return self.members.get(name)

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
+from ckptfs.tensors import limits
 from ckptfs.tensors.paths import encode, join
 
 _ESCAPED = re.compile(r"[%/\0\ud800-\udfff]|^\.(?=\.?\Z)")
 _EMPTY = "%"
-# Below this depth a value is listed whole.
-_DEEPEST = 64
 
 
 class _Removed(enum.Enum):
@@ -53,11 +52,16 @@ def shown(value: Any) -> Any:
     return f"<{value.class_name}>" if isinstance(value, Unshown) else value
 
 
+def for_json(value: Any) -> Any:
+    """As strict JSON can hold it: NaN and the infinities become their names."""
+    return json.loads(to_text(value), parse_constant=str)
+
+
 def flatten(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The values within `value`, by path. A list of plain values is one value, and so is an empty object."""
-    if depth < _DEEPEST and isinstance(value, dict) and value:
+    if depth < limits.METADATA_DEPTH and isinstance(value, dict) and value:
         items: Iterable[tuple[object, Any]] = value.items()
-    elif depth < _DEEPEST and isinstance(value, list) and any(isinstance(item, dict) for item in value):
+    elif depth < limits.METADATA_DEPTH and isinstance(value, list) and any(isinstance(item, dict) for item in value):
         items = enumerate(value)
     else:
         yield path, value

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptfs.commit.record import may_replace
 from ckptfs.commit.sides import Sides, as_source, is_json, read_json, version_of
-from ckptfs.errors import NotFound, Refused, UsageError
+from ckptfs.errors import NoSuchTensor, NotFound, Refused, UsageError
 from ckptfs.formats import json_text, metadata
 from ckptfs.formats.discovery.side_files import may_be_side_file
 from ckptfs.formats.metadata import REMOVED, Unshown
@@ -19,6 +19,8 @@ from ckptfs.storage import Source
 from ckptfs.tensors.paths import CONTROL_DIRECTORY, ancestors, is_within
 from ckptfs.tensors.ranges import Memory
 from ckptfs.workspace import Workspace
+
+_MOST_COMPARED = 2_000
 
 
 def add_to_edit(
@@ -47,15 +49,19 @@ def discard_sides(workspace: Workspace, name: str) -> list[str] | None:
         return None
     old, new = stored.value(path), sides.value(path)
     if old is REMOVED and new is REMOVED:
-        raise no_such_value(path)
+        raise no_such_value(sides, path)
     edit = workspace.edit()
     add_to_edit(edit, workspace, {}, {path: old})
     edit.apply()
     return [path]
 
 
-def no_such_value(path: str) -> NotFound:
-    return NotFound(path, "no such metadata", phrase("List it with: `meta`", python="See `ck.meta`"))
+def no_such_value(sides: Sides, path: str) -> NoSuchTensor:
+    import difflib
+
+    close = difflib.get_close_matches(path, list(sides.values())[:_MOST_COMPARED], 1, 0.7)
+    hint = f"Did you mean {close[0]}?" if close else phrase("List it with: `meta`", python="See list(ck.meta)")
+    return NoSuchTensor(path, "no such metadata", hint)
 
 
 def why_no_side_file(sides: Sides, name: str) -> str | None:
@@ -102,20 +108,22 @@ class _Editor:
             raise UsageError("name the value to change")
         if value is not REMOVED:
             value = _plain(path, value)
+        elif not sides.values(path):
+            raise no_such_value(sides, path)
         if found := sides.json_file_at(path):
             self._put_in_file(path, *found, value)
             return
         if is_json(first := metadata.keys_of(path)[0]) and not sides.values(path):
             raise NotFound(first, "no such side file", phrase("List them with: `info`"))
         values = sides.format_values()
+        if path not in values and path in sides.checkpoint.tensors:
+            raise Refused(path, "names a tensor, not metadata", phrase("Give it a value with: `set`"))
         if root := next((scope for scope in (path, *ancestors(path)) if scope in values), None):
             changes = {root: self._changed(path, root, values[root], value)}
         elif within := [other for other in values if is_within(other, path)]:
             if value is not REMOVED:
                 raise Refused(path, "holds several values", f"Set one at a time, such as {within[0]}")
             changes = {other: self._changed(other, other, values[other], REMOVED) for other in within}
-        elif value is REMOVED:
-            raise no_such_value(path)
         else:
             changes = {path: value}
         for root, new in changes.items():
@@ -135,13 +143,15 @@ class _Editor:
     def _changed(self, path: str, root: str, old: Any, value: Any) -> Any:
         """The format's value at `root`, once `value` is at `path` within it."""
         if isinstance(old, Unshown):
-            raise Refused(root, f"is a {old.class_name}, which ckptfs leaves alone")
+            raise Refused(root, f"cannot be shown or changed without running code ({old.class_name})")
         if path == root:
             return value
         return json.loads(_with_value(path, json.dumps(old), metadata.keys_of(path[len(root) :]), value))
 
     def require_acceptable(self) -> None:
-        """Raise now if the format would refuse its new metadata at commit."""
+        """Raise now if the format would refuse its new metadata or members at commit."""
+        if self._sides.members and (edits := self._sides.file_edits):
+            self._sides.checkpoint.with_members({name: side.data for name, side in edits.items()})
         if self._has_values:
             values = self._sides.format_values()
             self._sides.checkpoint.with_metadata({path: values.get(path, REMOVED) for path in self._sides.value_edits})
@@ -149,8 +159,6 @@ class _Editor:
 
 def _with_value(path: str, text: str, keys: list[str], value: Any) -> str:
     old = metadata.look_up(json.loads(text.removeprefix("\ufeff")), keys)
-    if old is REMOVED and value is REMOVED:
-        raise no_such_value(path)
     if REMOVED not in (old, value) and json.dumps(old) == json.dumps(value):
         return text
     try:

@@ -1,11 +1,13 @@
 """The datasets of an HDF5 file, which may be the weights in a .keras archive."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 from ckptfs import storage
 from ckptfs.errors import Damaged, Refused
@@ -16,6 +18,7 @@ from ckptfs.formats.keras.attributes import LAYER_NAMES, names_of
 from ckptfs.formats.keras.datasets import BFLOAT16
 from ckptfs.formats.keras.hdf5 import Names
 from ckptfs.formats.keras.layer_names import LayerNames, attributes_of
+from ckptfs.formats.keras.metadata import as_attributes, read_metadata
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
 from ckptfs.formats.keras.weights import Weights
 from ckptfs.formats.publication import Output, Publication
@@ -50,6 +53,41 @@ class KerasCheckpoint(Checkpoint):
         self.kind = "Keras archive" if self._archive else self._dialect.kind
         listing = ascii([file.version, *((key, tensor.describe()) for key, tensor in self._by_key.items())])
         self.fingerprint = self._archive.fingerprint if self._archive else hashlib.sha256(listing.encode()).hexdigest()
+        self._new_members: Mapping[str, Source | None] = {}
+        self._new_attributes: Mapping[str, str | None] = {}
+
+    def members(self) -> Mapping[str, Source]:
+        members = self._archive.members if self._archive else {}
+        return {name: member.data() for name, member in members.items() if name != WEIGHTS_MEMBER and name[-1:] != "/"}
+
+    def with_members(self, changes: Mapping[str, Source | None]) -> Checkpoint:
+        if WEIGHTS_MEMBER in changes:
+            raise Refused(WEIGHTS_MEMBER, "holds the tensors, and is no side file")
+        if needed := [name for name in (_CONFIG_MEMBER, _METADATA_MEMBER) if name in changes and changes[name] is None]:
+            raise Refused(needed[0], "Keras cannot load an archive without it")
+        changed = copy.copy(self)
+        changed._new_members = changes
+        return changed
+
+    @cached_property
+    def _metadata(self) -> Mapping[str, Any]:
+        with self._hdf5.reading():
+            if self._archive or not names_of(self._hdf5.open("")):
+                return {}
+        self._hdf5.probe({"metadata": True})
+        return read_metadata(self._hdf5)
+
+    def metadata(self) -> Mapping[str, Any]:
+        return self._metadata
+
+    def with_metadata(self, changes: Mapping[str, Any]) -> Checkpoint:
+        if self._archive:
+            raise Refused(
+                next(iter(changes)), f"an archive's metadata is under {_CONFIG_MEMBER}/ and {_METADATA_MEMBER}/"
+            )
+        changed = copy.copy(self)
+        changed._new_attributes = as_attributes(changes)
+        return changed
 
     def unaccounted(self) -> list[str]:
         return self._weights.unaccounted
@@ -180,18 +218,19 @@ class KerasCheckpoint(Checkpoint):
         if reason := next(self._unloadable(changes), None):
             raise Refused(reason)
         location, archive = target or self.location, self._archive_for(target)
-        patches = None if compact else self._patches(changes)
+        patches = None if compact or self._new_attributes else self._patches(changes)
 
         def write(sink: Sink) -> None:
             self._weights.verify()
             with self._new_weights(changes, patches, location.directory) as weights:
                 if archive:
-                    _write_archive(sink, archive, weights)
+                    _write_archive(sink, archive, {**self._new_members, WEIGHTS_MEMBER: weights})
                 else:
                     for part in weights.parts:
                         sink.copy(part)
 
         size = (self.files[0].size if archive else self._weights.contents.size) + self._growth(changes)
+        size += sum(data.size for data in self._new_members.values() if data is not None)
         return Publication("written" if target else "rewritten", [Output(location.anchor, max(size, 0), write)])
 
     def _archive_for(self, target: Location | None) -> Archive | None:
@@ -225,7 +264,7 @@ class KerasCheckpoint(Checkpoint):
         if patches is not None:
             return nullcontext(patched(self._weights.contents, patches))
         items = self._items(changes)
-        return rebuilt(self._weights, items, self._places(items), directory)
+        return rebuilt(self._weights, items, self._places(items), directory, self._new_attributes)
 
 
 def _member(archive: Archive | None, name: str) -> bytes:
@@ -236,13 +275,15 @@ def _member(archive: Archive | None, name: str) -> bytes:
     return b""
 
 
-def _write_archive(sink: Sink, archive: Archive, weights: Source) -> None:
+def _write_archive(sink: Sink, archive: Archive, new: Mapping[str, Source | None]) -> None:
+    """The archive with `new` bytes for some members. None removes one."""
     writer = ZipWriter(sink)
-    for name, member in archive.members.items():
-        if name == WEIGHTS_MEMBER:
-            writer.add(name, weights, member.is_deflated)
-        else:
+    for name in {**archive.members, **new}:
+        member = archive.members.get(name)
+        if member and name not in new:
             writer.copy(member)
+        elif (data := new[name]) is not None:
+            writer.add(name, data, bool(member and member.is_deflated))
     writer.finish(archive.comment)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError
 from ckptfs.formats.keras.layer_names import read_attributes
+from ckptfs.formats.keras.metadata import read_metadata
 from ckptfs.formats.keras.probe import FOUND_DAMAGE
 from ckptfs.formats.keras.rebuild import Item, rebuilt
 from ckptfs.formats.keras.weights import Weights
@@ -42,6 +43,9 @@ def _perform(weights: Weights, request: dict[str, Any]) -> None:
     if "names" in request:
         read_attributes(weights.hdf5)
         return
+    if "metadata" in request:
+        read_metadata(weights.hdf5)
+        return
     if "strings" in request:
         strings_of(weights.tensors[request["strings"]]).widest()
         return
@@ -49,7 +53,7 @@ def _perform(weights: Weights, request: dict[str, Any]) -> None:
         Item(key, _NEW_VALUE if copies is None else weights.tensors[copies], copies, replaces)
         for key, copies, replaces in request["items"]
     ]
-    with rebuilt(weights, items, request["places"], request["directory"]):
+    with rebuilt(weights, items, request["places"], request["directory"], {}):
         pass
 
 

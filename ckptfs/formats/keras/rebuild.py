@@ -17,6 +17,7 @@ from h5py import h5a, h5d, h5g, h5l, h5o, h5p
 from ckptfs.formats.keras import attributes, values
 from ckptfs.formats.keras.attributes import LAYER_NAMES, WEIGHT_NAMES
 from ckptfs.formats.keras.hdf5 import Hdf5File, absolute, bound_cache, tracks_order
+from ckptfs.formats.keras.metadata import write_attributes
 from ckptfs.formats.keras.weights import Weights
 from ckptfs.storage import Source, is_remote
 from ckptfs.tensors.paths import ancestors, is_within, join, parent
@@ -49,9 +50,12 @@ def patched(file: Source, patches: Iterable[Patch]) -> Concatenation:
 
 @contextmanager
 def rebuilt(
-    weights: Weights, items: Sequence[Item], places: Mapping[str, str], directory: str
+    weights: Weights, items: Sequence[Item], places: Mapping[str, str], directory: str, texts: Mapping[str, str | None]
 ) -> Iterator[Concatenation]:
-    """The new file. Its scratch file is on the disk of `directory`, and has no name that a crash could leave."""
+    """The new file. Its scratch file is on the disk of `directory`, and has no name that a crash could leave.
+
+    `texts` are new attributes for the root. None removes one.
+    """
     old, contents = weights.hdf5, weights.contents
     with old.reading():
         if _is_risky(old, items):
@@ -72,6 +76,7 @@ def rebuilt(
         ):
             bound_cache(file)
             patches = _Builder(old, file.id, items, places).build()
+            write_attributes(old.file, file, texts)
         scratch.flush()
         yield patched(_Scratch(scratch), [(0, Range(contents, 0, user_block)), *patches])
 

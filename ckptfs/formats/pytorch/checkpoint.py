@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
 from ckptfs import storage
 from ckptfs.errors import FormatError, Refused
@@ -13,6 +16,7 @@ from ckptfs.formats.pytorch.dtypes import unstorable
 from ckptfs.formats.pytorch.edit import Edit
 from ckptfs.formats.pytorch.flat import KEPT_WHOLE, flat_document
 from ckptfs.formats.pytorch.legacy import read_legacy
+from ckptfs.formats.pytorch.metadata import PickleMetadata
 from ckptfs.formats.pytorch.rebuild import layers
 from ckptfs.formats.pytorch.sharing import Sharing, cut_down
 from ckptfs.formats.pytorch.styles import metadata_of
@@ -59,8 +63,12 @@ class TorchCheckpoint(Checkpoint):
         self.kind = "legacy PyTorch" if is_legacy else "PyTorch zip"
         file = storage.open_file(location.name)
         archive = None if is_legacy else Archive(file, options.verify)
+        self._read = partial(read_zipped, archive) if archive else partial(read_legacy, file)
+        # Of a copy with other metadata: the contents that `tensors` are from, and what to warn of.
+        self._stored: Contents | None = None
+        self._metadata_warnings: list[str] = []
         try:
-            self._saved = read_zipped(archive) if archive else read_legacy(file)
+            self._saved = self._read()
             self._contents = Contents(self._saved.document, options.raw, options.first_listing)
         except FormatError as error:
             raise type(error)(file.path, error, "Copy or download it again") from None
@@ -76,7 +84,41 @@ class TorchCheckpoint(Checkpoint):
             ]
             self.is_wrecked = len(lost) == len(self._saved.storages)
 
+    @cached_property
+    def _metadata(self) -> Mapping[str, Any]:
+        tree = self._contents.tree
+        return PickleMetadata(tree.document, tree.is_tensor).values
+
+    def metadata(self) -> Mapping[str, Any]:
+        return self._metadata
+
+    def with_metadata(self, changes: Mapping[str, Any]) -> Checkpoint:
+        """The pickle is read again and changed in place, so that values which are one object stay so."""
+        changed, tree = copy(self), self._contents.tree
+        changed._saved, changed._stored = self._read(), self._contents
+        changed._metadata_warnings = PickleMetadata(changed._saved.document, tree.is_tensor).change(changes)
+        changed._contents = Contents(changed._saved.document, tree.raw, tree.first_listing)
+        if changed._contents.tensors.keys() != self.tensors.keys():
+            raise Refused(some(changes), "this would change which tensors the file has, or what they are called")
+        return changed
+
+    def _own(self, changes: Sequence[Change]) -> Sequence[Change]:
+        """In a copy with other metadata, the same changes in terms of its own reading of the pickle."""
+        if self._stored is None:
+            return changes
+        paths = (change.value and self._stored.path_of(change.value) for change in changes)
+        return [
+            replace(change, value=self._contents.tensors[path]) if path else change
+            for change, path in zip(changes, paths, strict=True)
+        ]
+
     def review(self, changes: Sequence[Change]) -> Review:
+        review = self._review(own := self._own(changes))
+        given = dict(zip(map(id, own), changes, strict=True))
+        changes = [given.get(id(change), change) for change in review.changes]
+        return replace(review, changes=changes, warnings=[*review.warnings, *self._metadata_warnings])
+
+    def _review(self, changes: Sequence[Change]) -> Review:
         refusals = list(self._unstorable(changes))
         if refusals or not changes:
             return Review(changes, (), refusals)
@@ -95,7 +137,7 @@ class TorchCheckpoint(Checkpoint):
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         if self._is_legacy and target is None:
             raise Refused(self.location.name, "the legacy format is only read", phrase("Use: `commit --to PATH`"))
-        document = self._saved.document
+        document, changes = self._saved.document, self._own(changes)
         if self._is_flat:
             document = flat_document(self._contents, changes)
         elif changes or compact:
