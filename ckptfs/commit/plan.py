@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptfs import storage
+from ckptfs.commit.copies import with_copies
 from ckptfs.commit.sides import SidePlan, plan_sides
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import Refused, Stale
@@ -13,6 +14,9 @@ from ckptfs.stage.net import DtypeChoice, Net, net_difference
 from ckptfs.stage.stage import Stage
 from ckptfs.tensors.changes import Change
 from ckptfs.text import natural_order
+
+_STALE_GRAPH = "has the old names, shapes or dtypes, so restoring after import_meta_graph will fail"
+_GRAPH_CURE = "To carry renames and deletions into it, use: `commit --update-meta`"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Plan:
     blockers: Sequence[str]
     blockers_in_place: Sequence[str]
     sides: SidePlan
+    # Those of `warnings` that are about a graph beside the checkpoint.
+    stale_graphs: Sequence[str] = ()
 
     def require_clear(self, in_place: bool) -> None:
         drafts = [
@@ -42,7 +48,8 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
     if stage.stale:
         return Plan(changes, net, [], [stage.stale], [], sides)
     checkpoint = form or sides.checkpoint
-    review = checkpoint.review(changes) if changes or sides.inner else Review([])
+    copies = with_copies(checkpoint, changes)
+    review = checkpoint.review(copies.changes) if changes or sides.inner else Review([])
     frozen = [
         Message(change.origin, f"is frozen, and would be {change.op} along with its variable", "Thaw it first")
         for change in (set(review.changes) - set(changes) if stage.frozen else ())
@@ -55,8 +62,10 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
         in_place += refusals_in_place(checkpoint, review.changes)
     if len(review.changes) != len(changes):
         review = replace(review, changes=_in_order(review.changes))
-    blockers = [*net.blockers, *sides.blockers, *review.refusals, *frozen]
-    return Plan(review.changes, net, review.warnings, blockers, in_place, sides)
+    blockers = [*net.blockers, *sides.blockers, *copies.refusals, *review.refusals, *frozen]
+    graphs = [] if blockers else [name for name in checkpoint.stale_graphs(review.changes) if name not in sides.files]
+    stale = [Message(name, _STALE_GRAPH, phrase(_GRAPH_CURE)) for name in graphs]
+    return Plan(review.changes, net, [*copies.warnings, *review.warnings, *stale], blockers, in_place, sides, stale)
 
 
 def _in_order(changes: Sequence[Change]) -> list[Change]:

@@ -4,7 +4,7 @@ import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import Refused
@@ -67,6 +67,14 @@ class Review:
     refusals: Sequence[str] = ()
     # Why they can only be written as a new checkpoint.
     refusals_in_place: Sequence[str] = ()
+
+
+class Copies(NamedTuple):
+    """Tensors that each hold the same weight of the model."""
+
+    paths: Sequence[str]
+    # False where the file leaves open whether they are one weight.
+    is_certain: bool = True
 
 
 class Checkpoint(ABC):
@@ -165,6 +173,26 @@ class Checkpoint(ABC):
     def with_members(self, changes: Mapping[str, Source | None]) -> "Checkpoint":
         """As `with_metadata`, for the new bytes of members. None removes one."""
         raise NotImplementedError
+
+    def copies(self) -> Sequence[Copies]:
+        """The weights that it stores more than once. It may read values to tell."""
+        return ()
+
+    def unused_by_program(self) -> Sequence[str]:
+        """The paths of weights that its stored program never reads."""
+        return ()
+
+    def graphs(self) -> list[str]:
+        """Those of `companions` that restore its tensors by key, such as a `.meta`."""
+        return []
+
+    def stale_graphs(self, changes: Sequence[Change]) -> list[str]:
+        """Those of `graphs` that a review's changes would keep from restoring."""
+        return []
+
+    def updated_graph(self, changes: Sequence[Change]) -> tuple[str, bytes | None, list[str]]:
+        """The name of its graph, new bytes if it needs any to restore after a review's changes, and warnings."""
+        raise Refused(self.location.name, "has no .meta file to update")
 
     def dead_bytes(self) -> int:
         return 0

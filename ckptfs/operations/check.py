@@ -1,6 +1,7 @@
 """Everything that is wrong with a checkpoint and can be seen without its program."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -19,7 +20,7 @@ from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, format_shape, natural_order, some
 from ckptfs.workspace import Workspace
 
-Kind = Literal["damage", "unaccounted", "piece", "structure", "nan", "inf", "tensorflow"]
+Kind = Literal["damage", "unaccounted", "piece", "structure", "copies", "nan", "inf", "tensorflow"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def examine(workspace: Workspace, with_tensorflow: bool = False) -> list[Finding
         found.append(Finding("piece", Message(piece.notice, hint=piece.way_out)))
     found += [Finding("unaccounted", message) for message in checkpoint.unaccounted()]
     found += [Finding("structure", message) for message in checkpoint.findings()]
+    found += _differing_copies(workspace, checkpoint)
     if strays := leftovers(workspace.location):
         message = Message(
             some(strays), "from a commit that is running or was interrupted", phrase("To clear it up: `commit`")
@@ -55,6 +57,18 @@ def examine(workspace: Workspace, with_tensorflow: bool = False) -> list[Finding
     if any(finding.kind in ("structure", "tensorflow") for finding in found) and not checkpoint.is_current():
         raise Stale(workspace.location.name, "another program changed it during the check", "Check it again")
     return found
+
+
+def _differing_copies(workspace: Workspace, checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Of those that no staged edit is going to bring together."""
+    stored = checkpoint.tensors
+    for paths, is_certain in checkpoint.copies():
+        if is_certain and all(workspace.tensors.get(path) is workspace.checkpoint.tensors[path] for path in paths):
+            with suppress(Damaged):  # which is a finding of its own
+                if not all(stored[path].same_as(stored[paths[0]]) for path in paths[1:]):
+                    problem = "are copies of one weight but differ, so loaders disagree about the model"
+                    way_out = phrase("To keep the first: `cp {} {}`", *paths[:2])
+                    yield Finding("copies", Message(some(paths), problem, way_out), list(paths))
 
 
 def _ask_tensorflow(checkpoint: Checkpoint) -> list[Finding]:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from ckptfs.errors import CkptfsError
@@ -26,6 +26,21 @@ def step_of(workspace: Workspace) -> int | None:
                 return int.from_bytes(tensor.data.read(), "little", signed=tensor.dtype.name.startswith("int"))
     match = _STEP_IN_NAME.search(workspace.location.name)
     return int(match[1]) if match else None
+
+
+def without_repeats(workspace: Workspace, paths: Iterable[str]) -> list[str]:
+    """`paths`, with only the first name of each tied weight, and the first copy of one that is stored twice."""
+    checkpoint = workspace.checkpoint
+    ties = {checkpoint.tensors[path]: tie[0] for tie in checkpoint.structure.ties() for path in tie}
+    copies = {path: group[0] for group, is_certain in checkpoint.copies() if is_certain for path in group}
+    firsts: dict[tuple[bool, str], str] = {}
+    for path in sorted(paths, key=lambda path: copies.get(path, path) != path):
+        origin = workspace.origin_of(path) or ""
+        # A new value unties a name, but goes to every copy.
+        tie = ties.get(stored) if (stored := checkpoint.tensors.get(origin)) is workspace.tensors[path] else None
+        weight = copies.get(origin, tie)
+        firsts.setdefault((True, weight) if weight else (False, path), path)
+    return list(firsts.values())
 
 
 def counts_by_scope(workspace: Workspace, paths: Sequence[str]) -> dict[str, int]:

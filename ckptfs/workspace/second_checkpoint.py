@@ -30,6 +30,19 @@ def open_second(path: str, raw: bool = False) -> Iterator[tuple[Workspace, list[
         yield workspace, [*notes, *wholeness.notices(workspace.checkpoint)]
 
 
+@contextmanager
+def open_reference(path: str, raw: bool = False) -> Iterator[tuple[Workspace, list[str]]]:
+    """As `open_second`, but a `.meta` stands for the variables that its graph restores."""
+    from ckptfs.formats.tensorflow.meta_variables import GraphFormat
+
+    if location := GraphFormat().locate(path):
+        with Workspace(location, "private") as workspace:
+            yield workspace, []
+    else:
+        with open_second(path, raw) as opened:
+            yield opened
+
+
 def select_in(other: Workspace, pattern: str | None, roles: Collection[str]) -> list[str]:
     """As `select`, with an error that says which checkpoint it is about."""
     try:

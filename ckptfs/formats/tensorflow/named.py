@@ -2,9 +2,12 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ckptfs import storage
+from ckptfs.errors import CkptfsError, FormatError, Refused
 from ckptfs.formats.discovery.directory import is_file
 from ckptfs.formats.interface import Checkpoint, Contents, Location, Review
 from ckptfs.formats.keyed import by_key, lacks_dtype
@@ -14,12 +17,15 @@ from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, shards_on_disk
 from ckptfs.formats.tensorflow.protos import NUMBERS
 from ckptfs.formats.tensorflow.writer import Item, write_in_place, write_new
-from ckptfs.messages import Message
+from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import RESOURCE, STRING, VARIANT
 from ckptfs.tensors.paths import Naming, parent
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
+
+if TYPE_CHECKING:
+    from ckptfs.formats.tensorflow.meta_graph import MetaGraph
 
 _RESERVED = "this key would make TensorFlow take the checkpoint for an object-based one. Rename it"
 
@@ -59,12 +65,53 @@ class KeyedCheckpoint(Checkpoint):
     is_raw = False
 
     def review(self, changes: Sequence[Change]) -> Review:
-        warnings = [
-            f"{meta} is never edited and will describe the old names, shapes or dtypes: "
-            "restore into a graph built by your code, not by import_meta_graph"
-            for meta in (self.metas if self._outdates_meta(changes) else ())
-        ]
-        return Review(changes, warnings, list(self._refusals(changes)))
+        return Review(changes, refusals=list(self._refusals(changes)))
+
+    def graphs(self) -> list[str]:
+        return self.metas
+
+    def stale_graphs(self, changes: Sequence[Change]) -> list[str]:
+        if not self.metas or all(c.op == "added" or keeps_signature(c, self.tensors) for c in changes):
+            return []
+        with suppress(CkptfsError):  # a graph that cannot be read is taken to be stale
+            if not self._meta_graph().misfits(self._by_key(changes)):
+                return []
+        return self.metas
+
+    def updated_graph(self, changes: Sequence[Change]) -> tuple[str, bytes | None, list[str]]:
+        from ckptfs.formats.tensorflow.meta_update import updated
+
+        if not self.metas:
+            return super().updated_graph(changes)
+        moved = (change for change in changes if change.op == "renamed" and change.origin)
+        renames = {self.tensors[change.origin or ""].key or "": self._new_key(change) for change in moved}
+        return self.metas[0], *updated(self._meta_graph(), self._by_key([]), self._by_key(changes), renames)
+
+    def findings(self) -> list[str]:
+        """That the `.meta` cannot restore. In an object-based bundle TensorFlow also looks for other keys."""
+        if not self.metas or self.damage or GRAPH_KEY in self._by_key([]):
+            return []
+        try:
+            graph = self._meta_graph()
+        except Refused:
+            return []
+        except FormatError as error:
+            return [Message(error, hint="Copy or download it again")]
+        if graph.reads_only_v1 and self.location.format.commits_in_place:
+            return [f"{self.metas[0]}: cannot restore, because its saver reads only the V1 format"]
+        if not (misfits := graph.misfits(self._by_key([]))):
+            return []
+        problem = f"cannot restore, because {some(f'{key} {why}' for key, why in misfits.items())}"
+        way_out = phrase("See: `fit --to {}`. After a deletion, run: `commit --update-meta`", graph.path)
+        return [Message(self.metas[0], problem, way_out)]
+
+    def _meta_graph(self) -> "MetaGraph":
+        from ckptfs.formats.tensorflow.meta_graph import MetaGraph
+
+        return MetaGraph(self.prefix + META_SUFFIX)
+
+    def _by_key(self, changes: Sequence[Change]) -> dict[str, Tensor]:
+        return {item.key: item.value for item in self._items(changes)}
 
     def tensorflow_prefix(self) -> str:
         return self.prefix
@@ -101,16 +148,13 @@ class KeyedCheckpoint(Checkpoint):
     def _export(self, changes: Sequence[Change], target: Location, source: Bundle | None) -> Publication:
         """The new checkpoint gets the `.meta` too, if that still describes it."""
         publication = write_new(target, self._items(changes), source)
-        if self._outdates_meta(changes) or not self.companions():
+        if self.stale_graphs(changes) or not self.companions():
             return publication
         meta = storage.open_file(self.prefix + META_SUFFIX)
         copy = Output.of(target.anchor.removesuffix(INDEX_SUFFIX) + META_SUFFIX, meta)
         return replace(
             publication, side_files=[copy], obsolete=[name for name in publication.obsolete if name != copy.name]
         )
-
-    def _outdates_meta(self, changes: Sequence[Change]) -> bool:
-        return any(change.op != "added" and not keeps_signature(change, self.tensors) for change in changes)
 
 
 class BundleCheckpoint(KeyedCheckpoint):
@@ -136,7 +180,7 @@ class BundleCheckpoint(KeyedCheckpoint):
     def findings(self) -> list[str]:
         count = len(self.bundle.shards)
         own = {posixpath.basename(self.bundle.shard_path(shard)) for shard in range(count)}
-        return [
+        return super().findings() + [
             f"{name}: not one of the index's {count}, so probably left by an earlier save. Nothing reads it"
             for name in shards_on_disk(self.prefix)
             if name not in own

@@ -3,11 +3,12 @@
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from ckptfs import messages, storage
-from ckptfs.errors import FormatError, NotFound, Refused
+from ckptfs.errors import CkptfsError, FormatError, NotFound, Refused
 from ckptfs.formats.discovery.directory import is_directory, is_file
-from ckptfs.formats.interface import Checkpoint, Location, Review
+from ckptfs.formats.interface import Checkpoint, Copies, Location, Review
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.tensorflow import protos
 from ckptfs.formats.tensorflow.filenames import FINGERPRINT_FILE, SAVED_MODEL_FILES
@@ -19,6 +20,16 @@ from ckptfs.tensors.changes import Change
 from ckptfs.text import some
 
 _Fingerprint = protos.declare({"Fingerprint": ["uint64 checkpoint_hash = 5"]})["Fingerprint"]
+_Program = protos.declare(
+    {
+        "Function": ["repeated int32 bound_inputs = 2"],
+        "Entry": ["Function value = 2"],
+        "Objects": ["repeated Entry functions = 2"],
+        "MetaGraph": ["Objects objects = 7"],
+        "Program": ["repeated MetaGraph graphs = 2"],
+    }
+)["Program"]
+_PROGRAM_FILE, _LARGEST_PROGRAM = "saved_model.pb", 256 << 20
 _LARGEST_FINGERPRINT = 1 << 16
 _ASSET_DIRECTORIES = ("assets", "assets.extra")
 _DEEPEST_ASSET = 16
@@ -85,6 +96,27 @@ class SavedModel(Checkpoint):
 
     def left_behind(self, target: Location | None) -> list[str]:
         return ["the SavedModel's program and assets", *self._variables.left_behind(target)]
+
+    def copies(self) -> Sequence[Copies]:
+        return self._variables.copies()
+
+    def unused_by_program(self) -> Sequence[str]:
+        return self._unused
+
+    @cached_property
+    def _unused(self) -> list[str]:
+        """Each function lists the objects that it reads, by their numbers in the object graph."""
+        from ckptfs.formats.tensorflow.objects.checkpoint import ObjectCheckpoint
+
+        if not isinstance(self._variables, ObjectCheckpoint):
+            return []
+        try:
+            data = storage.read_small(self.location.path(_PROGRAM_FILE), _LARGEST_PROGRAM)
+            graphs = protos.parse(_Program, data, _PROGRAM_FILE).graphs
+        except CkptfsError:
+            return []
+        used = {node for graph in graphs for entry in graph.objects.functions for node in entry.value.bound_inputs}
+        return [path for node, path in self._variables.weights_by_node().items() if used and node not in used]
 
     def dead_bytes(self) -> int:
         return self._variables.dead_bytes()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ckptfs.errors import Damaged
+from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.storage import Source
 from ckptfs.tensors.dtypes import STRING, DType
 from ckptfs.tensors.ranges import Concatenation, Unreadable
@@ -64,7 +64,7 @@ def assemble(key: str, dtype: DType, shape: Shape, slices: Sequence[tuple[Extent
     return Tensor(dtype, shape, data, key, stored_size)
 
 
-def unreadable(dtype: DType, shape: Shape, error: Damaged) -> Source:
+def unreadable(dtype: DType, shape: Shape, error: CkptfsError) -> Source:
     if dtype is STRING:
         from ckptfs.formats.tensorflow.strings import StoredStrings
 

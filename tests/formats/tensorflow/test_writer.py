@@ -123,8 +123,11 @@ def test_an_index_of_several_blocks_goes_both_ways(tmp_path):
 def test_the_meta_graph_is_copied_while_it_is_true_and_warned_of_when_not(tmp_path):
     prefix = bundle(tmp_path)
     (tmp_path / "m.meta").write_bytes(b"graph")
-    assert not review(prefix, put={"a": NEW, "new": NEW}).warnings
-    assert all("m.meta" in review(prefix, **edit).warnings[0] for edit in [{"delete": "a"}, {"put": {"a": NEW[1:]}}])
+    stale = opened(prefix).stale_graphs
+    assert not stale(review(prefix, put={"a": NEW, "new": NEW}).changes)
+    assert all(
+        stale(review(prefix, **edit).changes) == ["m.meta"] for edit in [{"delete": "a"}, {"put": {"a": NEW[1:]}}]
+    )
     commit(prefix, to=tmp_path / "same", put={"a": NEW})
     commit(prefix, to=tmp_path / "other", move={"a": "z"})
     assert (tmp_path / "same.meta").read_bytes() == b"graph" and not (tmp_path / "other.meta").exists()

@@ -1,14 +1,16 @@
 """An object-based bundle as a Checkpoint."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from ckptfs.errors import Damaged, FormatError, Refused
-from ckptfs.formats.interface import Location, Review
+from ckptfs.formats.interface import Copies, Location, Review
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.named import BundleCheckpoint
+from ckptfs.formats.tensorflow.objects.copies import exported_copies
 from ckptfs.formats.tensorflow.objects.graph import Graph
 from ckptfs.formats.tensorflow.objects.layout import Layout
-from ckptfs.formats.tensorflow.objects.names import Address, ObjectNaming
+from ckptfs.formats.tensorflow.objects.names import VARIABLE, Address, ObjectNaming
 from ckptfs.formats.tensorflow.objects.plan import GraphPlan
 from ckptfs.formats.tensorflow.objects.rewrite import rewrite
 from ckptfs.formats.tensorflow.objects.roles import GraphStructure
@@ -45,6 +47,19 @@ class ObjectCheckpoint(BundleCheckpoint):
     def left_behind(self, target: Location | None) -> list[str]:
         graph = [] if target else ["the object graph, by which tf.train.Checkpoint restores"]
         return [*graph, *super().left_behind(target)]
+
+    def copies(self) -> Sequence[Copies]:
+        return self._copies
+
+    @cached_property
+    def _copies(self) -> list[Copies]:
+        return list(exported_copies(self._layout, self.tensors))
+
+    def weights_by_node(self) -> dict[int, str]:
+        """The paths of the variables that no optimizer keeps, by their numbers in the object graph."""
+        places = self._layout.places.items()
+        variables = ((path, place) for path, place in places if place.address.attribute == VARIABLE)
+        return {place.attribute.node: path for path, place in variables if self._layout.role(path) in (None, "weight")}
 
     def findings(self) -> list[str]:
         of_graph = () if self._graph_damage else self._layout.findings()
