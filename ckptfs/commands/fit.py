@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from ckptfs.commands.render import columns, remarks, signature, type_data
+from ckptfs.commands.render import columns, remarks, signature, type_data, with_names
 from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
 from ckptfs.text import counted, some
 from ckptfs.workspace import Workspace
@@ -28,8 +28,11 @@ def _rows(data: Data) -> Iterator[tuple[str, ...]]:
             cure = f"copied from {row['tied_to']}, to which the reference ties it" if "tied_to" in row else cure
             notes = [f"{'would be ' if data['dry_run'] else ''}{cure}"]
             notes = notes if row["fixed"] else []
+            notes = [row["name"], *notes] if "name" in row else notes
             notes += [f"might be {some(row['candidates'])}"] if row.get("candidates") else []
             yield label, path, kind, "; ".join(notes)
+    for row in data.get("ambiguous", ()):
+        yield "unclear", some(row["layers"]), "", f"the reference has {some(row['reference'])}"
 
 
 def _render(data: Data) -> Iterator[str]:
@@ -37,6 +40,11 @@ def _render(data: Data) -> Iterator[str]:
     unmet = {name: count for name in _LISTS if (count := sum(not row["fixed"] for row in data[name]))}
     if data["fits"]:
         yield f"It {'would fit' if data['dry_run'] and any(map(data.get, _LISTS)) else 'fits'} {data['reference']}"
+    elif data.get("ambiguous"):
+        yield (
+            f"It does not fit {data['reference']}, and neither names nor shapes tell which layer is which. "
+            "First drop or repeat the layers that you mean with: layers"
+        )
     else:
         counts = (
             f"{count:,} {name}" if name != "renames" else counted(count, "rename") for name, count in unmet.items()
@@ -67,7 +75,8 @@ def fit(
 ) -> Data:
     """Explain "Key not found in checkpoint": list what a new model lacks, has no use for, or needs otherwise.
 
-    Renames are proposed where names are alike and shapes equal, and never among several equally good matches.
+    Numbered layers are paired by their names, else by their sequence. Other renames are proposed where
+    names are alike and shapes equal, and never among several equally good matches.
     With --rename, --init and --prune together, the result restores into the new model. The exit status is 1
     while anything is unmet.
     """
@@ -102,6 +111,10 @@ def fit(
             row["tied_to"] = fitting.tied_to[row["path"]]
     if init and (opaque := [path for path in found.missing if path not in written]):
         warnings.append(f"these are opaque values, which cannot be taken from another checkpoint: {some(opaque)}")
-    fits = all(row["fixed"] for rows in lists.values() for row in rows)
+    fits = all(row["fixed"] for rows in lists.values() for row in rows) and not found.ambiguities
+    for kind, rows in lists.items():
+        lists[kind] = with_names(rows, fitting.our_names if kind == "leftover" else fitting.their_names)
+    if found.ambiguities:
+        lists["ambiguous"] = [{"layers": ours, "reference": theirs} for ours, theirs in found.ambiguities]
     rest = {"dry_run": dry_run, "notes": notes, "warnings": warnings}
     return {"reference": reference.location.name, "fits": fits, **lists, **rest}

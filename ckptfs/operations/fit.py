@@ -10,12 +10,16 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache, partial
+from itertools import dropwhile
 from typing import NamedTuple
 
 from ckptfs.analysis.grouping import grouped, paired_groups
 from ckptfs.analysis.scan import is_numeric
 from ckptfs.commit.wholeness import untied
+from ckptfs.errors import Refused
+from ckptfs.messages import phrase
 from ckptfs.operations.cast import count_losses, underflow_warnings
+from ckptfs.operations.fit_layers import Alignment, Ambiguity, Model, align
 from ckptfs.operations.graft import translated
 from ckptfs.operations.ties import is_transposed, transposed
 from ckptfs.stage.value import Value
@@ -68,6 +72,8 @@ class Misfit:
     mismatched: dict[str, Tensor]
     # For some of the missing, the leftovers that they might be.
     candidates: dict[str, list[str]]
+    # Layers that could be paired in several ways. Their tensors are in none of the above.
+    ambiguities: list[Ambiguity]
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,14 @@ class Fitting:
         variable_of |= {path: own[staged] for path in self.have if (staged := self._staged(path)) in own}
         # State that is no variable, such as a lookup table, is empty in a fresh checkpoint.
         any_length = {here[path] for path in here if theirs.structure.role(path) == "other"}
-        self.misfit: Misfit = _find_misfit(self.have, self.want, variable_of, any_length)
+        models = (
+            Model(workspace, self.have, {path: self._staged(path) for path in self.have}),
+            Model(reference, self.want, {path: there for there, path in here.items()}),
+        )
+        self._alignment = align(*models, variable_of)
+        self.misfit: Misfit = _find_misfit(self.have, self.want, variable_of, any_length, self._alignment)
+        # The program's own names, by path: here, and in the reference.
+        self.our_names, self.their_names = (model.names for model in models)
         self._before_rename = {new: old for old, new in self.misfit.renames.items()}
         self._ties = [[here[path] for path in tie] for tie in theirs.structure.ties()]
         # Of the values that `batch` has converted, and of ties.
@@ -109,6 +122,11 @@ class Fitting:
     def batch(self, remedies: Remedies) -> Batch:
         """The edits that carry out the remedies, not yet staged."""
         found = self.misfit
+        self._require_order(remedies)
+        if remedies.init and self._alignment.loses_state:
+            self.warnings.append(
+                "the optimizer's state is only numbered and cannot follow the layers, so it starts anew"
+            )
         moves = {self._staged(old): new for old, new in found.renames.items()} if remedies.rename else {}
         removals = [self._staged(path) for path in found.leftover] if remedies.prune else []
         writes = self._values(set() if remedies.rename else set(found.renames.values())) if remedies.init else {}
@@ -122,6 +140,27 @@ class Fitting:
     def _conversion(self, path: str) -> Value:
         old = captured(self._workspace, self._staged(self._before_rename.get(path, path)))
         return as_dtype(self._workspace, old, self.want[path].dtype, "cast")
+
+    def _require_order(self, remedies: Remedies) -> None:
+        """Refuse cures that would guess, or that would overwrite a trained layer which has yet to move."""
+        found, leftover = self.misfit, set(self.misfit.leftover)
+        if found.ambiguities and remedies != Remedies():
+            ours, theirs = found.ambiguities[0]
+            raise Refused(
+                some(ours),
+                f"neither names nor shapes tell which of these layers the reference has as {some(theirs)}",
+                phrase("First drop or repeat the layers that you mean with: `layers`"),
+            )
+        waiting = {old: new for old, new in found.renames.items() if old in self.want}
+        if remedies.init and not remedies.rename and (paths := [path for path in found.missing if path in waiting]):
+            raise Refused(some(paths), "holds a trained layer that has to move first", phrase("Add `--rename`"))
+        wanted = [*(found.renames.values() if remedies.rename else ()), *(found.missing if remedies.init else ())]
+        if not remedies.prune and (paths := [path for path in wanted if path in leftover]):
+            raise Refused(
+                some(paths),
+                "holds a layer that the reference lacks, and is needed for another",
+                phrase("Add `--prune`"),
+            )
 
     def _values(self, absent: set[str]) -> dict[str, Tensor]:
         """New values for the missing and mismatched tensors, except at the paths in `absent`."""
@@ -171,14 +210,24 @@ def _variables_of_slots(workspace: Workspace) -> dict[str, str]:
     return {slot: variable for variable in workspace.tensors for slot in slots_of(variable)}
 
 
-def _find_misfit(have: Tensors, want: Tensors, variable_of: Mapping[str, str], any_length: Collection[str]) -> Misfit:
+def _find_misfit(
+    have: Tensors, want: Tensors, variable_of: Mapping[str, str], any_length: Collection[str], aligned: Alignment
+) -> Misfit:
     """`variable_of` gives each slot's variable, on both sides. Tensors in `any_length` restore in any shape."""
-    leftover = {path: have[path] for path in sorted(have, key=natural_order) if path not in want}
-    missing = {path: want[path] for path in sorted(want, key=natural_order) if path not in have}
+    moved = {old: new for old, new in aligned.pairs.items() if old != new}
+    leaving, coming = {*moved, *aligned.only_ours}, {*moved.values(), *aligned.only_theirs}
+    have, want = (
+        {p: side[p] for p in sorted(side.keys() - aligned.undecided, key=natural_order)} for side in (have, want)
+    )
+    # The rest are paired by how alike their paths are.
+    leftover = {path: have[path] for path in have if path not in want and path not in leaving}
+    missing = {path: want[path] for path in want if path not in have and path not in coming}
     matching = Matching(*({p: side[p] for p in side if p not in variable_of} for side in (leftover, missing)))
-    renames = matching.renames | _slot_renames(leftover, missing, variable_of, matching.renames)
-    renames = {path: renames[path] for path in leftover if path in renames}
-    arrived = {renames.get(path, path): tensor for path, tensor in have.items()}
+    renames = moved | matching.renames
+    renames |= _slot_renames(leftover, missing, variable_of, renames)
+    renames = {path: renames[path] for path in have if path in renames}
+    unused = dict.fromkeys(path for path in have if path not in renames and (path in leaving or path not in want))
+    arrived = {renames.get(path, path): tensor for path, tensor in have.items() if path not in unused}
     mismatched = {
         path: arrived[path]
         for path in sorted(want.keys() & arrived.keys(), key=natural_order)
@@ -187,10 +236,11 @@ def _find_misfit(have: Tensors, want: Tensors, variable_of: Mapping[str, str], a
     }
     return Misfit(
         renames,
-        [path for path in missing if path not in arrived],
-        [path for path in leftover if path not in renames],
+        [path for path in want if path not in arrived],
+        list(unused),
         mismatched,
         matching.candidates(),
+        aligned.ambiguities,
     )
 
 
@@ -230,6 +280,7 @@ class Matching:
         self.renames: dict[str, str] = {}
         self._by_likeness(lambda path: "".join(self._names[path].scopes) + self._names[path].leaf)
         self._by_likeness(lambda path: self._names[path].scopes)
+        self._by_inserted_scopes()
         for length in range(max((len(name.scopes) for name in self._names.values()), default=0), 0, -1):
             self._by_likeness(self._ending(length))
         self._by_learnt_prefixes()
@@ -282,6 +333,27 @@ class Matching:
             for old, new in parts:
                 if len(old) * len(new) <= _MOST_PAIRS:
                     self._pair(_first_choices(old, new, self._score))
+
+    def _by_inserted_scopes(self) -> None:
+        """Pair paths that differ by a prefix, and by words that one side never uses, such as LoRA's `default`."""
+        ours, theirs = ({word for path in side for word in path.split("/")} for side in self._sides)
+        shared = ours & theirs
+
+        def key(path: str) -> Hashable:
+            words = [word for word in path.split("/") if word in shared or word.isdigit()]
+            # A wrapper may repeat a word, as in `base_model.model.model`.
+            plain = tuple(
+                word for word, before in zip(words, ["", *words], strict=False) if word != before or word.isdigit()
+            )
+            return (self._form(path), plain) if any(map(_letters, plain[:-1])) else None
+
+        def has_insertion(path: str) -> bool:
+            return not shared.issuperset(dropwhile(lambda word: word not in shared, path.split("/")))
+
+        groups = paired_groups(self._old, self._new, key)
+        alone = {sources[0]: targets[0] for sources, targets in groups if len(sources) == len(targets) == 1}
+        # With words of their own on both sides, as `query` and `key`, they are different tensors.
+        self._pair({old: new for old, new in alone.items() if has_insertion(old) != has_insertion(new)})
 
     def _score(self, source: str, target: str) -> float:
         old, new = self._names[source], self._names[target]
