@@ -51,6 +51,7 @@ def _render_info(data: Data) -> Iterator[str]:
 def info(workspace: Workspace) -> Data:
     """Show the format, the files, the step, and the size by dtype and by role."""
     checkpoint, tensors, role_of = workspace.checkpoint, workspace.tensors, Roles(workspace).of
+    weights = operation.without_repeats(workspace, (path for path in tensors if role_of(path) == "weight"))
     sizes = {file.path: file.size for file in checkpoint.files}
     for path in map(workspace.location.path, checkpoint.companions()):
         if found := storage.stat(path):
@@ -65,7 +66,7 @@ def info(workspace: Workspace) -> Data:
         "step": operation.step_of(workspace),
         "tensors": len(tensors),
         "bytes": sum(tensor.nbytes for tensor in tensors.values()),
-        "parameters": sum(tensor.count for path, tensor in tensors.items() if role_of(path) == "weight"),
+        "parameters": sum(tensors[path].count for path in weights),
         "dead_bytes": checkpoint.dead_bytes(),
         "dtypes": _totals(workspace, lambda path: tensors[path].dtype.name),
         "roles": _totals(workspace, role_of),
@@ -95,9 +96,11 @@ def _render_parameters(data: Data) -> Iterator[str]:
 def parameters(workspace: Workspace, path: str = "/", roles: Sequence[str] = ()) -> Data:
     """Count the weights, scope by scope.
 
-    Optimizer state, averages and counters are left out, unless --role asks for them.
+    Optimizer state, averages and counters are left out, unless --role asks for them. Tied weights and second
+    copies count once.
     """
     paths, role_of = select(workspace, path, roles), Roles(workspace).of
-    counts = operation.counts_by_scope(workspace, [path for path in paths if roles or role_of(path) == "weight"])
+    counted_paths = (path for path in paths if roles or role_of(path) == "weight")
+    counts = operation.counts_by_scope(workspace, operation.without_repeats(workspace, counted_paths))
     scopes = [{"path": scope, "parameters": counts[scope]} for scope in sorted(counts, key=natural_order)]
     return {"parameters": sum(counts.values()), "scopes": scopes}

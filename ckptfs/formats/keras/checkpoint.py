@@ -12,14 +12,15 @@ from typing import Any
 from ckptfs import storage
 from ckptfs.errors import Damaged, Refused
 from ckptfs.formats import keyed
-from ckptfs.formats.interface import Checkpoint, Location, Review
+from ckptfs.formats.interface import Checkpoint, Copies, Location, Review
 from ckptfs.formats.keras import ARCHIVE_SUFFIX, WEIGHTS_MEMBER, conventions
-from ckptfs.formats.keras.attributes import LAYER_NAMES, names_of
+from ckptfs.formats.keras.attributes import LAYER_NAMES, names_of, read_list
 from ckptfs.formats.keras.datasets import BFLOAT16
 from ckptfs.formats.keras.hdf5 import Names
 from ckptfs.formats.keras.layer_names import LayerNames, attributes_of
 from ckptfs.formats.keras.metadata import as_attributes, read_metadata
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
+from ckptfs.formats.keras.ties import tied_embeddings
 from ckptfs.formats.keras.weights import Weights
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.zip.archive import Archive
@@ -93,10 +94,24 @@ class KerasCheckpoint(Checkpoint):
         return self._weights.unaccounted
 
     def findings(self) -> list[str]:
-        links = self._hdf5.names.links
-        return (
-            [f"{self.location.name}: has links, which neither Keras nor ckptfs follows: {some(links)}"] if links else []
-        )
+        from ckptfs.formats.keras.config_check import mismatches
+
+        found, config = [], self._member(_CONFIG_MEMBER)
+        if links := self._hdf5.names.links:
+            found.append(f"{self.location.name}: has links, which neither Keras nor ckptfs follows: {some(links)}")
+        if self._dialect.has_config:
+            with self._hdf5.reading():
+                config = "".join(read_list(self._hdf5.open(""), "model_config") or ()).encode(errors="replace")
+        shapes = {key: tensor.shape for key, tensor in self._by_key.items()}
+        problems = [] if links else mismatches(config, shapes, self._dialect.is_legacy)
+        return [*found, *(f"the weights do not match the model's configuration: {problem}" for problem in problems)]
+
+    def copies(self) -> Sequence[Copies]:
+        return self._ties
+
+    @cached_property
+    def _ties(self) -> list[Copies]:
+        return list(tied_embeddings(self.tensors, self._dialect)) if self._dialect.is_keras else []
 
     def left_behind(self, target: Location | None) -> list[str]:
         found = []
