@@ -37,7 +37,7 @@ def with_copies(checkpoint: Checkpoint, changes: Sequence[Change]) -> Review:
         if not is_certain:
             if others:
                 problem = f"may be stored again as {some(others)}, which keeps its value, and a loader may use that"
-                way_out = phrase("If they are one weight: `cp {} {}`", source, others[0])
+                way_out = phrase("If they are one weight: `cp {} {} --overwrite`", source, others[0])
                 warnings.append(Message(source, problem, way_out))
         elif not all(values[path].same_as(value) for path in edited[1:]):
             way_out = phrase("Keep one value, which then goes to all: `discard {}`", by_origin[edited[-1]].path)
