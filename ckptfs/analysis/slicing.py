@@ -25,7 +25,7 @@ class Part:
         if tensor.dtype.kind == "opaque":
             tensor = Tensor(DTYPES["uint8"], (tensor.data.size,), tensor.data)
         self._tensor = tensor
-        picks = _picks(path, index, tensor.shape)
+        picks = picks_of(path, index, tensor.shape)
         self.shape: Shape = tuple(len(pick) for pick in picks if isinstance(pick, range))
         self._axes = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks] or [range(1)]
         tensor.data.verify()
@@ -62,7 +62,7 @@ class Part:
         return np.array(records.elements(0, box.size), object)
 
 
-def _picks(path: str, index: str, shape: Shape) -> list[int | range]:
+def picks_of(path: str, index: str, shape: Shape) -> list[int | range]:
     """For each axis, a place or a range of them."""
     text = index.strip().replace("][", ",").removeprefix("[").removesuffix("]").removesuffix(",")
     words = [word.strip() for word in text.split(",")] if text else []

@@ -12,7 +12,7 @@ from operator import index
 from typing import Any, Literal
 
 from ckptfs import formats
-from ckptfs.api.access import Access, Names, PathLike, listed, on_disk, python_errors
+from ckptfs.api.access import Access, Names, PathLike, chosen, listed, on_disk, python_errors
 from ckptfs.api.meta import Meta
 from ckptfs.api.scope import Scope
 from ckptfs.commit.wholeness import unaccounted_in
@@ -76,12 +76,15 @@ class Checkpoint(Scope):
         pattern: str | None = None,
         *,
         role: Names | None = None,
+        trainable: bool = False,
         axis: int | Iterable[int] | None = None,
         histogram: bool = False,
     ) -> list[Result]:
         """Each tensor's min, max, mean, std, norm, argmax, share of zeros, and NaN and Inf counts."""
         axes = [] if axis is None else [*map(index, axis)] if isinstance(axis, Iterable) else [index(axis)]
-        return list(self._access.run("stats", pattern=pattern, roles=listed(role), axes=axes, histogram=histogram))
+        return list(
+            self._access.run("stats", pattern=pattern, roles=chosen(role, trainable), axes=axes, histogram=histogram)
+        )
 
     def plot(self, path: str, output: PathLike) -> Result:
         """Draw a tensor's heat map and histogram to a .png, .svg or .pdf file."""
@@ -93,12 +96,13 @@ class Checkpoint(Scope):
         *,
         only: str | None = None,
         role: Names | None = None,
+        trainable: bool = False,
         atol: float = 0.0,
         rtol: float = 0.0,
     ) -> Result:
         """What the staged edits change, or else how the checkpoint at `other` differs from the staged state."""
         path = None if other is None else on_disk(other)
-        return self._run("diff", other=path, only=only, roles=listed(role), atol=atol, rtol=rtol)
+        return self._run("diff", other=path, only=only, roles=chosen(role, trainable), atol=atol, rtol=rtol)
 
     def check(self, *, tensorflow: bool = False) -> Result:
         """Look for damage, NaN and Inf, an inconsistent object graph and stray files."""
@@ -134,22 +138,29 @@ class Checkpoint(Scope):
         """What keeps this from restoring into the model that the checkpoint `to` is of. The flags stage the cure."""
         return self._run("fit", to=on_disk(to), rename=rename, init=init, prune=prune, dry_run=dry_run)
 
-    def zero(self, pattern: str | None = None, *, role: Names | None = None) -> Result:
+    def zero(self, pattern: str | None = None, *, role: Names | None = None, trainable: bool = False) -> Result:
         """Fill a tensor, a scope or what a glob matches with zeros."""
-        return self._run("zero", path=_required(pattern, role), roles=listed(role))
+        return self._run("zero", path=_required(pattern, chosen(role, trainable)), roles=chosen(role, trainable))
 
     def strip(self, *, dry_run: bool = False) -> Result:
         """Remove the optimizers' state."""
         return self._run("strip", dry_run=dry_run)
 
+    def reset_optimizer(self, *, initial: Mapping[str, float] | None = None, dry_run: bool = False) -> Result:
+        """Give the optimizers the state of new ones. `initial` has what the checkpoint does not record, by kind."""
+        given = [f"{kind}={value}" for kind, value in (initial or {}).items()]
+        return self._run("reset-optimizer", initial=given, dry_run=dry_run)
+
     def promote_ema(self, *, dry_run: bool = False) -> Result:
         """Give each weight the value of its moving average."""
         return self._run("promote-ema", dry_run=dry_run)
 
-    def cast(self, pattern: str, dtype: Any, *, role: Names | None = None, dry_run: bool = False) -> Result:
+    def cast(
+        self, pattern: str, dtype: Any, *, role: Names | None = None, trainable: bool = False, dry_run: bool = False
+    ) -> Result:
         """Give tensors another dtype: a name, or a NumPy or ml_dtypes type."""
         name = getattr(dtype, "__name__", None) or str(dtype)
-        return self._run("cast", pattern=pattern, dtype=name, roles=listed(role), dry_run=dry_run)
+        return self._run("cast", pattern=pattern, dtype=name, roles=chosen(role, trainable), dry_run=dry_run)
 
     def resize(
         self,
@@ -169,12 +180,13 @@ class Checkpoint(Scope):
         pattern: str | None = None,
         *,
         role: Names | None = None,
+        trainable: bool = False,
         prefix: str | None = None,
         overwrite: bool = False,
         dry_run: bool = False,
     ) -> Result:
         """Take tensors from the checkpoint at `source`."""
-        which = {"source": on_disk(source), "pattern": pattern, "roles": listed(role)}
+        which = {"source": on_disk(source), "pattern": pattern, "roles": chosen(role, trainable)}
         return self._run("graft", **which, prefix=prefix, overwrite=overwrite, dry_run=dry_run)
 
     # Staged edits: listing them, taking them back, and protecting tensors from them
@@ -205,14 +217,14 @@ class Checkpoint(Scope):
         with self._access() as workspace:
             snapshots.restore(workspace.stage, name)
 
-    def freeze(self, pattern: str | None = None, *, role: Names | None = None) -> Result:
+    def freeze(self, pattern: str | None = None, *, role: Names | None = None, trainable: bool = False) -> Result:
         """Make tensors refuse every edit, until `thaw`."""
         self._refuse_in_guard("edits of what is then frozen")
-        return self._run("freeze", pattern=_required(pattern, role), roles=listed(role))
+        return self._run("freeze", pattern=_required(pattern, chosen(role, trainable)), roles=chosen(role, trainable))
 
-    def thaw(self, pattern: str | None = None, *, role: Names | None = None) -> Result:
+    def thaw(self, pattern: str | None = None, *, role: Names | None = None, trainable: bool = False) -> Result:
         """Let frozen tensors be edited again."""
-        return self._run("thaw", pattern=_required(pattern, role), roles=listed(role))
+        return self._run("thaw", pattern=_required(pattern, chosen(role, trainable)), roles=chosen(role, trainable))
 
     @contextmanager
     def guard(self, *, freeze: Names = (), ignore: Names = ()) -> Iterator[Report]:
@@ -266,6 +278,7 @@ class Checkpoint(Scope):
         pattern: str | None = None,
         *,
         role: Names | None = None,
+        trainable: bool = False,
         format: str | None = None,
         max_shard_size: int | str | None = None,
         overwrite: bool = False,
@@ -275,7 +288,12 @@ class Checkpoint(Scope):
         place = {"dest": on_disk(dest), "format_name": format, "overwrite": overwrite}
         size = None if max_shard_size is None else str(max_shard_size)
         return self._write(
-            "convert", **place, pattern=pattern, roles=listed(role), max_shard_size=size, allow_partial=allow_partial
+            "convert",
+            **place,
+            pattern=pattern,
+            roles=chosen(role, trainable),
+            max_shard_size=size,
+            allow_partial=allow_partial,
         )
 
     def _run(self, verb: str, /, **arguments: Any) -> Result:

@@ -13,6 +13,7 @@ from ckptfs.errors import Refused
 from ckptfs.messages import phrase
 from ckptfs.tensors.paths import decode
 from ckptfs.workspace import Workspace
+from ckptfs.workspace.selection import split_slice
 
 if TYPE_CHECKING:
     from ckptfs.tensors.layout import Array
@@ -69,7 +70,7 @@ def cat(workspace: Workspace, path: str, index: str = "", in_full: bool = False)
     """
     from ckptfs.analysis.slicing import Part
 
-    path, index = (workspace.resolve(path), index) if index else _split_slice(workspace, path)
+    path, index = (workspace.resolve(path), index) if index else split_slice(workspace, path)
     tensor = workspace.tensors[path]
     part = Part(path, tensor, index)
     shown = math.prod(_shown_shape(part.shape, _EDGE))
@@ -78,15 +79,6 @@ def cat(workspace: Workspace, path: str, index: str = "", in_full: bool = False)
         raise Refused(path, "has too many axes to abridge", phrase("Give a slice, or add `--all`"))
     head = {"path": path, "dtype": tensor.dtype.name, "shape": list(part.shape), "abridged": is_abridged}
     return Streamed(head, map(_words, [part.edges(_EDGE)] if is_abridged else part.batches()))
-
-
-def _split_slice(workspace: Workspace, name: str) -> tuple[str, str]:
-    """Split `name[slice]` in two. A path may have brackets of its own, so the longest one that exists is meant."""
-    starts = [at for at, letter in enumerate(name) if letter == "["] if name.endswith("]") else []
-    for start in (len(name), *reversed(starts)):
-        if path := workspace.find(name[:start]):
-            return path, name[start:]
-    return workspace.resolve(name[: starts[0]] if starts else name), ""
 
 
 def _words(values: "Array") -> list[str]:

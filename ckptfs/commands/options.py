@@ -7,21 +7,47 @@ import click
 
 from ckptfs.commands.verb import TREE_PATH, Data
 from ckptfs.workspace.roles import ROLES
+from ckptfs.workspace.selection import TRAINABLE
 
-role_option = click.option(
-    "--role", "roles", type=click.Choice(ROLES), multiple=True, help="Only tensors of this role. May be repeated."
-)
+
+def _note_trainable(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
+    ctx.meta[TRAINABLE] = is_given
+
+
+def _with_trainable(ctx: click.Context, _: click.Parameter, roles: tuple[str, ...]) -> tuple[str, ...]:
+    return (*roles, TRAINABLE) if ctx.meta.get(TRAINABLE) else roles
+
+
+def role_option(run: Callable[..., Data]) -> Callable[..., Data]:
+    """`--role` and `--trainable`, which both arrive in `roles`."""
+    trainable = click.option(
+        "--trainable",
+        is_flag=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_note_trainable,
+        help="Only weights that training changes: no BatchNorm statistics or seed state.",
+    )
+    role = click.option(
+        "--role",
+        "roles",
+        type=click.Choice(ROLES),
+        multiple=True,
+        callback=_with_trainable,
+        help="Only tensors of this role. May be repeated.",
+    )
+    return role(trainable(run))
 
 
 def _here_if_by_role(ctx: click.Context, param: click.Parameter, value: Any) -> Any:
     if value not in (None, ()):
         return value
-    if not (ctx.params.get("roles") or ctx.resilient_parsing):
+    if not (ctx.params.get("roles") or ctx.meta.get(TRAINABLE) or ctx.resilient_parsing):
         raise click.MissingParameter(ctx=ctx, param=param)
     here = TREE_PATH.convert(".", param, ctx)
     return here if param.nargs == 1 else (here,)
 
 
 def pattern_argument(name: str, **settings: Any) -> Callable[[Callable[..., Data]], Callable[..., Data]]:
-    """For a verb that must never mean everything by accident: the pattern may be left out only with --role."""
+    """For a verb that must never mean everything by accident: only --role or --trainable stands in for it."""
     return click.argument(name, required=False, type=TREE_PATH, callback=_here_if_by_role, **settings)

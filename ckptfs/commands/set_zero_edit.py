@@ -1,13 +1,14 @@
 """`set`, `zero` and `edit`: give tensors new values from the command line."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import click
 
 from ckptfs.commands.options import pattern_argument, role_option
 from ckptfs.commands.render import remarks, tensors_named, with_warnings
 from ckptfs.commands.verb import TREE_PATH, Data, unless_dry_run, verb
-from ckptfs.errors import Refused, Stale, UsageError
+from ckptfs.errors import NotFound, Refused, Stale, UsageError
 from ckptfs.messages import phrase
 from ckptfs.tensors.dtypes import STRING
 from ckptfs.tensors.paths import SUFFIX, decode
@@ -17,7 +18,7 @@ from ckptfs.workspace.batch import warnings_between
 
 
 def _render_zero(data: Data) -> Iterator[str]:
-    yield f"Zeroed {tensors_named(data['paths'])}"
+    yield f"Zeroed {tensors_named(data['paths'])}{data.get('slice', '')}"
     if data["skipped"]:
         yield f"Left as they are, having no zero: {some(data['skipped'])}"
     yield from remarks(data)
@@ -27,36 +28,61 @@ def _render_zero(data: Data) -> Iterator[str]:
 @pattern_argument("path", metavar="PATH")
 @role_option
 def zero(workspace: Workspace, path: str, roles: Sequence[str] = ()) -> Data:
-    """Fill a tensor, a scope or what a glob matches with zeros."""
+    """Fill a tensor, a slice of one, a scope or what a glob matches with zeros. A string that is named is emptied."""
     from ckptfs.operations import set_zero
+    from ckptfs.operations.reset_optimizer import warnings_of_zeroing
 
-    paths = sorted(selection.tensor_or_matches(workspace, path, roles), key=natural_order)
+    named, index = (None, "") if roles else _named_tensor(workspace, path)
     before = workspace.stage.fork()
-    zeroed = set_zero.zero(workspace, paths)
-    skipped = sorted(set(paths) - set(zeroed), key=natural_order)
-    return with_warnings({"paths": zeroed, "skipped": skipped}, warnings_between(workspace, before))
+    paths = [named] if named else sorted(selection.select(workspace, path, roles), key=natural_order)
+    warnings = warnings_of_zeroing(workspace, paths)
+    if named:
+        set_zero.zero_one(workspace, named, index)
+    zeroed = paths if named else set_zero.zero(workspace, paths)
+    data = {"paths": zeroed, "skipped": sorted(set(paths) - set(zeroed), key=natural_order)}
+    return with_warnings(data | ({"slice": index} if index else {}), warnings + warnings_between(workspace, before))
+
+
+def _named_tensor(workspace: Workspace, name: str) -> tuple[str | None, str]:
+    """The one tensor that `name` stands for, if it does, and the slice of it."""
+    try:
+        path, index = selection.split_slice(workspace, name)
+    except NotFound:
+        return None, ""
+    if index:
+        with suppress(NotFound):
+            matched = selection.select(workspace, name)
+            raise UsageError(
+                name,
+                f"could be a slice of {path}, or a glob that matches {some(matched)}",
+                f"Write the slice as {path}{SUFFIX}{index}, or name those tensors",
+            )
+    return path, index
 
 
 @verb(
     "set",
-    render=lambda data: [f"Set {data['path']}", *remarks(data)],
-    example="set runs/bert global_step 0",
+    render=lambda data: [f"Set {data['path']}{data.get('slice', '')}", *remarks(data)],
+    example="set runs/bert global_step 0\nset runs/bert 'cls/bias[:2]' 0 --where nan",
     edits=unless_dry_run,
     allows_dashes=True,
 )
 @click.argument("path", type=TREE_PATH)
 @click.argument("value")
-def set_value(workspace: Workspace, path: str, value: str) -> Data:
-    """Give a tensor a value, keeping its dtype and shape.
+@click.option("--where", type=click.Choice(["nan", "inf", "nonfinite"]), help="Set only the values that are so.")
+def set_value(workspace: Workspace, path: str, value: str, where: str | None = None) -> Data:
+    """Give a tensor, or a slice of one, a value, keeping its dtype and shape.
 
     VALUE is a number, which fills the tensor, a list such as '[1, 2]', or the text for a string.
     """
     from ckptfs.operations import set_zero
 
-    path = workspace.resolve(path)
+    path, index = selection.split_slice(workspace, path)
     before = workspace.stage.fork()
-    warnings = set_zero.fill(workspace, path, value)
-    return with_warnings({"path": path}, warnings + warnings_between(workspace, before))
+    warnings = set_zero.fill(workspace, path, value, index, where)
+    return with_warnings(
+        {"path": path} | ({"slice": index} if index else {}), warnings + warnings_between(workspace, before)
+    )
 
 
 @verb(

@@ -39,6 +39,11 @@ _COUNTER = _any_of(r"(?:global_|train_)?(?:steps?|epochs?) iter iterations? save
 _BOOKKEEPING = _any_of(r"keras_api _?metrics (?:\w+_)?rng_states? _?seed_generator position_ids")
 # Parts of a quantized or pruned weight, though they may be integer scalars or booleans.
 _PART_OF_WEIGHT = _any_of(r"(?:\w+_)?zero_points? weight_format (?:weight|bias)_mask")
+# Weights that no gradient reaches: running statistics, counts, fixed tables and the vectors of a power iteration.
+_UNTRAINED = _any_of(r"""
+    (?:moving|running)_(?:mean|var|variance|stddev) renorm_\w+ mean variance count total seed_generator_state
+    inv_freq (?:cos|sin)_cached masked_bias (?:causal|weight|bias)_mask weight_u vector_u \w+_amax_history
+""")
 # Mesh TensorFlow puts a slot beside its variable.
 _MESH_SLOT = re.compile(r"(.+)(_slot_(?:m|v|vr|vc))")
 
@@ -65,6 +70,13 @@ def _may_hold_numbers(tensor: Tensor) -> bool:
         return tensor.dtype.kind not in ("string", "bool")
     name = tensor.dtype.name
     return (name.startswith("torch_") and name != "torch_storage") or isinstance(tensor.data, Unreadable)
+
+
+def is_trained(tensor: Tensor, *names: str | None) -> bool:
+    """Whether training changes a weight by its gradient, judged by its path and any other name that it has."""
+    if tensor.dtype.kind not in ("float", "complex", "opaque"):
+        return False
+    return not any(name and _UNTRAINED.fullmatch(name.rpartition("/")[2]) for name in names)
 
 
 def is_plain_slot(name: str) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from ckptfs.formats.optimizer_state import Part
+
 Role = Literal["weight", "optimizer", "ema", "counter", "other"]
 
 
@@ -48,6 +50,14 @@ class Structure:
     def layers(self) -> list[Layer]:
         """The layers of the model and of the models in it, list by list and in order. May be slow."""
         return []
+
+    def optimizer_state(self) -> Mapping[str, Part]:
+        """What the optimizers' tensors are, where it tells more than their names do. May be slow."""
+        return {}
+
+    def untrained(self) -> set[str]:
+        """The weights that the model does not train, whatever their names: their paths, or their layers' scopes."""
+        return set()
 
     def ties(self) -> list[list[str]]:
         """Each group of paths that name one and the same tensor."""

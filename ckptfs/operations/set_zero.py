@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ckptfs.analysis.slicing import picks_of
 from ckptfs.errors import InvalidArray, Refused
 from ckptfs.messages import phrase
 from ckptfs.recipes.elements import Constant
+from ckptfs.recipes.overwrite import Overwrite
 from ckptfs.stage.value import Value
 from ckptfs.stage.values import kept_dtype
 from ckptfs.tensors import arrays, convert
@@ -19,7 +21,7 @@ from ckptfs.tensors.strings import ListedStrings
 from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import counted, format_shape
 from ckptfs.workspace import Workspace
-from ckptfs.workspace.computing import computed
+from ckptfs.workspace.computing import as_dtype, captured, computed
 
 # Its values are powers of two.
 _WITHOUT_ZERO = "float8_e8m0fnu"
@@ -44,24 +46,62 @@ def zero(workspace: Workspace, paths: Sequence[str]) -> list[str]:
     return zeroed
 
 
-def fill(workspace: Workspace, path: str, text: str) -> list[str]:
-    """Set a tensor from typed text: a string, a number, or a list that broadcasts to its shape. Returns warnings."""
+def zero_one(workspace: Workspace, path: str, index: str) -> None:
+    """For a tensor that is named, or a slice of it. A string is emptied."""
+    dtype = kept_dtype(workspace.stage, path)
+    if dtype is STRING or (index and dtype.name != _WITHOUT_ZERO):
+        fill(workspace, path, "" if dtype is STRING else "0", index)
+    else:
+        zero(workspace, [path])
+
+
+def constant(workspace: Workspace, path: str, number: float, label: str) -> Value:
+    """A value for `path` that is `number` throughout."""
+    given = in_dtype(path, number, kept_dtype(workspace.stage, path))
+    return computed(workspace, _broadcast(path, given, workspace.tensors[path].shape), label=label)
+
+
+def fill(workspace: Workspace, path: str, text: str, index: str = "", where: str | None = None) -> list[str]:
+    """Set a tensor from typed text: a string, a number, or a list that broadcasts to its shape. Returns warnings.
+
+    Only the slice `index` is set, and in that only the values that are as `where` says.
+    """
     warnings = []
     old, dtype = workspace.tensors[path], kept_dtype(workspace.stage, path)
     value: Tensor | Value
+    if where and dtype.kind not in ("float", "complex"):
+        raise Refused(path, f"is {dtype.name}, which is never NaN or infinite")
+    if dtype is STRING and index:
+        raise Refused(path, "strings cannot be set by a slice", "Save it, change the file, and load that")
     if dtype is STRING:
         value = Tensor(STRING, old.shape, ListedStrings([encode(text)] * old.count))
     elif dtype.itemsize:
         given = in_dtype(path, numbers := _parse(path, text), dtype)
         if flushed := int(np.count_nonzero(numbers) - np.count_nonzero(arrays.to_array(given))):
             warnings.append(f"{path}: underflow in {dtype.name} turns {counted(flushed, 'value')} into zero")
-        value = computed(workspace, _broadcast(path, given, old.shape), label="set")
+        if index or where:
+            value = _in_part(workspace, path, given, index, where)
+        else:
+            value = computed(workspace, _broadcast(path, given, old.shape), label="set")
     else:
         raise Refused(path, f"a {dtype.name} cannot be written, only moved, copied or removed")
     edit = workspace.edit()
     edit.write(path, value)
     edit.apply()
     return warnings
+
+
+def _in_part(workspace: Workspace, path: str, given: Tensor, index: str, where: str | None) -> Value:
+    picks = picks_of(path, index, workspace.tensors[path].shape)
+    shape = tuple(len(pick) for pick in picks if isinstance(pick, range))
+    if 0 in shape:
+        raise Refused(path + index, "has no values", phrase("See: `shape`", python=""))
+    values = _broadcast(path + index, given, shape)
+    lengths = iter(values.given_shape)
+    given_shape = tuple(1 if isinstance(pick, int) else next(lengths) for pick in picks)
+    ranges = tuple((at, at + 1, 1) if isinstance(at, int) else (at.start, at.stop, at.step) for at in picks)
+    old = as_dtype(workspace, captured(workspace, path), given.dtype)
+    return computed(workspace, Overwrite(ranges, values.given, given_shape, where or ""), [old], "set in part")
 
 
 def in_dtype(path: str, numbers: Any, dtype: DType) -> Tensor:

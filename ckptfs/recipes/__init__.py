@@ -17,6 +17,7 @@ from ckptfs.tensors.tensor import Tensor
 _MODULES = {
     "Cast": "elements",
     "Constant": "elements",
+    "Overwrite": "overwrite",
     "Reinterpret": "elements",
     "MeanRows": "new_rows",
     "Normal": "new_rows",

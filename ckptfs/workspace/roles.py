@@ -9,11 +9,12 @@ from ckptfs.formats.role_names import (
     averaged_model,
     is_plain_average,
     is_plain_slot,
+    is_trained,
     possible_slots,
     role_by_name,
 )
 from ckptfs.formats.roles import Role
-from ckptfs.tensors.paths import leaf, parent
+from ckptfs.tensors.paths import ancestors, leaf, parent
 from ckptfs.workspace import Workspace
 
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -30,6 +31,21 @@ class Roles:
         """By the checkpoint's structure where that tells, else by the name."""
         role = self._own_role(path)
         return "ema" if role == "weight" and averaged_model(path) and self._has_plain_model else role
+
+    def is_trainable(self, path: str) -> bool:
+        """Whether it is a weight that an optimizer would change."""
+        origin = self._workspace.origin_of(path) or path
+        if self.of(path) != "weight" or not self._untrained.isdisjoint((origin, *ancestors(origin))):
+            return False
+        return is_trained(self._tensors[path], path, self._names.get(origin))
+
+    @cached_property
+    def _names(self) -> Mapping[str, str]:
+        return self._workspace.checkpoint.structure.names()
+
+    @cached_property
+    def _untrained(self) -> set[str]:
+        return self._workspace.checkpoint.structure.untrained()
 
     def slots_of(self, variable: str) -> list[str]:
         """The optimizer state and averages that are named after a variable."""

@@ -16,6 +16,10 @@ def names_of(workspace: Workspace, with_deleted: bool = False) -> Names:
     return Names(workspace.checkpoint, workspace.stage, with_deleted)
 
 
+# Among the roles that a selection is given, this is no role: it narrows the selection to trained weights.
+TRAINABLE = "--trainable"
+
+
 def scope_named(workspace: Workspace, name: str) -> str:
     """The path that a scope of this name has, whether or not there is one. A layer's name gives its scope."""
     return names_of(workspace).scope(name) or workspace.as_path(name).strip("/")
@@ -41,6 +45,15 @@ def tensor_or_matches(workspace: Workspace, pattern: str | None, roles: Collecti
     return [path] if path else select(workspace, pattern, roles)
 
 
+def split_slice(workspace: Workspace, name: str) -> tuple[str, str]:
+    """Split `name[slice]` in two. A path may have brackets of its own, so the longest one that exists is meant."""
+    starts = [at for at, letter in enumerate(name) if letter == "["] if name.endswith("]") else []
+    for start in (len(name), *reversed(starts)):
+        if path := workspace.find(name[:start]):
+            return path, name[start:]
+    return workspace.resolve(name[: starts[0]] if starts else name), ""
+
+
 def path_for(workspace: Workspace, name: str) -> str:
     """The path of the tensor of this name, which may be new."""
     path = workspace.find(name) or workspace.as_path(name).lstrip("/").removesuffix(SUFFIX)
@@ -51,9 +64,14 @@ def path_for(workspace: Workspace, name: str) -> str:
 
 def select(workspace: Workspace, pattern: str | None = None, roles: Collection[str] = ()) -> list[str]:
     """The paths that match the pattern, if given, and have one of the roles, if given. Matching none is an error."""
-    if unknown := [role for role in roles if role not in ROLES]:
+    if unknown := [role for role in roles if role not in (*ROLES, TRAINABLE)]:
         raise UsageError(f"{unknown[0]} is not a role", hint=f"Use one of: {', '.join(ROLES)}")
     paths = workspace.select(None if pattern == "/" else pattern)
+    if TRAINABLE in roles:
+        paths = select(workspace, pattern, [role for role in roles if role != TRAINABLE])
+        if trained := list(filter(Roles(workspace).is_trainable, paths)):
+            return trained
+        raise NoSuchTensor(pattern or workspace.location.name, "no tensor that it selects is a trained weight")
     if not roles:
         return paths
     role_of = Roles(workspace).of
@@ -71,7 +89,12 @@ def left_out_by_role(workspace: Workspace, pattern: str | None, roles: Collectio
     role_of, found = Roles(workspace).of, dict[Role, list[str]]()
     for path in sorted(select(workspace, pattern), key=natural_order):
         found.setdefault(role_of(path), []).append(path)
-    return [
+    notes = []
+    if TRAINABLE in roles:
+        roles, trained = ["weight"], set(select(workspace, pattern, roles))
+        if fixed := [path for path in found["weight"] if path not in trained]:
+            notes.append(f"left out {counted(len(fixed), 'weight')} that training does not change: {some(fixed)}")
+    return notes + [
         f"left out {counted(len(found[role]), 'tensor')} of the role {role}: {some(found[role])}"
         for role in ROLES
         if role in found and role not in roles

@@ -16,6 +16,8 @@ from h5py import h5a
 from ckptfs.formats.keras.attributes import LAYER_NAMES, parts_of_list
 from ckptfs.formats.keras.hdf5 import Hdf5File
 from ckptfs.formats.keras.layer_names import LayerNames
+from ckptfs.formats.keras.optimizer_state import Optimizers
+from ckptfs.formats.optimizer_state import Part
 from ckptfs.formats.roles import Layer, Role, Structure
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import leaf
@@ -46,6 +48,17 @@ class Dialect(Structure):
 
     def layers(self) -> list[Layer]:
         return self.layer_names.layers if self.layer_names else []
+
+    def untrained(self) -> set[str]:
+        return self.layer_names.untrained() if self.layer_names else set()
+
+    def optimizer_state(self) -> dict[str, Part]:
+        if self.layer_names is None:
+            return {}
+        tensors = self.layer_names.tensors_by_path()
+        state, weights = ([path for path in tensors if self.role(path) == role] for role in ("optimizer", None))
+        optimizers = Optimizers(state, weights, tensors, self.layer_names)
+        return optimizers.named() if self.is_legacy else optimizers.numbered()
 
     def role(self, path: str) -> Role | None:
         scopes = path.split("/")[:-1]

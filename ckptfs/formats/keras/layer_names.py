@@ -50,7 +50,7 @@ def read_attributes(hdf5: Hdf5File) -> dict[str, Any]:
                 found[key] = name
             elif key in ("", "model_weights") and (listed := read_list(hdf5.open(key), LAYER_NAMES)):
                 found[key] = listed
-        found["/model_config"] = _text(hdf5.open(""), "model_config")
+        found |= {f"/{name}": _text(hdf5.open(""), name) for name in ("model_config", "training_config")}
     return found
 
 
@@ -139,6 +139,36 @@ class LayerNames:
             if name and isinstance(name, str):
                 names[scope] = name
         return names
+
+    def tensors_by_path(self) -> dict[str, Tensor]:
+        return {self._naming.path_of(key): tensor for key, tensor in self._tensors.items()}
+
+    def note_on(self, scope: str) -> str | None:
+        """The name that Keras 3 noted for the object at `scope`, which may be an optimizer."""
+        return self._attributes.get(f"{scope}/vars")
+
+    def optimizer_config(self) -> Mapping[str, Any]:
+        """The class and settings of the optimizer that the model was compiled with. Empty if they are not recorded."""
+        compiled = self._config.get("compile_config") if isinstance(self._config, dict) else None
+        with suppress(ValueError, RecursionError):
+            compiled = json.loads(self._attributes.get("/training_config") or "null") or compiled
+        found = compiled.get("optimizer_config", compiled.get("optimizer")) if isinstance(compiled, dict) else None
+        if isinstance(found, str):
+            return {"class_name": found}
+        return found if isinstance(found, dict) else {}
+
+    def untrained(self) -> set[str]:
+        """The scopes of the layers that the configuration calls frozen, and the statistics of those without names."""
+        entries = {scope: entry for scope, (_, entry) in self._configured.items()}
+        if (root := self._legacy_root) is not None:
+            entries = {join(root, str(_settings(entry).get("name"))): entry for entry in _entries(self._config)}
+        found = {scope for scope, entry in entries.items() if _settings(entry).get("trainable") is False}
+        for scope in self._scopes:
+            if _class_of(scope) == "normalization":
+                found.add(scope)
+            elif _class_of(scope) == "batch_normalization":
+                found.update([key for number in range(4) if (key := f"{scope}/vars/{number}") in self._tensors][-2:])
+        return found
 
     def model_name(self) -> str | None:
         name = self._attributes.get("vars") or _settings(self._config).get("name")

@@ -9,6 +9,7 @@ from typing import Any
 from ckptfs import storage
 from ckptfs.errors import FormatError, Refused
 from ckptfs.formats.interface import Checkpoint, Location, Options, Review
+from ckptfs.formats.optimizer_state import Part
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.pytorch import dtensors, numpy_arrays
 from ckptfs.formats.pytorch.contents import Contents, other_values
@@ -17,6 +18,7 @@ from ckptfs.formats.pytorch.edit import Edit
 from ckptfs.formats.pytorch.flat import KEPT_WHOLE, flat_document
 from ckptfs.formats.pytorch.legacy import read_legacy
 from ckptfs.formats.pytorch.metadata import PickleMetadata
+from ckptfs.formats.pytorch.optimizer_state import optimizer_state
 from ckptfs.formats.pytorch.rebuild import layers
 from ckptfs.formats.pytorch.sharing import Sharing, cut_down
 from ckptfs.formats.pytorch.styles import metadata_of
@@ -48,6 +50,9 @@ class _PickleStructure(Structure):
     def is_in_model(self, path: str) -> bool:
         leaf = self._contents.tree.leaves.get(path)
         return leaf is not None and metadata_of(leaf.parent) is not None
+
+    def optimizer_state(self) -> dict[str, Part]:
+        return optimizer_state(self._contents.tree.leaves)
 
     def ties(self) -> list[list[str]]:
         groups: dict[object, list[str]] = {}

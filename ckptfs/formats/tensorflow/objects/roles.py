@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
+from ckptfs.formats.optimizer_state import Part
 from ckptfs.formats.roles import Layer, Role, Structure
 from ckptfs.formats.tensorflow import protos
 from ckptfs.formats.tensorflow.objects.full_names import full_names, keras_layers
 from ckptfs.formats.tensorflow.objects.graph import CLASSES, STATE_LIST, WEIGHT_LIST, Graph
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.names import VARIABLE
+from ckptfs.formats.tensorflow.objects.optimizer_state import optimizer_state
 from ckptfs.tensors.tensor import Tensor
 
 
@@ -42,6 +44,9 @@ class GraphStructure(Structure):
         tensor, ending = self._tensors[path], f"/{VARIABLE}"
         is_variable = (tensor.key or "").endswith(ending) and not path.endswith(ending)
         return is_variable and bool(tensor.shape) and self.role(path) != "optimizer"
+
+    def optimizer_state(self) -> dict[str, Part]:
+        return optimizer_state(self._layout, self.owners())
 
     def owners(self) -> dict[str, str]:
         """A newer Keras optimizer's state has keys that are only numbers in a list."""
