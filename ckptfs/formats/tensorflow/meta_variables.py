@@ -2,12 +2,14 @@
 
 import posixpath
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ckptfs.errors import CkptfsError, Refused
 from ckptfs.formats.discovery.directory import is_file
 from ckptfs.formats.interface import Checkpoint, Format, Location, Options, Review
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.roles import Role, Structure
+from ckptfs.formats.tensorflow.bundle import Bundle
 from ckptfs.formats.tensorflow.filenames import META_SUFFIX
 from ckptfs.formats.tensorflow.format import FORMAT
 from ckptfs.formats.tensorflow.meta_graph import MetaGraph
@@ -28,7 +30,13 @@ class GraphFormat(Format):
         return FORMAT
 
     def locate(self, path: str) -> Location | None:
-        return Location(self, path, *posixpath.split(path)) if path.endswith(META_SUFFIX) and is_file(path) else None
+        """None too where an object-based bundle is beside it, whose tree is not that of the saver's keys."""
+        if not (path.endswith(META_SUFFIX) and is_file(path)):
+            return None
+        with suppress(CkptfsError):
+            if Bundle(path.removesuffix(META_SUFFIX)).has_graph:
+                return None
+        return Location(self, path, *posixpath.split(path))
 
     def open(self, location: Location, options: Options) -> Checkpoint:
         return _GraphVariables(location, options)
