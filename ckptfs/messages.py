@@ -10,14 +10,25 @@ from typing import Any
 # A test checks these tables against the verbs and the API, for every flag and command that a phrase names.
 # Without a value shown, these still read `to=` in Python, where the other flags read `overwrite=True`.
 _TAKE_VALUES = {
-    *("--atol", "--axis", "--fill", "--format", "--keep", "--keep-best", "--last", "--max-shard-size", "--metric"),
+    *(
+        "--atol",
+        "--axis",
+        "--drop",
+        "--fill",
+        "--format",
+        "--keep",
+        "--keep-best",
+        "--last",
+        "--max-shard-size",
+        "--metric",
+    ),
     *("--prefix", "--role", "--rtol", "--step-pattern", "--to", "--weights"),
 }
 # The commands that are calls of the same name. Any other is still to be typed in a shell.
 _CALLS = {
     *("average", "cast", "check", "commit", "convert", "diff", "discard", "fit", "freeze", "gc", "graft", "info"),
     *("plot", "rename", "repair", "resize", "restore", "rollback", "snapshot", "stats", "steps", "strip", "thaw"),
-    *("undo", "zero"),
+    *("layers", "undo", "zero"),
 }
 _OTHERWISE_NAMED = {
     "--keep-every": "retention.multiples_of(N)",

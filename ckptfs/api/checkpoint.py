@@ -174,6 +174,21 @@ class Checkpoint(Scope):
         """Grow or cut one axis of a variable, together with its slots and averages."""
         return self._run("resize", path=path, axis=index(axis), size=index(size), fill=fill, dry_run=dry_run)
 
+    def layers(
+        self,
+        scope: str | None = None,
+        *,
+        drop: str | int | Iterable[str | int] | None = None,
+        keep: str | int | Iterable[str | int] | None = None,
+        dry_run: bool = False,
+    ) -> Result:
+        """List the model's layers, or drop, reorder and repeat them, by name, by number or as in "0-11,10-29"."""
+        dropped, kept = (
+            None if which is None else str(which) if isinstance(which, str | int) else ",".join(map(str, which))
+            for which in (drop, keep)
+        )
+        return self._run("layers", scope=scope, drop=dropped, keep=kept, dry_run=dry_run)
+
     def graft(
         self,
         source: PathLike,

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from ckptfs.commands.render import columns, signature, type_data, with_names
+from ckptfs.commands.renumbering import renumbering_rows
 from ckptfs.commands.verb import Data, verb
 from ckptfs.commit import wholeness
 from ckptfs.commit.plan import changed_message
@@ -23,6 +24,10 @@ def change_data(change: Change) -> Data:
     data: Data = {"op": change.op, "path": change.path}
     if change.op == "renamed":
         data["from"] = change.origin
+    if change.moved_from:
+        data |= {"moved_from": change.moved_from, "new_value": change.has_new_value}
+    if change.moved_to:
+        data["moved_to"] = change.moved_to
     if change.value:
         data |= type_data(change.value)
     return data | {"notes": list(change.notes)}
@@ -30,6 +35,8 @@ def change_data(change: Change) -> Data:
 
 def change_rows(changes: Sequence[Data]) -> Iterator[tuple[str, str, str]]:
     """The table of changes: the kind, the path and the details. Tensors that moved together are one row."""
+    rows, changes = renumbering_rows(changes)
+    yield from rows
     groups: dict[object, list[Data]] = {}
     for change in changes:
         is_plain_move = change["op"] == "renamed" and not change["notes"]

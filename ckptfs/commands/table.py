@@ -47,6 +47,7 @@ SECTIONS = {
         "promote-ema": "strip_promote_ema:promote_ema",
         "cast": "cast:cast",
         "resize": "resize:resize",
+        "layers": "layers:layers",
         "graft": "graft:graft",
     },
     "Stage and commit": {

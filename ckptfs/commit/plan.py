@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ckptfs import storage
+from ckptfs.commit import swaps
 from ckptfs.commit.copies import with_copies
 from ckptfs.commit.sides import SidePlan, plan_sides
 from ckptfs.commit.wholeness import refusals_in_place
@@ -49,7 +50,7 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
         return Plan(changes, net, [], [stage.stale], [], sides)
     checkpoint = form or sides.checkpoint
     copies = with_copies(checkpoint, changes)
-    review = checkpoint.review(copies.changes) if changes or sides.inner else Review([])
+    review = swaps.review(checkpoint, net, copies.changes) if changes or sides.inner else Review([])
     frozen = [
         Message(change.origin, f"is frozen, and would be {change.op} along with its variable", "Thaw it first")
         for change in (set(review.changes) - set(changes) if stage.frozen else ())

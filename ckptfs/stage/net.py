@@ -1,7 +1,7 @@
 """The net difference between the stage and the checkpoint."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from ckptfs.errors import CkptfsError, InvalidArray
@@ -26,6 +26,8 @@ DtypeChoice = Literal["keep", "new"] | None
 @dataclass
 class Net:
     changes: list[Change] = field(default_factory=list)
+    # For each tensor that has left its stored path, that path. One that took an equal tensor's place is no change.
+    moves: dict[str, str] = field(default_factory=dict)
     # By path, why each is not a whole array.
     drafts: dict[str, str] = field(default_factory=dict)
     scratch: list[str] = field(default_factory=list)
@@ -65,12 +67,39 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
         except CkptfsError as error:
             net.blockers.append(Message(error))
     net.changes += [Change("deleted", path, path, None) for path in vacated]
+    net.moves = {} if stage.stale else _moves(stage, overlay)
+    net.changes = list(_with_moves(stage, net.changes, net.moves))
     for name, content in loose.items():
         if is_tensor_file(name):
             net.drafts[name[: -len(SUFFIX)]] = content.flaw or "it is incomplete"
     files = {name for name in loose if not is_marker(name)} | {name for name, node in overlay.items() if node}
     net.scratch = sorted(name for name in files if not is_tensor_file(name))
     return net
+
+
+def source_of(stage: Stage, node: Node) -> str | None:
+    """The path in the checkpoint of the tensor that a node holds, or held until it was given a new value."""
+    source = node.value.stored_path or node.origin
+    return source if source in stage.base else None
+
+
+def _moves(stage: Stage, overlay: Mapping[str, Node | None]) -> dict[str, str]:
+    sources = {name: source_of(stage, node) if node else None for name, node in overlay.items()}
+    return {
+        name[: -len(SUFFIX)]: source
+        for name, source in sources.items()
+        if source and is_tensor_file(name) and sources.get(source + SUFFIX, source) != source
+    }
+
+
+def _with_moves(stage: Stage, changes: list[Change], moves: Mapping[str, str]) -> Iterator[Change]:
+    destinations = {source: path for path, source in moves.items()}
+    for change in changes:
+        if (source := moves.get(change.path)) and source != change.origin:
+            change = replace(change, moved_from=source, has_new_value=change.value is not stage.base[source])
+        if change.path in destinations:
+            change = replace(change, moved_to=destinations[change.path])
+        yield change
 
 
 def has_edits(stage: Stage) -> bool:

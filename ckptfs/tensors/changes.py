@@ -21,6 +21,12 @@ class Change:
     # a plain rename has its origin's, a copy or a swap another's.
     value: Tensor | None
     notes: tuple[str, ...] = ()
+    # The path in the checkpoint that the tensor has left to come here, where `origin` does not say so, as in a swap.
+    moved_from: str | None = None
+    # With `moved_from`: whether it also differs from what it was there.
+    has_new_value: bool = False
+    # Where the tensor that was stored at `path` is now, if it has moved.
+    moved_to: str | None = None
 
 
 def apply(tensors: Mapping[str, Tensor], changes: Iterable[Change]) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckptfs.commit import swaps
 from ckptfs.commit.sides import plan_sides
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import CkptfsError, StorageError
@@ -94,11 +95,12 @@ def warnings_between(workspace: Workspace, before: Stage, after: Stage | None = 
 
 
 def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
-    changes = sorted(net_difference(stage, count_losses=False).changes, key=lambda change: natural_order(change.path))
+    net = net_difference(stage, count_losses=False)
+    changes = sorted(net.changes, key=lambda change: natural_order(change.path))
     sides = plan_sides(checkpoint, stage)
     if not (changes or sides.inner):
         return Review([], refusals=sides.blockers)
-    review = sides.checkpoint.review(changes)
+    review = swaps.review(sides.checkpoint, net, changes)
     in_place = [*review.refusals_in_place, *refusals_in_place(checkpoint, review.changes)]
     return Review(review.changes, review.warnings, [*sides.blockers, *review.refusals], in_place)
 

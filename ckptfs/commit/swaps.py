@@ -1,0 +1,149 @@
+"""When weights exchange places, the optimizer state that was left behind does the same at commit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+from ckptfs.formats import metadata
+from ckptfs.formats.interface import Checkpoint, Review
+from ckptfs.formats.role_names import averaged_model, is_plain_average, is_plain_slot, role_by_name
+from ckptfs.formats.roles import Role
+from ckptfs.formats.state_owners import Model, named_state, state_lists
+from ckptfs.messages import Message, phrase
+from ckptfs.stage.net import Net
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.paths import ancestors, leaf, parent
+from ckptfs.text import natural_order, some
+
+
+@dataclass
+class FollowingState:
+    # For each tensor of state, the one whose value it gets.
+    sources: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+    def changes(self, checkpoint: Checkpoint) -> list[Change]:
+        return [
+            Change("modified", path, path, checkpoint.tensors[source], ("follows its weight",), source)
+            for path, source in self.sources.items()
+        ]
+
+
+def review(checkpoint: Checkpoint, net: Net, changes: Sequence[Change]) -> Review:
+    """The format's review of `changes`, which are those of `net`, with the changes of state that must follow."""
+    state = following_state(checkpoint, net)
+    following = state.changes(checkpoint)
+    found = checkpoint.review(
+        sorted([*changes, *following], key=lambda c: natural_order(c.path)) if following else changes
+    )
+    return replace(found, warnings=[*found.warnings, *state.warnings], refusals=[*found.refusals, *state.refusals])
+
+
+def stored_model(checkpoint: Checkpoint) -> Model:
+    structure, values = checkpoint.structure, checkpoint.metadata()
+    layers = [layer for layer in structure.layers() if layer.within == "layers"]
+    return Model(
+        checkpoint.tensors,
+        {path: _role(checkpoint, path) for path in checkpoint.tensors},
+        dict(chain.from_iterable(metadata.flatten(path, value) for path, value in values.items())),
+        structure.owners(),
+        structure.ties(),
+        [layer.scope for layer in layers] if all(layer.number is not None for layer in layers) else (),
+    )
+
+
+def _role(checkpoint: Checkpoint, path: str) -> Role:
+    if role := checkpoint.structure.role(path):
+        return role
+    if averaged_model(path) or (parent(path) in checkpoint.tensors and is_plain_average(leaf(path))):
+        return "ema"
+    if parent(path) in checkpoint.tensors and is_plain_slot(leaf(path)):
+        return "optimizer"
+    return role_by_name(path, checkpoint.tensors[path], checkpoint.structure.is_in_model(path))
+
+
+def following_state(checkpoint: Checkpoint, net: Net) -> FollowingState:
+    tensors, following = checkpoint.tensors, FollowingState()
+    moves = {
+        path: source
+        for path, source in net.moves.items()
+        if path in tensors and tensors[path].shape == tensors[source].shape
+        if _role(checkpoint, path) == _role(checkpoint, source) == "weight"
+    }
+    if not (cycles := _cycles(moves)):
+        return following
+    model = stored_model(checkpoint)
+    changed = {change.origin: change for change in net.changes}
+    state, unsure = _state_by_weight(model, moves)
+    for cycle in cycles:
+        own = [path for weight in cycle for path in state.get(weight, ())]
+        paths = [*own, *(path for weight in cycle for path in unsure.get(weight, ()))]
+        edits = [changed[path] for path in paths if path in changed]
+        if any(edit.op != "modified" for edit in edits) or not net.moves.keys().isdisjoint(paths):
+            continue  # the user has seen to it
+        kinds = {tuple(tensors[path].describe() for path in state.get(weight, ())) for weight in cycle}
+        if edits:
+            following.warnings.append(
+                f"{some(sorted(cycle))} exchange places. Their optimizer state has new values, and so does not follow"
+            )
+        elif len(paths) > len(own) or len(kinds) > 1:
+            following.refusals.append(
+                Message(
+                    some(sorted(cycle)),
+                    "these exchange places, and ckptfs cannot tell how their optimizer state must follow",
+                    phrase("Move the state too, or remove it with: `strip`"),
+                )
+            )
+        else:
+            for weight in cycle:
+                following.sources |= zip(state.get(weight, ()), state.get(moves[weight], ()), strict=True)
+    del following.refusals[1:], following.warnings[1:]
+    return following
+
+
+def _cycles(moves: Mapping[str, str]) -> list[list[str]]:
+    cycles, seen = [], set()
+    for start in moves:
+        path, trail = start, []
+        while path in moves and path not in seen:
+            seen.add(path)
+            trail.append(path)
+            path = moves[path]
+        if path in trail:
+            cycles.append(trail[trail.index(path) :])
+    return cycles
+
+
+def _state_by_weight(model: Model, moves: Mapping[str, str]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """For weights that move, the tensors of state that are theirs, kind by kind, and those that may be."""
+    state: dict[str, list[str]] = {}
+    unsure: dict[str, list[str]] = {}
+    paths = sorted(model.with_role("optimizer", "ema"), key=natural_order)
+    within: dict[str, list[str]] = {}
+    for path in paths:
+        for scope in (path, *ancestors(path)):
+            within.setdefault(scope, []).append(path)
+
+    def note(found: Sequence[str], owners: frozenset[str], is_exact: bool = True) -> None:
+        for weight in moves.keys() & owners:
+            is_known = len(owners) == 1 and (is_exact or _moves_with_its_layer(weight, moves[weight]))
+            shape = model.tensors[weight].shape
+            if is_known or any(model.tensors[path].shape == shape for path in found):
+                (state if is_known else unsure).setdefault(weight, []).extend(found)
+
+    listed = set()
+    for found in state_lists(model):
+        listed.update(within.get(found.scope, ()))
+        for entry in chain(*found.passes):
+            note(within.get(entry.path, ()), entry.owners, found.is_exact)
+    for path, (_, owners) in named_state(model, (path for path in paths if path not in listed)).items():
+        note([path], owners)
+    return state, unsure
+
+
+def _moves_with_its_layer(new: str, old: str) -> bool:
+    """Whether two paths differ in just one scope, and there only by its number."""
+    differing = [pair for pair in zip(new.split("/"), old.split("/"), strict=False) if pair[0] != pair[1]]
+    stems = {name.rstrip("0123456789").rstrip("_-") for name in chain(*differing)}
+    return len(differing) == len(stems) == 1 and leaf(new) == leaf(old)
