@@ -8,7 +8,7 @@ from ckptfs.commands.render import columns, remarks, signature, type_data, with_
 from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
 from ckptfs.text import counted, some
 from ckptfs.workspace import Workspace
-from ckptfs.workspace.second_checkpoint import open_second
+from ckptfs.workspace.second_checkpoint import open_reference
 
 # For each list of the report: its label, what is done about it, and by which option.
 _LISTS = {
@@ -65,7 +65,7 @@ def _edits(arguments: Arguments) -> bool:
     edits=_edits,
     is_finding=lambda data: not data["fits"],
 )
-@click.option("--to", type=DISK_PATH, required=True, metavar="REFERENCE", help="A fresh checkpoint of the new model.")
+@click.option("--to", type=DISK_PATH, required=True, metavar="REFERENCE", help="A fresh checkpoint of the new model, or its .meta.")
 @click.option("--rename", is_flag=True, help="Stage the proposed renames.")
 @click.option("--init", is_flag=True, help="Take missing and misshapen tensors from REFERENCE, and convert dtypes.")
 @click.option("--prune", is_flag=True, help="Remove the leftovers.")
@@ -82,7 +82,7 @@ def fit(
     """
     from ckptfs.operations.fit import Fitting, Remedies
 
-    with open_second(to, workspace.options.raw) as (reference, notes):
+    with open_reference(to, workspace.options.raw) as (reference, notes):
         fitting = Fitting(workspace, reference)
         batch = fitting.batch(Remedies(rename, init, prune))
         warnings = [*batch.stage(dry_run), *fitting.warnings]
