@@ -65,7 +65,13 @@ def _edits(arguments: Arguments) -> bool:
     edits=_edits,
     is_finding=lambda data: not data["fits"],
 )
-@click.option("--to", type=DISK_PATH, required=True, metavar="REFERENCE", help="A fresh checkpoint of the new model, or its .meta.")
+@click.option(
+    "--to",
+    type=DISK_PATH,
+    required=True,
+    metavar="REFERENCE",
+    help="A fresh checkpoint of the new model, or its .meta.",
+)
 @click.option("--rename", is_flag=True, help="Stage the proposed renames.")
 @click.option("--init", is_flag=True, help="Take missing and misshapen tensors from REFERENCE, and convert dtypes.")
 @click.option("--prune", is_flag=True, help="Remove the leftovers.")
