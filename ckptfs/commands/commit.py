@@ -30,6 +30,12 @@ allow_partial_option = click.option(
 )
 
 
+def _notes(outcome: operation.CommitResult) -> list[str]:
+    if files := outcome.side_files:
+        return [f"with {counted(len(files), 'side file')}: {some(files)}"]
+    return [_CONVERSION_CAVEAT] if outcome.is_conversion else []
+
+
 def outcome_data(outcome: operation.CommitResult, dry_run: bool) -> Data:
     publication = outcome.publication
     return {
@@ -41,7 +47,7 @@ def outcome_data(outcome: operation.CommitResult, dry_run: bool) -> Data:
         "dry_run": dry_run,
         "backup": outcome.backup,
         "dropped_snapshots": outcome.dropped_snapshots,
-        "notes": [_CONVERSION_CAVEAT] if outcome.is_conversion else [],
+        "notes": _notes(outcome),
         "warnings": [*(() if outcome.is_conversion else outcome.plan.warnings), *outcome.omissions],
     }
 
@@ -86,7 +92,12 @@ def _hide_snapshot(data: Data, name: str) -> Data:
     reports_pieces=True,
     hide_snapshot=_hide_snapshot,
 )
-@click.option("--to", type=DISK_PATH, metavar="PATH", help="Write a new checkpoint, and leave this one and its edits.")
+@click.option(
+    "--to",
+    type=DISK_PATH,
+    metavar="PATH",
+    help="Write a new checkpoint, or with DIR/ a whole model, and leave this one and its edits.",
+)
 @format_option
 @overwrite_option
 @allow_partial_option

@@ -49,7 +49,8 @@ def convert(
     """Write the tensors, or those that PATTERN matches, in another format.
 
     Paths are kept (enc/w becomes enc.w), and values bit for bit. It neither transposes kernels nor maps one
-    framework's layer names to another's. It names all that it leaves out.
+    framework's layer names to another's. It names all that it leaves out. A DEST that ends in a slash gets a whole
+    model, with its configuration and tokenizer.
     """
     paths = select(workspace, pattern, roles)
     only = None if len(paths) == len(workspace.tensors) else paths

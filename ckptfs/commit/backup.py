@@ -10,13 +10,15 @@ import re
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from ckptfs import storage
 from ckptfs.commit.publish import check_space
 from ckptfs.commit.record import temporary_prefix
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused
+from ckptfs.formats.discovery.side_files import may_be_side_file, side_files
 from ckptfs.formats.interface import Checkpoint, Location
+from ckptfs.formats.publication import Publication
 from ckptfs.messages import phrase
 from ckptfs.storage import disk, progress
 from ckptfs.storage.local import LocalFile
@@ -39,6 +41,8 @@ class Manifest:
     time: float
     # Name -> (size, CRC-32).
     files: dict[str, tuple[int, int]]
+    # The side files that were about to be added. Putting the backup back removes these, and no others.
+    absent: list[str] = field(default_factory=list)
 
 
 def file_names(checkpoint: Checkpoint) -> list[str]:
@@ -47,13 +51,17 @@ def file_names(checkpoint: Checkpoint) -> list[str]:
     return list(dict.fromkeys([*opened, *checkpoint.companions()]))
 
 
-def back_up(checkpoint: Checkpoint, then_written: int = 0) -> str:
-    """Back up the checkpoint, and return the backup's directory. `then_written` more bytes must also fit."""
-    return back_up_files(checkpoint.location, file_names(checkpoint), then_written, "commit")
+def back_up(checkpoint: Checkpoint, upcoming: Publication) -> str:
+    """Back up the checkpoint with its side files, and return the backup's directory."""
+    names = dict.fromkeys([*file_names(checkpoint), *side_files(checkpoint.location)])
+    return back_up_files(checkpoint.location, list(names), upcoming, "commit")
 
 
-def back_up_files(location: Location, names: Sequence[str], then_written: int, made_by: str) -> str:
-    """Copy the files `names` into a new backup. None is a hard link, which a later save could write through."""
+def back_up_files(location: Location, names: Sequence[str], upcoming: Publication, made_by: str) -> str:
+    """Copy the files `names` into a new backup. None is a hard link, which a later save could write through.
+
+    What the `upcoming` publication writes must also fit on the disk.
+    """
     temporary, files = _temporary(location), {name: LocalFile(location.path(name), len(names)) for name in names}
     left, listed = sum(file.size for file in files.values()), {}
     progress.start("Backing up", left)
@@ -63,10 +71,12 @@ def back_up_files(location: Location, names: Sequence[str], then_written: int, m
             original = file.descriptor()
             is_cloned = disk.clone(sink.descriptor, original.number)
             if not is_cloned:
-                check_space(location.directory, left + then_written, _without_backup(made_by))
+                check_space(location.directory, left + upcoming.size, _without_backup(made_by))
             listed[name] = (file.size, _checksum(file, None if is_cloned else sink.write))
         left -= file.size
-    manifest = Manifest(location.name, made_by, time.time(), listed)
+    written = (output.name for output in upcoming.final_outputs() if may_be_side_file(location, output.name))
+    absent = [name for name in written if not os.path.lexists(location.path(name))]
+    manifest = Manifest(location.name, made_by, time.time(), listed, absent)
     with disk.create(os.path.join(temporary, MANIFEST)) as sink:
         sink.write(json.dumps({"version": _VERSION, **asdict(manifest)}).encode())
     for directory in {os.path.dirname(os.path.join(temporary, name)) for name in (*names, MANIFEST)}:
@@ -128,9 +138,12 @@ def read_manifest(backup: str) -> Manifest | None:
         if fields["version"] > _VERSION:
             raise Refused(backup, "a backup of a newer ckptfs", "Upgrade to put it back")
         files = {name: (int(size), int(crc)) for name, (size, crc) in fields["files"].items()}
-        if any(os.path.isabs(name) or ".." in name.split("/") or b"\0" in os.fsencode(name) for name in files):
+        absent = [str(name) for name in fields.get("absent", ())]
+        if any(
+            os.path.isabs(name) or ".." in name.split("/") or b"\0" in os.fsencode(name) for name in (*files, *absent)
+        ):
             raise ValueError(path)
-        return Manifest(str(fields["checkpoint"]), str(fields["made_by"]), float(fields["time"]), files)
+        return Manifest(str(fields["checkpoint"]), str(fields["made_by"]), float(fields["time"]), files, absent)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, FormatError):
         raise Refused(path, "is damaged, so the backup cannot be checked", "To use it unchecked, delete this") from None
 

@@ -51,7 +51,7 @@ def commit_in_place(
             require_current(checkpoint)
             try:
                 publication = write_in_place(plan.sides, plan.changes, compact)
-                kept = back_up(checkpoint, publication.size) if backup else None
+                kept = back_up(checkpoint, publication) if backup else None
                 publish(location, publication, before_switch)
             except BaseException:
                 if not has_landed(location, stage):

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from ckptfs import formats, storage
-from ckptfs.commit.backup import back_up_files, choose_backup, file_names, require_unchanged
+from ckptfs.commit.backup import back_up_files, choose_backup, file_names, read_manifest, require_unchanged
 from ckptfs.commit.in_place import require_writable, take_back
 from ckptfs.commit.publish import publish
-from ckptfs.commit.record import file_mark
+from ckptfs.commit.record import file_mark, may_replace
 from ckptfs.commit.recover import recover_locked, sync_directories
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused, Stale, StorageError, UsageError
+from ckptfs.formats.discovery.side_files import PIPELINE_INDEX, may_be_side_file, side_files
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.messages import phrase
@@ -46,9 +47,11 @@ def roll_back(
         with nullcontext() if dry_run else disk.locked(location.directory):
             if not dry_run:
                 recover_locked(location)
-            marks = {name: file_mark(location.path(name)) for name in (*_present_names(location), *file_names(saved))}
+            kept, absent = _side_files_in(source, location)
+            names = (*_present_names(location), *file_names(saved), *kept, *absent, *side_files(location))
+            marks = {name: file_mark(location.path(name)) for name in names}
             present = {name: mark for name, mark in marks.items() if mark}
-            publication = _describe(saved, location, list(present))
+            publication = _describe(saved, location, list(present), kept, absent)
             if dry_run:
                 return Rollback(location.name, source, publication)
             if publication is None:
@@ -116,29 +119,48 @@ def _present_names(location: Location) -> list[str]:
         return []
 
 
-def _describe(saved: Checkpoint, location: Location, present: list[str]) -> Publication | None:
-    """`present` are the files that are there now: the checkpoint's own, and any under the backup's names."""
+def _side_files_in(backup: str, location: Location) -> tuple[list[str], list[str]]:
+    """Those that the backup has, and those that were added when it was made."""
+    if (manifest := read_manifest(backup)) is None:
+        return [], []
+    is_side_file = partial(may_be_side_file, location)
+    return list(filter(is_side_file, manifest.files)), list(filter(is_side_file, manifest.absent))
+
+
+def _describe(
+    saved: Checkpoint, location: Location, present: list[str], kept: list[str], absent: list[str]
+) -> Publication | None:
+    """`present` are the files that are there now: the model's own, and any under the backup's names.
+
+    The side files `kept` are put back, and those that were `absent` are removed.
+    """
     opened = {file.path: file for file in saved.files}
-    paths = {name: saved.location.path(name) for name in reversed(file_names(saved))}  # the anchor is written last
+    paths = {
+        name: saved.location.path(name) for name in reversed([*file_names(saved), *kept])
+    }  # the anchor is written last
     files = {name: opened.get(path) or storage.open_file(path) for name, path in paths.items()}
     owns = partial(location.format.owns, location)
     progress.start("Comparing", sum(file.size for file in files.values()))
     differing = [name for name, file in files.items() if not _is_copy(location.path(name), file, owns(name))]
-    if foreign := next((name for name in differing if not owns(name)), None):
+    if foreign := next((name for name in differing if not may_replace(location, name)), None):
         raise Refused(
             location.path(foreign),
             "differs from the backup's, and cannot be replaced at one stroke with the tensors",
             f"Move {location.name} away, and copy the files of {saved.location.directory} to its place",
         )
-    if not differing:
+    added = [name for name in absent if name in present]
+    if not (differing or added):
         return None
     names = [*(name for name in differing if name != location.anchor), location.anchor]
-    shards = [name for name in names[:-1] if files[name].path in opened]
+    # No detour switches a pipeline's components, so they are replaced as side files are.
+    shards = [name for name in names[:-1] if files[name].path in opened and location.anchor != PIPELINE_INDEX]
     detour = location.format.detour(saved.files[0], location, shards) if shards else None
     outputs = [Output.of(name, files[name]) for name in (*shards, location.anchor)]
-    side_files = [Output.of(name, files[name]) for name in names[:-1] if files[name].path not in opened]
+    others = [Output.of(name, files[name]) for name in names[:-1] if name not in shards]
     obsolete = [name for name in present if name not in files and owns(name)]
-    return Publication("rewritten", outputs, detour=detour, obsolete=obsolete, side_files=side_files)
+    return Publication(
+        "rewritten", outputs, detour=detour, obsolete=obsolete, side_files=others, obsolete_side_files=added
+    )
 
 
 def _is_copy(path: str, file: File, must_be_apart: bool) -> bool:
@@ -167,7 +189,7 @@ def _carry_out(location: Location, publication: Publication, present: dict[str, 
     kept = None
     try:
         if keep and present:
-            kept = back_up_files(location, list(present), publication.size, "rollback")
+            kept = back_up_files(location, list(present), publication, "rollback")
         publish(location, publication, before_switch)
     except BaseException:
         if file_mark(location.path(location.anchor)) not in new_anchors:

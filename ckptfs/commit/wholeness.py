@@ -7,6 +7,7 @@ from ckptfs import storage
 from ckptfs.commit.destination import is_conversion
 from ckptfs.errors import Refused, Stale
 from ckptfs.formats.discovery.pieces import piece_of, undone_by_masters
+from ckptfs.formats.discovery.side_files import CONFIGURATIONS
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
@@ -49,18 +50,20 @@ def require_whole(checkpoint: Checkpoint, allow_partial: bool) -> list[str]:
     return warnings + [f"{what}. The copy lacks that" for what in unaccounted]
 
 
-# Where transformers and PEFT keep what a model is built from, beside its weights.
-_CONFIGURATIONS = ("config.json", "adapter_config.json")
-
-
-def not_carried(checkpoint: Checkpoint, changes: Sequence[Change], target: Location, tensors_only: bool) -> list[str]:
+def not_carried(
+    checkpoint: Checkpoint,
+    changes: Sequence[Change],
+    target: Location,
+    tensors_only: bool,
+    has_side_files: bool = False,
+) -> list[str]:
     """Warnings for a changed copy at `target`, which with `tensors_only` has another format or sharding."""
     parts = checkpoint.left_behind(None if is_conversion(checkpoint.location, target) else target)
     if not tensors_only:
         return _warnings(parts)
     source = checkpoint.location
-    if not (storage.is_remote(source.directory) or storage.is_remote(target.directory)):
-        files = (name for name in _CONFIGURATIONS if os.path.isfile(source.path(name)))
+    if not (has_side_files or storage.is_remote(source.directory) or storage.is_remote(target.directory)):
+        files = (name for name in CONFIGURATIONS if os.path.isfile(source.path(name)))
         parts += [f"the {name} beside it" for name in files if not os.path.exists(target.path(name))]
     names = {path: path for path in checkpoint.tensors}
     for change in changes:

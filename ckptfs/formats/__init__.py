@@ -4,6 +4,8 @@ A format reads and writes as `interface` says, is found in runs as `discovery.in
 `registry`.
 """
 
+from dataclasses import replace
+
 from ckptfs import storage
 from ckptfs.errors import NotFound, UsageError
 from ckptfs.formats.discovery.locate import locate_directly, open_checkpoint
@@ -14,7 +16,7 @@ __all__ = ["every_format", "for_output", "locate", "locate_directly", "open_chec
 
 
 def locate(path: str) -> Location:
-    """The checkpoint that `path` names, or the latest step if it is a run's directory."""
+    """The checkpoint that `path` names, the latest step if it is a run's directory, or else a cached model."""
     if not path:
         raise UsageError("the checkpoint's path is empty")
     try:
@@ -24,4 +26,9 @@ def locate(path: str) -> Location:
 
         if location := highest_step_in(storage.absolute(path)):
             return location
+        from ckptfs.formats.discovery.hub_cache import snapshot_of
+
+        if snapshot := snapshot_of(path):
+            location = locate_directly(snapshot)
+            return replace(location, remark=f"Using {location.name}, in the Hugging Face cache")
         raise

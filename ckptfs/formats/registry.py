@@ -11,6 +11,7 @@ from ckptfs.formats.interface import Format, Location
 # asked, in this order until one knows the path. The first is the default.
 NAMES = (
     "tensorflow",
+    "diffusers",
     "safetensors",
     "pytorch",
     "npz",

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from ckptfs import storage
 from ckptfs.commit import wholeness
 from ckptfs.errors import Busy, Damaged, Refused, StorageError, Unavailable
+from ckptfs.formats.discovery.hub_cache import cache_warnings
 from ckptfs.messages import Message, phrase
 from ckptfs.mount import doctor, mounts, wire
 from ckptfs.mount.binding import Fuse
@@ -114,6 +115,7 @@ def _account(workspace: Workspace) -> wire.Message:
     checkpoint = workspace.checkpoint
     notices = [workspace.location.remark, *checkpoint.damage, *wholeness.notices(checkpoint), workspace.stage.stale]
     notices += workspace.orphan_notices()
+    notices += () if workspace.stage.read_only else cache_warnings(workspace.location)
     if workspace.recovered:
         notices.append(f"An interrupted commit was {workspace.recovered}.")
         workspace.recovered = None

@@ -1,11 +1,12 @@
 """Writing a workspace's staged state: in place, or as a new checkpoint of any format."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ckptfs import storage
-from ckptfs.commit import sides
+from ckptfs.commit import model_directory, sides
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export, preview
 from ckptfs.commit.in_place import commit_in_place, require_writable
@@ -14,7 +15,9 @@ from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
 from ckptfs.commit.wholeness import not_carried, refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
-from ckptfs.formats.interface import Checkpoint
+from ckptfs.formats.discovery.hub_cache import cache_warnings
+from ckptfs.formats.discovery.side_files import PIPELINE_INDEX
+from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.formats.publication import Publication
 from ckptfs.messages import phrase
 from ckptfs.stage.files import keep_parked_files
@@ -78,6 +81,8 @@ class CommitResult:
     tensors: int = 0
     # Warnings of what a new checkpoint lacks, besides the tensors that were not asked for.
     omissions: list[str] = field(default_factory=list)
+    # Those that went along into a model's directory.
+    side_files: list[str] = field(default_factory=list)
 
 
 def commit(workspace: Workspace, options: CommitOptions = CommitOptions()) -> CommitResult:
@@ -114,6 +119,7 @@ def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -
     if compact and not plan.changes and (refusals := refusals_in_place(workspace.checkpoint, [])):
         raise Refused(refusals[0])
     require_writable(location)
+    plan = replace(plan, warnings=[*plan.warnings, *cache_warnings(location)])
     snapshots = list(stage.snapshot_times())
     if dry_run:
         return CommitResult(
@@ -143,42 +149,97 @@ def _forget_what_made_no_difference(workspace: Workspace) -> None:
 
 def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> CommitResult:
     """Write a new checkpoint. The source and the stage stay as they are."""
-    only, max_shard_size = options.only, options.max_shard_size
-    target = destination(workspace.location, path, options.format_name, max_shard_size)
-    if is_same_place(target, workspace.location):
-        raise Refused(path, "is the checkpoint itself", phrase("To change it, commit without `--to`"))
     with workspace.verifying():
-        converts = is_conversion(workspace.location, target)
-        form = workspace.checkpoint.flat_form() if options.flat or converts else None
-        plan = _plan(workspace, options, form)
-        shortfalls = require_whole(workspace.checkpoint, options.allow_partial)
-        changes, flat_form = plan.changes, None if converts else form
-        source = flat_form or plan.sides.checkpoint
-        if only is not None and (converts or flat_form):
-            changes = _picked(workspace, plan, set(only))
-        elif only is not None:
-            changes, warnings = _without_the_rest(workspace, plan, set(only))
-            plan = replace(plan, warnings=[*plan.warnings, *warnings])
-        count = len(workspace.checkpoint.tensors) + sum((c.origin is None) - (c.value is None) for c in changes)
-        tensors_only = converts or max_shard_size is not None
-        omissions = not_carried(source, changes, target, tensors_only)
-        if not count and (tensors_only or flat_form):
-            raise Refused(
-                workspace.location.name, f"has no tensors, so {target.name} would be empty", phrase("See: `info`")
-            )
-        if not count:
-            omissions.append(f"{target.name}: has no tensors")
-        names = sides.names_in_copy(plan.sides, target, options.overwrite)
-        inner = plan.sides.inner if converts or flat_form else []
-        omissions += sides.not_carried([*inner, *(name for name in plan.sides.files if name not in names)])
+        copy = plan_copy(workspace, path, options)
 
         def describe() -> Publication:
-            return sides.copy_with_sides(changed_copy(source, changes, target, max_shard_size), plan.sides, names)
+            publication = copy.describe()
+            if copy.is_directory:
+                model_directory.require_room(copy.target, publication, options.overwrite)
+            return publication
 
-        publication = (preview if options.dry_run else export)(target, describe, options.overwrite)
-    return CommitResult(
-        target.name, plan, publication, is_conversion=converts, tensors=count, omissions=shortfalls + omissions
+        if options.dry_run:
+            publication = preview(copy.target, describe, options.overwrite)
+        else:
+            publication = export(copy.target, describe, options.overwrite, whole_directory=copy.is_directory)
+    return replace(copy.result, publication=publication)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A new checkpoint, planned but not written."""
+
+    target: Location
+    # Whether all of the target's directory is meant.
+    is_directory: bool
+    # Its `final_outputs` are the files, relative to the target's directory.
+    describe: Callable[[], Publication]
+    result: CommitResult
+
+
+def _destination(workspace: Workspace, path: str, options: CommitOptions) -> tuple[Location, int | None]:
+    """Where the copy goes, and the size of its shards if it is split afresh."""
+    if not path.endswith("/"):
+        target = destination(workspace.location, path, options.format_name, options.max_shard_size)
+        return target, options.max_shard_size
+    paths = () if options.max_shard_size is None else workspace.tensors if options.only is None else options.only
+    size = sum(workspace.tensors[path].nbytes for path in paths)
+    return model_directory.target_in_directory(
+        workspace.checkpoint, path, options.format_name, options.max_shard_size, size
     )
+
+
+def plan_copy(workspace: Workspace, path: str, options: CommitOptions = CommitOptions()) -> Copy:
+    """What `--to path` would write. A path that ends in a slash gets the whole model, with its side files."""
+    only, (target, max_shard_size) = options.only, _destination(workspace, path, options)
+    if is_same_place(target, workspace.location):
+        raise Refused(path, "is the checkpoint itself", phrase("To change it, commit without `--to`"))
+    is_directory = (path.endswith("/") and not target.format.is_directory) or target.anchor == PIPELINE_INDEX
+    is_whole = is_directory and model_directory.takes_side_files(workspace.location, target)
+    converts = is_conversion(workspace.location, target)
+    form = workspace.checkpoint.flat_form() if options.flat or converts else None
+    plan = _plan(workspace, options, form)
+    shortfalls = require_whole(workspace.checkpoint, options.allow_partial)
+    changes, flat_form = plan.changes, None if converts else form
+    source = flat_form or plan.sides.checkpoint
+    if only is not None and (converts or flat_form):
+        changes = _picked(workspace, plan, set(only))
+    elif only is not None:
+        changes, warnings = _without_the_rest(workspace, plan, set(only))
+        plan = replace(plan, warnings=[*plan.warnings, *warnings])
+    if is_whole:
+        changes = model_directory.without_tied_heads(source, changes, target)
+    count = len(workspace.checkpoint.tensors) + sum((c.origin is None) - (c.value is None) for c in changes)
+    tensors_only = converts or max_shard_size is not None
+    omissions = not_carried(source, changes, target, tensors_only, is_whole)
+    if not count and (tensors_only or flat_form):
+        raise Refused(
+            workspace.location.name, f"has no tensors, so {target.name} would be empty", phrase("See: `info`")
+        )
+    if not count:
+        omissions.append(f"{target.name}: has no tensors")
+    inner = plan.sides.inner if converts or flat_form else []
+    if is_whole:
+        files = model_directory.side_files_after(source, plan.sides.files)
+        omissions += [*sides.not_carried(inner), *model_directory.omissions(source, target, files)]
+        describe = partial(model_directory.describe_model, source, changes, files, target, max_shard_size)
+    else:
+        names = sides.names_in_copy(plan.sides, target, options.overwrite)
+        omissions += sides.not_carried([*inner, *(name for name in plan.sides.files if name not in names)])
+        describe = partial(_with_edited_sides, source, changes, target, max_shard_size, plan, names)
+    result = CommitResult(target.name, plan, is_conversion=converts, tensors=count, omissions=shortfalls + omissions)
+    return Copy(target, is_directory, describe, replace(result, side_files=list(files) if is_whole else []))
+
+
+def _with_edited_sides(
+    source: Checkpoint,
+    changes: Sequence[Change],
+    target: Location,
+    shard_size: int | None,
+    plan: Plan,
+    names: dict[str, str],
+) -> Publication:
+    return sides.copy_with_sides(changed_copy(source, changes, target, shard_size), plan.sides, names)
 
 
 def _picked(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:

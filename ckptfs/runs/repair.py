@@ -1,17 +1,21 @@
-"""Mending a run's state file, and removing stray shards."""
+"""Mending a run's state file and its indexes of shards, and removing stray shards."""
 
 import posixpath
 from collections.abc import Iterator
 from typing import Any
 
-from ckptfs.errors import Refused
+from ckptfs import storage
+from ckptfs.errors import NotFound, Refused
+from ckptfs.formats.discovery.directory import is_directory
 from ckptfs.formats.discovery.interface import Mention, RunState
 from ckptfs.messages import phrase
 from ckptfs.runs.maintenance import maintain, unsettled, write_state
+from ckptfs.runs.repair_index import repair_indexes
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import disk
 
-# `fix` is "rewrite" (the file), "relocate" (a path in it), "drop" (a path from it) or "delete" (the file).
+# `fix` is "rewrite" (the file), "rebuild" (an index),
+# "relocate" (a path in it), "drop" (a path from it) or "delete" (the file).
 Fault = dict[str, Any]
 
 
@@ -31,7 +35,21 @@ def repair(path: str, apply: bool, step_pattern: str | None = None) -> dict[str,
         warnings = [warning for step in run.steps if (warning := _beyond_repair(run, step))]
         return {"directory": run.directory, "faults": faults, "latest": latest, "applied": apply, "warnings": warnings}
 
-    return maintain("repair", path, step_pattern, apply, act)
+    directory = storage.absolute(path) if path else path
+    is_local = is_directory(directory) and not storage.is_remote(directory)
+    # Indexes come first: a step that lacks one is incomplete, and would be dropped from the state file.
+    indexes, warnings = repair_indexes(directory, apply) if is_local else ([], [])
+    try:
+        data = maintain("repair", path, step_pattern, apply, act)
+    except NotFound:
+        has_index = is_local and any("index" in name for name in storage.list_directory(directory) if ".json" in name)
+        if step_pattern or not (indexes or warnings or has_index):
+            raise
+        data = {"directory": directory, "faults": [], "latest": None, "applied": apply, "warnings": []}
+    faults = [_fault(fault.file, fault.problem, "rebuild") for fault in indexes]
+    mended = tuple(posixpath.join(directory, fault.file) for fault in indexes)
+    warnings += (warning for warning in data["warnings"] if not any(name in warning for name in mended))
+    return data | {"faults": [*faults, *data["faults"]], "warnings": warnings}
 
 
 def _fault(file: str, problem: str, fix: str) -> Fault:

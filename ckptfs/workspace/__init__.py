@@ -331,7 +331,22 @@ def locate(path: str) -> Location:
                 f"its latest step is {location.name_in_run}, but edits are staged on {name}",
                 "Name the step that you mean",
             )
+    _refuse_hiding_edited_part(path, location)
     return location
+
+
+def _refuse_hiding_edited_part(path: str, location: Location) -> None:
+    """A shard or a component that is named alone has a stage of its own, which the whole would not show."""
+    if not location.anchor.endswith(".json"):
+        return
+    names = (summary.checkpoint or "" for summary in _stages_with_edits())
+    inner = [name for name in names if name.startswith(location.directory + "/") and name != location.name]
+    if inner and not is_staged_upon(location.name):
+        own = {file.path for file in formats.open_checkpoint(location).files}
+        if part := next((name for name in inner if name in own and is_staged_upon(name)), None):
+            raise Refused(
+                path, f"edits are staged on its part {part}", "First commit or discard those, naming that file"
+            )
 
 
 def _stages_with_edits() -> list[StageSummary]:

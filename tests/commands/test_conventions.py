@@ -66,8 +66,9 @@ def test_where_one_name_is_needed_the_advice_gives_one(path):
 @pytest.mark.parametrize(("name", "cause"), [("new/", "names a directory"), ("new.onnx", "does not write")])
 def test_a_name_that_promises_something_else_is_not_written(path, tmp_path, name, cause):
     dest = f"{tmp_path}/{name}"
-    assert cause in cli.fails("commit", path, "--to", dest)
-    assert cause in cli.fails("convert", path, dest)
+    if not name.endswith("/"):  # a copy in a directory keeps its name, but a new checkpoint has none
+        assert cause in cli.fails("commit", path, "--to", dest)
+        assert cause in cli.fails("convert", path, dest)
     with pytest.raises(ckptfs.CkptfsError, match=cause):
         ckptfs.create(dest, MODEL)
     assert not list(tmp_path.glob("new*"))

@@ -32,6 +32,8 @@ def damaged(kind, directory):
 
 def is_flagged(target):
     """Whether the format's own checksums show damage."""
+    if str(target).endswith(".json"):
+        return any(map(is_flagged, Path(target).parent.glob("*.bin")))
     if zipfile.is_zipfile(target):
         with zipfile.ZipFile(target) as archive:
             return archive.testzip() is not None

@@ -61,6 +61,9 @@ KINDS = {
     "safetensors": Kind("model.safetensors", safetensors_oracle.save, safetensors_oracle.load, "."),
     "safetensors-shards": Kind("model.safetensors.index.json", safetensors_oracle.save, safetensors_oracle.load, "."),
     "pytorch": Kind("model.pt", torch_oracle.save, torch_oracle.load, ".", has_checksums=True),
+    "pytorch-shards": Kind(
+        "pytorch_model.bin.index.json", torch_oracle.save_set, torch_oracle.load_set, ".", has_checksums=True
+    ),
     "npz": Kind("model.npz", npz_oracle.save, npz_oracle.load, has_checksums=True),
     "hdf5": Kind("model.weights.h5", keras_oracle.save, keras_oracle.load),
     "keras": Kind("model.keras", keras_oracle.save, keras_oracle.load),

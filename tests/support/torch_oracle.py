@@ -1,5 +1,8 @@
 """Files written and read by PyTorch itself."""
 
+import json
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 
@@ -18,6 +21,25 @@ def save(path, tensors):
 def load(path):
     """Every tensor in the file, under the keys and positions that lead to it, joined by dots."""
     return {key: as_array(tensor) for key, tensor in flatten(load_object(path)).items()}
+
+
+def save_set(index, tensors):
+    """Two shards and their index, laid out as transformers 4 does."""
+    index, names, weight_map = Path(index), list(tensors), {}
+    for number in range(count := min(2, len(names))):
+        shard = index.with_name(f"pytorch_model-{number + 1:05}-of-{count:05}.bin")
+        save(shard, {name: tensors[name] for name in names[number::count]})
+        weight_map |= dict.fromkeys(names[number::count], shard.name)
+    total_size = sum(np.asarray(value).nbytes for value in tensors.values())
+    index.write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2) + "\n")
+    return str(index)
+
+
+def load_set(index):
+    weight_map = json.loads(Path(index).read_text())["weight_map"]
+    shards = {name: load(Path(index).parent / name) for name in set(weight_map.values())}
+    assert sorted((key, name) for name, shard in shards.items() for key in shard) == sorted(weight_map.items())
+    return {key: shards[name][key] for key, name in weight_map.items()}
 
 
 def load_object(path, **options):

@@ -24,6 +24,8 @@ _STEP_DIRECTORY = re.compile(
 _COUNTS_PARTS = re.compile(
     r"(?<![a-z])(consolidated|fold|layer|part|rank|rng_state|seed|shard|split|trial)[-_=.]?\Z", re.IGNORECASE
 )
+# Unlike epoch-3-of-10, a shard's number is padded.
+_SHARD = re.compile(r"(?<![0-9])0[0-9]{3,5}[-_]of[-_]0[0-9]{3,5}(?![0-9])")
 _COUNTS_STEPS = re.compile(
     r"(checkpoints?|ckpt|epoch|iter|iteration|snapshot|step|(?<![a-z])(cp|e|ep|it))[-_=.]?\*"
     r"|\*[-_]?(epoch(?!s)|iter|step)|(\A|net_?)[gd][-_]\*|\*_net",
@@ -79,6 +81,8 @@ class Numbering:
     def of_file(self, name: str) -> Number | None:
         if self._regex:
             return self._by_pattern(self._regex, name)
+        if _SHARD.search(name):
+            return None
         matches = (pattern.search(name) for pattern in (_FINAL, _STEP, _EPOCH, _CHECKPOINT, _ALONE))
         counting = (match for match in matches if match and not _COUNTS_PARTS.search(name, 0, match.start(1)))
         return next(map(_number, counting), None)

@@ -4,10 +4,12 @@ import posixpath
 from contextlib import suppress
 
 from ckptfs import storage
-from ckptfs.errors import CkptfsError, Corrupt, FormatError, NotFound, StorageError
+from ckptfs.errors import CkptfsError, Corrupt, FormatError, NotFound, Refused, StorageError
 from ckptfs.formats.discovery.directory import first_members, is_directory, is_file
 from ckptfs.formats.discovery.pieces import JOIN_DCP
+from ckptfs.formats.publication import BLOCKER
 from ckptfs.formats.registry import every_format
+from ckptfs.messages import phrase
 
 _LFS_POINTER = b"version https://git-lfs"
 _ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
@@ -21,6 +23,8 @@ def refuse_placeholder(file: storage.File) -> None:
     start = file.read(0, 64)
     if not start:
         raise Corrupt(file.path, "the file is empty", "Copy or download it again")
+    if start == BLOCKER[:64]:
+        raise Refused(file.path, "a commit is running or was interrupted", phrase("Finish it with: `commit MODEL_DIR`"))
     if start.startswith(_LFS_POINTER):
         raise FormatError(file.path, "a Git LFS pointer, not the file itself", "Run: git lfs pull")
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):

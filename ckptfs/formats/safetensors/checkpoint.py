@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfs import storage
-from ckptfs.errors import Damaged, FormatError, NotFound, Refused
+from ckptfs.errors import FormatError, NotFound, Refused
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint, Location, Review
 from ckptfs.formats.metadata import REMOVED, keys_of, path_of
@@ -15,7 +15,7 @@ from ckptfs.formats.publication import Publication
 from ckptfs.formats.safetensors.dtypes import bits_of
 from ckptfs.formats.safetensors.filenames import SUFFIX, shard_name, stem_of
 from ckptfs.formats.safetensors.header import Metadata, has_slices, with_sharding_note
-from ckptfs.formats.safetensors.index import Index, read_index
+from ckptfs.formats.safetensors.index import UNKNOWN, Index, lost_tensor, read_index
 from ckptfs.formats.safetensors.shard import Shard
 from ckptfs.formats.safetensors.writer import (
     NEW_METADATA,
@@ -30,14 +30,9 @@ from ckptfs.formats.safetensors.writer import (
 )
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change, apply
-from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import Naming
-from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
-
-# Of a tensor that the index lists and no header describes.
-_UNKNOWN = DType("unknown", "opaque", 0, "|V")
 
 # For each file, the tensors that it is to hold, by key.
 Layout = dict[str, dict[str, Tensor]]
@@ -100,8 +95,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def _tensor(self, key: str) -> Tensor:
         if shard := self._shard_of(key):
             return shard.tensor(key)
-        error = Damaged(key, self._damage[self._homes[key]])
-        return Tensor(_UNKNOWN, (), Unreadable(1, error), key, stored_size=0)
+        return lost_tensor(key, self._damage[self._homes[key]])
 
     def _fingerprint(self) -> str:
         """The format has no checksums, so only a file's version tells that its values are the same."""
@@ -250,7 +244,7 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _size(self, layout: Layout) -> dict[str, int]:
         values = [value for tensors in layout.values() for value in tensors.values()]
-        if any(value.dtype is _UNKNOWN for value in values):
+        if any(value.dtype is UNKNOWN for value in values):
             return {}
         return {"total_size": sum(value.count * bits_of(value.dtype) // 8 or value.nbytes for value in values)}
 

@@ -35,7 +35,7 @@ def shard_stem(name: str) -> str | None:
 
 def alias(name: str, number: int) -> str:
     directory, base = posixpath.split(name)
-    return posixpath.join(directory, f".{base}.{number}{SUFFIX}")
+    return posixpath.join(directory, f".{base}.{number}{posixpath.splitext(base)[1]}")
 
 
 def unaliased(name: str) -> str:

@@ -86,10 +86,8 @@ class SafetensorsFormat(DiscoverableFormat):
         return name == location.anchor or is_possible_shard or _shares_stem(location, name)
 
     def detour(self, anchor: storage.File, target: Location, shards: Sequence[str]) -> Detour:
-        from ckptfs.formats.safetensors.writer import detour
-
         index = read_index(anchor)
-        return detour(target, shards, index, index.weight_map, {})
+        return index.detour(target, shards, index.weight_map, {})
 
     def saves_in(self, directory: str, names: Collection[str]) -> list[Save]:
         saves = []

@@ -2,14 +2,24 @@
 
 import json
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
-from ckptfs.errors import Corrupt, FormatError
+from ckptfs import storage
+from ckptfs.errors import Corrupt, Damaged, FormatError
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
+from ckptfs.formats.interface import Location
+from ckptfs.formats.publication import Detour
+from ckptfs.formats.safetensors.filenames import alias
 from ckptfs.storage import File
 from ckptfs.tensors import limits
+from ckptfs.tensors.dtypes import DType
+from ckptfs.tensors.ranges import Unreadable
+from ckptfs.tensors.tensor import Tensor
+
+UNKNOWN = DType("unknown", "opaque", 0, "|V")
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,24 @@ class Index:
             return self.text
         document["weight_map"] = dict(sorted(weight_map.items()))
         return json.dumps(document, indent=2).encode() + b"\n"
+
+    def detour(
+        self, location: Location, shards: Iterable[str], weight_map: Mapping[str, str], totals: Mapping[str, int]
+    ) -> Detour:
+        """An index that lists `shards` under unused aliases."""
+        aliases = {name: _unused_alias(location, name) for name in shards}
+        interim = self.updated({key: aliases.get(name, name) for key, name in weight_map.items()}, totals)
+        return Detour({other: name for name, other in aliases.items()}, lambda sink: sink.write(interim))
+
+
+def _unused_alias(location: Location, name: str) -> str:
+    aliases = (alias(name, number) for number in count(1))
+    return next(candidate for candidate in aliases if not storage.stat(location.path(candidate)))
+
+
+def lost_tensor(key: str, why: str) -> Tensor:
+    """One that an index lists and no shard describes."""
+    return Tensor(UNKNOWN, (), Unreadable(1, Damaged(key, why)), key, stored_size=0)
 
 
 def read_index(file: File) -> Index:

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 
 from ckptfs import storage
 from ckptfs.errors import Refused
 from ckptfs.formats.interface import Contents, Location
 from ckptfs.formats.keyed import by_key, lacks_dtype
-from ckptfs.formats.publication import Detour, Output, Publication
+from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.safetensors.dtypes import BY_CODE, CODES, bits_of, packed
-from ckptfs.formats.safetensors.filenames import alias, shard_name, stem_of
+from ckptfs.formats.safetensors.filenames import shard_name, stem_of
 from ckptfs.formats.safetensors.header import ALIGNMENT, METADATA_KEY, Entry, Metadata, build_header
 from ckptfs.formats.safetensors.index import Index
 from ckptfs.messages import phrase
@@ -121,22 +120,8 @@ def write_set(
     outputs = [file_output(location, name, plan) for name, plan in plans.items()]
     text, is_in_use = index.updated(weight_map, totals), plans and storage.stat(location.path(location.anchor))
     outputs.append(Output.of(location.anchor, text))
-    by_aliases = detour(location, plans, index, weight_map, totals) if is_in_use else None
+    by_aliases = index.detour(location, plans, weight_map, totals) if is_in_use else None
     return Publication("rewritten" if plans else "index only", outputs, detour=by_aliases)
-
-
-def detour(
-    location: Location, shards: Iterable[str], index: Index, weight_map: Mapping[str, str], totals: Mapping[str, int]
-) -> Detour:
-    """An index that lists `shards` under unused aliases."""
-    aliases = {name: _unused_alias(location, name) for name in shards}
-    interim = index.updated({key: aliases.get(name, name) for key, name in weight_map.items()}, totals)
-    return Detour({other: name for name, other in aliases.items()}, lambda sink: sink.write(interim))
-
-
-def _unused_alias(location: Location, name: str) -> str:
-    aliases = (alias(name, number) for number in count(1))
-    return next(candidate for candidate in aliases if not storage.stat(location.path(candidate)))
 
 
 def file_output(location: Location, name: str, plan: FileContents) -> Output:
