@@ -23,7 +23,7 @@ _NUMBERS: dict[type[BaseException], int] = {
     errors.Unavailable: errno.EOPNOTSUPP,
 }
 # Others would say something false about the file in the mount.
-_PASSED_ON = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+_PASSED_ON = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EXDEV)
 
 
 def errno_of(error: BaseException) -> int:

@@ -28,6 +28,7 @@ from ckptfs.vfs.interface import (
 )
 from ckptfs.vfs.name_links import NameLinks
 from ckptfs.vfs.runner import BASE_DIRECTORY, Runner
+from ckptfs.vfs.sides import SIDE_DIRECTORIES
 
 # File name -> its verb, and whether it is JSON.
 _REPORTS = {"status": ("status", False), "status.json": ("status", True), "tensors": ("tensors", False)}
@@ -63,7 +64,12 @@ class ControlDirectory(Filesystem):
     def listing(self, name: str) -> Mapping[str, int]:
         if base := self._base(name):
             return base[0].listing(base[1])
-        return {"base": stat.S_IFDIR, "names": stat.S_IFDIR, **dict.fromkeys(["control", *_REPORTS], stat.S_IFREG)}
+        return {
+            "base": stat.S_IFDIR,
+            "names": stat.S_IFDIR,
+            **dict.fromkeys(SIDE_DIRECTORIES, stat.S_IFDIR),
+            **dict.fromkeys(["control", *_REPORTS], stat.S_IFREG),
+        }
 
     def extended_attributes(self, name: str) -> Mapping[str, str]:
         base = self._base(name)

@@ -1,13 +1,16 @@
 """A mounted checkpoint: the staged tree, with the control directory unlisted at its root."""
 
+import errno
 from collections.abc import Mapping
 
+from ckptfs.errors import StorageError
 from ckptfs.tensors.paths import CONTROL_DIRECTORY
 from ckptfs.text import without_secrets
 from ckptfs.vfs.control import ControlDirectory
 from ckptfs.vfs.interface import Attributes, Filesystem, Handle, Kernel
 from ckptfs.vfs.name_links import NameLinks
 from ckptfs.vfs.runner import Runner
+from ckptfs.vfs.sides import SIDE_DIRECTORIES, SideDirectories
 from ckptfs.vfs.staged import StagedTree
 from ckptfs.workspace import Workspace
 
@@ -18,11 +21,15 @@ class MountedCheckpoint(Filesystem):
     def __init__(self, workspace: Workspace, kernel: Kernel | None = None, mount_point: str | None = None) -> None:
         kernel = kernel or Kernel()
         self._tree = StagedTree(workspace, kernel)
+        self._sides = SideDirectories(self._tree)
         self.runner = Runner(self._tree, mount_point)
+        self.runner.after_edits.append(self._sides.after_command)
         self._control = ControlDirectory(self.runner, kernel, NameLinks(workspace))
 
     def _route(self, name: str) -> tuple[Filesystem, str]:
         first, _, rest = name.partition("/")
+        if first == CONTROL_DIRECTORY and rest.partition("/")[0] in SIDE_DIRECTORIES:
+            return self._sides, rest
         return (self._control, rest) if first == CONTROL_DIRECTORY else (self._tree, name)
 
     def attributes(self, name: str) -> Attributes:
@@ -54,17 +61,22 @@ class MountedCheckpoint(Filesystem):
         part.truncate(name, size)
 
     def unlink(self, name: str) -> None:
-        self._editable(name).unlink(name)
+        part, name = self._editable(name)
+        part.unlink(name)
 
     def make_directory(self, name: str) -> None:
-        self._editable(name).make_directory(name)
+        part, name = self._editable(name)
+        part.make_directory(name)
 
     def remove_directory(self, name: str) -> None:
-        self._editable(name).remove_directory(name)
+        part, name = self._editable(name)
+        part.remove_directory(name)
 
     def rename(self, old: str, new: str, exchange: bool = False) -> None:
-        self._editable(new)
-        self._editable(old).rename(old, new, exchange)
+        (other, new), (part, old) = self._editable(new), self._editable(old)
+        if part is not other or (part is self._sides and old.partition("/")[0] != new.partition("/")[0]):
+            raise StorageError(old, "can get there only as a copy, which mv then makes", errno=errno.EXDEV)
+        part.rename(old, new, exchange)
 
     def sync(self) -> None:
         self._tree.sync()
@@ -78,7 +90,8 @@ class MountedCheckpoint(Filesystem):
         for file in list(self._tree.open_files.by_name.values()):
             self._tree.open_files.flush(file)
 
-    def _editable(self, name: str) -> Filesystem:
-        if self._route(name)[0] is self._control:
+    def _editable(self, name: str) -> tuple[Filesystem, str]:
+        part, inner = self._route(name)
+        if part is self._control or (part is self._sides and inner in SIDE_DIRECTORIES):
             raise self.read_only(name)
-        return self._tree
+        return part, inner

@@ -11,7 +11,7 @@ Steps 1 and 3 make the kernel call us, so they hold no lock.
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -44,6 +44,8 @@ class Runner:
         # The names under BASE_DIRECTORY that the kernel has asked about.
         self.base_names: set[str] = set()
         self._base: StoredTree | None = None
+        # Called after each command that edits, with no lock held.
+        self.after_edits: list[Callable[[], None]] = []
 
     @property
     def base(self) -> StoredTree:
@@ -135,6 +137,8 @@ class Runner:
                     stage.collect_garbage()
         finally:
             self._tell_kernel(changed)
+            for tell in self.after_edits:
+                tell()
         return reply
 
     def _collect(self) -> None:
