@@ -45,6 +45,7 @@ SECTIONS = {
     "Operate": {
         "strip": "strip_promote_ema:strip",
         "promote-ema": "strip_promote_ema:promote_ema",
+        "reset-optimizer": "reset_optimizer:reset_optimizer",
         "cast": "cast:cast",
         "resize": "resize:resize",
         "layers": "layers:layers",
