@@ -7,8 +7,10 @@ from functools import partial
 
 from ckptfs import storage
 from ckptfs.commit import model_directory, sides
+from ckptfs.commit.copies import with_copies
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export, preview
+from ckptfs.commit.graphs import with_updated_graph, without_stale_graphs
 from ckptfs.commit.in_place import commit_in_place, require_writable
 from ckptfs.commit.plan import Plan, make_plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
@@ -40,6 +42,7 @@ class CommitOptions:
     backup: bool = False
     compact: bool = False
     repair: bool = False
+    update_meta: bool = False
     keep_dtypes: bool = False
     new_dtypes: bool = False
     # These are for `convert`. The paths to write, if not all.
@@ -103,7 +106,7 @@ def _plan(workspace: Workspace, options: CommitOptions, form: Checkpoint | None 
     else:
         plan = make_plan(workspace.checkpoint, workspace.stage, options.dtypes, form)
     plan.require_clear(in_place=options.to is None)
-    return plan
+    return with_updated_graph(plan) if options.update_meta else plan
 
 
 def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -> CommitResult:
@@ -198,7 +201,9 @@ def plan_copy(workspace: Workspace, path: str, options: CommitOptions = CommitOp
     is_whole = is_directory and model_directory.takes_side_files(workspace.location, target)
     converts = is_conversion(workspace.location, target)
     form = workspace.checkpoint.flat_form() if options.flat or converts else None
-    plan = _plan(workspace, options, form)
+    if converts and options.update_meta:
+        raise UsageError(path, "another format has no .meta", phrase("Leave out `--update-meta`"))
+    plan = without_stale_graphs(_plan(workspace, options, form))
     shortfalls = require_whole(workspace.checkpoint, options.allow_partial)
     changes, flat_form = plan.changes, None if converts else form
     source = flat_form or plan.sides.checkpoint
@@ -252,7 +257,8 @@ def _picked(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:
 
 def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> tuple[list[Change], list[str]]:
     """The staged changes, with every tensor that is not wanted deleted, and a warning of those that go with them."""
-    changes = [change for change in plan.net.changes if change.value and change.path in wanted]
+    staged = with_copies(workspace.checkpoint, plan.net.changes).changes
+    changes = [change for change in staged if change.value and change.path in wanted]
     kept = {change.origin for change in changes}
     gone = (path for path in workspace.checkpoint.tensors if path not in kept and path not in wanted)
     review = workspace.checkpoint.review([*changes, *(Change("deleted", path, path, None) for path in gone)])

@@ -92,7 +92,8 @@ def _patterns(layer: Any, width: int | None) -> list[Pattern] | None:
     if kind in _GATES:
         size = config["units"] * _GATES[kind]
         biases = (2, size) if kind == "GRU" and config.get("reset_after") else (size,)
-        return [(width, size), (config["units"], size), biases][: 2 + bias]
+        kernels: list[Pattern] = [(width, size), (config["units"], size)]
+        return [*kernels, biases] if bias else kernels
     axis = config.get("axis")
     if kind.endswith("Normalization") and kind in _GROUPS and (isinstance(axis, int) or len(axis) == 1):
         if config.get("renorm") or config.get("rms_scaling") or config.get("virtual_batch_size"):

@@ -47,11 +47,10 @@ def _is_table(path: str) -> bool:
 
 
 def _may_hold(path: str, table: str) -> bool:
-    return (
-        not _is_table(path)
-        if _legacy_name(table)
-        else _layer(path) != _layer(table) and not (_is_table(path) and path < table)
-    )
+    if _legacy_name(table):
+        return not _is_table(path)
+    is_reported = _is_table(path) and path < table  # as the table of the same pair
+    return _layer(path) != _layer(table) and not is_reported
 
 
 def _legacy_name(path: str) -> str | None:
