@@ -10,6 +10,7 @@ from ckptfs.commit import wholeness
 from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
 from ckptfs.commit.sides import SideChange
+from ckptfs.formats.discovery.hub_cache import cache_warnings
 from ckptfs.formats.metadata import REMOVED, for_json
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import is_within, parent
@@ -121,7 +122,7 @@ def status(workspace: Workspace, is_busy: bool = False) -> Data:
             warnings.append("a commit is running or was interrupted. To finish it or roll it back: commit")
         elif not workspace.is_current() and not workspace.stage.stale:
             warnings.append(changed_message(location.name))
-    warnings += workspace.orphan_notices()
+    warnings += [*workspace.orphan_notices(), *cache_warnings(location)]
     if workspace.stage.stale:
         warnings, blockers = [*warnings, *blockers], []
     names = names_of(workspace, with_deleted=True).by_path if plan.changes and not workspace.stage.stale else {}

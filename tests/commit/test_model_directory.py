@@ -246,5 +246,6 @@ def test_a_cached_model_opens_by_name_and_warns_of_commits(tmp_path, monkeypatch
         assert cli.data("status", name)["checkpoint"] == f"{repository}/snapshots/new/model.safetensors"
     cli.ok("zero", "org/name", "a/w")
     assert "every program" not in cli.ok("commit", "org/name", "--to", f"{tmp_path}/out/")
+    assert "every program" in cli.ok("status", "org/name")
     assert "every program" in cli.ok("commit", "org/name")
     assert "no such checkpoint" in cli.fails("ls", "org/other")
