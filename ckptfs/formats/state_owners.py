@@ -83,7 +83,10 @@ def named_state(model: Model, paths: Iterable[str]) -> dict[str, tuple[Slot, Own
     for weight in model.with_role("weight", "counter", "other"):
         names = weight.split("/")
         for start in range(min(3, max(len(names) - 1, 1))):
-            endings.setdefault("/".join(names[start:]), set()).add(weight)
+            ending = "/".join(names[start:])
+            # A legacy .h5 file also has `dense/kernel/m:0` and `dense_kernel_momentum` for `dense/kernel:0`.
+            for spelling in {ending, ending.removesuffix(":0"), ending.replace("/", "_")}:
+                endings.setdefault(spelling, set()).add(weight)
     found = {}
     for path in paths:
         names = path.split("/")
@@ -94,6 +97,11 @@ def named_state(model: Model, paths: Iterable[str]) -> dict[str, tuple[Slot, Own
                 slot = Slot(before, part, path[len(before) + len(part) :])
                 found[path] = slot, frozenset([part] if part in owners else owners)
                 break
+        else:
+            starts = (names[-1].rsplit("_", count)[0] for count in range(1, 4))
+            if part := next(filter(endings.__contains__, starts), ""):
+                before = path.removesuffix(names[-1])
+                found[path] = Slot(before, part, names[-1][len(part) :]), frozenset(endings[part])
     return found
 
 
@@ -172,12 +180,18 @@ def _by_parameter_names(model: Model, group: str) -> list[Owners] | None:
 
 
 def _in_module_order(weights: Sequence[str]) -> list[str]:
-    """As stored, except that a list's items go by their numbers: one that an edit added is stored last."""
-    ranks: dict[str, int] = {}
-    for path in weights:
-        for scope in (path, *ancestors(path)):
-            ranks.setdefault(scope, int(leaf(scope)) if _NUMBER.fullmatch(leaf(scope)) else len(ranks) - 10**9)
-    return sorted(weights, key=lambda path: [ranks[scope] for scope in (path, *ancestors(path))][::-1])
+    """As stored, except that a list's items go by their numbers and are alike inside: one that was added comes last."""
+    ranks: dict[tuple[str, ...], int] = {}
+
+    def place(path: str) -> list[int]:
+        names = path.split("/")
+        kinds = tuple("" if _NUMBER.fullmatch(name) else name for name in names)
+        return [
+            ranks.setdefault(kinds[: depth + 1], len(ranks)) if kind else int(name or 0) - 10**9
+            for depth, (kind, name) in enumerate(zip(kinds, names, strict=True))
+        ]
+
+    return sorted(weights, key=place)
 
 
 def keras_list(model: Model, scope: str, paths: Sequence[str]) -> StateList:
