@@ -275,9 +275,15 @@ class Checkpoint(Scope):
         keep_dtypes: bool = False,
         new_dtypes: bool = False,
         allow_partial: bool = False,
+        latest: bool = False,
     ) -> str:
         """Write the staged edits, all or none: in place, or as a new checkpoint at `to`. Returns its path."""
-        place = {"to": None if to is None else on_disk(to), "format_name": format, "overwrite": overwrite}
+        place = {
+            "to": None if to is None else on_disk(to),
+            "format_name": format,
+            "overwrite": overwrite,
+            "latest": latest,
+        }
         dtypes = {"keep_dtypes": keep_dtypes, "new_dtypes": new_dtypes}
         return self._write(
             "commit", **place, **dtypes, backup=backup, compact=compact, repair=repair, allow_partial=allow_partial
@@ -298,9 +304,10 @@ class Checkpoint(Scope):
         max_shard_size: int | str | None = None,
         overwrite: bool = False,
         allow_partial: bool = False,
+        latest: bool = False,
     ) -> str:
         """Write the staged tensors, or those that match, as a new checkpoint of any format. Returns its path."""
-        place = {"dest": on_disk(dest), "format_name": format, "overwrite": overwrite}
+        place = {"dest": on_disk(dest), "format_name": format, "overwrite": overwrite, "latest": latest}
         size = None if max_shard_size is None else str(max_shard_size)
         return self._write(
             "convert",

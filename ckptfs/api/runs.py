@@ -28,12 +28,13 @@ def average(
     step_pattern: str | None = None,
     format: str | None = None,
     overwrite: bool = False,
+    latest: bool = False,
 ) -> dict[str, Any]:
     """Write the average of several checkpoints, or of the `last` steps of one directory."""
     sources = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
     paths, shares = [os.fspath(source) for source in sources], None if weights is None else list(weights)
     with python_errors():
-        return averaging.average(paths, os.fspath(to), last, shares, step_pattern, format, overwrite)
+        return averaging.average(paths, os.fspath(to), last, shares, step_pattern, format, overwrite, latest)
 
 
 def gc(

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,8 @@ class _Program(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         known = self.list_commands(ctx)
         if not (args[0] in known or args[0].startswith("-") or ctx.resilient_parsing):
+            if len(args) == 1 and _may_be_checkpoint(args[0]):
+                return super().resolve_command(ctx, ["shell", *args])
             raise table.no_such_command(args[0], () if args[0] == "help" else known, "See: ckptfs --help")
         return super().resolve_command(ctx, args)
 
@@ -47,6 +50,11 @@ class _Program(click.Group):
             commands = ((name, self.get_command(ctx, name)) for name in names)
             with formatter.section(heading):
                 formatter.write_dl([(name, found.get_short_help_str(200)) for name, found in commands if found])
+
+
+def _may_be_checkpoint(word: str) -> bool:
+    """Whether a word that is no command is meant as a path, a TensorFlow prefix or a URL."""
+    return "/" in word or "." in word or os.path.lexists(word) or os.path.lexists(word + ".index")
 
 
 def _command_for(verb: Verb) -> click.Command:
@@ -73,7 +81,7 @@ def program() -> None:
     """Mount a model checkpoint as directories and .npy files, edit it with ordinary tools, and commit.
 
     Most commands take a TARGET: a checkpoint (its directory, its prefix or one of its files) or a mount point.
-    Edits are staged, and nothing touches the checkpoint until `commit`.
+    Edits are staged, and nothing touches the checkpoint until `commit`. A TARGET alone opens the shell.
     """
 
 

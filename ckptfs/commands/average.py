@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ckptfs.commands.commit import format_option, overwrite_option
+from ckptfs.commands.commit import format_option, latest_option, overwrite_option
 from ckptfs.commands.render import columns, remarks
 from ckptfs.commands.steps import step_pattern_option
 from ckptfs.commands.verb import DISK_PATH, Data, verb
@@ -35,6 +35,7 @@ def _render(data: Data) -> Iterator[str]:
 @step_pattern_option
 @format_option
 @overwrite_option
+@latest_option
 def average(
     checkpoints: Sequence[str],
     to: str,
@@ -43,6 +44,7 @@ def average(
     step_pattern: str | None = None,
     format_name: str | None = None,
     overwrite: bool = False,
+    latest: bool = False,
 ) -> Data:
     """Write the average of several checkpoints, or of a directory's last steps.
 
@@ -54,4 +56,4 @@ def average(
         shares = None if weights is None else [float(weight) for weight in weights.split(",")]
     except ValueError:
         raise UsageError(weights, "not a list of weights", "Write it like 1,2,3") from None
-    return average.average(checkpoints, to, last, shares, step_pattern, format_name, overwrite)
+    return average.average(checkpoints, to, last, shares, step_pattern, format_name, overwrite, latest)

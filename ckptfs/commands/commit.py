@@ -25,6 +25,9 @@ format_option = click.option(
     help=f"{', '.join(registry.NAMES[:-1])} or {registry.NAMES[-1]}, where the new path's extension does not say.",
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace a checkpoint that is at the new path.")
+latest_option = click.option(
+    "--latest", is_flag=True, help="Make the new checkpoint the step that TensorFlow resumes from in its directory."
+)
 allow_partial_option = click.option(
     "--allow-partial", is_flag=True, help="Write the new checkpoint even if ckptfs sees only a part of this one."
 )
@@ -47,7 +50,7 @@ def outcome_data(outcome: operation.CommitResult, dry_run: bool) -> Data:
         "dry_run": dry_run,
         "backup": outcome.backup,
         "dropped_snapshots": outcome.dropped_snapshots,
-        "notes": _notes(outcome),
+        "notes": _notes(outcome) + outcome.notes,
         "warnings": [*(() if outcome.is_conversion else outcome.plan.warnings), *outcome.omissions],
     }
 
@@ -100,6 +103,7 @@ def _hide_snapshot(data: Data, name: str) -> Data:
 )
 @format_option
 @overwrite_option
+@latest_option
 @allow_partial_option
 @dry_run_option
 @click.option("--backup", is_flag=True, help="Keep the old checkpoint beside it, in the directory NAME.bak.")

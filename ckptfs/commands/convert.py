@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from ckptfs.commands.commit import allow_partial_option, format_option, outcome_data, overwrite_option
+from ckptfs.commands.commit import allow_partial_option, format_option, latest_option, outcome_data, overwrite_option
 from ckptfs.commands.options import role_option
 from ckptfs.commands.render import done, remarks
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, verb
@@ -33,6 +33,7 @@ def _render(data: Data) -> Iterator[str]:
 @format_option
 @click.option("--max-shard-size", metavar="SIZE", help="Split it into files of at most this size, if its format can.")
 @overwrite_option
+@latest_option
 @allow_partial_option
 @dry_run_option
 def convert(
@@ -45,6 +46,7 @@ def convert(
     overwrite: bool = False,
     dry_run: bool = False,
     allow_partial: bool = False,
+    latest: bool = False,
 ) -> Data:
     """Write the tensors, or those that PATTERN matches, in another format.
 
@@ -61,6 +63,7 @@ def convert(
         overwrite=overwrite,
         dry_run=dry_run,
         allow_partial=allow_partial,
+        latest=latest,
         only=only,
         max_shard_size=shard_size,
         flat=True,

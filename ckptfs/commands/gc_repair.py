@@ -99,7 +99,7 @@ def _render_repair(data: Data) -> Iterator[str]:
 @step_pattern_option
 @_apply_option
 def repair(directory: str, step_pattern: str | None = None, apply: bool = False) -> Data:
-    """Mend a run's `checkpoint` file or a model's index of shards, and remove shards of another shard count.
+    """Mend or create a run's `checkpoint` file or a model's index of shards, and remove stray shards.
 
     Paths into another directory or machine become relative, and those of missing steps are dropped.
     """

@@ -12,6 +12,7 @@ from ckptfs.commit.destination import changed_copy, destination, is_conversion, 
 from ckptfs.commit.export import export, preview
 from ckptfs.commit.graphs import with_updated_graph, without_stale_graphs
 from ckptfs.commit.in_place import commit_in_place, require_writable
+from ckptfs.commit.latest import list_new_step, require_state_file
 from ckptfs.commit.plan import Plan, make_plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
@@ -38,6 +39,7 @@ class CommitOptions:
     format_name: str | None = None
     overwrite: bool = False
     allow_partial: bool = False
+    latest: bool = False
     dry_run: bool = False
     backup: bool = False
     compact: bool = False
@@ -58,6 +60,8 @@ class CommitOptions:
             raise UsageError(
                 phrase("`--format` and `--overwrite` are about a new checkpoint"), hint=phrase("Add `--to PATH`")
             )
+        if self.to is None and self.latest:
+            raise UsageError(phrase("`--latest` is about a new checkpoint"), hint=phrase("Add `--to PATH`"))
         if self.to is None and self.allow_partial:
             raise UsageError(phrase("`--allow-partial` never replaces the checkpoint"), hint=phrase("Add `--to PATH`"))
         if self.to is not None and self.backup:
@@ -84,6 +88,8 @@ class CommitResult:
     tensors: int = 0
     # Warnings of what a new checkpoint lacks, besides the tensors that were not asked for.
     omissions: list[str] = field(default_factory=list)
+    # Whether training resumes from a new checkpoint.
+    notes: list[str] = field(default_factory=list)
     # Those that went along into a model's directory.
     side_files: list[str] = field(default_factory=list)
 
@@ -154,6 +160,8 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
     """Write a new checkpoint. The source and the stage stay as they are."""
     with workspace.verifying():
         copy = plan_copy(workspace, path, options)
+        if options.latest:
+            require_state_file(copy.target)
 
         def describe() -> Publication:
             publication = copy.describe()
@@ -165,7 +173,8 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
             publication = preview(copy.target, describe, options.overwrite)
         else:
             publication = export(copy.target, describe, options.overwrite, whole_directory=copy.is_directory)
-    return replace(copy.result, publication=publication)
+    notes, unlisted = ([], []) if options.dry_run else list_new_step(copy.target, options.latest)
+    return replace(copy.result, publication=publication, notes=notes, omissions=copy.result.omissions + unlisted)
 
 
 @dataclass(frozen=True)

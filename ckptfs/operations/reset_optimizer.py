@@ -98,7 +98,7 @@ def optimizer_parts(workspace: Workspace) -> dict[str, Part]:
     parts = {}
     for path in sorted(tensors, key=natural_order):
         origin = workspace.origin_of(path)
-        if origin in stored:
+        if origin is not None and origin in stored:
             part = stored[origin]
             weight = now.get(part.average_of) if part.average_of else None
             fits = weight is not None and tensors[weight].shape == tensors[path].shape

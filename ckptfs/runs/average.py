@@ -14,6 +14,7 @@ from ckptfs import formats, storage, workspace
 from ckptfs.commit import wholeness
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export
+from ckptfs.commit.latest import list_new_step, require_state_file
 from ckptfs.commit.wholeness import not_carried
 from ckptfs.errors import Damaged, NotFound, Refused, UsageError
 from ckptfs.formats.discovery.numbering import Number, Numbering
@@ -47,6 +48,7 @@ def average(
     step_pattern: str | None = None,
     format_name: str | None = None,
     overwrite: bool = False,
+    latest: bool = False,
 ) -> dict[str, Any]:
     """`sources` are checkpoints, or with `last`, one directory of steps."""
     sources = list(map(storage.name_of, sources))
@@ -61,6 +63,8 @@ def average(
     target = destination(newest.location, to, format_name)
     if any(is_same_place(target, location) for location in locations):
         raise Refused(target.name, "is one of the checkpoints to average", "Name a new one")
+    if latest:
+        require_state_file(target)
     spoilt: dict[str, set[str]] = defaultdict(set)
     review = newest.review(list(_averaged(inputs, shares, newest, spoilt)))
     if review.refusals:
@@ -79,6 +83,7 @@ def average(
     warnings += not_carried(newest, review.changes, target, converts)
     if converts:
         warnings.append("the format is another, so only tensors are carried over")
+    notes, unlisted = list_new_step(target, latest)
     return {
         "checkpoint": target.name,
         "bytes": publication.size,
@@ -88,7 +93,8 @@ def average(
         ],
         "averaged": len(review.changes),
         "copied": len(newest.tensors) - len(review.changes),
-        "warnings": warnings,
+        "notes": notes,
+        "warnings": warnings + unlisted,
     }
 
 

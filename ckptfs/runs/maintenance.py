@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from ckptfs import storage
+from ckptfs.commit.latest import NEW_STATE, Overtaken, replace_state
 from ckptfs.commit.record import file_mark, temporary_prefix
 from ckptfs.commit.recover import leftovers
 from ckptfs.errors import Busy, Refused, StorageError
@@ -24,16 +25,11 @@ Result = TypeVar("Result")
 
 # Every name that gc and repair make in a run's directory starts with this.
 OWN_PREFIX = ".ckptfs-"
-_NEW_STATE = OWN_PREFIX + "state"
 _NOTE = OWN_PREFIX + "gc"
 _NEW_NOTE = _NOTE + "-new"
 _TRASH = OWN_PREFIX + "trash-"
 _LARGEST_NOTE = 256 << 20
 _ATTEMPTS = 5
-
-
-class _Overtaken(Exception):
-    """The trainer has rewritten the state file since it was read."""
 
 
 def maintain(verb: str, path: str, step_pattern: str | None, apply: bool, act: Callable[[Run], Result]) -> Result:
@@ -49,7 +45,7 @@ def maintain(verb: str, path: str, step_pattern: str | None, apply: bool, act: C
             for _ in range(_ATTEMPTS):
                 try:
                     return act(survey.find())
-                except _Overtaken:
+                except Overtaken:
                     continue
     except OSError as error:
         raise StorageError.of(error, path, f"No step that stays is harmed. Mend that, and run {verb} again") from None
@@ -59,18 +55,7 @@ def maintain(verb: str, path: str, step_pattern: str | None, apply: bool, act: C
 def write_state(run: Run, mentions: Sequence[Mention]) -> None:
     """Replace the state file atomically. A trainer takes no lock, so the old one is checked at the last moment."""
     assert run.state
-    old, temporary = run.state.file, run.path(_NEW_STATE)
-    disk.unlink(temporary)
-    try:
-        with disk.create(temporary, like=old.path) as sink:
-            sink.write(run.state.listing(mentions))
-        if not old.is_current():
-            raise _Overtaken
-        disk.rename(temporary, old.path)
-    except BaseException:
-        disk.unlink(temporary)
-        raise
-    disk.sync_path(run.directory)
+    replace_state(run.state.file.path, run.state.listing(mentions), run.state.file)
 
 
 def unsettled(run: Run, step: Step) -> str | None:
@@ -153,7 +138,7 @@ def remove(run: Run, step: Step) -> None:
 
 
 def finish(run: Run) -> None:
-    notes = list(filter(os.path.lexists, map(run.path, (_NEW_NOTE, _NOTE, _NEW_STATE))))
+    notes = list(filter(os.path.lexists, map(run.path, (_NEW_NOTE, _NOTE, NEW_STATE))))
     if notes:
         disk.sync_path(run.directory)  # the note must outlast what it lists
     for path in notes:

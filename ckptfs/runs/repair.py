@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptfs import storage
+from ckptfs.commit.latest import replace_state
 from ckptfs.errors import NotFound, Refused
 from ckptfs.formats.discovery.directory import is_directory
 from ckptfs.formats.discovery.interface import Mention, RunState
@@ -14,7 +15,7 @@ from ckptfs.runs.repair_index import repair_indexes
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import disk
 
-# `fix` is "rewrite" (the file), "rebuild" (an index),
+# `fix` is "create" or "rewrite" (the file), "rebuild" (an index),
 # "relocate" (a path in it), "drop" (a path from it) or "delete" (the file).
 Fault = dict[str, Any]
 
@@ -23,6 +24,10 @@ def repair(path: str, apply: bool, step_pattern: str | None = None) -> dict[str,
     def act(run: Run) -> dict[str, Any]:
         faults = list(state_faults(run))
         mentions = _mended(run, run.state) if run.state and faults else None
+        if missing := _missing_state(run):
+            faults.append(_fault(missing[0], "is missing, so training would start from scratch", "create"))
+            if apply:
+                replace_state(run.path(missing[0]), missing[1], None)
         strays = [name for step in run.whole.values() for name in _strays(run, step)]
         faults += (_fault(name, "is left over from another shard count", "delete") for name in strays)
         if apply and mentions:
@@ -67,6 +72,16 @@ def state_faults(run: Run) -> Iterator[Fault]:
             yield _fault(file, f"names {mention.written}, which is {loss}", "drop")
         elif mention.corrected:
             yield _fault(file, f"names {mention.written}, which here is {mention.corrected}", "relocate")
+
+
+def _missing_state(run: Run) -> tuple[str, bytes] | None:
+    """The name and contents of the state file that the run's format keeps, if it is not there."""
+    latest = run.latest
+    owner = latest.save.format if latest else None
+    if latest is None or owner is None or owner.state_name is None or owner.state_name in run.names:
+        return None
+    earlier = [step.save for step in run.main_series if step is not latest and step.save.format is owner]
+    return owner.state_name, owner.new_state([*earlier, latest.save])
 
 
 def _loss(run: Run, mention: Mention) -> str | None:

@@ -23,7 +23,7 @@ def optimizer_state(leaves: Mapping[str, Leaf]) -> dict[str, Part]:
 
 
 def _groups_by_parameter(groups: Value) -> dict[str, Dict]:
-    found = {}
+    found: dict[str, Dict] = {}
     for group in groups if type(groups) is list else ():
         members = group.get("params") if type(group) is Dict else None
         if type(members) is list:
