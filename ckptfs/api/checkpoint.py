@@ -272,6 +272,7 @@ class Checkpoint(Scope):
         backup: bool = False,
         compact: bool = False,
         repair: bool = False,
+        update_meta: bool = False,
         keep_dtypes: bool = False,
         new_dtypes: bool = False,
         allow_partial: bool = False,
@@ -286,7 +287,14 @@ class Checkpoint(Scope):
         }
         dtypes = {"keep_dtypes": keep_dtypes, "new_dtypes": new_dtypes}
         return self._write(
-            "commit", **place, **dtypes, backup=backup, compact=compact, repair=repair, allow_partial=allow_partial
+            "commit",
+            **place,
+            **dtypes,
+            backup=backup,
+            compact=compact,
+            repair=repair,
+            update_meta=update_meta,
+            allow_partial=allow_partial,
         )
 
     def rollback(self, backup: PathLike | None = None, *, no_backup: bool = False) -> str:

@@ -109,6 +109,7 @@ def _hide_snapshot(data: Data, name: str) -> Data:
 @click.option("--backup", is_flag=True, help="Keep the old checkpoint beside it, in the directory NAME.bak.")
 @click.option("--compact", is_flag=True, help="Leave no dead bytes, overwritten values included.")
 @click.option("--repair", is_flag=True, help="Also collapse repeated slashes in keys.")
+@click.option("--update-meta", is_flag=True, help="Carry renames and deletions into the saver of a TF1 .meta file.")
 @click.option("--keep-dtypes", is_flag=True, help="Convert values that were written in another dtype back.")
 @click.option("--new-dtypes", is_flag=True, help="Store values that were written in another dtype as they are.")
 def commit(workspace: Workspace, **flags: Any) -> Data:
