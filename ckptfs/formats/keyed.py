@@ -1,6 +1,6 @@
 """What the formats share in which a tensor is found by one flat key."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ckptfs.errors import Refused
 from ckptfs.formats.interface import Checkpoint, Contents
@@ -43,6 +43,13 @@ def key_at(checkpoint: Checkpoint, path: str) -> str:
 def after(checkpoint: Checkpoint, changes: Iterable[Change]) -> dict[str, Tensor]:
     """The tensors by key once the changes are made, in their order."""
     return {key_at(checkpoint, path): tensor for path, tensor in apply(checkpoint.tensors, changes).items()}
+
+
+def arrivals(checkpoint: Checkpoint, changes: Sequence[Change]) -> dict[str, str]:
+    """For each stored value that has left its path for another, from the new path to the old."""
+    changed = (change.origin for change in changes if change.origin is not None)
+    left = {id(checkpoint.tensors[path]): path for path in changed}
+    return {change.path: left[id(change.value)] for change in changes if id(change.value) in left}
 
 
 def is_own(tensors: Mapping[str, Tensor], value: Tensor) -> bool:

@@ -184,7 +184,7 @@ def _of_shards(checkpoint: Checkpoint) -> Piece | None:
     for index in filter(_INDEX.fullmatch, _names_in(directory)):
         if keys := set(_listed_in(posixpath.join(directory, index), name)):
             if index.endswith(".weights.json"):
-                way_out = phrase("Save the model unsharded and edit that, or {}", _COPY)
+                way_out = phrase("Edit {} instead, or {}", index, _COPY)
                 return Piece(path, f"the sharded Keras weights {index}", _MISMATCH, way_out, _keeps_name)
             way_out = phrase("Correct its weight_map first, or {}", _COPY)
             fits = partial(_fits_keys, checkpoint, keys)

@@ -21,6 +21,7 @@ from ckptfs.formats.keras.layer_names import LayerNames, attributes_of
 from ckptfs.formats.keras.metadata import as_attributes, read_metadata
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
 from ckptfs.formats.keras.ties import tied_embeddings
+from ckptfs.formats.keras.weight_map import INDEX_SUFFIX
 from ckptfs.formats.keras.weights import Weights
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.zip.archive import Archive
@@ -43,8 +44,8 @@ class KerasCheckpoint(Checkpoint):
     def __init__(self, location: Location, verify: bool) -> None:
         self.location, self.naming = location, Naming("/")
         file = storage.open_file(location.name)
-        self.files, self._weights = [file], Weights(file, verify)
-        self._archive, self._hdf5, self._by_key = self._weights.archive, self._weights.hdf5, self._weights.tensors
+        self.files, self.weights = [file], Weights(file, verify)
+        self._archive, self._hdf5, self._by_key = self.weights.archive, self.weights.hdf5, self.weights.tensors
         with self._hdf5.reading():
             dialect = conventions.dialect_of(self._hdf5)
         notes, config = partial(attributes_of, self._hdf5), partial(_member, self._archive, _CONFIG_MEMBER)
@@ -91,7 +92,7 @@ class KerasCheckpoint(Checkpoint):
         return changed
 
     def unaccounted(self) -> list[str]:
-        return self._weights.unaccounted
+        return self.weights.unaccounted
 
     def findings(self) -> list[str]:
         from ckptfs.formats.keras.config_check import mismatches
@@ -236,7 +237,7 @@ class KerasCheckpoint(Checkpoint):
         patches = None if compact or self._new_attributes else self._patches(changes)
 
         def write(sink: Sink) -> None:
-            self._weights.verify()
+            self.weights.verify()
             with self._new_weights(changes, patches, location.directory) as weights:
                 if archive:
                     _write_archive(sink, archive, {**self._new_members, WEIGHTS_MEMBER: weights})
@@ -244,13 +245,15 @@ class KerasCheckpoint(Checkpoint):
                     for part in weights.parts:
                         sink.copy(part)
 
-        size = (self.files[0].size if archive else self._weights.contents.size) + self._growth(changes)
+        size = (self.files[0].size if archive else self.weights.contents.size) + self._growth(changes)
         size += sum(data.size for data in self._new_members.values() if data is not None)
         return Publication("written" if target else "rewritten", [Output(location.anchor, max(size, 0), write)])
 
     def _archive_for(self, target: Location | None) -> Archive | None:
         """The archive to write the weights into. None if `target` is to be a bare HDF5 file."""
         name = target.anchor.lower() if target else ""
+        if target and name.endswith(INDEX_SUFFIX):
+            raise Refused(target.name, "only Keras can split weights into shards", "Name an .h5 file")
         if target and name.endswith(ARCHIVE_SUFFIX) and not self._archive:
             raise Refused(target.name, f"only Keras can make a {ARCHIVE_SUFFIX} archive from HDF5", "Name an .h5 file")
         return None if name.endswith((".h5", ".hdf5")) else self._archive
@@ -263,10 +266,12 @@ class KerasCheckpoint(Checkpoint):
 
     def _patches(self, changes: Sequence[Change]) -> list[Patch] | None:
         """If every change is a new value that fits the old one's bytes, the rest of the file can stay as it is."""
+        if keyed.arrivals(self, changes) and self._dialect.is_keras and not self._dialect.is_legacy:
+            return None  # the names of layers have to follow
         patches = []
         for change in changes:
             old = self.tensors.get(change.path)
-            if change.op != "modified" or not old or not change.value or old.key in self._weights.sharing_bytes:
+            if change.op != "modified" or not old or not change.value or old.key in self.weights.sharing_bytes:
                 return None
             if not isinstance(old.data, Range) or change.value.describe() != old.describe():
                 return None
@@ -277,9 +282,9 @@ class KerasCheckpoint(Checkpoint):
         self, changes: Sequence[Change], patches: list[Patch] | None, directory: str
     ) -> AbstractContextManager[Concatenation]:
         if patches is not None:
-            return nullcontext(patched(self._weights.contents, patches))
+            return nullcontext(patched(self.weights.contents, patches))
         items = self._items(changes)
-        return rebuilt(self._weights, items, self._places(items), directory, self._new_attributes)
+        return rebuilt(self.weights, items, self._places(items), directory, self._new_attributes)
 
 
 def _member(archive: Archive | None, name: str) -> bytes:

@@ -20,7 +20,7 @@ from ckptfs.formats.keras.hdf5 import Hdf5File, absolute, bound_cache, tracks_or
 from ckptfs.formats.keras.metadata import write_attributes
 from ckptfs.formats.keras.weights import Weights
 from ckptfs.storage import Source, is_remote
-from ckptfs.tensors.paths import ancestors, is_within, join, parent
+from ckptfs.tensors.paths import ancestors, is_within, join, leaf, parent
 from ckptfs.tensors.ranges import Concatenation, Range, Sized, Unreadable
 from ckptfs.tensors.tensor import Tensor
 
@@ -121,7 +121,25 @@ class _Builder:
             attributes.copy_attributes(old, new, group, stale)
             for name, entries in changed.items():
                 attributes.write_list(new, name, entries)
+        self._move_layer_names()
         return self._patches
+
+    def _move_layer_names(self) -> None:
+        """Keras 3 notes a layer's name on its `vars`. When its weights take another layer's place, the name goes too."""
+        staying = {item.key for item in self._items if item.copies == item.key}
+        moves = {
+            parent(item.key): parent(item.copies)
+            for item in self._items
+            if item.copies and leaf(item.copies) == leaf(item.key)
+            if leaf(parent(item.key)) == leaf(parent(item.copies)) == "vars"
+            if staying.isdisjoint(join(parent(key), "0") for key in (item.key, item.copies))
+        }
+        old, new = self._old.file, h5py.Group(h5o.open(self._new, b"/"))
+        for group in {*moves, *moves.values()} & self._made:
+            new[absolute(group)].attrs.pop("name", None)
+        for group, source in moves.items():
+            if (name := old[absolute(source)].attrs.get("name")) is not None:
+                new[absolute(group)].attrs["name"] = name
 
     def _make_group(self, key: str, is_ordered: bool = False) -> None:
         if key in self._made:

@@ -8,6 +8,7 @@ from ckptfs.formats.interface import Copies, Location, Review
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.named import BundleCheckpoint
 from ckptfs.formats.tensorflow.objects.copies import exported_copies
+from ckptfs.formats.tensorflow.objects.full_names import names_after_moves, with_full_names
 from ckptfs.formats.tensorflow.objects.graph import Graph
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.names import VARIABLE, Address, ObjectNaming
@@ -101,13 +102,16 @@ class ObjectCheckpoint(BundleCheckpoint):
 
     def _items(self, changes: Sequence[Change]) -> list[Item]:
         items = super()._items(changes)
-        graph = self.bundle.graph
+        graph, encoded = self.bundle.graph, None
         if any(change.op != "modified" for change in changes):
-            from ckptfs.tensors.strings import ListedStrings
-
             plan = GraphPlan(self._layout, self.tensors, changes)
             encoded = rewrite(plan)
             self._check(plan, encoded, [item.key for item in items])
+        if names := names_after_moves(self, changes):
+            encoded = with_full_names(encoded or self._layout.graph.encoded, names)
+        if encoded:
+            from ckptfs.tensors.strings import ListedStrings
+
             graph = Tensor(STRING, (), ListedStrings([encoded]), stored_size=len(encoded))
         return [*items, Item(GRAPH_KEY, graph, GRAPH_KEY)]
 

@@ -1,15 +1,18 @@
 """The names that a program gave its variables, which the object graph keeps as `full_name`, and its Keras layers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
+from ckptfs.formats import keyed
+from ckptfs.formats.interface import Checkpoint
 from ckptfs.formats.roles import Layer
 from ckptfs.formats.tensorflow import protos
 from ckptfs.formats.tensorflow.objects.graph import CLASSES
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.names import VARIABLE
-from ckptfs.tensors.paths import ancestors, decode, leaf, parent
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.paths import ancestors, decode, encode, join, leaf, parent
 from ckptfs.text import natural_order
 
 # What TensorFlow and Keras call a variable that was given no name.
@@ -27,6 +30,32 @@ def full_names(layout: Layout) -> dict[str, str]:
             if decode(attribute.name) == VARIABLE == place.address.attribute and not _UNNAMED.fullmatch(name):
                 names[path] = name
     return names
+
+
+def names_after_moves(checkpoint: Checkpoint, changes: Sequence[Change]) -> dict[str, str]:
+    """The new name for each key whose variable takes the place of another. A renamed one keeps its node, and name."""
+    renames = {change.path: change.origin for change in changes if change.op == "renamed"}
+    moves = {new: old for new, old in keyed.arrivals(checkpoint, changes).items() if renames.get(new) != old}
+    if not moves or not (names := checkpoint.structure.names()):
+        return {}
+    tensors, changed = checkpoint.tensors, {change.path for change in changes}
+    layers = {parent(new): parent(old) for new, old in moves.items() if leaf(new) == leaf(old)}
+    # Moving a value onto an equal one, as with two biases of zero, is no change.
+    for path in names.keys() - changed:
+        old = join(layers.get(parent(path), parent(path)), leaf(path))
+        if old != path and old in names and tensors[old].same_as(tensors[path]):
+            moves[path] = old
+    vacated = dict.fromkeys(moves.values(), "")
+    after = vacated | {new: names.get(old, "") for new, old in moves.items()}
+    return {checkpoint.key_for(path): name for path, name in after.items() if name != names.get(path, "")}
+
+
+def with_full_names(encoded: bytes, names: Mapping[str, str]) -> bytes:
+    graph = protos.parse(CLASSES["Graph"], encoded, "it")
+    for attribute in (attribute for node in graph.nodes for attribute in node.attributes):
+        if (name := names.get(decode(attribute.checkpoint_key))) is not None:
+            attribute.full_name = encode(name)
+    return bytes(graph.SerializeToString())
 
 
 def _shared_start(names: list[list[str]]) -> list[str]:
