@@ -32,6 +32,7 @@ class Names:
 
     def __init__(self, checkpoint: Checkpoint, stage: Stage, with_deleted: bool = False) -> None:
         self._structure, self._stage, self._with_deleted = checkpoint.structure, stage, with_deleted
+        self._checkpoint = checkpoint
 
     @cached_property
     def by_path(self) -> dict[str, str]:
@@ -45,7 +46,12 @@ class Names:
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
         """The paths that have each name. Of the copies of one weight, only the first counts."""
-        groups = {path: min(group) for group in self._structure.ties() for path in group} if self.by_path else {}
+        has_repeats = len(set(self.by_path.values())) < len(self.by_path)
+        groups = (
+            {path: group.paths[0] for group in self._checkpoint.copies() if group.is_certain for path in group.paths}
+            if has_repeats
+            else {}
+        )
         found: dict[str, dict[str, str]] = {}
         for path in sorted(self.by_path, key=lambda path: (path.startswith("_"), natural_order(path))):
             found.setdefault(self.by_path[path], {}).setdefault(groups.get(path, path), path)

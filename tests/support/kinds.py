@@ -66,6 +66,7 @@ KINDS = {
     ),
     "npz": Kind("model.npz", npz_oracle.save, npz_oracle.load, has_checksums=True),
     "hdf5": Kind("model.weights.h5", keras_oracle.save, keras_oracle.load),
+    "keras-shards": Kind("model.weights.json", keras_oracle.save_sharded, keras_oracle.load_sharded),
     "keras": Kind("model.keras", keras_oracle.save, keras_oracle.load),
 }
 # It takes only new values, so it is not among the others.

@@ -125,7 +125,7 @@ class _Builder:
         return self._patches
 
     def _move_layer_names(self) -> None:
-        """Keras 3 notes a layer's name on its `vars`. When its weights take another layer's place, the name goes too."""
+        """Keras 3 notes a layer's name on its `vars`. It goes along when the weights take another's place."""
         staying = {item.key for item in self._items if item.copies == item.key}
         moves = {
             parent(item.key): parent(item.copies)
