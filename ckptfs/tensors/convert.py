@@ -11,6 +11,11 @@ from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.layout import Array, Translated
 from ckptfs.tensors.tensor import Tensor
 
+# On fewer values, the extra calls of a short cut cost more than it saves.
+_WORTH_A_SHORT_CUT = 4096
+# For the common targets of a cast from float32: the bits that they lack, and the sizes that only ever lose those.
+_PLAINLY_ROUNDED = {"bfloat16": (0xFFFF, 2.0**-126, 2.0**127), "float16": (0x1FFF, 2.0**-14, 65504.0)}
+
 
 @cache
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
@@ -50,12 +55,15 @@ def narrow(values: Array, dtype: DType) -> Array:
     if values.dtype.kind == "c" and dtype.kind != "complex":
         values = values.real
     with np.errstate(all="ignore"):
+        if dtype.name == "float16" and values.dtype == np.float32 and values.size > _WORTH_A_SHORT_CUT:
+            return _to_float16(values)
         if not dtype.is_widened or dtype.kind != "float":
             return values.astype(dtype.descr).astype(numpy_dtype(dtype), copy=False)
         single = _to_odd_float32(values)
         result = single.astype(numpy_dtype(dtype))
-    nan = np.flatnonzero(np.isnan(single))
-    if nan.size:
+        has_nan = np.isnan(single.max(initial=0))
+    if has_nan:
+        nan = np.flatnonzero(np.isnan(single))
         bits = single.view(np.uint32)[nan]
         pattern = (bits >> 16).astype(np.uint16) if dtype.itemsize == 2 else (bits >> 1).astype(np.uint8)
         ours = widen(pattern, dtype).view(np.uint32) == bits
@@ -63,9 +71,29 @@ def narrow(values: Array, dtype: DType) -> Array:
     return result
 
 
+def _to_float16(single: Array) -> Array:
+    """What `astype` gives, in under half the time."""
+    size = np.abs(single)
+    if not size.max() < np.finfo(np.float16).max:
+        return single.astype(np.float16)
+    # Adding a number 2**13 times as large has the processor round off the 13 bits that float16 lacks.
+    large = size.view(np.uint32) & 0x7F800000
+    np.maximum(large.view(np.float32), np.float32(2**-14), out=large.view(np.float32))
+    large += 13 << 23
+    size += large.view(np.float32)
+    half = size.view(np.uint32)  # its low 16 bits are now the significand, with its leading one
+    large >>= 13
+    half += large
+    half -= (127 - 14 + 13) << 10  # from the exponent of `large` to that of float16, less that leading one
+    np.right_shift(single.view(np.uint32), 16, out=large)
+    large &= 0x8000
+    half |= large
+    return half.astype(np.uint16).view(np.float16)
+
+
 def _to_odd_float32(values: Array) -> Array:
     """Rounding to an odd last bit on the way keeps the final rounding from being a second, wrong one."""
-    single = values.astype(np.float32)
+    single = values.astype(np.float32, copy=False)
     if values.dtype.itemsize > 2 and values.dtype != np.float32:
         exact = values.astype(np.float64)
         inexact = np.isfinite(single) & (single != exact)
@@ -103,6 +131,14 @@ def loss(tensor: Tensor, dtype: DType) -> Loss:
     rounded = unfit = flushed = 0
     for chunk in tensor.data.chunks():
         before = widen(np.frombuffer(chunk, np.uint8), tensor.dtype)
+        progress.advance(len(chunk))
+        if dtype.name in _PLAINLY_ROUNDED and before.dtype in (np.float32, np.float16):
+            count, before = _count_plainly_rounded(before.astype(np.float32, copy=False), dtype)
+            rounded += count
+        if not before.size or (
+            before.dtype.kind == "f" and not dtype.is_widened and np.can_cast(before.dtype, dtype.descr)
+        ):
+            continue
         after = widen(narrow(before, dtype), dtype)
         with np.errstate(all="ignore"):
             changed = (before != after) & ((before == before) | (after == after))
@@ -114,8 +150,20 @@ def loss(tensor: Tensor, dtype: DType) -> Loss:
         unfit += int(np.count_nonzero(lost))
         rounded += int(np.count_nonzero(changed & ~lost))
         flushed += int(np.count_nonzero(changed & ~lost & (after == 0)))
-        progress.advance(len(chunk))
     return Loss(rounded, unfit, flushed)
+
+
+def _count_plainly_rounded(single: Array, dtype: DType) -> tuple[int, Array]:
+    """How many values of an ordinary size are rounded, as their bits tell, and the values that need a closer look."""
+    lacking, least, most = _PLAINLY_ROUNDED[dtype.name]
+    with np.errstate(all="ignore"):
+        size = np.abs(single)
+        if not size.max() < most:
+            return 0, single
+        others = single[:0] if size.min() >= least else single[np.flatnonzero((size < least) & (size > 0))]
+    return int(
+        np.count_nonzero(single.view(np.uint32) & lacking) - np.count_nonzero(others.view(np.uint32) & lacking)
+    ), others
 
 
 def _out_of_range(before: Array, after: Array, dtype: DType) -> Array:

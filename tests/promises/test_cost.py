@@ -37,7 +37,8 @@ def test_memory_does_not_follow_the_size_of_a_tensor(tmp_path, kind, huge):
     target = kind.save(tmp_path / "run", staging.values() | {"huge": huge})
     for verb, *words in [("cast", "huge", "int32"), ("commit",)]:
         cost = processes.cost(verb, target, *words)
-        assert cost["written"] >= SIZE and cost["memory"] < MEMORY, verb
+        assert cost["written"] >= SIZE if verb == "commit" else cost["written"] < LITTLE
+        assert cost["memory"] < MEMORY, verb
 
 
 def test_a_mount_reads_writes_and_commits_in_bounded_memory(tmp_path, mount, huge):
