@@ -50,6 +50,9 @@ SECTIONS = {
         "resize": "resize:resize",
         "layers": "layers:layers",
         "graft": "graft:graft",
+        "transpose": "transpose_split_concat:transpose",
+        "split": "transpose_split_concat:split",
+        "concat": "transpose_split_concat:concat",
     },
     "Stage and commit": {
         "status": "status:status",

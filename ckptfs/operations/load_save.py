@@ -18,6 +18,7 @@ from ckptfs.tensors.paths import SUFFIX, is_tensor_file, join, leaf
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 from ckptfs.workspace import Workspace, selection
+from ckptfs.workspace.slices import as_slice
 
 _ARCHIVE = ".npz"
 
@@ -86,20 +87,26 @@ def save(workspace: Workspace, name: str, dest: str, roles: Collection[str] = ()
     """Write what `name` matches to `dest`. Returns the tensors' paths."""
     if storage.is_remote(dest):
         raise UsageError(dest, "save writes local files only", phrase("For a URL, use: `convert`"))
-    paths = selection.tensor_or_matches(workspace, name, roles)
+    tensors: Mapping[str, Tensor] = workspace.tensors
+    if part := as_slice(workspace, name):
+        from ckptfs.operations.transpose_split_concat import sliced
+        from ckptfs.workspace.computing import tensor_of
+
+        name, tensors = part[0], {part[0]: tensor_of(workspace, sliced(workspace, *part))}
+    paths = selection.tensor_or_matches(workspace, name, () if part else roles)
     if not paths:
         raise Refused(workspace.location.name, "has no tensors to save", phrase("See: `info`"))
     is_one = paths == [workspace.find(name)]
     scope = selection.scope_named(workspace, name)
     start = len(scope) + 1 if scope and patterns.under(paths, scope) == paths else 0
-    files = {(leaf(path) if is_one else path[start:]) + SUFFIX: workspace.tensors[path] for path in paths}
+    files = {(leaf(path) if is_one else path[start:]) + SUFFIX: tensors[path] for path in paths}
     progress.start("Saving", sum(tensor.nbytes for tensor in files.values()))
     is_directory = dest.endswith("/") or os.path.isdir(dest)
     if not is_directory and dest.lower().endswith(_ARCHIVE):
         _check_place(workspace, dest, overwrite)
         _write_archive(dest, files)
     elif is_one and not is_directory:
-        _write_files(workspace, {dest: workspace.tensors[paths[0]]}, overwrite)
+        _write_files(workspace, {dest: tensors[paths[0]]}, overwrite)
     elif dest.endswith(SUFFIX):
         raise UsageError(name, "is not one tensor, so it cannot be one .npy file", "Name a directory or an .npz")
     else:

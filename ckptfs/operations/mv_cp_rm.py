@@ -9,6 +9,7 @@ from ckptfs.tensors.paths import SUFFIX, ancestors, is_within, join, leaf
 from ckptfs.workspace import Workspace, selection
 from ckptfs.workspace.roles import Roles
 from ckptfs.workspace.selection import select
+from ckptfs.workspace.slices import as_slice
 
 
 def move(workspace: Workspace, source: str, dest: str) -> dict[str, str]:
@@ -32,6 +33,8 @@ def stage_moves(workspace: Workspace, moves: Mapping[str, str], dry_run: bool = 
 
 def copy(workspace: Workspace, source: str, dest: str, overwrite: bool = False) -> dict[str, str]:
     """Copy the tensor called `source`, or failing that the scope. Returns each path's copy."""
+    if part := as_slice(workspace, source):
+        return _copy_slice(workspace, *part, dest, overwrite)
     old, paths = _source(workspace, source)
     paths = [old] if paths[0] == old else paths
     new = _destination(workspace, old, paths, dest, overwrite, phrase(", or add `--overwrite`"))
@@ -42,6 +45,18 @@ def copy(workspace: Workspace, source: str, dest: str, overwrite: bool = False) 
         edit.copy(path, target)
     edit.apply()
     return copies
+
+
+def _copy_slice(workspace: Workspace, path: str, index: str, dest: str, overwrite: bool) -> dict[str, str]:
+    from ckptfs.operations.transpose_split_concat import sliced
+
+    target = selection.path_for(workspace, dest + leaf(path) * dest.endswith("/"))
+    if workspace.stage.is_file(target + SUFFIX) and not overwrite:
+        raise AlreadyExists(target, "already exists", phrase("Choose another name, or add `--overwrite`"))
+    edit = workspace.edit()
+    edit.write(target, sliced(workspace, path, index))
+    edit.apply()
+    return {path + index: target}
 
 
 def _source(workspace: Workspace, name: str) -> tuple[str, list[str]]:

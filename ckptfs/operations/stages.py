@@ -1,15 +1,18 @@
 """Stages that no workspace has open: finding one, dropping it, and rescuing its values."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 
 from ckptfs import formats, storage
 from ckptfs.errors import AlreadyExists, Busy, CkptfsError, NotFound, Refused
+from ckptfs.formats.interface import Options
 from ckptfs.messages import phrase
 from ckptfs.stage import home, inventory
 from ckptfs.stage.inventory import StageSummary
 from ckptfs.stage.journal import DamagedStage
 from ckptfs.stage.nodes import Nodes
+from ckptfs.stage.stage import Stage
 from ckptfs.storage import disk
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file
 from ckptfs.text import natural_order
@@ -56,6 +59,7 @@ def export(summary: StageSummary, directory: str) -> tuple[list[str], list[str]]
     if os.path.lexists(directory) and not (os.path.isdir(directory) and not os.listdir(directory)):
         raise AlreadyExists(directory, "already exists", "Name a new directory")
     with inventory.looking_at(summary.directory) as stage:
+        _attach_if_unchanged(stage, summary)
         files = inventory.written_files(stage)
     disk.make_directories(directory)
     for name, file in files.items():
@@ -63,10 +67,21 @@ def export(summary: StageSummary, directory: str) -> tuple[list[str], list[str]]
         disk.make_directories(os.path.dirname(path))
         with disk.replace(path) as sink:
             sink.copy(file)
-    return sorted(files), _edits_without_values(stage.copy_edits())
+    return sorted(files), _edits_without_values(stage.copy_edits(), files)
 
 
-def _edits_without_values(overlay: Nodes) -> list[str]:
+def _attach_if_unchanged(stage: Stage, summary: StageSummary) -> None:
+    """Recipes over the checkpoint's own tensors can be worked out only while it is as it was."""
+    nodes = filter(None, stage.copy_edits().values())
+    if summary.checkpoint and any(node.value.paths_read and node.value.stored_path is None for node in nodes):
+        with suppress(CkptfsError):
+            options = Options(raw=bool(stage.setting("raw")))
+            checkpoint = formats.open_checkpoint(formats.locate_directly(summary.checkpoint), options)
+            if checkpoint.fingerprint == summary.fingerprint:
+                stage.attach(checkpoint.tensors, checkpoint.naming)
+
+
+def _edits_without_values(overlay: Nodes, exported: Collection[str]) -> list[str]:
     nodes = {name.removesuffix(SUFFIX): node for name, node in overlay.items() if is_tensor_file(name)}
     origins = {node.origin for node in nodes.values() if node}
     edits = []
@@ -76,4 +91,6 @@ def _edits_without_values(overlay: Nodes) -> list[str]:
                 edits.append(f"deleted {path}")
         elif (source := node.value.stored_path) is not None:
             edits.append(f"{'renamed' if source == node.origin else 'copied'} {source} -> {path}")
+        elif path + SUFFIX not in exported:
+            edits.append(f"computed {path} ({', '.join(node.value.labels) or 'from values that are gone'})")
     return edits

@@ -59,6 +59,8 @@ class Claims:
 class Use:
     mounted_at: str | None = None
     is_staged_upon: bool = False
+    # Whether edits of another checkpoint read values from it, as after `merge` or `graft --link`.
+    is_linked: bool = False
 
 
 class Uses:
@@ -68,6 +70,11 @@ class Uses:
         self._run, directories = run, home.stage_directories()
         self._claimants = [path for path in directories if os.path.isdir(os.path.join(path, DIRECTORY))]
         self._checkpoints: list[str] = []
+        self._linked: set[str] = set()
+        if directories:
+            from ckptfs.stage.inventory import linked_checkpoints
+
+            self._linked = linked_checkpoints()
         if directories and any(step.is_directory for step in run.steps):
             from ckptfs.stage.inventory import summaries
 
@@ -78,7 +85,9 @@ class Uses:
         mounts = [home.stage_directory(name) for name in names]
         if step.location:
             mounts += (path for path in self._claimants if os.path.exists(claim_path(path, step.location.name)))
-        return Use(next(filter(None, map(home.mounted_at, mounts)), None), any(map(may_have_edits, names)))
+        inside = self._run.path(step.name) + "/"
+        is_linked = any(name in names or name.startswith(inside) for name in self._linked)
+        return Use(next(filter(None, map(home.mounted_at, mounts)), None), any(map(may_have_edits, names)), is_linked)
 
     def _checkpoints_of(self, step: Step) -> set[str]:
         """The step's checkpoint, and others in its directory, such as optimizer.pt."""

@@ -57,6 +57,8 @@ def reasons_in_use(use: Use) -> Iterator[str]:
         yield f"mounted at {use.mounted_at}"
     if use.is_staged_upon:
         yield "staged edits"
+    if use.is_linked:
+        yield "staged edits read from it"
 
 
 def _of_directory(run: Run, step: Step) -> Iterator[str]:

@@ -14,6 +14,7 @@ from ckptfs.stage.journal import Journal, NewerStage
 from ckptfs.stage.nodes import is_side
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
+from ckptfs.stage.value import Value
 from ckptfs.stage.values import file_of
 from ckptfs.storage import Source
 from ckptfs.tensors.paths import CONTROL_DIRECTORY, decode, is_tensor_file
@@ -102,9 +103,28 @@ def summarise(directory: str) -> StageSummary:
         return StageSummary(directory, problem=str(error), is_newer=isinstance(error, NewerStage))
 
 
+def linked_checkpoints() -> set[str]:
+    """The checkpoints that edits or snapshots in any stage read values from."""
+    names: set[str] = set()
+    for directory in home.stage_directories():
+        with suppress(CkptfsError), looking_at(directory) as stage:
+            for nodes in (stage.overlay, *map(stage.snapshots.load, stage.snapshots.created)):
+                names.update(link.name for node in nodes.values() if node for link in node.value.links)
+    return names
+
+
+def _is_at_hand(stage: Stage, value: Value) -> bool:
+    try:
+        for link in value.links:
+            link.tensors()
+    except CkptfsError:
+        return False
+    return value.stored_path is None and all(path in stage.base for path in value.paths_read)
+
+
 def written_files(stage: Stage) -> dict[str, Source]:
-    """The files whose bytes are in the stage itself, and so need no checkpoint."""
-    names = [name for name, node in stage.overlay.items() if node and not node.value.paths_read]
+    """The files of new values: those written, and those computed from what is still there to be read."""
+    names = [name for name, node in stage.overlay.items() if node and _is_at_hand(stage, node.value)]
     files = {name: file_of(stage, name) for name in (*names, *stage.loose) if not is_marker(name)}
     files |= {f"{CONTROL_DIRECTORY}/files/{name}": side.data for name, side in stage.side_edits("file").items()}
     files |= {f"{CONTROL_DIRECTORY}/meta/{path}": side.data for path, side in stage.side_edits("meta").items()}

@@ -20,6 +20,11 @@ _LARGEST_READ = 4 << 20
 _GAP_WORTH_SKIPPING = 32 << 10
 
 
+# Once it has freed a block this large, glibc's malloc keeps smaller ones for reuse. Otherwise it hands each chunk's
+# temporary arrays back to the kernel, and the page faults cost more than the arithmetic. No page of this is touched.
+np.empty(8 << 20, np.uint8)
+
+
 def bytes_of(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
