@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ckptfs.storage import CHUNK
-from ckptfs.tensors.convert import narrow, widen
+from ckptfs.tensors.convert import narrow_bytes, widen
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.layout import Array, bytes_of
 from ckptfs.tensors.ranges import Blocks
@@ -57,7 +57,7 @@ class _Calculated(Blocks):
     def _calculate(self, start: int, stop: int) -> memoryview:
         with np.errstate(all="ignore"):
             values = self._values(start // self._dtype.itemsize, stop // self._dtype.itemsize)
-        return bytes_of(narrow(values.reshape(-1), self._dtype))
+        return bytes_of(narrow_bytes(values.reshape(-1), self._dtype))
 
     def verify(self) -> None:
         for tensor in self._inputs:

@@ -71,6 +71,22 @@ def narrow(values: Array, dtype: DType) -> Array:
     return result
 
 
+def narrow_bytes(values: Array, dtype: DType) -> Array:
+    """The bytes of `narrow`, as uint8. For bfloat16 it seldom needs ml_dtypes, which can take a second to import."""
+    if dtype.name == "bfloat16" and values.dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            single = _to_odd_float32(values)
+            has_nan = np.isnan(single.max(initial=0))
+        if not has_nan:
+            bits = single.view(np.uint32) >> 16
+            bits &= 1  # halfway goes up only from an odd number
+            bits += 0x7FFF
+            bits += single.view(np.uint32)
+            bits >>= 16
+            return bits.astype(np.uint16).view(np.uint8)
+    return narrow(values, dtype).view(np.uint8)
+
+
 def _to_float16(single: Array) -> Array:
     """What `astype` gives, in under half the time."""
     size = np.abs(single)
@@ -111,7 +127,7 @@ def converted(tensor: Tensor, dtype: DType) -> Tensor:
 
     def translate(stored: Array) -> Array:
         values = widen(stored, old)
-        return values if dtype is old.shown else narrow(values, dtype)
+        return values if dtype is old.shown else narrow_bytes(values, dtype)
 
     return Tensor(dtype, tensor.shape, Translated(tensor.data, old.itemsize, dtype.itemsize, translate))
 
@@ -139,7 +155,7 @@ def loss(tensor: Tensor, dtype: DType) -> Loss:
             before.dtype.kind == "f" and not dtype.is_widened and np.can_cast(before.dtype, dtype.descr)
         ):
             continue
-        after = widen(narrow(before, dtype), dtype)
+        after = widen(narrow_bytes(before, dtype), dtype)
         with np.errstate(all="ignore"):
             changed = (before != after) & ((before == before) | (after == after))
             if tensor.dtype.kind in ("float", "complex") and dtype.kind in ("float", "complex"):

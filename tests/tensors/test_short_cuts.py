@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ckptfs.tensors.arrays import from_array
-from ckptfs.tensors.convert import Loss, loss, narrow
+from ckptfs.tensors.convert import Loss, loss, narrow, narrow_bytes
 from ckptfs.tensors.dtypes import DTYPES
 
 
@@ -19,6 +19,11 @@ def around_every_rounding_point(limit):
 def test_float16_is_rounded_as_numpy_rounds_it():
     values = around_every_rounding_point(65504)
     assert narrow(values, DTYPES["float16"]).tobytes() == values.astype(np.float16).tobytes()
+
+
+def test_bfloat16_is_rounded_as_ml_dtypes_rounds_it():
+    values = np.append(around_every_rounding_point(np.inf), np.float32([np.inf, -np.inf]))
+    assert narrow_bytes(values, DTYPES["bfloat16"]).tobytes() == values.astype(ml_dtypes.bfloat16).tobytes()
 
 
 @pytest.mark.parametrize("kind", [np.float16, ml_dtypes.bfloat16])
