@@ -70,8 +70,9 @@ def test_shards_of_another_count_go_unless_a_writer_may_need_them(tmp_path):
     (tmp_path / ".m-2.index.ckptfs-commit").touch()
     (tmp_path / "m-3.data-00000-of-00001").unlink()
     before = runs.contents(tmp_path)
-    assert repaired(tmp_path) == ["delete", "delete"]
-    assert before.keys() ^ runs.contents(tmp_path).keys() == {f"m-1.data-0000{shard}-of-00002" for shard in (0, 1)}
+    assert repaired(tmp_path) == ["create", "delete", "delete"]
+    strays = {f"m-1.data-0000{shard}-of-00002" for shard in (0, 1)}
+    assert before.keys() ^ runs.contents(tmp_path).keys() == {"checkpoint", *strays}
     assert tf_oracle.bits(tf_oracle.load(tmp_path / "m-1")) == tf_oracle.bits(tensors)
 
 
