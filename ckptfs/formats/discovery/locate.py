@@ -5,7 +5,9 @@ from ckptfs.errors import CkptfsError, Stale
 from ckptfs.formats.discovery.directory import files_in, only_one
 from ckptfs.formats.discovery.unrecognised import explain, refuse_placeholder
 from ckptfs.formats.interface import Checkpoint, Location, Options
+from ckptfs.formats.keras.weight_map import INDEX_SUFFIX, is_shard_of
 from ckptfs.formats.registry import every_format
+from ckptfs.tensors.paths import leaf
 
 _OPEN_ATTEMPTS = 5
 
@@ -24,6 +26,8 @@ def _ask_each(path: str) -> Location | None:
 
 def _only_file_in(directory: str) -> Location | None:
     paths = files_in(directory, tuple(extension for found in every_format() for extension in found.extensions))
+    indexes = [path for path in paths if path.endswith(INDEX_SUFFIX)]
+    paths = [path for path in paths if not any(is_shard_of(leaf(index), leaf(path)) for index in indexes)]
     location = only_one(directory, map(_ask_each, paths))
     for path in () if location else sorted(paths):
         refuse_placeholder(storage.open_file(path))
