@@ -98,6 +98,8 @@ class Commit:
         result = cli.run(*self.words)
         assert result.status == 0 or (found == self.new and "already exists" in result.err), result
         assert self.on_disk() == self.new
+        if self.scenario.to and Path(self.target + ".index").exists() and not (self.root / "out/checkpoint").exists():
+            cli.ok("repair", self.root / "out", "--apply")  # that file is written after the checkpoint
         assert self.names_on_disk() == self.names
         self.check_backups()
 
