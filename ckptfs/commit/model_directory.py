@@ -7,7 +7,8 @@ from dataclasses import replace
 from ckptfs import formats, storage
 from ckptfs.commit.destination import changed_copy, is_conversion, target_in
 from ckptfs.commit.sides import Sides
-from ckptfs.errors import AlreadyExists, Refused, UsageError
+from ckptfs.errors import AlreadyExists, Refused
+from ckptfs.formats.diffusers.checkpoint import PipelineCheckpoint
 from ckptfs.formats.discovery.side_files import PIPELINE_INDEX, is_model_directory, is_weights, model_name, side_files
 from ckptfs.formats.interface import Checkpoint, Format, Location
 from ckptfs.formats.joined import JoinedCheckpoint
@@ -29,12 +30,8 @@ def target_in_directory(
     """Where `size` bytes of weights go for `--to DIR/`, and the size of their shards if they are split afresh."""
     source = checkpoint.location
     chosen = formats.for_output(directory, format_name, source)
-    if source.anchor == PIPELINE_INDEX and (chosen is not source.format or max_shard_size is not None):
-        raise UsageError(
-            source.directory,
-            "a pipeline is written with the formats and shards that it has",
-            "To change those, convert one component at a time",
-        )
+    if source.anchor == PIPELINE_INDEX and (chosen is source.format or chosen.name in _FILES):
+        return source.format.target(storage.absolute(directory)), max_shard_size
     if chosen.is_directory or (max_shard_size is not None and not chosen.can_shard):
         return target_in(chosen, directory.rstrip("/"), max_shard_size), max_shard_size
     directory = storage.absolute(directory)
@@ -95,9 +92,17 @@ def describe_model(
     files: Mapping[str, Source],
     target: Location,
     max_shard_size: int | None = None,
+    format_name: str | None = None,
 ) -> Publication:
-    """The whole directory of the changed model, with the side `files`. Its `final_outputs` are all that it holds."""
-    weights = changed_copy(checkpoint, changes, target, max_shard_size)
+    """The whole directory of the changed model, with the side `files`. Its `final_outputs` are all that it holds.
+
+    `format_name` is for the components of a pipeline. Any other model gets the format of `target`.
+    """
+    if isinstance(checkpoint, PipelineCheckpoint):
+        format_name = format_name if format_name in _FILES else None
+        weights = _pipeline_weights(checkpoint, changes, target, max_shard_size, format_name)
+    else:
+        weights = changed_copy(checkpoint, changes, target, max_shard_size)
     # A loader prefers a lone file to an index, so one that is replaced by shards must stop loading with the rest.
     preferred = [name for name in weights.obsolete if model_name(name)]
     return replace(
@@ -106,6 +111,22 @@ def describe_model(
         obsolete=[name for name in weights.obsolete if name not in preferred],
         obsolete_side_files=[*weights.obsolete_side_files, *preferred],
     )
+
+
+def _pipeline_weights(
+    pipeline: PipelineCheckpoint,
+    changes: Sequence[Change],
+    target: Location,
+    max_shard_size: int | None,
+    format_name: str | None,
+) -> Publication:
+    copies = {}
+    for name, own in pipeline.by_part(changes).items():
+        part = pipeline.parts[name]
+        size = sum(tensor.nbytes for tensor in apply(part.tensors, own).values())
+        place, shard_size = target_in_directory(part, target.path(name), format_name, max_shard_size, size)
+        copies[name] = place, changed_copy(part, without_tied_heads(part, own, place), place, shard_size)
+    return pipeline.of_copies(copies)
 
 
 def require_room(target: Location, publication: Publication, overwrite: bool) -> None:

@@ -55,6 +55,15 @@ class MountSettings:
     step_pattern: str | None = None
 
 
+def _for_daemon(settings: MountSettings) -> str:
+    """The checkpoint's path. Only from this working directory can it be told that `org/name` means a cached model."""
+    from ckptfs import formats
+    from ckptfs.formats.discovery.hub_cache import snapshot_of
+
+    path = settings.checkpoint
+    return formats.locate(path).name if not settings.all_steps and snapshot_of(path) else path
+
+
 def start(settings: MountSettings) -> wire.Message:
     """Mount in the background. Returns, once the mount is ready, the daemon's account of it."""
     import subprocess
@@ -62,7 +71,7 @@ def start(settings: MountSettings) -> wire.Message:
     environment = dict(os.environ)
     for variable in filter(environment.get, _PATH_VARIABLES):
         environment[variable] = os.path.abspath(os.path.expanduser(environment[variable]))
-    environment[CHECKPOINT_VARIABLE] = storage.with_secrets(settings.checkpoint)
+    environment[CHECKPOINT_VARIABLE] = storage.with_secrets(_for_daemon(settings))
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     reader, writer = os.pipe()
     with open(reader, "rb") as news:

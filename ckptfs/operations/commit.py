@@ -236,7 +236,9 @@ def plan_copy(workspace: Workspace, path: str, options: CommitOptions = CommitOp
     if is_whole:
         files = model_directory.side_files_after(source, plan.sides.files)
         omissions += [*sides.not_carried(inner), *model_directory.omissions(source, target, files)]
-        describe = partial(model_directory.describe_model, source, changes, files, target, max_shard_size)
+        describe = partial(
+            model_directory.describe_model, source, changes, files, target, max_shard_size, options.format_name
+        )
     else:
         names = sides.names_in_copy(plan.sides, target, options.overwrite)
         omissions += sides.not_carried([*inner, *(name for name in plan.sides.files if name not in names)])

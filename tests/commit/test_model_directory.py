@@ -169,6 +169,15 @@ def test_a_pipeline_is_one_tree(pipeline, tmp_path):
     assert "no component" in cli.fails("commit", pipeline)
 
 
+def test_each_component_is_converted_under_the_name_that_its_loader_looks_for(pipeline, tmp_path):
+    cli.ok("convert", pipeline, f"{tmp_path}/bin/", "--format", "pytorch")
+    for name in ("unet/diffusion_pytorch_model.bin", "text_encoder/pytorch_model.bin"):
+        assert sorted(torch_oracle.load(tmp_path / "bin" / name)) == ["a.w", "b.w"]
+    cli.ok("convert", tmp_path / "bin", f"{tmp_path}/safe/", "--format", "safetensors", "--max-shard-size", "16")
+    assert len(safetensors_oracle.load(tmp_path / "safe/unet/diffusion_pytorch_model.safetensors.index.json")) == 2
+    assert (tmp_path / "safe/scheduler/scheduler_config.json").exists()
+
+
 def test_a_commit_to_several_components_never_loads_as_a_mix(pipeline, tmp_path, state_dir):
     cli.ok("zero", pipeline, "*/a/w")
     crash_everywhere(tmp_path, state_dir, pipeline, ["commit", pipeline], is_unblocked)

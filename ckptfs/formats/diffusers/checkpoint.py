@@ -1,6 +1,6 @@
 """A pipeline's components as one tree, with a directory for each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs import storage
@@ -70,17 +70,22 @@ class PipelineCheckpoint(JoinedCheckpoint):
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         routed, index = self.by_part(changes), Output.of(self.location.anchor, self.files[0])
         if target:
-            copies = []
+            copies = {}
             for name, part in self.parts.items():
                 place = part.location.format.successor.target(target.path(f"{name}/{part.location.anchor}"))
-                copies.append(_within(name, place, part.write(routed[name], place, compact)))
-            return _together("written", index, copies)
+                copies[name] = place, part.write(routed[name], place, compact)
+            return self.of_copies(copies)
         publications = [
             _within(name, part.location, part.write(routed[name], None, compact))
             for name, part in self.parts.items()
             if routed[name] or (compact and part.dead_bytes())
         ]
         return publications[0] if len(publications) == 1 else _together("rewritten", index, publications)
+
+    def of_copies(self, copies: Mapping[str, tuple[Location, Publication]]) -> Publication:
+        """A new pipeline, from the place and the publication of each component."""
+        publications = [_within(name, *copy) for name, copy in copies.items()]
+        return _together("written", Output.of(self.location.anchor, self.files[0]), publications)
 
     def unaccounted(self) -> list[str]:
         return [*super().unaccounted(), *self._unread]

@@ -1,15 +1,18 @@
 """Looking at a directory's entries, and picking the one checkpoint among them."""
 
 import posixpath
+import re
 from collections.abc import Iterable
 
 from ckptfs import storage
 from ckptfs.errors import UsageError
 from ckptfs.formats.interface import Location
+from ckptfs.messages import phrase
 from ckptfs.text import natural_order, some
 
 # So that explaining a mistyped path stays quick in a huge directory.
 _MOST_LOOKED_AT = 50
+_SHARD = re.compile(r"-\d{5,}-of-\d{5,}\.(safetensors|bin)\Z")
 
 
 def is_file(path: str) -> bool:
@@ -43,5 +46,8 @@ def only_one(directory: str, found: Iterable[Location | None]) -> Location | Non
     choices = {posixpath.relpath(location.name, directory): location for location in found if location}
     if len(choices) > 1:
         names = some(sorted(choices, key=natural_order), most=8)
-        raise UsageError(directory, f"holds {len(choices):,} checkpoints", f"Name one of: {names}")
+        hint = f"Name one of: {names}"
+        if all(map(_SHARD.search, choices)):
+            hint = phrase("{}. If they are shards that lack an index, make one with: `ckptfs repair DIR`", hint)
+        raise UsageError(directory, f"holds {len(choices):,} checkpoints", hint)
     return next(iter(choices.values()), None)
