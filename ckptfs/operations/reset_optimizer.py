@@ -77,13 +77,10 @@ def _plain_steps(workspace: Workspace) -> list[str]:
 
 def _not_known(kinds: Mapping[str, str]) -> Refused:
     names = list(dict.fromkeys(kinds.values()))[:4]
-    flags = " ".join(f"--initial {name}={format(_USUAL[name], 'g') if name in _USUAL else 'VALUE'}" for name in names)
-    way_out = phrase(
-        "Give the program's own value. Usually that is: {0}",
-        flags,
-        {name: _USUAL.get(name, ...) for name in names},
-        python="Give the program's own value. Usually that is: initial={1}",
-    )
+    flags = " ".join(phrase("`--initial` {}={}", name, _USUAL.get(name, "VALUE")) for name in names)
+    usual = {name: _USUAL.get(name, ...) for name in names}
+    way_out = phrase("Give the program's own value. Usually that is: {}", flags)
+    way_out.python = f"Give the program's own value. Usually that is: initial={usual}"
     if UNKNOWN in names:
         way_out += " (which suits Adam, SGD and RMSprop, but not Adagrad or Ftrl)"
     return Refused(some(kinds), "the checkpoint does not record what a new optimizer starts this at", way_out)

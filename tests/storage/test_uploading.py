@@ -24,8 +24,10 @@ def test_staged_edits_go_from_one_url_to_another_with_the_anchor_last(kind, buck
     got = bucket.download(tmp_path / "got")
     assert kind.bits(got / "new" / kind.file_name) == tf_oracle.bits(SMALL | {"a/w": -SMALL["a/w"]})
     assert kind.bits(got / "run" / kind.file_name) == tf_oracle.bits(SMALL)
-    last = [exchange for exchange in bucket.server.log if exchange.is_completion][-1]
-    assert last.target.partition("?")[0].removesuffix(".index").endswith(kind.file_name)
+    sent = [exchange.target.partition("?")[0] for exchange in bucket.server.log if exchange.is_completion]
+    if (got / "new" / f"{kind.file_name}.index").exists():  # TensorFlow's list of steps follows the checkpoint
+        assert sent.pop().endswith("/new/checkpoint")
+    assert sent[-1].removesuffix(".index").endswith(kind.file_name)
 
 
 def test_a_large_file_goes_in_parts_and_passing_faults_are_retried(bucket, tmp_path):
