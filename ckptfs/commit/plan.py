@@ -17,7 +17,6 @@ from ckptfs.tensors.changes import Change
 from ckptfs.text import natural_order
 
 _STALE_GRAPH = "has the old names, shapes or dtypes, so restoring after import_meta_graph will fail"
-_GRAPH_CURE = "To carry renames and deletions into it, use: `commit --update-meta`"
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,8 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
         review = replace(review, changes=_in_order(review.changes))
     blockers = [*net.blockers, *sides.blockers, *copies.refusals, *review.refusals, *frozen]
     graphs = [] if blockers else [name for name in checkpoint.stale_graphs(review.changes) if name not in sides.files]
-    stale = [Message(name, _STALE_GRAPH, phrase(_GRAPH_CURE)) for name in graphs]
+    cure = phrase("To carry renames and deletions into it, use: `commit --update-meta`")
+    stale = [Message(name, _STALE_GRAPH, cure) for name in graphs]
     return Plan(review.changes, net, [*copies.warnings, *review.warnings, *stale], blockers, in_place, sides, stale)
 
 

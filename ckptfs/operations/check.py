@@ -67,7 +67,7 @@ def _differing_copies(workspace: Workspace, checkpoint: Checkpoint) -> Iterator[
             with suppress(Damaged):  # which is a finding of its own
                 if not all(stored[path].same_as(stored[paths[0]]) for path in paths[1:]):
                     problem = "are copies of one weight but differ, so loaders disagree about the model"
-                    way_out = phrase("To keep the first: `cp {} {} --overwrite`", *paths[:2])
+                    way_out = phrase("To keep the first: `cp {} {} --overwrite`", paths[0], paths[1])
                     yield Finding("copies", Message(some(paths), problem, way_out), list(paths))
 
 
