@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from ckptfs import storage
 from ckptfs.errors import NotFound, Unavailable
@@ -68,10 +68,11 @@ def start(settings: MountSettings) -> wire.Message:
     """Mount in the background. Returns, once the mount is ready, the daemon's account of it."""
     import subprocess
 
+    settings = replace(settings, checkpoint=_for_daemon(settings))
     environment = dict(os.environ)
     for variable in filter(environment.get, _PATH_VARIABLES):
         environment[variable] = os.path.abspath(os.path.expanduser(environment[variable]))
-    environment[CHECKPOINT_VARIABLE] = storage.with_secrets(_for_daemon(settings))
+    environment[CHECKPOINT_VARIABLE] = storage.with_secrets(settings.checkpoint)
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     reader, writer = os.pipe()
     with open(reader, "rb") as news:

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
+import ckptfs
 from ckptfs.formats.discovery.numbering import Numbering
 from ckptfs.formats.publication import BLOCKER
 from ckptfs.workspace import sides
@@ -253,6 +254,8 @@ def test_a_cached_model_opens_by_name_and_warns_of_commits(tmp_path, monkeypatch
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     for name in ("org/name", "models--org--name", repository):
         assert cli.data("status", name)["checkpoint"] == f"{repository}/snapshots/new/model.safetensors"
+    with ckptfs.mounted("org/name") as point:
+        assert (point / "a/w.npy").exists()
     cli.ok("zero", "org/name", "a/w")
     assert "every program" not in cli.ok("commit", "org/name", "--to", f"{tmp_path}/out/")
     assert "every program" in cli.ok("status", "org/name")
