@@ -99,10 +99,11 @@ class Checkpoint(Scope):
         trainable: bool = False,
         atol: float = 0.0,
         rtol: float = 0.0,
+        meta: bool = False,
     ) -> Result:
         """What the staged edits change, or else how the checkpoint at `other` differs from the staged state."""
         path = None if other is None else on_disk(other)
-        return self._run("diff", other=path, only=only, roles=chosen(role, trainable), atol=atol, rtol=rtol)
+        return self._run("diff", other=path, only=only, roles=chosen(role, trainable), atol=atol, rtol=rtol, meta=meta)
 
     def check(self, *, tensorflow: bool = False) -> Result:
         """Look for damage, NaN and Inf, an inconsistent object graph and stray files."""

@@ -9,11 +9,12 @@ import click
 
 from ckptfs.commands.options import role_option
 from ckptfs.commands.render import columns, number, remarks, signature, type_data, with_names
+from ckptfs.commands.status import side_rows, sides_data
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, verb
-from ckptfs.errors import UsageError
+from ckptfs.errors import Cancelled, CkptfsError, UsageError
 from ckptfs.messages import phrase
 from ckptfs.tensors.paths import leaf, parent
-from ckptfs.text import counted, natural_order
+from ckptfs.text import counted, natural_order, some
 from ckptfs.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -61,6 +62,11 @@ def _render(data: Data) -> Iterator[str]:
         yield ", ".join(f"{count:,} {op}" for op, count in (*sorted(counts.items()), ("the same", data["same"])))
     else:
         yield f"No differences in {counted(data['same'], 'tensor')} between {data['old']} and {data['new']}"
+    rows = list(side_rows(data))
+    if data["meta"]:
+        yield from columns(rows) if rows else ["No differences in metadata or side files"]
+    elif rows:
+        yield f"Metadata and side files differ: {some(path for _, path, _ in rows)}. To see how, add --meta"
     yield from remarks(data)
 
 
@@ -68,13 +74,16 @@ def _render(data: Data) -> Iterator[str]:
     "diff",
     render=_render,
     example="diff runs/bert\ndiff runs/bert/model.ckpt-8000 runs/bert/model.ckpt-9000 --role weight --atol 1e-6",
-    is_finding=lambda data: bool(data["differences"]),
+    is_finding=lambda data: bool(data["differences"] or (data["meta"] and (data["metadata"] or data["side_files"]))),
 )
 @click.argument("other", required=False, type=DISK_PATH)
 @click.option("--only", type=TREE_PATH, metavar="PATTERN", help="Only the tensors that match.")
 @role_option
 @click.option("--atol", type=float, default=0.0, help="Values agree if |new - old| <= ATOL + RTOL * |old|.")
 @click.option("--rtol", type=float, default=0.0, help="See --atol. Both are 0 unless given.")
+@click.option(
+    "--meta", is_flag=True, help="Show how metadata and side files differ, and count that in the exit status."
+)
 def diff(
     workspace: Workspace,
     other: str | None = None,
@@ -82,6 +91,7 @@ def diff(
     roles: Sequence[str] = (),
     atol: float = 0.0,
     rtol: float = 0.0,
+    meta: bool = False,
 ) -> Data:
     """Compare a checkpoint with its staged edits, or with OTHER, which may be of any format.
 
@@ -89,6 +99,7 @@ def diff(
     status is 1 if they differ.
     """
     from ckptfs.analysis.distance import Tolerance
+    from ckptfs.operations import meta as metadata
     from ckptfs.operations.diff import compare, sets_to_compare
 
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
@@ -100,4 +111,11 @@ def diff(
     staying = set(new.names.values())
     names = {path: name for path, name in old.names.items() if name not in staying} | dict(new.names)
     differences = with_names(map(_difference_data, found), names)
-    return {"old": old.name, "new": new.name, "differences": differences, "same": same, "notes": notes}
+    try:
+        sides = metadata.differences(workspace, other) if meta or not (only or roles) else []
+    except CkptfsError as error:
+        if meta or isinstance(error, Cancelled):
+            raise
+        sides, notes = [], [*notes, f"metadata and side files were not compared: {error}"]
+    data = {"old": old.name, "new": new.name, "differences": differences, "same": same, "notes": notes}
+    return data | sides_data(sides) | {"meta": meta}

@@ -108,7 +108,9 @@ def _filesystem(workspace: Workspace, settings: MountSettings, fuse: Fuse, point
 
 def _staged(workspace: Workspace) -> int:
     plan = workspace.plan()
-    return len({*(change.path for change in plan.changes), *plan.net.drafts, *plan.net.parked})
+    return len({*(change.path for change in plan.changes), *plan.net.drafts, *plan.net.parked}) + len(
+        plan.sides.changes
+    )
 
 
 def _account(workspace: Workspace) -> wire.Message:

@@ -6,9 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from ckptfs.commit.sides import SideChange, Sides, file_changes, value_changes
-from ckptfs.errors import Stale
 from ckptfs.formats.metadata import REMOVED
-from ckptfs.storage import Source
+from ckptfs.storage import File, Source
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.batch import Batch
 from ckptfs.workspace.second_checkpoint import open_second
@@ -37,8 +36,6 @@ def set_value(workspace: Workspace, path: str, value: Any) -> list[str]:
 
 def differences(workspace: Workspace, other: str | None) -> list[SideChange]:
     """What the staged edits change, or else how the checkpoint `other` differs from the staged state."""
-    if workspace.stage.stale:
-        raise Stale(workspace.stage.stale)
     if other is None:
         return workspace.plan().sides.changes
     with open_second(other, workspace.options.raw) as (second, _):
@@ -67,4 +64,6 @@ def _by_common_name(sides: Sides) -> dict[str, str]:
 def _is_same(first: Source | None, second: Source | None) -> bool:
     if first is None or second is None or first.size != second.size:
         return False
+    if isinstance(first, File) and isinstance(second, File) and first.path == second.path:
+        return True
     return all(bytes(a) == bytes(b) for a, b in zip(first.chunks(), second.chunks(), strict=True))

@@ -125,3 +125,21 @@ def test_python_has_a_mapping_and_info_lists_side_files(tmp_path):
         assert ck.info()["side_files"] == [{"path": "config.json", "bytes": 24}]
         ck.commit()
     assert json.loads(config.read_text()) == {"num_hidden_layers": 2}
+
+
+def test_diff_tells_of_metadata_and_side_files_and_counts_them_only_when_asked(tmp_path):
+    for name in ("old", "new"):
+        (tmp_path / name).mkdir()
+        save_file({"w": np.ones(2)}, tmp_path / name / "model.safetensors", {"by": name})
+        (tmp_path / name / "config.json").write_text(json.dumps({"name": name, "layers": 2}))
+        (tmp_path / name / "merges.txt").write_text(name)
+        (tmp_path / name / "vocab.txt").write_text("same")
+    old, new = tmp_path / "old", tmp_path / "new"
+    assert "side files differ: by, config.json/name" in cli.ok("diff", old, new)
+    result = cli.run("diff", old, new, "--meta", "--json")
+    data = json.loads(result.out)
+    assert data["metadata"][1] == {"op": "modified", "path": "config.json/name", "old": "old", "new": "new"}
+    assert (result.status, [row["path"] for row in data["side_files"]]) == (1, ["merges.txt"])
+    assert cli.run("diff", old, "--meta").status == 0
+    cli.ok("meta", old, "by", "me")
+    assert (cli.run("diff", old).status, cli.run("diff", old, "--meta").status) == (0, 1)

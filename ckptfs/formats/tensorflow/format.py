@@ -119,7 +119,11 @@ class SavedModelFormat(_TensorFlowFormat):
         return SavedModel(_open_bundle(location, options))
 
     def owns(self, location: Location, name: str) -> bool:
-        return name == filenames.FINGERPRINT_FILE or super().owns(location, name)
+        return (
+            name == filenames.FINGERPRINT_FILE
+            or name.startswith(("assets/", "assets.extra/"))
+            or super().owns(location, name)
+        )
 
 
 class V1Format(_TensorFlowFormat):
