@@ -50,7 +50,7 @@ def data_file(target):
     """The file that says where the tensors are."""
     path = Path(target)
     if path.suffix == ".json":
-        return next(path.parent.glob("*-00001-of-*"))
+        return next(path.parent.glob("*[-_]00001[-.]*"))
     return path if path.exists() else Path(f"{target}.index")
 
 
