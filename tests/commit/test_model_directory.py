@@ -246,6 +246,7 @@ def test_a_shards_number_is_no_step():
     assert Numbering().of_file("epoch-3-of-10.pt")
 
 
+@pytest.mark.mount
 def test_a_cached_model_opens_by_name_and_warns_of_commits(tmp_path, monkeypatch):
     repository = tmp_path / "hub/models--org--name"
     shutil.copytree(small_model(repository / "snapshots/new"), repository / "snapshots/old")
