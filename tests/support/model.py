@@ -162,6 +162,8 @@ class Model(RuleBasedStateMachine):
         self.driver = make_driver(self.target)
         # All by file name. `tensors` has those under scratch names too; `loose` has drafts and scratch files.
         self.loose, self.ever_named = {}, set()
+        # The values that recipes have given. Status does not work a recipe out to see if it equals the stored value.
+        self.recipes = set()
         self.start_from(START)
 
     def teardown(self):
@@ -285,6 +287,45 @@ class Model(RuleBasedStateMachine):
 
     # Commands
 
+    def some_tensor(self, pick):
+        """The name and array of a tensor that no draft hides, if there is one."""
+        names = sorted(name for name in self.tensors if is_tensor(name) and name not in self.loose)
+        name = names[pick % len(names)] if names else None
+        return name, name and np.load(io.BytesIO(self.tensors[name]))
+
+    def give(self, line, name, data):
+        self.call(True, self.driver.command, line)
+        self.put(name, data)
+
+    @rule(source=picks, to=picks, leaf=st.sampled_from(["a.npy", "b.npy", "c.npy"]), is_slice=st.booleans())
+    def copy(self, source, to, leaf, is_slice):
+        (old, array), new = self.some_tensor(source), self.place(to, leaf)
+        if old and is_slice and array.dtype == np.float32 and self.holds_floats(old):
+            self.recipes.add(staging.npy(array[::-1].copy()))
+            self.give(f"cp {old}[::-1] {new} --overwrite", new, staging.npy(array[::-1].copy()))
+        elif old and old != new:
+            self.give(f"cp {old} {new} --overwrite", new, self.tensors[old])
+
+    def holds_floats(self, name):
+        """Whether it is float32, and does not wait for consent to that."""
+        waits = any(blocker.startswith(name[:-4] + ":") for blocker in self.status()["blockers"])
+        return not waits and np.load(io.BytesIO(self.tensors[name])).dtype == np.float32
+
+    @rule(pick=picks, verb=st.sampled_from(["zero", "set", "resize", "transpose"]))
+    def compute(self, pick, verb):
+        name, array = self.some_tensor(pick)
+        if not (name and self.holds_floats(name)) or (verb == "transpose" and array.ndim < 2):
+            return
+        words, result = {
+            "zero": ("", np.zeros_like(array)),
+            "set": ("3", np.full_like(array, 3)),
+            "resize": (f"--axis 0 --size {len(array) + 1}", np.concatenate([array, np.zeros_like(array[:1])])),
+            "transpose": ("", array.T.copy()),
+        }[verb]
+        if result.shape != array.shape or (result != array).any():
+            self.recipes.add(staging.npy(result))
+            self.give(f"{verb} {name} {words}", name, staging.npy(result))
+
     @rule()
     def undo(self):
         """It goes back to an earlier state, and passes over none that had other values."""
@@ -378,7 +419,8 @@ class Model(RuleBasedStateMachine):
             old = None if op == "added" else expected.pop(origin)
             if op != "deleted":
                 expected[name] = values[name]
-                assert (old != values[name]) == (op != "renamed" or "new value" in change["notes"])
+                is_new = op != "renamed" or "new value" in change["notes"]
+                assert (old != values[name]) == is_new or (is_new and old in self.recipes)
         # A tensor that is missing without being deleted must be under a scratch name, and block commit.
         missing = expected.keys() - values.keys()
         assert len(missing) <= sum("scratch name" in blocker for blocker in status["blockers"])
