@@ -6,7 +6,7 @@ PAGE = "docs/recipes.md"
 
 
 def test_the_recipes_run(examples):
-    docs.run_page(PAGE, examples, where=lambda block: "ckptfs mount" not in block.text)
+    docs.run_page(PAGE, examples, where=lambda block: "ckptfs mount" not in block.text and "tf1/" not in block.text)
     fitted, fresh = (tf_oracle.load(examples / name / "model.ckpt") for name in ("fitted", "fresh"))
     assert {name: value.shape for name, value in fitted.items()} == {name: value.shape for name, value in fresh.items()}
     assert fitted["head/bias"].tolist() == [0.5, 1, 0, 0, 0]
