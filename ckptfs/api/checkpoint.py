@@ -117,7 +117,7 @@ class Checkpoint(Scope):
             mv_cp_rm.move(workspace, source, dest)
 
     def copy(self, source: str, dest: str, *, overwrite: bool = False) -> None:
-        """Copy a tensor or a scope. No data is read."""
+        """Copy a tensor, a slice of one such as `w[:5]`, or a scope. No data is read."""
         with self._access() as workspace:
             mv_cp_rm.copy(workspace, source, dest, overwrite)
 
@@ -199,11 +199,37 @@ class Checkpoint(Scope):
         trainable: bool = False,
         prefix: str | None = None,
         overwrite: bool = False,
+        link: bool = False,
         dry_run: bool = False,
     ) -> Result:
-        """Take tensors from the checkpoint at `source`."""
+        """Take tensors from the checkpoint at `source`. With `link`, that must stay as it is until commit."""
         which = {"source": on_disk(source), "pattern": pattern, "roles": chosen(role, trainable)}
-        return self._run("graft", **which, prefix=prefix, overwrite=overwrite, dry_run=dry_run)
+        return self._run("graft", **which, prefix=prefix, overwrite=overwrite, link=link, dry_run=dry_run)
+
+    def transpose(
+        self, pattern: str, *, axes: Iterable[int] | None = None, role: Names | None = None, dry_run: bool = False
+    ) -> Result:
+        """Reorder the axes of tensors, and of their slots. By default they are reversed."""
+        order = None if axes is None else list(map(index, axes))
+        return self._run("transpose", pattern=pattern, axes=order, roles=listed(role), dry_run=dry_run)
+
+    def split(
+        self,
+        path: str,
+        names: Names,
+        *,
+        axis: int,
+        sizes: Iterable[int] | None = None,
+        keep: bool = False,
+        dry_run: bool = False,
+    ) -> Result:
+        """Replace a tensor by its parts along an axis, which by default are equal."""
+        parts = {"names": listed(names), "sizes": None if sizes is None else list(map(index, sizes))}
+        return self._run("split", path=path, **parts, axis=index(axis), keep=keep, dry_run=dry_run)
+
+    def concat(self, paths: Names, *, to: str, axis: int, keep: bool = False, dry_run: bool = False) -> Result:
+        """Replace tensors by one that joins them along an axis."""
+        return self._run("concat", paths=listed(paths), to=to, axis=index(axis), keep=keep, dry_run=dry_run)
 
     # Staged edits: listing them, taking them back, and protecting tensors from them
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import ckptfs
 from tests.support import cli
 
 W = np.random.default_rng(0).normal(size=(6, 4, 5)).astype(ml_dtypes.bfloat16)
@@ -81,3 +82,13 @@ def test_what_makes_no_sense_stages_nothing(path, words, reason):
     verb, *rest = words.split()
     assert reason in cli.fails(verb, path, *rest)
     assert cli.changes(path) == set()
+
+
+def test_the_python_methods(path):
+    with ckptfs.open(path) as checkpoint:
+        checkpoint.transpose("w", axes=[1, 0, 2])
+        checkpoint.split("w", ["a", "b"], axis=0)
+        checkpoint.concat(["a", "b"], to="c", axis=-1)
+        checkpoint.copy("c[0]", "d")
+        checkpoint.commit()
+    assert load_file(path)["d"].tobytes() == np.concatenate(np.split(W.transpose(1, 0, 2), 2), -1)[0].tobytes()
