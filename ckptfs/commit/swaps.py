@@ -75,7 +75,7 @@ def following_state(checkpoint: Checkpoint, net: Net) -> FollowingState:
         return following
     model = stored_model(checkpoint)
     changed = {change.origin: change for change in net.changes}
-    state, unsure = _state_by_weight(model, moves)
+    state, unsure = state_by_weight(model, moves)
     for cycle in cycles:
         own = [path for weight in cycle for path in state.get(weight, ())]
         paths = [*own, *(path for weight in cycle for path in unsure.get(weight, ()))]
@@ -115,7 +115,7 @@ def _cycles(moves: Mapping[str, str]) -> list[list[str]]:
     return cycles
 
 
-def _state_by_weight(model: Model, moves: Mapping[str, str]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+def state_by_weight(model: Model, moves: Mapping[str, str]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """For weights that move, the tensors of state that are theirs, kind by kind, and those that may be."""
     state: dict[str, list[str]] = {}
     unsure: dict[str, list[str]] = {}

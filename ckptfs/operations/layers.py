@@ -95,7 +95,7 @@ def restack(workspace: Workspace, scope: str | None, drop: str | None, keep: str
         plan.vacate(tensors[layer.scope])
     for layer, new in zip(order, scopes, strict=True):
         for path in tensors[layer.scope]:
-            plan.put(path, config.paths.get((new, path)) or new + path[len(layer.scope) :])
+            plan.put(path, new + path[len(layer.scope) :])
     carry_state(workspace, model, plan, [tensors[layer.scope] for layer in stack.layers], order, first)
     warnings = [*config.warnings, *_unlike(model, stack, order, tensors)] if not config.scopes else config.warnings
     removals, moves, copies = plan.edits()

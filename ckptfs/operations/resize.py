@@ -12,8 +12,11 @@ import numpy as np
 from ckptfs.analysis.axes import axis_of
 from ckptfs.analysis.scan import is_numeric
 from ckptfs.analysis.statistics import statistics
+from ckptfs.commit.swaps import state_by_weight
 from ckptfs.errors import Refused, StorageError, UsageError
 from ckptfs.messages import phrase
+from ckptfs.operations import keras_config
+from ckptfs.operations.layers_state import staged_model
 from ckptfs.operations.ties import is_transposed_name
 from ckptfs.recipes.elements import Constant
 from ckptfs.recipes.new_rows import MeanRows, Normal
@@ -81,7 +84,8 @@ def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry
         rows = make_rows(workspace, name, value, axis, size, fill, like)
         writes[name] = computed(workspace, Concat(axis), [value, rows], "resized")
     others = sorted((name for name in tensors if name not in old and length in tensors[name].shape), key=natural_order)
-    return Resizing(old, shape, others, Batch(workspace, writes=writes).stage(dry_run))
+    config = keras_config.follow_resize(workspace, path, axis, shape)
+    return Resizing(old, shape, others, Batch(workspace, writes=writes, metadata=config).stage(dry_run))
 
 
 def _require_room(workspace: Workspace, path: str, growth: int) -> None:
@@ -131,7 +135,7 @@ def _transposed_rows(
 
 
 def _slots(workspace: Workspace, roles: Roles, variable: str) -> list[str]:
-    """The variable's slots that have its shape. Where an optimizer only numbers its state, the shape must decide."""
+    """The variable's slots that have its shape. Numbered state is matched by order and shape."""
     tensors, owner_of = workspace.tensors, owners(workspace)
     alike = [path for path in tensors if path != variable and tensors[path].shape == tensors[variable].shape]
     alike = sorted((path for path in alike if is_numeric(tensors[path])), key=natural_order)
@@ -139,6 +143,8 @@ def _slots(workspace: Workspace, roles: Roles, variable: str) -> list[str]:
         claimed = {slot for path in tensors if path != variable for slot in roles.slots_of(path)}
         return [path for path in alike if path not in claimed and owner_of.get(path, variable) == variable]
     named = set(roles.slots_of(variable))
+    if any(roles.of(path) == "optimizer" and path not in owner_of for path in alike):
+        named.update(state_by_weight(staged_model(workspace), {variable: variable})[0].get(variable, ()))
     return [
         path
         for path in alike

@@ -15,9 +15,15 @@ _BOOKKEEPING = re.compile(r"_.*|keras_api")
 
 
 def gap_warnings(
-    layout: Layout, moves: Moves, in_use: Collection[Position], deleted: Collection[Position]
+    layout: Layout,
+    moves: Moves,
+    in_use: Collection[Position],
+    deleted: Collection[Position],
+    filled: Collection[Position],
 ) -> Iterator[str]:
-    """`in_use` has the positions with a tensor at or under them afterwards, `deleted` those that lose one."""
+    """`in_use` has the positions with a tensor at or under them afterwards, `deleted` those that lose one, and
+    `filled` those that one moves to.
+    """
 
     def named(positions: Iterable[Position]) -> str:
         return some(layout.naming.path_at(Address(position)) for position in positions)
@@ -34,7 +40,7 @@ def gap_warnings(
             f"these share what is deleted, and lose it too: {named(sharers)}. "
             "To keep one, undo, and move the tensors there first"
         )
-    if gaps := _gaps(vacated, in_use):
+    if gaps := _gaps(vacated, in_use, filled):
         yield (
             f"the items after {named(gaps)} keep their numbers. If the program's list closes up, rename them to "
             "match, or they restore into the wrong objects"
@@ -52,11 +58,18 @@ def _sharers(layout: Layout, moves: Moves, in_use: Collection[Position], positio
             yield moves.follow(other)
 
 
-def _gaps(vacated: Iterable[Position], in_use: Iterable[Position]) -> list[Position]:
-    last: dict[tuple[Position, str], int] = {}
-    for _, series, number in _numbered(in_use):
-        last[series] = max(number, last.get(series, 0))
-    return [position for position, series, number in _numbered(vacated) if number < last.get(series, 0)]
+def _gaps(vacated: Iterable[Position], in_use: Iterable[Position], filled: Iterable[Position]) -> list[Position]:
+    """The vacated items that have others after them, none of which was renumbered."""
+    last, last_filled = _last_numbers(in_use), _last_numbers(filled)
+    return [
+        position
+        for position, series, number in _numbered(vacated)
+        if last_filled.get(series, 0) <= number < last.get(series, 0)
+    ]
+
+
+def _last_numbers(positions: Iterable[Position]) -> dict[tuple[Position, str], int]:
+    return {series: number for _, series, number in sorted(_numbered(positions), key=lambda item: item[2])}
 
 
 def _numbered(positions: Iterable[Position]) -> Iterator[tuple[Position, tuple[Position, str], int]]:

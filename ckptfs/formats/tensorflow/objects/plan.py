@@ -1,5 +1,6 @@
 """What a set of changes means for an object-based checkpoint: what must follow, and what cannot be."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,8 @@ from ckptfs.formats.tensorflow.objects.moves import find_moves, with_ancestors
 from ckptfs.formats.tensorflow.objects.names import SLOTS, VARIABLE, Address, Position
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.tensor import Tensor
+from ckptfs.tensors.paths import is_within
+from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import counted, some
 
 
@@ -38,9 +40,17 @@ class GraphPlan:
             in_use = with_ancestors(address.position for _, address in self.final_addresses())
             lost = (layout.places[path] for path, address in self.addresses.items() if address is None)
             deleted = with_ancestors(place.address.position for place in lost if not place.slot)
-            self.warnings += [*gap_warnings(layout, self.moves, in_use, deleted), *self._listed_weight_warnings()]
+            arrivals = (self.addresses.get(c.origin or "") or self._address_taken(c) for c in changes)
+            filled = with_ancestors(address.position for address in arrivals if address)
+            self.warnings += gap_warnings(layout, self.moves, in_use, deleted, filled)
+            self.warnings += self._listed_weight_warnings()
         self.warnings += [*self._optimizer_warnings(), *self._slot_shape_warnings()]
         self.changes = [self._with_notes(change) for change in self._changes.values()]
+
+    def _address_taken(self, change: Change) -> Address | None:
+        """Where a change puts a tensor that has moved in place of another."""
+        place = self.layout.places.get(change.path)
+        return place.address if place and change.moved_from else None
 
     def _take(self, change: Change) -> None:
         if change.op == "modified":
@@ -204,11 +214,23 @@ class GraphPlan:
             return
         for position, node in layout.nodes.items():
             goes_by_order = node in graph.optimizers and STATE_LIST in graph.children[node]
-            if goes_by_order and node in graph.model_routes and self.moves.removed_above(position) is None:
+            stays = node in graph.model_routes and self.moves.removed_above(position) is None
+            if goes_by_order and stays and not self._state_has_followed(self._path(position)):
                 yield (
                     f"{self._path(position)} keeps its state by the order and shapes of the old variables. "
-                    "If those of its model have changed, remove it too"
+                    "If those of its model have changed, remove it too, or let layers or resize make the change"
                 )
+
+    def _state_has_followed(self, optimizer: str) -> bool:
+        """Whether the optimizer gains and loses tensors of just those shapes that the model does."""
+        weights, state = Counter[Shape](), Counter[Shape]()
+        for path, change in self._changes.items():
+            if is_within(path, optimizer) or self.layout.role(path) is None:
+                counts = state if is_within(path, optimizer) else weights
+                counts.update([change.value.shape] if change.value else [])
+                counts.subtract([self._tensors[path].shape] if change.origin else [])
+        has_changed = any(is_within(path, optimizer) for path in self._changes)
+        return has_changed and ((+weights).keys(), (-weights).keys()) == ((+state).keys(), (-state).keys())
 
     def _reshaped(self) -> dict[Position, str]:
         """The variables, by new position, whose shape changes."""

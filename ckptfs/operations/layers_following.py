@@ -1,0 +1,18 @@
+"""What a model's configuration adds to a new order of its layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptfs.storage import Source
+
+
+@dataclass
+class Following:
+    # As in a `Batch`.
+    side_files: dict[str, Source | bytes | None] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # The new scope of each layer, where the configuration decides that and not the layer's number.
+    scopes: Sequence[str] = ()
