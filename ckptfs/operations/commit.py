@@ -16,6 +16,7 @@ from ckptfs.commit.latest import list_new_step, require_state_file
 from ckptfs.commit.plan import Plan, make_plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
+from ckptfs.commit.swaps import following_state
 from ckptfs.commit.wholeness import not_carried, refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
 from ckptfs.formats.discovery.hub_cache import cache_warnings
@@ -268,7 +269,8 @@ def _picked(workspace: Workspace, plan: Plan, wanted: set[str]) -> list[Change]:
 
 def _without_the_rest(workspace: Workspace, plan: Plan, wanted: set[str]) -> tuple[list[Change], list[str]]:
     """The staged changes, with every tensor that is not wanted deleted, and a warning of those that go with them."""
-    staged = with_copies(workspace.checkpoint, plan.net.changes).changes
+    state = following_state(workspace.checkpoint, plan.net).changes(workspace.checkpoint)
+    staged = with_copies(workspace.checkpoint, [*plan.net.changes, *state]).changes
     changes = [change for change in staged if change.value and change.path in wanted]
     kept = {change.origin for change in changes}
     gone = (path for path in workspace.checkpoint.tensors if path not in kept and path not in wanted)

@@ -95,17 +95,38 @@ class KerasCheckpoint(Checkpoint):
         return self.weights.unaccounted
 
     def findings(self) -> list[str]:
-        from ckptfs.formats.keras.config_check import mismatches
-
-        found, config = [], self._member(_CONFIG_MEMBER)
+        found = []
         if links := self._hdf5.names.links:
             found.append(f"{self.location.name}: has links, which neither Keras nor ckptfs follows: {some(links)}")
-        if self._dialect.has_config:
+        problems = self._mismatches(())
+        return [*found, *(f"the weights do not match the model's configuration: {problem}" for problem in problems)]
+
+    @property
+    def _new_config(self) -> bytes | None:
+        if member := self._new_members.get(_CONFIG_MEMBER):
+            return bytes(member.read())
+        return (self._new_attributes.get("model_config") or "").encode(errors="replace") or None
+
+    def _mismatches(self, changes: Sequence[Change]) -> list[str]:
+        """Between the weights after `changes` and the model's configuration as it is staged."""
+        from ckptfs.formats.keras.config_check import mismatches
+
+        config = self._new_config or self._member(_CONFIG_MEMBER)
+        if self._dialect.has_config and not config:
             with self._hdf5.reading():
                 config = "".join(read_list(self._hdf5.open(""), "model_config") or ()).encode(errors="replace")
-        shapes = {key: tensor.shape for key, tensor in self._by_key.items()}
-        problems = [] if links else mismatches(config, shapes, self._dialect.is_legacy)
-        return [*found, *(f"the weights do not match the model's configuration: {problem}" for problem in problems)]
+        shapes = {keyed.key_at(self, path): tensor.shape for path, tensor in apply(self.tensors, changes).items()}
+        return [] if self._hdf5.names.links else mismatches(config, shapes, self._dialect.is_legacy)
+
+    def _load_warnings(self, changes: Sequence[Change]) -> list[str]:
+        has_config = self._archive is not None or self._dialect.has_config
+        warnings = list(self._dialect.warnings(self.tensors, changes, has_config))
+        if has_config and (warnings or self._new_config) and (problems := self._mismatches(changes)):
+            problem = f"load_model will fail, or leave weights unused: {problems[0]}"
+            return [
+                Message(problem, hint="Change the rest to match, or use load_weights on a model built by your code")
+            ]
+        return [] if self._new_config else warnings
 
     def copies(self) -> Sequence[Copies]:
         return self._ties
@@ -138,8 +159,7 @@ class KerasCheckpoint(Checkpoint):
                 )
         if not refusals and any(change.op in ("added", "renamed") for change in changes):
             refusals += self._collisions(changes)
-        has_config = self._archive is not None or self._dialect.has_config
-        warnings = list(self._dialect.warnings(self.tensors, changes, has_config))
+        warnings = [] if refusals else self._load_warnings(changes)
         state = [
             change.path
             for change in changes

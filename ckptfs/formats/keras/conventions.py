@@ -83,12 +83,12 @@ class Dialect(Structure):
         if placed:
             yield (
                 f"Keras finds weights by position: after moving, adding or deleting {_some(placed)}, "
-                "the file may load only into a model that is changed to match"
+                "the file will load only into a model that is changed to match"
             )
         reshaped = [c for c in changes if c.value and c.origin and c.value.shape != tensors[c.origin].shape]
         if reshaped and has_config:
             yield (
-                f"the model's config is never edited and will describe the old shape of {_some(reshaped)}: "
+                f"the model's config will still describe the old shape of {_some(reshaped)}: "
                 "use load_weights on a model built by your code, not load_model"
             )
 
