@@ -1,6 +1,7 @@
 """`status`: show what is staged, and what would stop a commit."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 
 from ckptfs.commands.render import columns, signature, type_data, with_names
@@ -19,6 +20,8 @@ from ckptfs.workspace import Workspace
 from ckptfs.workspace.selection import names_of
 
 _LONGEST_VALUE = 60
+# Taking an item out of a list, such as a layer out of a configuration, changes every value after it.
+_LIST_ITEM, _MOST_ROWS_OF_LIST = re.compile(r"/[0-9]+/"), 12
 
 
 def change_data(change: Change) -> Data:
@@ -70,8 +73,16 @@ def sides_data(changes: Sequence[SideChange]) -> Data:
 
 def side_rows(data: Data) -> Iterator[tuple[str, str, str]]:
     """The rows for the fields of `sides_data`."""
+    lists: dict[str, list[Data]] = {}
     for change in data["metadata"]:
-        yield change["op"], change["path"], " -> ".join(brief(change[end]) for end in ("old", "new") if end in change)
+        lists.setdefault(_LIST_ITEM.split(change["path"])[0], []).append(change)
+    for path, changes in lists.items():
+        if len(changes) > _MOST_ROWS_OF_LIST:
+            yield "modified", path, f"{counted(len(changes), 'value')} in this list"
+            continue
+        for change in changes:
+            values = (brief(change[end]) for end in ("old", "new") if end in change)
+            yield change["op"], change["path"], " -> ".join(values)
     for change in data["side_files"]:
         yield change["op"], change["path"], "side file" + (f", {format_size(change['new'])}" if "new" in change else "")
 
