@@ -201,7 +201,8 @@ def file_changes(name: str, old: Source | None, new: Source | None) -> list[Side
             found = value_changes(root, read_json(name, old)[1], read_json(name, new)[1])
             if found and (len(found) <= 20 or max(old.size, new.size) <= _LARGEST_LISTED):
                 return found
-    return [SideChange(name, *(REMOVED if data is None else data.size for data in (old, new)), is_file=True)]
+    before, after = (REMOVED if data is None else data.size for data in (old, new))
+    return [SideChange(name, before, after, is_file=True)]
 
 
 @dataclass

@@ -82,7 +82,7 @@ class Edit:
 
     def put_side(self, kind: SideKind, path: str, side: Side | None) -> None:
         """Edit a side file or a value of metadata; None takes its edit back. `workspace/sides.py` calls this."""
-        self._nodes[side_name(kind, path)] = side and Node(side)
+        self._nodes[side_name(kind, path)] = None if side is None else Node(side)
 
     def apply(self, dry_run: bool = False) -> None:
         """With `dry_run`, only raise what applying would."""

@@ -111,7 +111,7 @@ class TorchCheckpoint(Checkpoint):
         """In a copy with other metadata, the same changes in terms of its own reading of the pickle."""
         if self._stored is None:
             return changes
-        paths = (change.value and self._stored.path_of(change.value) for change in changes)
+        paths = (self._stored.path_of(change.value) if change.value else None for change in changes)
         return [
             replace(change, value=self._contents.tensors[path]) if path else change
             for change, path in zip(changes, paths, strict=True)
