@@ -165,15 +165,15 @@ class Checkpoint(Scope):
 
     def resize(
         self,
-        path: str,
+        path: Names,
         *,
         axis: int,
         size: int,
         fill: Literal["zeros", "mean", "normal"] = "zeros",
         dry_run: bool = False,
     ) -> Result:
-        """Grow or cut one axis of a variable, together with its slots and averages."""
-        return self._run("resize", path=path, axis=index(axis), size=index(size), fill=fill, dry_run=dry_run)
+        """Grow or cut one axis of a variable or of several, together with their slots and averages."""
+        return self._run("resize", path=listed(path), axis=index(axis), size=index(size), fill=fill, dry_run=dry_run)
 
     def layers(
         self,

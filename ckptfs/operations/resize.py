@@ -5,6 +5,7 @@ import hashlib
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,8 +27,8 @@ from ckptfs.storage import disk, is_remote, progress
 from ckptfs.tensors import limits
 from ckptfs.tensors.convert import narrow
 from ckptfs.tensors.paths import leaf
-from ckptfs.tensors.tensor import Shape, Tensor
-from ckptfs.text import format_size, natural_order
+from ckptfs.tensors.tensor import Shape
+from ckptfs.text import format_size, natural_order, some
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.batch import Batch
 from ckptfs.workspace.computing import captured, computed, tensor_of
@@ -40,16 +41,35 @@ _DIVISOR = re.compile(r"(Proximal)?Adagrad(_\d+)?|Ftrl(_\d*[02468])?|accumulator
 
 @dataclass(frozen=True)
 class Resizing:
-    # As they were: the variable, and then its slots.
-    tensors: dict[str, Tensor]
-    shape: Shape
+    # The new shapes: of each variable, and then its slots.
+    shapes: dict[str, Shape]
     # The other tensors with an axis of the old length.
     others: list[str]
     warnings: list[str]
 
 
-def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry_run: bool) -> Resizing:
-    tensors, roles, variable = workspace.tensors, Roles(workspace), workspace.tensors[path]
+def resize(workspace: Workspace, paths: Sequence[str], axis: int, size: int, fill: str, dry_run: bool) -> Resizing:
+    tensors, roles = workspace.tensors, Roles(workspace)
+    writes: dict[str, Value] = {}
+    # A slot that is named beside its variable is filled as a slot.
+    for path in sorted(paths, key=lambda path: roles.of(path) != "weight"):
+        if path not in writes:
+            writes |= _resized(workspace, roles, path, axis, size, fill)
+    shapes = {path: tensor_of(workspace, value).shape for path, value in writes.items()}
+    lengths = {tensors[path].shape[axis] for path in writes}
+    others = [name for name in tensors if name not in writes and not lengths.isdisjoint(tensors[name].shape)]
+    # Each of these is a whole configuration that follows one tensor, so differing ones cannot all be staged.
+    configs = [keras_config.follow_resize(workspace, p, axis % len(shapes[p]), shapes[p]) for p in paths if p in shapes]
+    configs = list(filter(None, configs))
+    if any(config != configs[0] for config in configs):
+        raise Refused(some(paths), "these change the configuration of several layers", "Resize one layer at a time")
+    batch = Batch(workspace, writes=writes, metadata=configs[0] if configs else {})
+    return Resizing(shapes, sorted(others, key=natural_order), batch.stage(dry_run))
+
+
+def _resized(workspace: Workspace, roles: Roles, path: str, axis: int, size: int, fill: str) -> dict[str, Value]:
+    """The new values of one variable and its slots."""
+    tensors, variable = workspace.tensors, workspace.tensors[path]
     if size < 0 or fill not in _FILLS:
         raise UsageError(path, f"the size must not be negative, and the fill one of {', '.join(_FILLS)}")
     if not is_numeric(variable):
@@ -58,7 +78,7 @@ def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry
     length, shape = variable.shape[axis], with_length(variable.shape, axis, size)
     limits.check_shape(path, shape, variable.dtype.itemsize)
     if size == length:
-        return Resizing({}, shape, [], [])
+        return {}
     if size > length and fill != "zeros" and not (variable.dtype.kind == "float" and length):
         raise Refused(
             path,
@@ -83,9 +103,7 @@ def resize(workspace: Workspace, path: str, axis: int, size: int, fill: str, dry
         like = captured(workspace, path) if name == path or roles.of(name) == "ema" else None
         rows = make_rows(workspace, name, value, axis, size, fill, like)
         writes[name] = computed(workspace, Concat(axis), [value, rows], "resized")
-    others = sorted((name for name in tensors if name not in old and length in tensors[name].shape), key=natural_order)
-    config = keras_config.follow_resize(workspace, path, axis, shape)
-    return Resizing(old, shape, others, Batch(workspace, writes=writes, metadata=config).stage(dry_run))
+    return writes
 
 
 def _require_room(workspace: Workspace, path: str, growth: int) -> None:
