@@ -76,7 +76,7 @@ def test_a_legacy_model_loses_a_layer(tmp_path, lib):
     (old := trained(lib)).save(path := str(tmp_path / "m.h5"))
     assert "warning" not in ok("layers", path, "--drop", "b")
     ok("commit", path)
-    loaded = lib.models.load_model(path, custom_objects={"mse": "mse"}, compile=lib is tf_keras)
+    loaded = lib.models.load_model(path, compile=lib is tf_keras)
     for name in ORDERS[0]:
         np.testing.assert_equal(loaded.get_layer(name).get_weights(), old.get_layer(name).get_weights())
     if lib is tf_keras:
