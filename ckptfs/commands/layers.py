@@ -69,6 +69,7 @@ def layers(
     The rest are renumbered, and optimizer state goes along. SCOPE picks the stack where there are several.
     """
     from ckptfs.operations import layers as operation
+    from ckptfs.operations.layers_state import staged_model
 
     if drop is not None or keep is not None:
         result = operation.restack(workspace, scope, drop, keep, dry_run)
@@ -82,7 +83,7 @@ def layers(
             "notes": list(result.notes),
             "warnings": list(result.warnings),
         }
-    model = operation.staged_model(workspace)
+    model = staged_model(workspace)
 
     def describe(layer: StackedLayer, paths: Sequence[str]) -> Data:
         return {

@@ -132,7 +132,7 @@ def state_by_weight(model: Model, moves: Mapping[str, str]) -> tuple[dict[str, l
             if is_known or any(model.tensors[path].shape == shape for path in found):
                 (state if is_known else unsure).setdefault(weight, []).extend(found)
 
-    listed = set()
+    listed: set[str] = set()
     for found in state_lists(model):
         listed.update(within.get(found.scope, ()))
         for entry in chain(*found.passes):

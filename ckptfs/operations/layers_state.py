@@ -40,7 +40,7 @@ class Rearrangement:
 
     def edits(self) -> tuple[list[str], dict[str, str], dict[str, str]]:
         """The removals, moves and copies of a `Batch`."""
-        removals, moves, copies = [], {}, {}
+        removals, moves, copies = [], {}, dict[str, str]()
         for source, targets in self.vacated.items():
             if not targets:
                 removals.append(source)
