@@ -94,5 +94,5 @@ def verbs_with_target() -> list[str]:
 def no_such_command(name: str, known: Iterable[str], way_out: str) -> UsageError:
     import difflib
 
-    close = difflib.get_close_matches(name, list(known), 1)
+    close = difflib.get_close_matches(name, list(known), 1, 0.65)
     return UsageError(name, "no such command", f"Did you mean {close[0]}?" if close else way_out)
