@@ -12,6 +12,7 @@ from ckptfs.formats.interface import Format, Location
 NAMES = (
     "tensorflow",
     "diffusers",
+    "dcp",
     "safetensors",
     "pytorch",
     "npz",

@@ -143,6 +143,15 @@ def has_slices(path: str, metadata: Metadata) -> bool:
     return is_offset or bool(_RANK_FILE.match(posixpath.basename(path)))
 
 
+def corners_of(metadata: Metadata) -> dict[str, Shape]:
+    """Where each of the file's slices starts in its whole tensor, for those of which its note says so."""
+    try:
+        noted = {key: tuple(entry[_CORNER] or ()) for key, entry in json.loads((metadata or {})[_NOTE]).items()}
+    except (ValueError, RecursionError, AttributeError, TypeError, KeyError):
+        return {}
+    return {key: corner for key, corner in noted.items() if all(type(start) is int and start >= 0 for start in corner)}
+
+
 def with_sharding_note(metadata: Metadata, entries: Iterable[tuple[str, Entry]]) -> Metadata:
     """The metadata for a file of whole tensors that is to hold `entries`, with any such note brought up to date."""
     if not metadata or _NOTE not in metadata:

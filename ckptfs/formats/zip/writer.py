@@ -92,8 +92,19 @@ class ZipWriter:
         if compressor:
             sink.write(compressor.flush())
         entry.stored_size = sink.position - start
+        self._close(entry, is_large)
+
+    def add_unread(self, name: str, data: Source, crc: int) -> None:
+        """As `add`, but `data` goes to the sink as a source, and only what follows it depends on `crc`."""
+        entry = _Entry(_encode(name), self._sink.position, HAS_DESCRIPTOR, False, _EARLIEST, data.size, data.size)
+        self._write_header(entry)
+        self._sink.copy(data)
+        entry.crc = crc
+        self._close(entry, entry.is_large)
+
+    def _close(self, entry: _Entry, is_large: bool) -> None:
         layout = "<4sI2Q" if is_large else "<4s3I"
-        sink.write(struct.pack(layout, b"PK\7\x08", entry.crc, entry.stored_size, entry.size))
+        self._sink.write(struct.pack(layout, b"PK\7\x08", entry.crc, entry.stored_size, entry.size))
         self._list(entry)
 
     def copy(self, member: Member, name: str | None = None, tensor: str | None = None) -> None:

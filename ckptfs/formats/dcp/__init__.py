@@ -1,0 +1,1 @@
+"""torch.distributed.checkpoint (DCP): a directory in which each rank has saved its chunks of the tensors."""

@@ -1,0 +1,240 @@
+"""What must follow when a tensor moves or goes: its optimizer state, the items that name it, and its nesting.
+
+PyTorch names optimizer state after its parameter, without the scope that the model was saved under:
+
+    model.fc.weight                    the weight
+    optim.state.fc.weight.exp_avg      its state
+    optim.param_groups.0.params        an item that lists "fc.weight"
+    optim.param_groups.fc.weight.lr    or, where the optimizer was flattened, an item for each setting
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ckptfs.formats.dcp.index import Nesting
+from ckptfs.formats.roles import Role, Structure
+from ckptfs.messages import Message
+from ckptfs.tensors.changes import Change, apply
+from ckptfs.tensors.paths import Naming
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
+
+_OF_PARAMETER = re.compile(r"((?:.*?\.)??)(state|param_groups)\.(.+)(\.[^.]+)", re.DOTALL)
+_GROUPS = re.compile(r"((?:.*?\.)??)param_groups(?:\..*)?", re.DOTALL)
+_OPTIMIZER = re.compile(r"(?<![a-z])opt(?:im\w*)?\.\Z", re.IGNORECASE)
+_AVERAGED = re.compile(r"(?<![a-z])(?:ema|swa|teacher)(?![a-z])", re.IGNORECASE)
+
+# From a key to its new one, or to None if it goes.
+Moves = Mapping[str, str | None]
+
+
+class _Slot(NamedTuple):
+    """The key of a value that an optimizer keeps for one parameter, taken apart."""
+
+    optimizer: str
+    part: str
+    parameter: str
+    ending: str
+
+
+def _scopes(key: str) -> Iterator[str]:
+    """Each start of `key` that ends in a dot, the longest first, and then the empty one."""
+    end = len(key)
+    while (end := key.rfind(".", 0, end)) >= 0:
+        yield key[: end + 1]
+    yield ""
+
+
+class Optimizers(Structure):
+    def __init__(self, naming: Naming, tensors: Mapping[str, Tensor], items: Collection[str]) -> None:
+        """`tensors` are by key, and `items` are the other keys."""
+        self._naming, self._tensors, self._items = naming, tensors, items
+
+    @cached_property
+    def _slots(self) -> dict[str, _Slot]:
+        with_groups = {match[1] for match in map(_GROUPS.fullmatch, self._items) if match}
+        matches = filter(None, map(_OF_PARAMETER.fullmatch, (*self._tensors, *self._items)))
+        return {m[0]: _Slot(*m.groups()) for m in matches if m[1] in with_groups or _OPTIMIZER.search(m[1])}
+
+    @cached_property
+    def _models(self) -> dict[str, str]:
+        """For each optimizer, the scope that has the most of its parameters, unless two have as many."""
+        users: dict[str, set[str]] = {}
+        for slot in self._slots.values():
+            users.setdefault(slot.parameter, set()).add(slot.optimizer)
+        counts: dict[str, Counter[str]] = {}
+        for key in self._tensors.keys() - self._slots.keys():
+            for scope in _scopes(key):
+                for optimizer in () if _AVERAGED.search(scope) else users.get(key[len(scope) :], ()):
+                    counts.setdefault(optimizer, Counter())[scope] += 1
+        ranked = {optimizer: [*count.most_common(2), ("", 0)] for optimizer, count in counts.items()}
+        return {optimizer: best[0][0] for optimizer, best in ranked.items() if best[0][1] > best[1][1]}
+
+    @cached_property
+    def _weights(self) -> dict[str, str]:
+        """The key of each slot's weight."""
+        known = ((key, slot) for key, slot in self._slots.items() if slot.optimizer in self._models)
+        named = ((key, self._models[slot.optimizer] + slot.parameter) for key, slot in known)
+        return {key: weight for key, weight in named if weight in self._tensors}
+
+    def role(self, path: str) -> Role | None:
+        slot = self._slots.get(self._naming.key_of(path))
+        return None if slot is None else "optimizer" if slot.part == "state" else "other"
+
+    def owners(self) -> dict[str, str]:
+        path_of = self._naming.path_of
+        return {path_of(key): path_of(weight) for key, weight in self._weights.items() if key in self._tensors}
+
+    def moves(self, changes: Sequence[Change]) -> Moves:
+        """Where the changes take tensors. A swap or a shift of names shows only in whose values they have."""
+        key_of = self._naming.key_of
+        moves: dict[str, str | None] = {}
+        arrivals: dict[str, str] = {}
+        for change in changes:
+            if change.origin is not None and change.op != "modified":
+                moves[key_of(change.origin)] = key_of(change.path) if change.value else None
+            if change.op != "renamed" and (source := self._source(change.value)) not in (None, key_of(change.path)):
+                arrivals[key_of(change.path)] = source or ""
+        vacated = {key for key, new in moves.items() if new is None} | arrivals.keys()
+        shifted = {source: key for key, source in reversed(arrivals.items()) if source in vacated}
+        return moves | {key: None for key in shifted.values() if key in self._tensors and key not in moves} | shifted
+
+    def _source(self, value: Tensor | None) -> str | None:
+        return value.key if value and value.key is not None and self._tensors.get(value.key) is value else None
+
+    def _new_name(self, optimizer: str, parameter: str, moves: Moves) -> str | None:
+        """What the optimizer calls a parameter after the moves. Out of the model's scope, it is called the same."""
+        scope = self._models.get(optimizer)
+        if scope is None or (new := moves.get(scope + parameter, scope + parameter)) is None:
+            return parameter if scope is None else None
+        return new[len(scope) :] if new.startswith(scope) else parameter
+
+    def _slot_moves(self, keys: Collection[str], moves: Moves) -> dict[str, str | None]:
+        found = {}
+        for key, weight in self._weights.items():
+            if weight in moves and key in keys:
+                optimizer, part, parameter, ending = self._slots[key]
+                if (name := self._new_name(optimizer, parameter, moves)) != parameter:
+                    found[key] = None if name is None else f"{optimizer}{part}.{name}{ending}"
+        return found
+
+    def followed(self, changes: Sequence[Change]) -> tuple[list[Change], list[str]]:
+        """The changes with those of the state that was not moved by hand, and refusals."""
+        moves, path_of = self.moves(changes), self._naming.path_of
+        slot_moves = self._slot_moves(self._tensors.keys() - moves.keys(), moves) if moves else {}
+        if not slot_moves:
+            return list(changes), []
+        before = {path_of(key): value for key, value in self._tensors.items()}
+        after = apply(before, changes)
+        values = {path_of(key): after.pop(path_of(key)) for key in slot_moves}
+        sources = {path_of(new): path_of(key) for key, new in slot_moves.items() if new is not None}
+        if taken := sorted(sources.keys() & after.keys()):
+            cause = "is in the way of the optimizer state that follows its weight there"
+            return list(changes), [Message(some(taken), cause, "Move or remove it")]
+        # A name that the user has freed can be taken, as a new value for it.
+        result = [
+            Change("added", change.path, None, change.value) if change.origin in sources else change
+            for change in changes
+            if change.path not in values and change.path not in sources
+        ]
+        notes, gone = ("follows its weight",), dict.fromkeys(path for path in values if path not in sources)
+        for path, source in sources.items():
+            if path in before:
+                result.append(Change("modified", path, path, values[source], notes))
+            elif source in gone:
+                del gone[source]
+                result.append(Change("renamed", path, source, values[source], notes))
+            else:
+                result.append(Change("added", path, None, values[source], notes))
+        return result + [Change("deleted", path, path, None, notes) for path in gone], []
+
+    def warnings(self, moves: Moves) -> list[str]:
+        """Of weights that may have optimizer state which keeps their old names."""
+        if not moves:
+            return []
+        left = self._tensors.keys() - moves.keys() - self._slot_moves(self._tensors, moves).keys()
+        staying, stranded = {slot.parameter for key, slot in self._slots.items() if key in left}, []
+        for key, new in moves.items():
+            name = next((key[len(scope) :] for scope in _scopes(key) if key[len(scope) :] in staying), None)
+            if new and name and key not in self._slots and not f".{new}".endswith(f".{name}"):
+                stranded.append(key)
+        if not stranded:
+            return []
+        return [f"{some(stranded)}: optimizer state keeps the old name, so move that too if training is to resume"]
+
+    def item_moves(self, moves: Moves) -> Moves:
+        """An item follows its parameter, or else the nearest scope that has tensors, if that moves as a whole."""
+        if not (moves and self._items):
+            return {}
+        # What becomes of each scope's tensors: the scope that each goes to, or None.
+        fates: dict[str, set[str | None]] = {}
+        for key in self._tensors:
+            new = moves.get(key, key)
+            for scope in filter(None, _scopes(key)):
+                rest, found = key[len(scope) :], fates.setdefault(scope, set())
+                if new is not None:
+                    found.add(new[: -len(rest) or None] if f".{new}".endswith(f".{rest}") else None)
+        result: dict[str, str | None] = {}
+        for key in self._items:
+            scope = next((scope for scope in _scopes(key) if scope in fates), "")
+            if scope and len(fates[scope]) == 1 and (to := next(iter(fates[scope]))) not in (None, scope):
+                result[key] = f"{to}{key[len(scope) :]}"
+        return result | self._slot_moves(self._items, moves)
+
+    def lists_of_parameters(self, moves: Moves) -> Iterator[tuple[str, dict[str, str | None]]]:
+        """The items that may list parameters whose names change, each with those names."""
+        for key in self._items if moves else ():
+            if (match := _GROUPS.fullmatch(key)) and key.endswith(("param_groups", ".params")):
+                scope = self._models.get(match[1])
+                names = [old[len(scope) :] for old in moves if old.startswith(scope)] if scope is not None else []
+                if names:
+                    yield key, {name: self._new_name(match[1], name, moves) for name in names}
+
+
+def renested(old: Mapping[str, Nesting], origins: Mapping[str, str | None]) -> dict[str, Nesting]:
+    """The path of each key in the nested state dict. `origins` has the old key that each comes from, if any."""
+    # The path of each container by its scope, and whether it is a list.
+    containers: dict[str, tuple[Nesting, bool]] = {"": ((), False)}
+
+    def register(path: Nesting) -> Nesting:
+        for depth in range(1, len(path)):
+            scope = "".join(f"{part}." for part in path[:depth])
+            containers.setdefault(scope, (path[:depth], type(path[depth]) is int))
+        return path
+
+    for path in old.values():
+        register(path)
+    new = {
+        key: old.get(key) or register(_nested(key, old.get(origin or "", ()), containers))
+        for key, origin in origins.items()
+    }
+    # A value cannot be a container too. A flat key always fits.
+    while True:
+        leaves = set(new.values())
+        clashing = [key for key, path in new.items() if any(path[:n] in leaves for n in range(1, len(path)))]
+        if not clashing:
+            return new
+        new |= {key: (key,) for key in clashing}
+
+
+def _nested(key: str, like: Nesting, containers: Mapping[str, tuple[Nesting, bool]]) -> Nesting:
+    """In the innermost container that fits, and as deep as `like`, so far as it ends in the same way."""
+    for scope in filter(containers.__contains__, _scopes(key)):
+        (path, is_list), rest = containers[scope], key[len(scope) :]
+        if not is_list:
+            break
+        first, dot, rest = rest.partition(".")
+        if re.fullmatch("0|[1-9][0-9]{0,5}", first):
+            path = (*path, int(first))
+            if not dot:
+                return path
+            break
+    tail: Nesting = ()
+    for part in reversed(like[len(path) + 1 :]):
+        if not rest.endswith(f".{part}"):
+            break
+        rest, tail = rest.removesuffix(f".{part}"), (part, *tail)
+    return (*path, rest, *tail)
