@@ -69,8 +69,8 @@ def test_a_distcp_file_is_neither_rewritten_nor_converted(tmp_path, dcp, count):
     with pytest.warns(UserWarning, match="is only a part of"):
         ckptfs.open(path).close()
     assert ".metadata would point" in refusal(path, "zero", "*")
-    assert "dcp_to_torch" in cli.fails("commit", path, "--compact")
-    assert "dcp_to_torch" in cli.fails("convert", path, tmp_path / "out.npz")
+    assert "Name the directory" in cli.fails("commit", path, "--compact")
+    assert "Name the directory" in cli.fails("convert", path, tmp_path / "out.npz")
 
 
 def test_slices_in_safetensors_are_neither_rewritten_nor_converted(tmp_path, dcp):
@@ -80,7 +80,7 @@ def test_slices_in_safetensors_are_neither_rewritten_nor_converted(tmp_path, dcp
     save_file({"a": ONES}, renamed := tmp_path / "renamed.safetensors", note)
     for path in (first, renamed):
         assert_is_part_of(path, "slices of tensors")
-        assert "consolidate" in refusal(path, "zero", "a")
+        assert "Name the directory" in refusal(path, "zero", "a")
         assert "--allow-partial" in cli.fails("convert", path, tmp_path / "out.npz")
 
 

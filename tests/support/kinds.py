@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from tests.support import keras_oracle, npz_oracle, safetensors_oracle, tf_objects, tf_oracle, torch_oracle
+from tests.support import dcp_oracle, keras_oracle, npz_oracle, safetensors_oracle, tf_objects, tf_oracle, torch_oracle
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ KINDS = {
     "pytorch-shards": Kind(
         "pytorch_model.bin.index.json", torch_oracle.save_set, torch_oracle.load_set, ".", has_checksums=True
     ),
+    "dcp": Kind("model", dcp_oracle.save, dcp_oracle.load, ".", has_checksums=True),
     "npz": Kind("model.npz", npz_oracle.save, npz_oracle.load, has_checksums=True),
     "hdf5": Kind("model.weights.h5", keras_oracle.save, keras_oracle.load),
     "keras-shards": Kind("model.weights.json", keras_oracle.save_sharded, keras_oracle.load_sharded),

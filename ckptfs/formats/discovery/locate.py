@@ -3,6 +3,7 @@
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, Stale
 from ckptfs.formats.discovery.directory import files_in, only_one
+from ckptfs.formats.discovery.foreign import refuse_zero
 from ckptfs.formats.discovery.unrecognised import explain, refuse_placeholder
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.formats.keras.weight_map import INDEX_SUFFIX, is_shard_of
@@ -28,6 +29,7 @@ def _only_file_in(directory: str) -> Location | None:
     paths = files_in(directory, tuple(extension for found in every_format() for extension in found.extensions))
     indexes = [path for path in paths if path.endswith(INDEX_SUFFIX)]
     paths = [path for path in paths if not any(is_shard_of(leaf(index), leaf(path)) for index in indexes)]
+    refuse_zero(directory, paths)
     location = only_one(directory, map(_ask_each, paths))
     for path in () if location else sorted(paths):
         refuse_placeholder(storage.open_file(path))

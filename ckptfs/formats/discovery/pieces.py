@@ -43,8 +43,7 @@ _RANK_FILES = {
 }
 _MISMATCH = "the index would no longer match"
 _COPY = phrase("write a separate file with: `commit --to PATH`")
-JOIN_DCP = "Join the pieces first, with: python -m torch.distributed.checkpoint.format_utils dcp_to_torch DIR OUT.pt"
-_JOIN_SLICES = "Join the pieces first, with PyTorch's consolidate_safetensors_files"
+_NAME_THE_WHOLE = "Name the directory that has all the ranks' files, which ckptfs reads as whole tensors"
 _JOIN_ZERO = "Edit the whole weights that DeepSpeed's zero_to_fp32.py writes"
 
 
@@ -80,10 +79,10 @@ def piece_of(checkpoint: Checkpoint) -> Piece | None:
     path = checkpoint.location.name
     if checkpoint.has_slices:
         whole = "a torch.distributed checkpoint, whose files hold slices of tensors under the whole tensors' names"
-        return Piece(path, whole, "the other slices would not follow", _JOIN_SLICES, is_fragment=True)
+        return Piece(path, whole, "the other slices would not follow", _NAME_THE_WHOLE, is_fragment=True)
     if path.endswith(".distcp"):
         whole = "a torch.distributed checkpoint, whose .metadata has the tensors' names and places"
-        return Piece(path, whole, ".metadata would point at the wrong bytes", JOIN_DCP, is_fragment=True)
+        return Piece(path, whole, ".metadata would point at the wrong bytes", _NAME_THE_WHOLE, is_fragment=True)
     if len(checkpoint.files) > 1 or path.endswith(".json"):
         return None
     named = _of_deepspeed(checkpoint) or _of_megatron(checkpoint) or _of_ranks(path) or _of_shards(checkpoint)

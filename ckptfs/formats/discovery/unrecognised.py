@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, Corrupt, FormatError, NotFound, Refused, StorageError
+from ckptfs.formats.discovery import foreign
 from ckptfs.formats.discovery.directory import first_members, is_directory, is_file
-from ckptfs.formats.discovery.pieces import JOIN_DCP
 from ckptfs.formats.publication import BLOCKER
 from ckptfs.formats.registry import every_format
 from ckptfs.messages import phrase
@@ -50,6 +50,8 @@ def _explain_file(path: str) -> CkptfsError:
         refuse_placeholder(file)
     except FormatError as error:
         return error
+    if named := foreign.explain_file(path, file.read(0, 3)):
+        return named
     directory, name = posixpath.split(path)
     if name in (*_ORBAX_FILES, _OLD_ORBAX_FILE) and _is_orbax(directory or "."):
         return _orbax(path)
@@ -59,11 +61,11 @@ def _explain_file(path: str) -> CkptfsError:
 
 
 def _explain_directory(path: str) -> CkptfsError:
+    if named := foreign.explain_directory(path, first_members(path)):
+        return named
     if _is_orbax(path):
         return _orbax(path)
     for member in first_members(path):
-        if member.endswith(".distcp"):
-            return FormatError(path, "a torch.distributed checkpoint, which ckptfs does not read whole", JOIN_DCP)
         with suppress(StorageError):
             if is_file(member) and storage.open_file(member).read(0, 64).startswith(_LFS_POINTER):
                 return _explain_file(member)

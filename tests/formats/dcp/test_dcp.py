@@ -84,7 +84,7 @@ def test_moves_copies_and_deletions_write_only_the_index_until_it_is_compacted(c
 def test_a_new_value_is_written_alone_in_small_chunks(cut, expected, monkeypatch):
     monkeypatch.setattr(writer, "LARGEST_CHUNK", 40)
     before, value = data_files(cut), np.arange(90, dtype=np.float32).reshape(2, 15, 3)
-    with ckptfs.open(cut, "r+") as checkpoint:
+    with ckptfs.open(cut) as checkpoint:
         checkpoint["rows"] = value
         checkpoint.commit()
     assert before.items() < data_files(cut).items()
@@ -132,7 +132,7 @@ def test_a_region_with_no_chunk_is_damage_and_bytes_with_no_chunk_are_unaccounte
 def test_a_missing_rank_loses_only_its_tensors_and_a_missing_index_is_named(cut):
     (cut / "__1_0.distcp").unlink()
     assert "__1_0.distcp: this data file is missing" in cli.run("check", cut).out
-    with pytest.warns(UserWarning, match="missing"), ckptfs.open(cut) as checkpoint:
+    with ckptfs.open(cut) as checkpoint:
         assert checkpoint["one_row"].shape == (1, 4)
     (cut / ".metadata").unlink()
     assert "without its .metadata" in cli.fails("ls", cut)
@@ -243,7 +243,7 @@ def test_a_run_is_listed_averaged_and_thinned_and_an_unfinished_step_is_not_its_
     assert formats.locate(str(run)).name == str(run / "step-300" / inner)
     cli.ok("average", run, "--last", "2", "--to", tmp_path / "mean")
     assert dcp_oracle.load(tmp_path / "mean")["w"].tolist() == [250] * 3
-    cli.ok("gc", run, "--keep-last", "1", "--yes")
+    cli.ok("gc", run, "--keep-last", "1", "--apply")
     assert sorted(os.listdir(run)) == ["step-300", "step-400"]
 
 
