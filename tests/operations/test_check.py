@@ -30,7 +30,7 @@ def flip_a_bit(directory, array):
 def test_a_sound_checkpoint_passes_and_a_truncated_one_is_a_finding(tmp_path, kind):
     path = kind.save(tmp_path, {"a/w": noise(100, 100), "b/w": noise(9)})
     assert findings(path) == []
-    largest = max(tmp_path.iterdir(), key=lambda file: file.stat().st_size)
+    largest = max(tmp_path.rglob("*"), key=lambda file: file.stat().st_size)
     os.truncate(largest, largest.stat().st_size // 2)
     assert {finding["kind"] for finding in findings(path)} in ({"damage"}, {"unreadable"})
 

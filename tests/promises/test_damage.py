@@ -12,7 +12,7 @@ from ckptfs.errors import Damaged
 from ckptfs.operations import commit
 from ckptfs.vfs.mounted import MountedCheckpoint
 from ckptfs.workspace import Workspace, locate
-from tests.support import cli, mounting, staging, tf_oracle
+from tests.support import cli, dcp_oracle, mounting, staging, tf_oracle
 from tests.support.kinds import KINDS, kinds
 from tests.support.tf_oracle import bits
 
@@ -24,7 +24,7 @@ FLIPPED = bytes([VALUES["big"].tobytes()[0] ^ 1]) + VALUES["big"].tobytes()[1:64
 
 def damaged(kind, directory):
     target = kind.save(directory, VALUES)
-    for path in directory.iterdir():
+    for path in filter(Path.is_file, directory.rglob("*")):
         path.write_bytes(path.read_bytes().replace(VALUES["big"].tobytes()[:64], FLIPPED))
     assert is_flagged(target)
     return target
@@ -32,6 +32,8 @@ def damaged(kind, directory):
 
 def is_flagged(target):
     """Whether the format's own checksums show damage."""
+    if Path(target).is_dir():
+        return dcp_oracle.fails_a_checksum(target)
     if str(target).endswith(".json"):
         return any(map(is_flagged, Path(target).parent.glob("*.bin")))
     if zipfile.is_zipfile(target):

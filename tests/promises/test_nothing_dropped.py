@@ -66,7 +66,8 @@ def test_a_file_as_its_library_wrote_it_and_as_ckptfs_rewrote_it_is_accounted_fo
 
 @every_kind
 def test_two_files_end_to_end_are_not_taken_for_one(tmp_path, kind):
-    file = data_file(target := kind.save(tmp_path, VALUES))
+    target = kind.save(tmp_path, VALUES)
+    file = Path(target, ".metadata") if kind is KINDS["dcp"] else data_file(target)
     file.write_bytes(file.read_bytes() * 2)
     assert_is_never_rewritten(target, "bytes outside")
 

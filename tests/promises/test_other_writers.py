@@ -23,8 +23,9 @@ TENSORFLOW = KINDS["tensorflow"]
 def train(kind, run, in_place=False):
     """Other values under the same names, shapes and file sizes."""
     kind.save(run.with_name("next"), TRAINED)
-    for path in run.with_name("next").iterdir():
-        shutil.copyfile(path, run / path.name) if in_place else path.replace(run / path.name)
+    for path in [path for path in run.with_name("next").rglob("*") if path.is_file()]:
+        old = run / path.relative_to(run.with_name("next"))
+        shutil.copyfile(path, old) if in_place else path.replace(old)
 
 
 @every_kind

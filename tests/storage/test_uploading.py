@@ -27,7 +27,7 @@ def test_staged_edits_go_from_one_url_to_another_with_the_anchor_last(kind, buck
     sent = [exchange.target.partition("?")[0] for exchange in bucket.server.log if exchange.is_completion]
     if (got / "new" / f"{kind.file_name}.index").exists():  # TensorFlow's list of steps follows the checkpoint
         assert sent.pop().endswith("/new/checkpoint")
-    assert sent[-1].removesuffix(".index").endswith(kind.file_name)
+    assert sent[-1].removesuffix(".index").removesuffix("/.metadata").endswith(kind.file_name)
 
 
 def test_a_large_file_goes_in_parts_and_passing_faults_are_retried(bucket, tmp_path):

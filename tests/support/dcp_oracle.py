@@ -1,9 +1,12 @@
 """Distributed checkpoints written and read by PyTorch itself, in this process."""
 
+import io
 import warnings
+import zipfile
 from contextlib import contextmanager
+from pathlib import Path
 
-from tests.support.torch_oracle import as_array, as_tensor, flatten, pytorch
+from tests.support.torch_oracle import as_array, as_tensor, flatten
 
 
 @contextmanager
@@ -46,10 +49,19 @@ def load_object(path):
 
 
 def index(path):
-    pytorch()
     with library() as dcp:
         return dcp.FileSystemReader(str(path)).read_metadata()
 
 
 def load(path):
     return {key: as_array(tensor) for key, tensor in flatten(load_object(path)).items()}
+
+
+def fails_a_checksum(path):
+    """PyTorch does not look at them, so `zipfile` does."""
+    for info in index(path).storage_data.values():
+        data = Path(path, info.relative_path).read_bytes()[info.offset : info.offset + info.length]
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if archive.testzip():
+                return True
+    return False
