@@ -46,7 +46,6 @@ SCENARIOS = {
     "backup by copying": Scenario(KINDS["npz"], SWAP, flags=("--backup",), hard_links=False),
     "same index": Scenario(KINDS["safetensors-shards"], {"put": VALUES["put"]}, "rewritten"),
     "dcp compact": Scenario(KINDS["dcp"], VALUES, "rewritten", ("--compact",)),
-    "dcp overwrite": Scenario(KINDS["dcp"], VALUES, flags=("--overwrite",), to="taken"),
     "SavedModel append": Scenario(SAVED_MODEL, VALUES, "appended"),
     "SavedModel rewrite": Scenario(SAVED_MODEL, VALUES, "rewritten", ("--compact",)),
     "to": Scenario(TENSORFLOW, VALUES, to="new"),

@@ -49,6 +49,8 @@ def assert_is_never_rewritten(target, words):
 def data_file(target):
     """The file that says where the tensors are."""
     path = Path(target)
+    if path.is_dir():
+        return path / ".metadata"
     if path.suffix == ".json":
         return next(path.parent.glob("*[-_]00001[-.]*"))
     return path if path.exists() else Path(f"{target}.index")
@@ -66,8 +68,7 @@ def test_a_file_as_its_library_wrote_it_and_as_ckptfs_rewrote_it_is_accounted_fo
 
 @every_kind
 def test_two_files_end_to_end_are_not_taken_for_one(tmp_path, kind):
-    target = kind.save(tmp_path, VALUES)
-    file = Path(target, ".metadata") if kind is KINDS["dcp"] else data_file(target)
+    file = data_file(target := kind.save(tmp_path, VALUES))
     file.write_bytes(file.read_bytes() * 2)
     assert_is_never_rewritten(target, "bytes outside")
 

@@ -68,7 +68,8 @@ class DistributedCheckpoint(Checkpoint):
 
     def with_metadata(self, changes: Mapping[str, Any]) -> Checkpoint:
         changed, keys = copy.copy(self), {path_of_item(key): key for key in self._items}
-        changed._item_edits = edits = {}
+        changed._item_edits = {}
+        edits = changed._item_edits
         for path, value in changes.items():
             key = next((keys[scope] for scope in (path, *ancestors(path)) if scope in keys), key_of_item(path))
             if key in self._by_key:

@@ -145,7 +145,7 @@ def _entry(key: str, value: Value, places: Mapping[tuple[str, Shape], Place], no
 def _located(index: Value, info: Value) -> tuple[tuple[str, Shape], Place]:
     which, where = _fields(index, "MetadataIndex"), _fields(info, "_StorageInfo")
     key, corner, transforms = which.get("fqn"), which.get("offset"), where.get("transform_descriptors") or ()
-    name, offset, length = where.get("relative_path"), where.get("offset"), where.get("length")
+    name, offset, length = (where.get(field, -1) for field in ("relative_path", "offset", "length"))
     is_text = type(transforms) in (list, tuple) and len(transforms) < 16 and all(type(t) is str for t in transforms)
     if not (is_text and type(key) is str and type(name) is str and is_count(offset) and is_count(length)):
         raise Corrupt("the place of one of its chunks is malformed")
@@ -242,7 +242,7 @@ def write_index(index: Index) -> Source:
 def _properties(dtype: DType, index: Index) -> Call:
     """Those of another tensor if there is one, so that the version of PyTorch that wrote it can read these."""
     named = Global("torch", dtype.name)
-    like = next((entry.properties for entry in index.entries.values() if entry.properties), None)
+    like: Call | None = next((entry.properties for entry in index.entries.values() if entry.properties), None)
     if like and type(like.state) is tuple and len(like.state) == 5:
         return replace(like, state=(named, like.state[1], False, *like.state[3:]))
     module = f"{index.package}.metadata"

@@ -200,6 +200,14 @@ def test_items_are_metadata(trained):
     assert "not a tensor" in cli.run("shell", trained, "-c", "mv model/0/bias epoch; commit").err
 
 
+def test_overwriting_leaves_no_file_of_the_old_checkpoint(cut, trained, expected):
+    old = data_files(trained)
+    assert "already exists" in cli.fails("commit", cut, "--to", trained)
+    cli.ok("commit", cut, "--to", trained, "--overwrite")
+    assert old.keys().isdisjoint(data_files(trained))
+    assert bits(dcp_oracle.load(trained)) == bits(expected)
+
+
 def test_a_compacting_commit_is_rolled_back_byte_for_byte(cut):
     before = data_files(cut), (cut / ".metadata").read_bytes()
     cli.ok("rm", cut, "rows")
