@@ -23,7 +23,7 @@ ZIPS = ("pytorch", "npz", "keras")
 
 
 def contents(directory):
-    return {path.name: path.read_bytes() for path in Path(directory).iterdir()}
+    return {path: path.is_file() and path.read_bytes() for path in Path(directory).rglob("*")}
 
 
 def findings(target, kind="unaccounted"):

@@ -175,8 +175,8 @@ class DistributedCheckpoint(Checkpoint):
         for key, origin in self._item_origins(moves).items():
             origins[key], item = origin, edited.get(origin)
             entries[key] = item_at(fresh.add(*item.archive(self.location))) if item else old[origin]
-        ranks = {key: rank for rank, key in enumerate(old)}
-        order = sorted(entries, key=lambda key: ranks.get(came_from.get(key, key), len(ranks)))
+        places = {key: place for place, key in enumerate(old)}
+        order = sorted(entries, key=lambda key: places.get(came_from.get(key) or key, len(places)))
         nesting = self._index.nesting
         return replace(
             self._index,
