@@ -10,19 +10,8 @@ from typing import Any
 # A test checks these tables against the verbs and the API, for every flag and command that a phrase names.
 # Without a value shown, these still read `to=` in Python, where the other flags read `overwrite=True`.
 _TAKE_VALUES = {
-    *(
-        "--atol",
-        "--axis",
-        "--drop",
-        "--fill",
-        "--format",
-        "--keep",
-        "--keep-best",
-        "--last",
-        "--max-shard-size",
-        "--metric",
-    ),
-    *("--prefix", "--role", "--rtol", "--step-pattern", "--to", "--weights"),
+    *("--atol", "--axes", "--axis", "--drop", "--fill", "--format", "--initial", "--keep", "--keep-best", "--last"),
+    *("--max-shard-size", "--metric", "--prefix", "--role", "--rtol", "--sizes", "--step-pattern", "--to", "--weights"),
 }
 # The commands that are calls of the same name. Any other is still to be typed in a shell.
 _CALLS = {
@@ -35,9 +24,12 @@ _OTHERWISE_NAMED = {
     "--keep-last": "retention.largest(N)",
     "--keep-last N": "retention.largest(N)",
     "--keep-one-per": "retention.one_per(N)",
+    "ckptfs repair DIR": "ckptfs.repair(DIR)",
+    "commit MODEL_DIR": "ckptfs.open(MODEL_DIR).commit()",
     "cp": "copy()",
     "mv": "move()",
     "promote-ema": "promote_ema()",
+    "reset-optimizer": "reset_optimizer()",
     "set": "ck[path] = value",
     "status": "changes()",
     "tensors": "select()",

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from ckptfs.analysis.grouping import grouped, paired_groups
 from ckptfs.formats.roles import Layer
+from ckptfs.stage.values import origins
 from ckptfs.tensors.paths import join, leaf, parent
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import natural_order
 from ckptfs.workspace import Workspace
-from ckptfs.workspace.names import origins
 from ckptfs.workspace.roles import Roles, owners
 
 _COUNTED = re.compile(r"(?:(.*)[_-])?([0-9]{1,9})")

@@ -115,6 +115,18 @@ def is_opaque(stage: Stage, name: str) -> bool:
         return node is not None and node.value.file is None and as_given(stage, node).dtype.kind == "opaque"
 
 
+def origins(stage: Stage) -> dict[str, str]:
+    """For each staged tensor that is one of the checkpoint's, moved or not and whatever its value, its path there."""
+    edited = {name[: -len(SUFFIX)]: stage.node(name) for name in stage.edited_names() if is_tensor_file(name)}
+    moved = {
+        path: node.origin
+        for path, node in edited.items()
+        if node and node.origin and node.origin != path and node.origin in stage.base
+    }
+    gone = {*moved.values(), *(path for path, node in edited.items() if node is None)}
+    return {path: path for path in stage.base if path not in gone} | moved
+
+
 class StagedTensors(Mapping[str, Tensor]):
     """The staged state by path, as it changes. A draft leaves its last whole value here."""
 

@@ -10,21 +10,10 @@ from functools import cached_property
 from ckptfs.errors import UsageError
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.stage.stage import Stage
+from ckptfs.stage.values import origins
 from ckptfs.tensors import patterns
-from ckptfs.tensors.paths import SUFFIX, ancestors, is_tensor_file, is_within, parent
+from ckptfs.tensors.paths import SUFFIX, ancestors, is_within, parent
 from ckptfs.text import natural_order, some
-
-
-def origins(stage: Stage) -> dict[str, str]:
-    """For each staged tensor that is one of the checkpoint's, moved or not and whatever its value, its path there."""
-    edited = {name[: -len(SUFFIX)]: stage.node(name) for name in stage.edited_names() if is_tensor_file(name)}
-    moved = {
-        path: node.origin
-        for path, node in edited.items()
-        if node and node.origin and node.origin != path and node.origin in stage.base
-    }
-    gone = {*moved.values(), *(path for path, node in edited.items() if node is None)}
-    return {path: path for path in stage.base if path not in gone} | moved
 
 
 class Names:

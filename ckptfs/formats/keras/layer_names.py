@@ -205,7 +205,7 @@ class LayerNames:
         for key, tensor in self._tensors.items():
             if leaf(parent(key)) == "vars":
                 members.setdefault(parent(parent(key)), {})[leaf(key)] = tensor
-        names = {}
+        names: dict[str, str] = {}
         for scope, tensors in members.items():
             chain = [self._layer_names.get(above) for above in (scope, *ancestors(scope))]
             if any(chain) and scope.partition("/")[0] not in ("optimizer", "metrics"):
