@@ -10,7 +10,7 @@ from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError, Refused
 from ckptfs.formats import keyed
 from ckptfs.formats.dcp.data import DataFiles, places_by_file
-from ckptfs.formats.dcp.filenames import COMPANIONS, INDEX, is_data, rank_indexes, unused_names
+from ckptfs.formats.dcp.filenames import COMPANIONS, INDEX, index_of_rank, is_data, rank_indexes, unused_names
 from ckptfs.formats.dcp.following import Moves, Optimizers, renested
 from ckptfs.formats.dcp.index import Entry, Index, Place, item_at, read_index, write_index
 from ckptfs.formats.dcp.items import Item, key_of_item, path_of_item
@@ -92,17 +92,20 @@ class DistributedCheckpoint(Checkpoint):
                 edited[key] = item
         return edited
 
-    def _item_origins(self, moves: Moves) -> dict[str, str]:
+    def _item_origins(self, changes: Sequence[Change]) -> dict[str, str]:
         """The key that each item will have, and the one that it has. One that moves replaces one that stays."""
         keys = [key for key in {**self._items, **self._item_edits} if self._item_edits.get(key, {}) is not None]
-        moved = self.structure.item_moves(moves)
+        moved = self.structure.item_moves(self.structure.moves(changes))
         staying = {key: key for key in keys if key not in moved}
-        return staying | {new: key for key in keys if (new := moved.get(key)) is not None}
+        origins = staying | {new: key for key in keys if (new := moved.get(key)) is not None}
+        for copied in map(self.structure.item_moves, self.structure.copies(changes)):
+            origins |= {new: key for key in keys if (new := copied.get(key)) is not None and new not in origins}
+        return origins
 
     def review(self, changes: Sequence[Change]) -> Review:
         moves = self.structure.moves(changes)
         changes, refusals = self.structure.followed(changes)
-        items = self._item_origins(self.structure.moves(changes))
+        items = self._item_origins(changes)
         refusals += keyed.refusals(self, changes, self._unstorable)
         if both := sorted(keyed.after(self, changes).keys() & items.keys()):
             refusals.append(Message(some(both), "a value that is not a tensor has this key too", "Choose another name"))
@@ -172,7 +175,7 @@ class DistributedCheckpoint(Checkpoint):
                 if key in came_from and old[came_from[key]].shape == value.shape:
                     entries[key] = replace(entries[key], note=old[came_from[key]].note)
         edited = self._edited_items(moves)
-        for key, origin in self._item_origins(moves).items():
+        for key, origin in self._item_origins(changes).items():
             origins[key], item = origin, edited.get(origin)
             entries[key] = item_at(fresh.add(*item.archive(self.location))) if item else old[origin]
         places = {key: place for place, key in enumerate(old)}
@@ -197,7 +200,11 @@ class DistributedCheckpoint(Checkpoint):
         return sum(self._data.unused_bytes(name, places) for name, places in self._data.places.items())
 
     def unaccounted(self) -> list[str]:
-        return list(self._index.unaccounted)
+        found = list(self._index.unaccounted)
+        names = set() if self.location.anchor == INDEX else set(storage.list_directory(self.location.directory))
+        if lost := [name for name in (self._strays() if names else ()) if index_of_rank(name) not in names]:
+            found.append(f"{self.location.name}: lacks the index of the rank that wrote {some(lost)}")
+        return found
 
     def findings(self) -> list[str]:
         found = []
@@ -208,10 +215,13 @@ class DistributedCheckpoint(Checkpoint):
                         stored.data().verify()
                 except (Damaged, FormatError) as error:
                     found.append(str(error))
-        names = sorted(filter(is_data, storage.list_directory(self.location.directory)))
-        if strays := [name for name in names if name not in self._data.places and not self._is_empty(name)]:
+        if self.location.anchor == INDEX and (strays := self._strays()):
             found.append(f"{self.location.name}: its index refers to nothing in {some(strays)}")
         return found
+
+    def _strays(self) -> list[str]:
+        names = sorted(filter(is_data, storage.list_directory(self.location.directory)))
+        return [name for name in names if name not in self._data.places and not self._is_empty(name)]
 
     def _is_empty(self, name: str) -> bool:
         """A rank that has nothing to save still makes its file."""

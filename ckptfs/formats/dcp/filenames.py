@@ -22,6 +22,10 @@ def rank_indexes(names: Collection[str]) -> list[str]:
     return sorted(filter(_RANK_INDEX.fullmatch, names), key=natural_order)
 
 
+def index_of_rank(data_name: str) -> str:
+    return data_name.rpartition("_")[0] + INDEX
+
+
 def is_data(name: str) -> bool:
     return name.endswith(DATA_SUFFIX) and "/" not in name
 

@@ -102,6 +102,16 @@ class Optimizers(Structure):
         shifted = {source: key for key, source in reversed(arrivals.items()) if source in vacated}
         return moves | {key: None for key in shifted.values() if key in self._tensors and key not in moves} | shifted
 
+    def copies(self, changes: Sequence[Change]) -> list[Moves]:
+        """Where tensors are copied to, besides where they move: the first copy of each, the second, and so on."""
+        moves, targets = self.moves(changes), dict[str, list[str]]()
+        for change in changes:
+            key = self._naming.key_of(change.path)
+            if (source := self._source(change.value)) is not None and key != moves.get(source, source):
+                targets.setdefault(source, []).append(key)
+        most = max(map(len, targets.values()), default=0)
+        return [{source: keys[n] for source, keys in targets.items() if n < len(keys)} for n in range(most)]
+
     def _source(self, value: Tensor | None) -> str | None:
         return value.key if value and value.key is not None and self._tensors.get(value.key) is value else None
 
@@ -129,18 +139,29 @@ class Optimizers(Structure):
             return list(changes), []
         before = {path_of(key): value for key, value in self._tensors.items()}
         after = apply(before, changes)
-        values = {path_of(key): after.pop(path_of(key)) for key in slot_moves}
-        sources = {path_of(new): path_of(key) for key, new in slot_moves.items() if new is not None}
-        if taken := sorted(sources.keys() & after.keys()):
+        # Among equal values, such as each parameter's `step`, a shift of names shows only in part. So state that has
+        # arrived already is left alone, and a name whose weight is still there is not left without state.
+        sources = {
+            path_of(new): path_of(key)
+            for key, new in slot_moves.items()
+            if new is not None and after.get(path_of(new)) is not after[path_of(key)]
+        }
+        values = {path_of(key): after[path_of(key)] for key in slot_moves}
+        leaving = {path_of(key) for key in slot_moves if path_of(self._weights[key]) not in after}
+        leaving |= values.keys() & sources.keys()
+        if taken := sorted(sources.keys() & after.keys() - leaving):
             cause = "is in the way of the optimizer state that follows its weight there"
             return list(changes), [Message(some(taken), cause, "Move or remove it")]
         # A name that the user has freed can be taken, as a new value for it.
         result = [
             Change("added", change.path, None, change.value) if change.origin in sources else change
             for change in changes
-            if change.path not in values and change.path not in sources
+            if change.path not in leaving and change.path not in sources
         ]
-        notes, gone = ("follows its weight",), dict.fromkeys(path for path in values if path not in sources)
+        notes, gone = (
+            ("follows its weight",),
+            dict.fromkeys(path for path in values if path in leaving and path not in sources),
+        )
         for path, source in sources.items():
             if path in before:
                 result.append(Change("modified", path, path, values[source], notes))

@@ -168,6 +168,8 @@ def resume(path, layers):
         ("mv model/2 model/head", ["0", "1", "head"], [0, 1, 2]),
         ("mv model/2 model/head; mv optim/state/2 optim/state/head", ["0", "1", "head"], [0, 1, 2]),
         ("rm -r model/0; mv model/1 model/0; mv model/2 model/1", ["0", "1"], [1, 2]),
+        ("layers model --drop 0", ["0", "1"], [1, 2]),
+        ("layers model --keep 2,0,1", ["0", "1", "2"], [2, 0, 1]),
         ("mv model/0 model/x; mv model/1 model/0; mv model/x model/1", ["0", "1", "2"], [1, 0, 2]),
     ],
 )
@@ -185,6 +187,34 @@ def test_moved_scopes_keep_their_nesting_and_their_items(trained):
     assert set(after["net"]) == set(before["model"])
     assert after["opt"]["param_groups"] == before["optim"]["param_groups"]
     assert set(after["opt"]["state"]["0.weight"]) == {"step", "exp_avg", "exp_avg_sq"}
+
+
+def test_restacked_layers_keep_their_extra_state_and_flattened_settings(tmp_path):
+    ones = torch_oracle.pytorch().ones
+    state = {f"layers.{n}.{name}": value for n in range(3) for name, value in (("w", n * ones(2)), ("_extra_state", n))}
+    state["optimizer"] = {f"state.layers.{n}.w.exp_avg": ones(2) for n in range(3)}
+    state["optimizer"] |= {f"param_groups.layers.{n}.w.lr": n for n in range(3)}
+    edit(path := dcp_oracle.save_object(tmp_path / "titan", state), "layers layers --keep 1,1,2,0")
+    state = dcp_oracle.load_object(path)
+    assert [state[f"layers.{n}._extra_state"] for n in range(4)] == [1, 1, 2, 0]
+    assert [state["optimizer"][f"param_groups.layers.{n}.w.lr"] for n in range(4)] == [1, 1, 2, 0]
+
+
+def test_a_rank_whose_index_is_missing_is_unaccounted_for(saved, tmp_path):
+    (shutil.copytree(saved / "per_rank", tmp_path / "part") / "__1.metadata").unlink()
+    assert "lacks the index of the rank" in cli.fails("convert", tmp_path / "part", tmp_path / "out.npz")
+
+
+def test_an_index_as_older_versions_wrote_it_gets_no_newer_class(cut, expected):
+    index = dcp_oracle.index(cut)
+    del index.storage_meta, index.version
+    data = pickle.dumps(index, 3)
+    for name in (b"TensorProperties", b"_MEM_FORMAT_ENCODING"):
+        data = data.replace(b"checkpoint.metadata\n" + name, b"_shard.sharded_tensor.metadata\n" + name.lstrip(b"_"))
+    (cut / ".metadata").write_bytes(data)
+    edit(cut, "zero rows")
+    assert bits(dcp_oracle.load(cut)) == bits(expected | {"rows": np.zeros((7, 3), np.float32)})
+    assert "sharded_tensor" in type(dcp_oracle.index(cut).state_dict_metadata["rows"].properties).__module__
 
 
 def test_strip_leaves_the_model(trained):
