@@ -12,7 +12,7 @@ from ckptfs.messages import for_python
 from ckptfs.stage.nodes import Nodes
 from ckptfs.storage.local import closing_dropped_files
 from ckptfs.workspace import Workspace
-from ckptfs.workspace.selection import TRAINABLE
+from ckptfs.workspace.selection import EXCLUDE, TRAINABLE
 
 PathLike = str | os.PathLike[str]
 Names = str | Iterable[str]
@@ -42,9 +42,9 @@ def listed(names: Names | None) -> list[str]:
     return [] if names is None else [names] if isinstance(names, str) else list(names)
 
 
-def chosen(role: Names | None, trainable: bool) -> list[str]:
+def chosen(role: Names | None, trainable: bool, exclude: Names | None = None) -> list[str]:
     """What a verb takes as its `roles`."""
-    return [*listed(role), TRAINABLE] if trainable else listed(role)
+    return [*listed(role), *[TRAINABLE] * bool(trainable), *(EXCLUDE + pattern for pattern in listed(exclude))]
 
 
 class Access:

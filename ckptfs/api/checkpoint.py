@@ -77,13 +77,16 @@ class Checkpoint(Scope):
         *,
         role: Names | None = None,
         trainable: bool = False,
+        exclude: Names | None = None,
         axis: int | Iterable[int] | None = None,
         histogram: bool = False,
     ) -> list[Result]:
         """Each tensor's min, max, mean, std, norm, argmax, share of zeros, and NaN and Inf counts."""
         axes = [] if axis is None else [*map(index, axis)] if isinstance(axis, Iterable) else [index(axis)]
         return list(
-            self._access.run("stats", pattern=pattern, roles=chosen(role, trainable), axes=axes, histogram=histogram)
+            self._access.run(
+                "stats", pattern=pattern, roles=chosen(role, trainable, exclude), axes=axes, histogram=histogram
+            )
         )
 
     def plot(self, path: str, output: PathLike) -> Result:
@@ -97,13 +100,16 @@ class Checkpoint(Scope):
         only: str | None = None,
         role: Names | None = None,
         trainable: bool = False,
+        exclude: Names | None = None,
         atol: float = 0.0,
         rtol: float = 0.0,
         meta: bool = False,
     ) -> Result:
         """What the staged edits change, or else how the checkpoint at `other` differs from the staged state."""
         path = None if other is None else on_disk(other)
-        return self._run("diff", other=path, only=only, roles=chosen(role, trainable), atol=atol, rtol=rtol, meta=meta)
+        return self._run(
+            "diff", other=path, only=only, roles=chosen(role, trainable, exclude), atol=atol, rtol=rtol, meta=meta
+        )
 
     def check(self, *, tensorflow: bool = False) -> Result:
         """Look for damage, NaN and Inf, an inconsistent object graph and stray files."""
@@ -139,9 +145,18 @@ class Checkpoint(Scope):
         """What keeps this from restoring into the model that the checkpoint `to` is of. The flags stage the cure."""
         return self._run("fit", to=on_disk(to), rename=rename, init=init, prune=prune, dry_run=dry_run)
 
-    def zero(self, pattern: str | None = None, *, role: Names | None = None, trainable: bool = False) -> Result:
+    def zero(
+        self,
+        pattern: str | None = None,
+        *,
+        role: Names | None = None,
+        trainable: bool = False,
+        exclude: Names | None = None,
+    ) -> Result:
         """Fill a tensor, a scope or what a glob matches with zeros."""
-        return self._run("zero", path=_required(pattern, chosen(role, trainable)), roles=chosen(role, trainable))
+        return self._run(
+            "zero", path=_required(pattern, chosen(role, trainable)), roles=chosen(role, trainable, exclude)
+        )
 
     def strip(self, *, dry_run: bool = False) -> Result:
         """Remove the optimizers' state."""
@@ -157,11 +172,18 @@ class Checkpoint(Scope):
         return self._run("promote-ema", dry_run=dry_run)
 
     def cast(
-        self, pattern: str, dtype: Any, *, role: Names | None = None, trainable: bool = False, dry_run: bool = False
+        self,
+        pattern: str,
+        dtype: Any,
+        *,
+        role: Names | None = None,
+        trainable: bool = False,
+        exclude: Names | None = None,
+        dry_run: bool = False,
     ) -> Result:
         """Give tensors another dtype: a name, or a NumPy or ml_dtypes type."""
         name = getattr(dtype, "__name__", None) or str(dtype)
-        return self._run("cast", pattern=pattern, dtype=name, roles=chosen(role, trainable), dry_run=dry_run)
+        return self._run("cast", pattern=pattern, dtype=name, roles=chosen(role, trainable, exclude), dry_run=dry_run)
 
     def resize(
         self,
@@ -197,21 +219,31 @@ class Checkpoint(Scope):
         *,
         role: Names | None = None,
         trainable: bool = False,
+        exclude: Names | None = None,
         prefix: str | None = None,
         overwrite: bool = False,
         link: bool = False,
         dry_run: bool = False,
     ) -> Result:
         """Take tensors from the checkpoint at `source`. With `link`, that must stay as it is until commit."""
-        which = {"source": on_disk(source), "pattern": pattern, "roles": chosen(role, trainable)}
+        which = {"source": on_disk(source), "pattern": pattern, "roles": chosen(role, trainable, exclude)}
         return self._run("graft", **which, prefix=prefix, overwrite=overwrite, link=link, dry_run=dry_run)
 
     def transpose(
-        self, pattern: str, *, axes: Iterable[int] | None = None, role: Names | None = None, dry_run: bool = False
+        self,
+        pattern: str,
+        *,
+        axes: Iterable[int] | None = None,
+        role: Names | None = None,
+        trainable: bool = False,
+        exclude: Names | None = None,
+        dry_run: bool = False,
     ) -> Result:
         """Reorder the axes of tensors, and of their slots. By default they are reversed."""
         order = None if axes is None else list(map(index, axes))
-        return self._run("transpose", pattern=pattern, axes=order, roles=listed(role), dry_run=dry_run)
+        return self._run(
+            "transpose", pattern=pattern, axes=order, roles=chosen(role, trainable, exclude), dry_run=dry_run
+        )
 
     def split(
         self,
@@ -259,14 +291,32 @@ class Checkpoint(Scope):
         with self._access() as workspace:
             snapshots.restore(workspace.stage, name)
 
-    def freeze(self, pattern: str | None = None, *, role: Names | None = None, trainable: bool = False) -> Result:
+    def freeze(
+        self,
+        pattern: str | None = None,
+        *,
+        role: Names | None = None,
+        trainable: bool = False,
+        exclude: Names | None = None,
+    ) -> Result:
         """Make tensors refuse every edit, until `thaw`."""
         self._refuse_in_guard("edits of what is then frozen")
-        return self._run("freeze", pattern=_required(pattern, chosen(role, trainable)), roles=chosen(role, trainable))
+        return self._run(
+            "freeze", pattern=_required(pattern, chosen(role, trainable)), roles=chosen(role, trainable, exclude)
+        )
 
-    def thaw(self, pattern: str | None = None, *, role: Names | None = None, trainable: bool = False) -> Result:
+    def thaw(
+        self,
+        pattern: str | None = None,
+        *,
+        role: Names | None = None,
+        trainable: bool = False,
+        exclude: Names | None = None,
+    ) -> Result:
         """Let frozen tensors be edited again."""
-        return self._run("thaw", pattern=_required(pattern, chosen(role, trainable)), roles=chosen(role, trainable))
+        return self._run(
+            "thaw", pattern=_required(pattern, chosen(role, trainable)), roles=chosen(role, trainable, exclude)
+        )
 
     @contextmanager
     def guard(self, *, freeze: Names = (), ignore: Names = ()) -> Iterator[Report]:
@@ -335,6 +385,7 @@ class Checkpoint(Scope):
         *,
         role: Names | None = None,
         trainable: bool = False,
+        exclude: Names | None = None,
         format: str | None = None,
         max_shard_size: int | str | None = None,
         overwrite: bool = False,
@@ -348,7 +399,7 @@ class Checkpoint(Scope):
             "convert",
             **place,
             pattern=pattern,
-            roles=chosen(role, trainable),
+            roles=chosen(role, trainable, exclude),
             max_shard_size=size,
             allow_partial=allow_partial,
         )

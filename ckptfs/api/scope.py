@@ -4,7 +4,7 @@ from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
-from ckptfs.api.access import Access, Names, chosen
+from ckptfs.api.access import Access, Names, chosen, listed
 from ckptfs.errors import InvalidArray, NoSuchTensor
 from ckptfs.operations import mv_cp_rm, set_zero
 from ckptfs.stage.values import kept_dtype
@@ -85,8 +85,17 @@ class Scope(MutableMapping[str, Array]):
         with self._access() as workspace:
             return Scope(self._access, selection.existing_scope(workspace, self._full(name)))
 
-    def select(self, pattern: str | None = None, *, role: Names | None = None, trainable: bool = False) -> list[str]:
+    def select(
+        self,
+        pattern: str | None = None,
+        *,
+        role: Names | None = None,
+        trainable: bool = False,
+        exclude: Names | None = None,
+    ) -> list[str]:
         """The paths that match a name, scope or glob, and have the role or one of the roles. There may be none."""
+        if unwanted := {path for each in listed(exclude) for path in self.select(each)}:
+            return [path for path in self.select(pattern, role=role, trainable=trainable) if path not in unwanted]
         with self._access() as workspace:
             try:
                 paths = select(workspace, None, chosen(role, trainable))

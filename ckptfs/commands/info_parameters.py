@@ -15,7 +15,7 @@ from ckptfs.operations import info as operation
 from ckptfs.text import counted, format_size, natural_order, some
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.roles import Roles
-from ckptfs.workspace.selection import select
+from ckptfs.workspace.selection import only_roles, select
 
 _FILES_SHOWN = 6
 
@@ -100,7 +100,7 @@ def parameters(workspace: Workspace, path: str = "/", roles: Sequence[str] = ())
     copies count once.
     """
     paths, role_of = select(workspace, path, roles), Roles(workspace).of
-    counted_paths = (path for path in paths if roles or role_of(path) == "weight")
+    counted_paths = (path for path in paths if only_roles(roles) or role_of(path) == "weight")
     counts = operation.counts_by_scope(workspace, operation.without_repeats(workspace, counted_paths))
     scopes = [{"path": scope, "parameters": counts[scope]} for scope in sorted(counts, key=natural_order)]
     return {"parameters": sum(counts.values()), "scopes": scopes}

@@ -32,9 +32,10 @@ def zero(workspace: Workspace, path: str, roles: Sequence[str] = ()) -> Data:
     from ckptfs.operations import set_zero
     from ckptfs.operations.reset_optimizer import warnings_of_zeroing
 
-    named, index = (None, "") if roles else _named_tensor(workspace, path)
+    named, index = (None, "") if selection.only_roles(roles) else _named_tensor(workspace, path)
     before = workspace.stage.fork()
-    paths = [named] if named else sorted(selection.select(workspace, path, roles), key=natural_order)
+    found = selection.without_excluded(workspace, [named], roles) if named else selection.select(workspace, path, roles)
+    paths = sorted(found, key=natural_order)
     warnings = warnings_of_zeroing(workspace, paths)
     if named:
         set_zero.zero_one(workspace, named, index)

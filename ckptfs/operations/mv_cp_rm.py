@@ -101,9 +101,12 @@ def remove(
     workspace: Workspace, names: Iterable[str], recursive: bool = False, roles: Collection[str] = ()
 ) -> list[str]:
     """Remove what the names or globs match. A scope needs `recursive`, or roles to choose by."""
+    by_role = selection.only_roles(roles)
     paths: dict[str, None] = {}
     for name in names:
-        paths |= dict.fromkeys(select(workspace, name, roles) if recursive or roles else _tensors_only(workspace, name))
+        found = select(workspace, name, by_role) if recursive or by_role else _tensors_only(workspace, name)
+        paths |= dict.fromkeys(found)
+    paths = dict.fromkeys(selection.without_excluded(workspace, list(paths), roles))
     edit = workspace.edit()
     for path in paths:
         edit.remove(path)

@@ -14,7 +14,7 @@ from ckptfs.errors import NotFound
 from ckptfs.messages import phrase
 from ckptfs.stage import home, inventory
 from ckptfs.workspace import Workspace
-from ckptfs.workspace.selection import select
+from ckptfs.workspace.selection import all_but, exclusions, only_roles, select
 
 
 @contextmanager
@@ -52,6 +52,9 @@ def select_in(other: Workspace, pattern: str | None, roles: Collection[str]) -> 
 
 
 def select_in_either(first: Workspace, second: Workspace, pattern: str | None, roles: Collection[str]) -> set[str]:
+    if unwanted := exclusions(roles):
+        excluded = {path for each in unwanted for path in select_in_either(first, second, each, ())}
+        return set(all_but(select_in_either(first, second, pattern, only_roles(roles)), excluded, unwanted))
     wanted: set[str] = set()
     for workspace in (first, second):
         with suppress(NotFound):

@@ -18,6 +18,31 @@ def names_of(workspace: Workspace, with_deleted: bool = False) -> Names:
 
 # Among the roles that a selection is given, this is no role: it narrows the selection to trained weights.
 TRAINABLE = "--trainable"
+# Nor is this, with a pattern after it: it leaves out what that matches.
+EXCLUDE = "--exclude="
+
+
+def only_roles(roles: Collection[str]) -> list[str]:
+    """Without the exclusions. Roles can stand in for a pattern or widen its meaning; an exclusion only takes away."""
+    return [role for role in roles if not role.startswith(EXCLUDE)]
+
+
+def exclusions(roles: Collection[str]) -> list[str]:
+    return [role.removeprefix(EXCLUDE) for role in roles if role.startswith(EXCLUDE)]
+
+
+def without_excluded(workspace: Workspace, paths: list[str], roles: Collection[str]) -> list[str]:
+    """An exclusion that matches no tensor is an error: a mistyped one would spare nothing."""
+    if not (unwanted := exclusions(roles)):
+        return paths
+    return all_but(paths, {path for pattern in unwanted for path in select(workspace, pattern)}, unwanted)
+
+
+def all_but(paths: Collection[str], excluded: Collection[str], unwanted: Collection[str]) -> list[str]:
+    """`excluded` is what the patterns in `unwanted` match. Something must be left."""
+    if left := [path for path in paths if path not in excluded]:
+        return left
+    raise NoSuchTensor(some(unwanted), "excludes every tensor that is selected")
 
 
 def scope_named(workspace: Workspace, name: str) -> str:
@@ -41,8 +66,8 @@ def existing_scope(workspace: Workspace, name: str) -> str:
 
 def tensor_or_matches(workspace: Workspace, pattern: str | None, roles: Collection[str] = ()) -> list[str]:
     """Like `select`, except that a variable's name does not bring in the slots under it."""
-    path = None if pattern is None or roles else workspace.find(pattern)
-    return [path] if path else select(workspace, pattern, roles)
+    path = None if pattern is None or only_roles(roles) else workspace.find(pattern)
+    return without_excluded(workspace, [path], roles) if path else select(workspace, pattern, roles)
 
 
 def split_slice(workspace: Workspace, name: str) -> tuple[str, str]:
@@ -64,6 +89,8 @@ def path_for(workspace: Workspace, name: str) -> str:
 
 def select(workspace: Workspace, pattern: str | None = None, roles: Collection[str] = ()) -> list[str]:
     """The paths that match the pattern, if given, and have one of the roles, if given. Matching none is an error."""
+    if exclusions(roles):
+        return without_excluded(workspace, select(workspace, pattern, only_roles(roles)), roles)
     if unknown := [role for role in roles if role not in (*ROLES, TRAINABLE)]:
         raise UsageError(f"{unknown[0]} is not a role", hint=f"Use one of: {', '.join(ROLES)}")
     paths = workspace.select(None if pattern == "/" else pattern)
@@ -84,6 +111,11 @@ def select(workspace: Workspace, pattern: str | None = None, roles: Collection[s
 
 def left_out_by_role(workspace: Workspace, pattern: str | None, roles: Collection[str]) -> list[str]:
     """A note for each role that `select` passes over. Roles are partly guessed, so a copy must say what it lacks."""
+    if exclusions(roles):
+        kept, roles = set(select(workspace, pattern, roles)), only_roles(roles)
+        gone = sorted(set(select(workspace, pattern, roles)) - kept, key=natural_order)
+        notes = [f"left out {counted(len(gone), 'excluded tensor')}: {some(gone)}"] if gone else []
+        return left_out_by_role(workspace, pattern, roles) + notes
     if not roles:
         return []
     role_of, found = Roles(workspace).of, dict[Role, list[str]]()
