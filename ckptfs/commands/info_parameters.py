@@ -65,10 +65,10 @@ def info(workspace: Workspace) -> Data:
         "side_files": [{"path": name, "bytes": size} for name, size in workspace.sides().sizes().items()],
         "step": operation.step_of(workspace),
         "tensors": len(tensors),
-        "bytes": sum(tensor.nbytes for tensor in tensors.values()),
+        "bytes": sum(tensor.stored_bytes for tensor in tensors.values()),
         "parameters": sum(tensors[path].count for path in weights),
         "dead_bytes": checkpoint.dead_bytes(),
-        "dtypes": _totals(workspace, lambda path: tensors[path].dtype.name),
+        "dtypes": _totals(workspace, lambda path: tensors[path].quantization or tensors[path].dtype.name),
         "roles": _totals(workspace, role_of),
     }
 
@@ -78,7 +78,7 @@ def _totals(workspace: Workspace, group_of: Callable[[str], str]) -> Data:
     for path, tensor in workspace.tensors.items():
         total = totals.setdefault(group_of(path), {"tensors": 0, "bytes": 0})
         total["tensors"] += 1
-        total["bytes"] += tensor.nbytes
+        total["bytes"] += tensor.stored_bytes
     return dict(sorted(totals.items(), key=lambda item: -item[1]["bytes"]))
 
 

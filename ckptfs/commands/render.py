@@ -48,7 +48,8 @@ def share(value: float | None) -> str:
 
 
 def type_data(tensor: Tensor) -> dict[str, Data]:
-    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+    stored = {"stored_type": tensor.quantization} if tensor.quantization else {}
+    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), **stored}
 
 
 def with_names(rows: Iterable[Data], names: Mapping[str, str]) -> list[Data]:
@@ -58,7 +59,7 @@ def with_names(rows: Iterable[Data], names: Mapping[str, str]) -> list[Data]:
 
 def signature(row: Data) -> str:
     """The dtype and shape of a row that has the fields of `type_data`, as one word."""
-    return f"{row['dtype']}{format_shape(row['shape'])}"
+    return f"{row.get('stored_type', row['dtype'])}{format_shape(row['shape'])}"
 
 
 def done(data: Data, past: str, present: str) -> str:

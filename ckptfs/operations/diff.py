@@ -10,6 +10,7 @@ from ckptfs.analysis.distance import Distance, Tolerance, distance
 from ckptfs.analysis.grouping import paired_groups
 from ckptfs.analysis.scan import scan, scan_sizes
 from ckptfs.storage import progress
+from ckptfs.tensors.ranges import same_bytes
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import natural_order
 from ckptfs.workspace import Workspace, after_commit
@@ -103,17 +104,25 @@ def compare(
 
 def _difference(path: str, origin: str, old: Tensor, new: Tensor, tolerance: Tolerance) -> Difference | None:
     of_kind = partial(Difference, path=path, old=old, new=new, origin=None if origin == path else origin)
-    is_same, apart = old is new or (new.nbytes <= _QUICKER_AS_BYTES and old.same_as(new)), None
+    is_alike = old.dtype is new.dtype and old.quantization == new.quantization
+    is_same, apart = old is new or (is_alike and _has_same_bytes(old, new)), None
     if is_same or old.shape != new.shape:
         progress.advance(old.nbytes + new.nbytes)
     else:
         apart = distance(old, new, tolerance)
-        is_same = old.dtype is new.dtype and (not apart.values if apart else old.same_as(new))
+        is_same = is_alike and (not apart.values if apart else old.same_as(new))
     if is_same:
         return None if origin == path else of_kind("renamed")
     if old.shape != new.shape:
         return of_kind("reshaped")
-    return of_kind("changed" if old.dtype is new.dtype else "retyped", distance=apart)
+    return of_kind("changed" if is_alike else "retyped", distance=apart)
+
+
+def _has_same_bytes(old: Tensor, new: Tensor) -> bool:
+    """False too where comparing the values is as quick."""
+    if old.packing and new.packing:
+        return old.shape == new.shape and same_bytes(old.packing.data, new.packing.data)
+    return new.nbytes <= _QUICKER_AS_BYTES and old.same_as(new)
 
 
 def _find_renames(removed: Tensors, added: Tensors) -> dict[str, str]:

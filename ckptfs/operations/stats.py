@@ -42,6 +42,7 @@ def report(tensors: Mapping[str, Tensor], axes: Sequence[int] = (), with_histogr
     blank = _whole(Statistics())
     return [
         {"path": path, "dtype": tensor.dtype.name, "shape": list(tensor.shape), **found.get(path, blank)}
+        | ({"stored_type": tensor.quantization} if tensor.quantization else {})
         for path, tensor in tensors.items()
     ]
 

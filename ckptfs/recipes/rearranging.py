@@ -9,6 +9,7 @@ import numpy as np
 from ckptfs.recipes import Recipe
 from ckptfs.storage import Source, cache
 from ckptfs.tensors.layout import Assembled, Piece, boxes, c_strides, gather_ranges, strided
+from ckptfs.tensors.quantized import joined_rows, some_rows
 from ckptfs.tensors.ranges import Blocks, Concatenation, Range, Zeros
 from ckptfs.tensors.tensor import Shape, Tensor
 
@@ -51,6 +52,8 @@ class Concat(Recipe):
             pieces.append(Piece(corner, part.shape, part.data, c_strides(part.shape)))
             length += part.shape[axis]
         shape = with_length(first.shape, axis, length)
+        if axis == 0 and (quantized := joined_rows(inputs, shape)):
+            return quantized
         if math.prod(shape[:axis]) == 1:
             return Tensor(first.dtype, shape, Concatenation([part.data for part in inputs]))
         return Tensor(first.dtype, shape, Assembled(shape, first.dtype.itemsize, pieces))
@@ -76,7 +79,7 @@ class Slice(Recipe):
         [old] = inputs
         axes = [range(pick, pick + 1) if isinstance(pick, int) else range(*pick) for pick in self.picks]
         shape = tuple(len(axis) for axis, pick in zip(axes, self.picks, strict=True) if not isinstance(pick, int))
-        return Tensor(old.dtype, shape, _part_of(old, axes))
+        return some_rows(old, axes, shape) or Tensor(old.dtype, shape, _part_of(old, axes))
 
 
 def _part_of(old: Tensor, axes: Sequence[range]) -> Source:

@@ -14,8 +14,9 @@ from ckptfs.stage.links import Link
 from ckptfs.stage.value import Value
 from ckptfs.storage import File, Source
 from ckptfs.tensors.dtypes import DTYPES, DType
+from ckptfs.tensors.quantized import BLOCK_TYPES
 from ckptfs.tensors.ranges import Sized
-from ckptfs.tensors.tensor import Shape, Tensor
+from ckptfs.tensors.tensor import Packing, Shape, Tensor
 
 # A value that nests recipes deeper than this, or is made of more values in all, is written into the stage instead.
 MOST_DEPTH = 16
@@ -25,10 +26,10 @@ MOST_PARTS = 4096
 class _Deferred(Sized):
     """The bytes of the source that `find` gives, which is not asked until they are read."""
 
-    __slots__ = ("_find",)
+    __slots__ = ("_find", "packing")
 
-    def __init__(self, dtype: DType, shape: Shape, find: Callable[[], Source]) -> None:
-        self._size, self._find = math.prod(shape) * dtype.itemsize, find
+    def __init__(self, size: int, find: Callable[[], Source], packing: Packing | None = None) -> None:
+        self._size, self._find, self.packing = size, find, packing
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._find().read_into(offset, buffer)
@@ -46,6 +47,17 @@ class _Deferred(Sized):
         return self._find().extent()
 
 
+def _deferred(dtype: DType, shape: Shape, block_type: str, find: Callable[[], Tensor]) -> Tensor:
+    def blocks() -> Source:
+        if (found := find().packing) is None or found.name != block_type:
+            raise Damaged(f"its value is no longer in {block_type}", hint="Discard that edit")
+        return found.data
+
+    count = math.prod(shape)
+    packing = Packing(block_type, _Deferred(BLOCK_TYPES[block_type].bytes_for(count), blocks)) if block_type else None
+    return Tensor(dtype, shape, _Deferred(count * dtype.itemsize, lambda: find().data, packing))
+
+
 @dataclass(frozen=True, slots=True)
 class Linked(Value):
     """A tensor of another checkpoint. That is not opened until the tensor is read, unless it holds no numbers."""
@@ -55,6 +67,8 @@ class Linked(Value):
     dtype: DType
     shape: Shape
     label: str = ""
+    # The name of the tensor's `packing`, if it has one.
+    block_type: str = ""
     _memo: dict[Any, Any] = field(default_factory=dict, compare=False, init=False)
     is_compared = False
 
@@ -63,16 +77,17 @@ class Linked(Value):
         if not self.dtype.itemsize:
             found = link.tensors()[path]
             return Tensor(found.dtype, found.shape, found.data, stored_size=found.stored_size)
-        return Tensor(self.dtype, self.shape, _Deferred(self.dtype, self.shape, lambda: link.tensors()[path].data))
+        return _deferred(self.dtype, self.shape, self.block_type, lambda: link.tensors()[path])
 
     def encode(self) -> dict[str, Any]:
         link = [self.link.name, self.link.pin, self.link.raw]
-        return {"kind": "linked", "is": [link, self.path, self.dtype.name, self.shape, self.label]}
+        described = [link, self.path, self.dtype.name, self.shape, self.label]
+        return {"kind": "linked", "is": described, **_optional(self.block_type)}
 
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> "Linked":
         link, path, dtype, shape, label = fields["is"]
-        return cls(Link.named(*link), path, DTYPES[dtype], tuple(shape), label)
+        return cls(Link.named(*link), path, DTYPES[dtype], tuple(shape), label, fields.get("blocks", ""))
 
     @property
     def links(self) -> tuple[Link, ...]:
@@ -98,6 +113,8 @@ class Computed(Value):
     shape: Shape
     # What status says of it, such as `merged with ft-b, slerp 0.5`.
     label: str = ""
+    # The name of the result's `packing`, if it has one.
+    block_type: str = ""
     _memo: dict[Any, Any] = field(default_factory=dict, compare=False, init=False)
     is_compared = False
 
@@ -106,19 +123,21 @@ class Computed(Value):
         known: tuple[object, Tensor] | None = self._memo.get("tensor")
         if known is None or known[0] is not base:
             # Not a method: a cycle through this object would keep its blobs on disk until a garbage collection.
-            find = _Once(partial(_source, self.recipe, self.inputs, base, self.dtype, self.shape))
-            tensor = Tensor(self.dtype, self.shape, _Deferred(self.dtype, self.shape, find))
+            find = _Once(partial(_result, self.recipe, self.inputs, base, self.dtype, self.shape))
+            tensor = _deferred(self.dtype, self.shape, self.block_type, find)
             known = self._memo["tensor"] = base, tensor
         return known[1]
 
     def encode(self) -> dict[str, Any]:
         inputs = [value.encode() for value in self.inputs]
-        return {"kind": "computed", "is": [json.loads(self.recipe), inputs, self.dtype.name, self.shape, self.label]}
+        described = [json.loads(self.recipe), inputs, self.dtype.name, self.shape, self.label]
+        return {"kind": "computed", "is": described, **_optional(self.block_type)}
 
     @classmethod
     def decode(cls, fields: dict[str, Any], decode_input: Callable[[Any], Value]) -> "Computed":
         recipe, inputs, dtype, shape, label = fields["is"]
-        return cls(_compact(recipe), tuple(map(decode_input, inputs)), DTYPES[dtype], tuple(shape), label)
+        values = tuple(map(decode_input, inputs))
+        return cls(_compact(recipe), values, DTYPES[dtype], tuple(shape), label, fields.get("blocks", ""))
 
     @property
     def paths_read(self) -> tuple[str, ...]:
@@ -145,20 +164,24 @@ class Computed(Value):
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
+def _optional(block_type: str) -> dict[str, str]:
+    return {"blocks": block_type} if block_type else {}
+
+
 class _Once:
-    __slots__ = ("_make", "_source")
+    __slots__ = ("_make", "_tensor")
 
-    def __init__(self, make: Callable[[], Source]) -> None:
+    def __init__(self, make: Callable[[], Tensor]) -> None:
         self._make = make
-        self._source: Source | None = None
+        self._tensor: Tensor | None = None
 
-    def __call__(self) -> Source:
-        if self._source is None:
-            self._source = self._make()
-        return self._source
+    def __call__(self) -> Tensor:
+        if self._tensor is None:
+            self._tensor = self._make()
+        return self._tensor
 
 
-def _source(recipe: str, inputs: tuple[Value, ...], base: Mapping[str, Tensor], dtype: DType, shape: Shape) -> Source:
+def _result(recipe: str, inputs: tuple[Value, ...], base: Mapping[str, Tensor], dtype: DType, shape: Shape) -> Tensor:
     tensors = [value.tensor(base) for value in inputs]
     try:
         result = recipes.decode(recipe).tensor(tensors)
@@ -166,7 +189,7 @@ def _source(recipe: str, inputs: tuple[Value, ...], base: Mapping[str, Tensor], 
         result = None
     if result is None or result.dtype is not dtype or result.shape != shape:
         raise Damaged(f"its recipe {recipe[:60]} cannot be followed", hint="Upgrade ckptfs, or discard that edit")
-    return result.data
+    return result
 
 
 def is_too_deep(value: Value) -> bool:

@@ -46,7 +46,7 @@ def paths_used_by(*states: Nodes) -> dict[str, bool]:
 
 def checksum_of(tensor: Tensor, method: Method) -> int | None:
     """None if it cannot be had that way."""
-    data, checksum = tensor.data, 0
+    data, checksum = _as_stored(tensor), 0
     if method in ("stored", "none"):
         return _stored_checksum(data) if method == "stored" else None
     with suppress(CkptfsError):
@@ -58,6 +58,10 @@ def checksum_of(tensor: Tensor, method: Method) -> int | None:
                 checksum = zlib.crc32(data.read(offset, _WINDOW), checksum)
         return checksum
     return None
+
+
+def _as_stored(tensor: Tensor) -> Source:
+    return tensor.packing.data if tensor.packing else tensor.data
 
 
 def _stored_checksum(data: Source) -> int | None:
@@ -73,7 +77,7 @@ def _observe(tensor: Tensor, is_overwritten: bool, is_remote: bool) -> Original:
         method = "stored"
     elif is_overwritten and not is_remote:
         method = "all"
-    elif not is_remote and tensor.dtype.itemsize and tensor.data.extent():
+    elif not is_remote and tensor.dtype.itemsize and _as_stored(tensor).extent():
         method = "all" if tensor.nbytes <= 3 * _WINDOW else "sample"
     checksum = checksum_of(tensor, method)
     return Original(tensor.describe(), "none" if checksum is None else method, checksum)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptfs.storage import Source
 from ckptfs.tensors.dtypes import DType
@@ -9,6 +10,16 @@ from ckptfs.tensors.ranges import same_bytes
 from ckptfs.text import format_shape
 
 Shape = tuple[int, ...]
+# The packing of a tensor that the user has chosen not to have quantized again.
+UNQUANTIZED = "F32"
+
+
+class Packing(NamedTuple):
+    """The blocks that float32 values are stored in (see `quantized`). Their source has it as `packing`."""
+
+    # Such as Q4_K.
+    name: str
+    data: Source
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -29,6 +40,20 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.data.size if self.stored_size is None else self.stored_size
+
+    @property
+    def packing(self) -> Packing | None:
+        return getattr(self.data, "packing", None) if self.dtype.name == "float32" else None
+
+    @property
+    def quantization(self) -> str | None:
+        """The quantized type that it is stored in, if any."""
+        return packing.name if (packing := self.packing) and packing.name != UNQUANTIZED else None
+
+    @property
+    def stored_bytes(self) -> int:
+        """As `nbytes`, but of a quantized tensor's blocks."""
+        return packing.data.size if (packing := self.packing) else self.nbytes
 
     def describe(self) -> str:
         return self.dtype.name + format_shape(self.shape)

@@ -29,13 +29,15 @@ def captured(workspace: Workspace, path: str) -> Value:
 def linked(other: Workspace, path: str, label: str = "") -> Value:
     """A stored tensor of a checkpoint from `open_second`. It stays readable after that is closed."""
     tensor = other.checkpoint.tensors[path]
-    return Linked(Link.to(other.checkpoint, other.options.raw), path, tensor.dtype, tensor.shape, label)
+    link = Link.to(other.checkpoint, other.options.raw)
+    return Linked(link, path, tensor.dtype, tensor.shape, label, tensor.quantization or "")
 
 
 def computed(workspace: Workspace, recipe: Recipe, inputs: Sequence[Value] = (), label: str = "") -> Value:
     """Status shows `label`, after those of the first input."""
     result = recipe.tensor([tensor_of(workspace, value) for value in inputs])
-    return Computed(recipes.encode(recipe), tuple(inputs), result.dtype, result.shape, label)
+    block_type = result.packing.name if result.packing else ""
+    return Computed(recipes.encode(recipe), tuple(inputs), result.dtype, result.shape, label, block_type)
 
 
 def as_dtype(workspace: Workspace, value: Value, dtype: DType, label: str = "") -> Value:

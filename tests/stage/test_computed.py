@@ -57,7 +57,7 @@ def test_an_input_that_changes_or_goes_is_refused_by_name(target, other, harm):
 
 
 def test_status_and_undo_work_nothing_out(target, other, monkeypatch):
-    monkeypatch.setattr(computed_values, "_source", lambda *_: pytest.fail("a recipe was followed"))
+    monkeypatch.setattr(computed_values, "_result", lambda *_: pytest.fail("a recipe was followed"))
     with staging.workspace(target) as workspace:
         assert workspace.has_edits()
         assert len(workspace.plan().changes) == 2
