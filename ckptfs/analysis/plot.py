@@ -73,18 +73,34 @@ def _pool(box: Array, axis: int, first: int, step: int) -> Array:
     return np.maximum.reduceat(box, starts, axis)
 
 
+def colour_range(cells: Array) -> tuple[float, float]:
+    """The values at the ends of the colour scale. Outliers lie beyond it, or they would leave the rest one colour."""
+    finite = cells[np.isfinite(cells)]
+    if not finite.size:
+        return 0.0, 1.0
+    low, high = np.percentile(finite, 1, method="higher"), np.percentile(finite, 99, method="lower")
+    margin = high - low
+    usual = finite[(finite >= low - margin) & (finite <= high + margin)] if margin > 0 else finite
+    return float(usual.min()), float(usual.max())
+
+
 def _draw_map(axes: Any, tensor: Tensor, found: Statistics) -> None:
     (rows, columns), (cells, (height, width)) = matrix_shape(tensor), heat_map(tensor)
     colours: dict[str, Any] = {"cmap": "magma"}
+    low, high = colour_range(cells)
     if height * width > 1:
-        colours["vmin"] = 0
-    elif found.min < 0 < found.max:
-        peak = max(-found.min, found.max)
+        colours |= {"vmin": 0, "vmax": high}
+    elif not low < 0 < high:
+        colours |= {"vmin": low, "vmax": high}
+    else:
+        peak = max(-low, high)
         colours = {"cmap": "RdBu_r", "vmin": -peak, "vmax": peak}
     extent = (-0.5, cells.shape[1] * width - 0.5, cells.shape[0] * height - 0.5, -0.5)
     image = axes.imshow(cells, aspect="auto", interpolation="nearest", extent=extent, **colours)
     image.set_cmap(image.get_cmap().with_extremes(bad=_NOT_FINITE))
-    axes.figure.colorbar(image, ax=axes)
+    finite = cells[np.isfinite(cells)]
+    beyond = bool((finite < image.norm.vmin).any()) + 2 * bool((finite > image.norm.vmax).any())
+    axes.figure.colorbar(image, ax=axes, extend=("neither", "min", "max", "both")[beyond])
     title = f"largest magnitude in each {height} x {width} block" if height * width > 1 else "values"
     axes.set_title(f"{title}; NaN and Inf in green" if found.nan or found.inf else title, fontsize="medium")
     numbers, split = [str(axis) for axis in range(len(tensor.shape))], _split(tensor.shape)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ckptfs.errors import UsageError
 from ckptfs.storage import CHUNK
-from ckptfs.tensors.convert import widen
+from ckptfs.tensors.convert import numpy_dtype, widen
 from ckptfs.tensors.dtypes import DTYPES, STRING
 from ckptfs.tensors.layout import Array, boxes, bytes_of, gather_ranges
 from ckptfs.tensors.ranges import Memory
@@ -39,6 +39,15 @@ class Part:
             for corner, box in boxes(shape, start, min(start + step, count)):
                 axes = [axis[first : first + size] for axis, first, size in zip(self._axes, corner, box, strict=True)]
                 yield self._values(self._read(axes))
+
+    def array(self) -> Array:
+        """All the values in the stored dtype, or as bytes objects."""
+        dtype = self._tensor.dtype
+        kind = np.dtype(object) if dtype is STRING else numpy_dtype(dtype)
+        if not math.prod(self.shape):
+            return np.empty(self.shape, kind)
+        box = self._read(self._axes)
+        return (self._values(box) if dtype is STRING else np.frombuffer(bytes_of(box), kind)).reshape(self.shape)
 
     def edges(self, width: int) -> Array:
         """Like one batch, but with only the first and last `width` places of each axis."""

@@ -5,7 +5,7 @@ Most methods only name their verb and pass it arguments, so a verb's modules are
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import index
@@ -127,17 +127,21 @@ class Checkpoint(Scope):
         with self._access() as workspace:
             mv_cp_rm.copy(workspace, source, dest, overwrite)
 
-    def rename(self, names: str | Mapping[str, str], /, replacement: str | None = None) -> dict[str, str]:
-        """Rename by a regular expression and its replacement, or by a mapping of old names to new, all or nothing.
+    def rename(
+        self, names: str | Mapping[str, str] | Callable[[str], str | None], /, replacement: str | None = None
+    ) -> dict[str, str]:
+        """Rename by a regular expression and its replacement, a mapping of old names to new, or a function.
 
-        Returns the new path of each tensor that moved.
+        A function is given each path, and returns the new one or None. All move or none. Returns their new paths.
         """
         with self._access() as workspace:
             if isinstance(names, str) and replacement is not None:
                 return renaming.rename(workspace, renaming.by_regex(workspace, names, replacement))
             if isinstance(names, Mapping) and replacement is None:
                 return renaming.rename(workspace, renaming.MapNames(workspace).moves(names.items()))
-        raise UsageError("rename takes a regular expression and its replacement, or one mapping of old names to new")
+            if callable(names) and replacement is None:
+                return renaming.rename(workspace, renaming.by_function(workspace, names))
+        raise UsageError("rename takes a regular expression and its replacement, or one mapping or function")
 
     def fit(
         self, to: PathLike, *, rename: bool = False, init: bool = False, prune: bool = False, dry_run: bool = False
@@ -181,8 +185,8 @@ class Checkpoint(Scope):
         exclude: Names | None = None,
         dry_run: bool = False,
     ) -> Result:
-        """Give tensors another dtype: a name, or a NumPy or ml_dtypes type."""
-        name = getattr(dtype, "__name__", None) or str(dtype)
+        """Give tensors another dtype: a name, or a NumPy, ml_dtypes or PyTorch type."""
+        name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
         return self._run("cast", pattern=pattern, dtype=name, roles=chosen(role, trainable, exclude), dry_run=dry_run)
 
     def resize(

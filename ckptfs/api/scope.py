@@ -1,14 +1,16 @@
 """Tensors as a mutable mapping."""
 
+import operator
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
+from typing import Any, Literal, SupportsIndex
 
 from ckptfs.api.access import Access, Names, chosen, listed
-from ckptfs.errors import InvalidArray, NoSuchTensor
+from ckptfs.errors import InvalidArray, NoSuchTensor, Refused, UsageError
 from ckptfs.operations import mv_cp_rm, set_zero
 from ckptfs.stage.values import kept_dtype
-from ckptfs.tensors import arrays, patterns
+from ckptfs.tensors import arrays, frameworks, patterns
 from ckptfs.tensors.layout import Array
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.tensors.tensor import Tensor
@@ -16,6 +18,8 @@ from ckptfs.text import natural_order
 from ckptfs.workspace import Workspace, selection
 from ckptfs.workspace.roles import Roles
 from ckptfs.workspace.selection import select
+
+Pick = SupportsIndex | slice | EllipsisType
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,44 @@ class Scope(MutableMapping[str, Array]):
             key, name = workspace.key_of(path), selection.names_of(workspace).by_path.get(path)
             return TensorInfo(path, key, tensor.dtype.name, tensor.shape, tensor.nbytes, role, name)
 
+    def read(self, path: str, index: Pick | tuple[Pick, ...] | str = ...) -> Array:
+        """`self[path][index]` without reading the rest. `index` is as `np.s_[:5, 0]` makes it, or that as text."""
+        from ckptfs.analysis.slicing import Part
+
+        with self._access() as workspace:
+            path = workspace.resolve(self._full(path))
+            text = index if isinstance(index, str) else _index_text(path, index)
+            array = Part(path, workspace.tensors[path], text).array()
+        array.flags.writeable = False
+        return array
+
+    def state_dict(self, framework: Literal["torch", "numpy"] = "torch") -> dict[str, Any]:
+        """Every tensor by its stored key, less this scope's name, as `load_state_dict` takes them.
+
+        Each is read once, into memory that is then the caller's. Only `"torch"` imports PyTorch.
+        """
+        if framework not in ("torch", "numpy"):
+            raise UsageError(f"{framework!r} is not a framework", hint='Give "torch" or "numpy"')
+        with self._access() as workspace:
+            tensors: dict[str, Tensor] = {}
+            for path in self._members():
+                key, tensor = self._key(workspace, path), workspace.tensors[path]
+                if key in tensors:
+                    raise Refused(path, f"has the key {key}, as another tensor does", "Take the scope of one of them")
+                if framework == "torch" and frameworks.torch_dtype(tensor.dtype) is None:
+                    way_out = 'Take a scope without it, delete it first, or give framework="numpy"'
+                    raise Refused(path, f"is {tensor.dtype.name}, which is no plain PyTorch tensor", way_out)
+                tensors[key] = tensor
+            if framework == "numpy":
+                return {key: arrays.to_array(tensor) for key, tensor in tensors.items()}
+            return {key: frameworks.as_torch(arrays.to_array(tensor), tensor.dtype) for key, tensor in tensors.items()}
+
+    def _key(self, workspace: Workspace, path: str) -> str:
+        if not self._path:
+            return workspace.key_of(path)
+        naming = workspace.checkpoint.naming
+        return (naming.separator or "/").join(naming.components(path)[self._path.count("/") + 1 :])
+
     def _full(self, name: str) -> str:
         if not isinstance(name, str):
             raise NoSuchTensor(f"{name!r}", "a tensor's path is a str")
@@ -130,6 +172,20 @@ class Scope(MutableMapping[str, Array]):
         return sorted((path[start:] for path in paths), key=natural_order)
 
 
+def _index_text(path: str, index: Pick | tuple[Pick, ...]) -> str:
+    def word(pick: Any) -> str:
+        if isinstance(pick, slice):
+            return ":".join("" if end is None else word(end) for end in (pick.start, pick.stop, pick.step))
+        if isinstance(pick, bool):  # to NumPy it is a mask
+            raise TypeError
+        return "..." if pick is ... else str(operator.index(pick))
+
+    try:
+        return ",".join(map(word, index if isinstance(index, tuple) else (index,)))
+    except TypeError:
+        raise UsageError(path, "an index has only integers, slices and ...", "Write it like np.s_[:5, 0]") from None
+
+
 def _new_value(workspace: Workspace, path: str, value: Any) -> Tensor:
     """Python's numbers have no dtype, so they take the tensor's."""
     is_plain = isinstance(value, int | float | complex | list | tuple) and not hasattr(value, "dtype")
@@ -141,5 +197,8 @@ def _new_value(workspace: Workspace, path: str, value: Any) -> Tensor:
 def tensor_from(path: str, value: Any) -> Tensor:
     try:
         return arrays.from_array(value)
-    except (InvalidArray, RuntimeError) as error:  # PyTorch raises the latter for a tensor that has a gradient
+    except (
+        InvalidArray,
+        RuntimeError,
+    ) as error:  # PyTorch raises the latter for a tensor that has no values, as on `meta`
         raise InvalidArray(path, error) from None

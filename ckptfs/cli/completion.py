@@ -22,7 +22,7 @@ _BASH = r"""_ckptfs() {
     } < <(ckptfs completion bash --line="${COMP_LINE:0:COMP_POINT}" --fragment="$2" 2>/dev/null)
     if [[ $kind == files ]]; then
         compopt -o default
-    elif [[ ${COMPREPLY[0]} == */ ]]; then
+    elif [[ ${COMPREPLY[0]} == *[/.] ]]; then
         compopt -o nospace
     fi
 }
@@ -36,8 +36,8 @@ _ckptfs() {
         _files
     else
         shift found
-        compadd -S '' -- ${(M)found:#*/}
-        compadd -- ${found:#*/}
+        compadd -S '' -- ${(M)found:#*[/.]}
+        compadd -- ${found:#*[/.]}
     fi
 }
 if [[ $zsh_eval_context[-1] == loadautofunc ]]; then _ckptfs "$@"; else compdef _ckptfs ckptfs; fi

@@ -26,9 +26,14 @@ def _render(data: Data) -> Iterator[str]:
     yield from remarks(data)
 
 
+def _dtype_names(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
+    names = [*dtypes.ALIASES, *(name for name, dtype in dtypes.DTYPES.items() if dtype.itemsize)]
+    return sorted(name for name in names if name.startswith(typed))
+
+
 @verb("cast", render=_render, example="cast runs/bert '**' bfloat16 --role weight", edits=unless_dry_run)
 @click.argument("pattern", type=TREE_PATH)
-@click.argument("dtype")
+@click.argument("dtype", shell_complete=_dtype_names)
 @role_option
 @dry_run_option
 def cast(workspace: Workspace, pattern: str, dtype: str, roles: Sequence[str] = (), dry_run: bool = False) -> Data:

@@ -7,7 +7,7 @@ import click
 from ckptfs.commands.options import role_option
 from ckptfs.commands.render import columns, signature, type_data, with_names
 from ckptfs.commands.verb import TREE_PATH, Data, Line, verb
-from ckptfs.tensors.paths import parent
+from ckptfs.tensors.paths import join, parent
 from ckptfs.text import counted, format_shape, format_size, natural_order
 from ckptfs.workspace import Workspace, selection
 from ckptfs.workspace.roles import Roles
@@ -133,6 +133,10 @@ def ls(
 
 def _completions(workspace: Workspace, path: str, start: str) -> Data:
     """The entries of a scope that begin with `start`. If there are none, those of the program's names that do."""
+    typed, dot, rest = start.rpartition(".")
+    if dot and workspace.checkpoint.naming.separator == ".":  # a stored key goes on with dots
+        inner = _completions(workspace, join(path.strip("/"), typed.replace(".", "/")) + "/", rest)
+        return [{"name": f"{typed}.{entry['name'].replace('/', '.')}"} for entry in inner]
     known = names_of(workspace)
     entries = [] if known.may_be_name(path) else ls.run(workspace, path)
     return [entry for entry in entries if entry["name"].startswith(start)] or [

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ckptfs.errors import InvalidName, NoSuchTensor, UsageError
 from ckptfs.messages import phrase
@@ -40,6 +40,28 @@ def by_regex(workspace: Workspace, regex: str, replacement: str, paths: Iterable
         }
     if not moves:
         raise NoSuchTensor(regex, "this regular expression matches no path", phrase("List them with: `tensors`"))
+    return _as_paths(workspace, moves)
+
+
+def by_function(workspace: Workspace, new_name: Callable[[str], str | None]) -> dict[str, str]:
+    """`new_name` is given each path, and returns None or the same to keep it. If it keeps all, it is given the keys."""
+
+    def changed(names: Mapping[str, str]) -> dict[str, str]:
+        answers = {path: new_name(name) for path, name in names.items()}
+        for path, new in answers.items():
+            if not isinstance(new, str | None):
+                raise InvalidName(path, f"would be named {new!r}", "Return a str, or None to keep the name")
+        return {path: new for path, new in answers.items() if new is not None and new != names[path]}
+
+    paths = list(workspace.tensors)
+    moves = changed({path: path for path in paths})
+    if not moves:
+        keys = {path: key for path in paths if (key := workspace.key_of(path)) != path}
+        moves = {path: workspace.checkpoint.naming.path_of(key) for path, key in changed(keys).items()}
+    return _as_paths(workspace, moves)
+
+
+def _as_paths(workspace: Workspace, moves: dict[str, str]) -> dict[str, str]:
     for path, new in moves.items():
         moves[path] = new = workspace.as_path(new).lstrip("/")
         if "" in new.split("/"):

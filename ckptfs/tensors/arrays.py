@@ -8,6 +8,7 @@ import numpy as np
 from ckptfs.errors import InvalidArray
 from ckptfs.tensors.convert import numpy_dtype, widen
 from ckptfs.tensors.dtypes import DTYPES, STRING
+from ckptfs.tensors.frameworks import as_numpy
 from ckptfs.tensors.layout import Array, Translated, bytes_of
 from ckptfs.tensors.ranges import Memory
 from ckptfs.tensors.strings import ListedStrings, strings_of
@@ -31,9 +32,9 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def from_array(value: Any) -> Tensor:
-    """A tensor over anything that NumPy takes as an array. It may share that array's memory."""
+    """A tensor over an array of NumPy or of a framework. It may share that array's memory."""
     try:
-        array = np.array(value, object) if isinstance(value, bytes | str) else np.asarray(value)
+        array = np.array(value, object) if isinstance(value, bytes | str) else as_numpy(value)
     except (TypeError, ValueError) as error:
         raise InvalidArray(f"not an array: {error}") from None
     if array.dtype.kind in "SUOT":

@@ -71,9 +71,12 @@ UNNAMED_BYTE = DType("void8", "opaque", 1, "|V1")
 BY_DESCR = {dtype.descr: dtype for dtype in _NUMPY}
 BY_MARK = {dtype.mark: dtype for dtype in _WIDENED}
 DTYPES = {dtype.name: dtype for dtype in (*_NUMPY, *_WIDENED, STRING, VARIANT, RESOURCE)}
+# What people type. `float` is left out: it has 32 bits in PyTorch and 64 in NumPy.
+ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
 
 
 def named(name: str) -> DType:
+    name = ALIASES.get(name, name)
     if name not in DTYPES:
         numeric = ", ".join(dtype.name for dtype in DTYPES.values() if dtype.itemsize)
         raise UsageError(f"{name} is not a dtype", hint=f"Use one of: {numeric}")

@@ -72,10 +72,22 @@ def not_found(tensors: Collection[str], name: str, what: str = "no such tensor")
         advice = "It is a scope: name a tensor in it"
     elif _GLOB.search(bare) and (found := matching(tensors, bare)):
         advice = f"This takes one name and not a glob, such as {found[0]}"
-    elif bare and (found := matching(tensors, "**/" + bare)):
+    elif bare and "*" not in bare and (found := matching(tensors, "**/" + bare)):
         advice = f"Did you mean {found[0]}? A pattern that matches at any depth is '**/{bare}'"
+    elif deeper := _at_any_depth(tensors, bare):
+        advice = f"A * stays within one component, and ** is any number of them: write '{deeper}'"
     else:
         alike = [path for path in tensors if leaf(path)[:2] == leaf(bare)[:2]] if len(tensors) > 2000 else tensors
         close = difflib.get_close_matches(bare[:200], [path for path in alike if len(path) < 300][:2000], 1)
         advice = f"Did you mean {close[0]}?" if close else phrase("List them with: `tensors`")
     return NoSuchTensor(name, what, advice)
+
+
+def _at_any_depth(tensors: Collection[str], glob: str) -> str | None:
+    """A pattern that matches what `glob` would if a * crossed components, as it does in other tools."""
+    for spelling in (glob, glob.removesuffix(SUFFIX).replace(".", "/")) if "*" in glob else ():
+        parts = ["**" if part == "*" else part for part in spelling.split("/")]
+        for candidate in ("/".join(parts), "/".join(["**", *parts])):
+            if matching(tensors, candidate):
+                return candidate
+    return None

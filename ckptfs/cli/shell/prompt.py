@@ -115,7 +115,7 @@ def completions(place: Target, scope: str, line: str, fragment: str) -> list[str
     start, quote = words.unquoted(current)
     candidates = _candidates(place, scope, before, start)
     found = list(words.insertions(current, fragment, candidates))
-    return [found[0] + quote + " "] if len(found) == 1 and not found[0].endswith("/") else found
+    return [found[0] + quote + " "] if len(found) == 1 and not found[0].endswith(("/", ".")) else found
 
 
 def _candidates(place: Target, scope: str, before: list[str], start: str) -> list[str]:
@@ -126,4 +126,8 @@ def _candidates(place: Target, scope: str, before: list[str], start: str) -> lis
         return []
     command = find_verb(name).command() if name in VERBS else click.Command(name, params=[_SCOPE])
     found = suggest(command, arguments, start, lambda _, request: run_at(place, request), scope)
-    return files(start) if found.wants_file else [word for word in found.words if name != "cd" or word.endswith("/")]
+    return (
+        files(start)
+        if found.wants_file
+        else [word for word in found.words if name != "cd" or word.endswith(("/", "."))]
+    )
