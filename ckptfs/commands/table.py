@@ -50,6 +50,7 @@ SECTIONS = {
         "resize": "resize:resize",
         "layers": "layers:layers",
         "graft": "graft:graft",
+        "merge": "merge:merge",
         "transpose": "transpose_split_concat:transpose",
         "split": "transpose_split_concat:split",
         "concat": "transpose_split_concat:concat",

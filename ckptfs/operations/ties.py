@@ -1,8 +1,15 @@
 """Tied weights: one tensor under several names, of which some may show it transposed."""
 
+from collections.abc import Callable, Mapping
+from typing import Literal
+
 from ckptfs.formats.interface import Checkpoint
+from ckptfs.recipes.rearranging import Transpose
+from ckptfs.stage.value import Value
 from ckptfs.tensors.layout import c_strides, strided
 from ckptfs.tensors.tensor import Tensor
+from ckptfs.workspace import Workspace
+from ckptfs.workspace.computing import computed
 
 
 def transposed(tensor: Tensor) -> Tensor:
@@ -20,3 +27,27 @@ def is_transposed_name(checkpoint: Checkpoint, path: str | None) -> bool:
     """Whether `path` is in a tie, and shows it transposed against the tie's first name."""
     first = next((tie[0] for tie in checkpoint.structure.ties() if path in tie[1:]), None)
     return path is not None and first is not None and is_transposed(checkpoint.tensors[path], checkpoint.tensors[first])
+
+
+def orientation(tensor: Tensor, other: Tensor) -> Literal["same", "transposed"] | None:
+    """How two tensors hold the same values, if they do."""
+    return "same" if tensor.same_as(other) else "transposed" if is_transposed(tensor, other) else None
+
+
+def with_tied_names(
+    workspace: Workspace, writes: Mapping[str, Value], are_one: Callable[[str, str], bool]
+) -> dict[str, Value]:
+    """`writes`, with the new value of a tie's first written name given to each other name that `are_one` with it."""
+    result, tensors = dict(writes), workspace.tensors
+    tie_of = {path: tie[0] for tie in workspace.checkpoint.structure.ties() for path in tie}
+    staged: dict[str, list[str]] = {}
+    for path in tensors if tie_of else ():
+        if tie := tie_of.get(workspace.origin_of(path) or ""):
+            staged.setdefault(tie, []).append(path)
+    for names in staged.values():
+        first = next((path for path in names if path in writes), None)
+        for twin in names:
+            if first and twin != first and are_one(first, twin) and (how := orientation(tensors[first], tensors[twin])):
+                reverse = Transpose(tuple(reversed(range(len(tensors[first].shape)))))
+                result[twin] = writes[first] if how == "same" else computed(workspace, reverse, [writes[first]])
+    return result
