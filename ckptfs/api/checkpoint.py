@@ -80,12 +80,20 @@ class Checkpoint(Scope):
         exclude: Names | None = None,
         axis: int | Iterable[int] | None = None,
         histogram: bool = False,
+        sort: str | None = None,
+        top: int | None = None,
     ) -> list[Result]:
         """Each tensor's min, max, mean, std, norm, argmax, share of zeros, and NaN and Inf counts."""
         axes = [] if axis is None else [*map(index, axis)] if isinstance(axis, Iterable) else [index(axis)]
         return list(
             self._access.run(
-                "stats", pattern=pattern, roles=chosen(role, trainable, exclude), axes=axes, histogram=histogram
+                "stats",
+                pattern=pattern,
+                roles=chosen(role, trainable, exclude),
+                axes=axes,
+                histogram=histogram,
+                sort=sort,
+                top=top,
             )
         )
 
@@ -104,16 +112,26 @@ class Checkpoint(Scope):
         atol: float = 0.0,
         rtol: float = 0.0,
         meta: bool = False,
+        stat: bool = False,
+        depth: int | None = None,
     ) -> Result:
         """What the staged edits change, or else how the checkpoint at `other` differs from the staged state."""
         path = None if other is None else on_disk(other)
         return self._run(
-            "diff", other=path, only=only, roles=chosen(role, trainable, exclude), atol=atol, rtol=rtol, meta=meta
+            "diff",
+            other=path,
+            only=only,
+            roles=chosen(role, trainable, exclude),
+            atol=atol,
+            rtol=rtol,
+            meta=meta,
+            stat=stat,
+            depth=depth,
         )
 
-    def check(self, *, tensorflow: bool = False) -> Result:
+    def check(self, *, tensorflow: bool = False, all_steps: bool = False) -> Result:
         """Look for damage, NaN and Inf, an inconsistent object graph and stray files."""
-        return self._run("check", tensorflow=tensorflow)
+        return self._run("check", tensorflow=tensorflow, all_steps=all_steps)
 
     # Editing
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ckptfs.api.access import Names, PathLike, listed, python_errors
+from ckptfs.api.access import Names, PathLike, chosen, listed, python_errors
 from ckptfs.errors import UsageError
 from ckptfs.runs import average as averaging
 from ckptfs.runs import repair as repairing
@@ -25,16 +25,34 @@ def average(
     *,
     last: int | None = None,
     weights: Iterable[float] | None = None,
+    only: str | None = None,
+    role: Names | None = None,
+    trainable: bool = False,
+    exclude: Names | None = None,
     step_pattern: str | None = None,
     format: str | None = None,
     overwrite: bool = False,
     latest: bool = False,
 ) -> dict[str, Any]:
-    """Write the average of several checkpoints, or of the `last` steps of one directory."""
+    """Write the average of several checkpoints, or of the `last` steps of one directory.
+
+    What `only`, `role`, `trainable` and `exclude` do not select comes from the newest.
+    """
     sources = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
     paths, shares = [os.fspath(source) for source in sources], None if weights is None else list(weights)
     with python_errors():
-        return averaging.average(paths, os.fspath(to), last, shares, step_pattern, format, overwrite, latest)
+        return averaging.average(
+            paths,
+            os.fspath(to),
+            last,
+            shares,
+            step_pattern,
+            format,
+            overwrite,
+            latest,
+            only,
+            chosen(role, trainable, exclude),
+        )
 
 
 def gc(

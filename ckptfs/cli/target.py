@@ -61,6 +61,10 @@ def run_on(target: str | None, request: Request) -> Reply:
     if target is None:
         with terminal.showing_progress():
             return execute(request, None)
+    if request.verb.of_run and not mounts.mount_at(os.path.realpath(target)):
+        with terminal.showing_progress():
+            if data := request.verb.of_run(target, **request.arguments):
+                return Reply(data)
     place = None
     try:
         return run_watched(place := find_target(target), request)

@@ -38,10 +38,23 @@ def complain(message: str) -> None:
 
 
 def show(request: "Request", reply: "Reply") -> None:
+    from ckptfs.commands.render import TERMINAL_WIDTH
     from ckptfs.commands.request import output_lines
 
-    write(output_lines(request, reply.data))
+    before = TERMINAL_WIDTH.set(_width())
+    try:
+        write(output_lines(request, reply.data))
+    finally:
+        TERMINAL_WIDTH.reset(before)
     notify(*reply.notices)
+
+
+def _width() -> int | None:
+    if not sys.stdout.isatty():
+        return None
+    import shutil
+
+    return shutil.get_terminal_size().columns
 
 
 def short(path: str, working_directory: str | None = None) -> str:

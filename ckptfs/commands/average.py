@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import click
 
 from ckptfs.commands.commit import format_option, latest_option, overwrite_option
+from ckptfs.commands.options import role_option
 from ckptfs.commands.render import columns, remarks
 from ckptfs.commands.steps import step_pattern_option
-from ckptfs.commands.verb import DISK_PATH, Data, verb
+from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, verb
 from ckptfs.errors import UsageError
 from ckptfs.text import counted, format_size
 
@@ -32,6 +33,8 @@ def _render(data: Data) -> Iterator[str]:
 @click.option("--to", type=DISK_PATH, metavar="PATH", required=True, help="The new checkpoint.")
 @click.option("--last", type=click.IntRange(min=1), metavar="N", help="Take the N latest steps of one directory.")
 @click.option("--weights", metavar="W,W,...", help="One for each checkpoint, in order; with --last, oldest first.")
+@click.option("--only", type=TREE_PATH, metavar="PATTERN", help="Average only what matches. The rest is the newest's.")
+@role_option
 @step_pattern_option
 @format_option
 @overwrite_option
@@ -45,6 +48,8 @@ def average(
     format_name: str | None = None,
     overwrite: bool = False,
     latest: bool = False,
+    only: str | None = None,
+    roles: Sequence[str] = (),
 ) -> Data:
     """Write the average of several checkpoints, or of a directory's last steps.
 
@@ -56,4 +61,4 @@ def average(
         shares = None if weights is None else [float(weight) for weight in weights.split(",")]
     except ValueError:
         raise UsageError(weights, "not a list of weights", "Write it like 1,2,3") from None
-    return average.average(checkpoints, to, last, shares, step_pattern, format_name, overwrite, latest)
+    return average.average(checkpoints, to, last, shares, step_pattern, format_name, overwrite, latest, only, roles)

@@ -1,6 +1,8 @@
 """What the verbs' reports share: columns and lists, numbers, tensors' types, and the wording of what was done."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 
 from ckptfs.commands.verb import Data
 from ckptfs.tensors.tensor import Tensor
@@ -8,18 +10,43 @@ from ckptfs.text import counted, format_shape, printable, some
 
 _WIDEST_PADDING = 72
 _MOST_ROWS = 10
+_HANGING = "    "
+# Set while a report is printed to a terminal. In a pipe or a file, each row stays on one line.
+TERMINAL_WIDTH = ContextVar[int | None]("terminal width", default=None)
 
 
 def columns(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> Iterator[str]:
     """Rows with their cells aligned: to the left, or for the column numbers in `right`, to the right."""
+    return itertools.chain.from_iterable(lines_by_row(rows, right))
+
+
+def lines_by_row(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> Iterator[list[str]]:
+    """As `columns`. A table that is wider than the terminal gives each row several lines, so nothing is cut off."""
     table = [[printable(cell) for cell in row] for row in rows]
     widths: dict[int, int] = {}
     for row in table:
         for number, cell in enumerate(row):
             widths[number] = max(widths.get(number, 0), min(len(cell), _WIDEST_PADDING))
+    starts = _line_starts(list(widths.values()), len(widths) - 1 not in right)
     for row in table:
-        cells = (cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row))
-        yield "  ".join(cells).rstrip(" ")
+        cells = [cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row)]
+        first, *rest = ("  ".join(cells[a:b]).rstrip(" ") for a, b in itertools.pairwise([*starts, len(widths)]))
+        yield [first, *(_HANGING + line for line in rest if line)]
+
+
+def _line_starts(widths: list[int], may_end_in_text: bool) -> list[int]:
+    """The columns that begin a row's lines. The last line is filled first, which keeps the numbers together."""
+    if (width := TERMINAL_WIDTH.get()) is None:
+        return [0]
+    if may_end_in_text and widths and widths[-1] == _WIDEST_PADDING:
+        widths = widths[:-1]  # sentences, which may as well wrap
+    starts, end = [], len(widths)
+    while end > 1 and sum(widths[:end]) + 2 * end > width:  # with room for a list's indent
+        start = end - 1
+        while start > 1 and len(_HANGING) + sum(widths[start - 1 : end]) + 2 * (end - start + 1) <= width:
+            start -= 1
+        starts.append(end := start)
+    return [0, *reversed(starts)]
 
 
 def listed(rows: Iterable[Sequence[str]], in_full: bool) -> Iterator[str]:

@@ -65,17 +65,25 @@ def _render(rows: Data) -> Iterator[str]:
         yield from _bars(rows[0]["histogram"])
 
 
-@verb("stats", render=_render, example="stats runs/bert --role weight\nstats runs/bert bert/pooler/kernel.npy --axis 1")
+@verb(
+    "stats",
+    render=_render,
+    example="stats runs/bert --role weight --sort max --top 10\nstats runs/bert bert/pooler/kernel.npy --axis 1",
+)
 @click.argument("pattern", default=".", type=TREE_PATH)
 @role_option
 @click.option("--axis", "axes", type=int, multiple=True, metavar="N", help="Reduce only this axis. May be repeated.")
 @click.option("--histogram", is_flag=True, help="Add a histogram of each tensor. A lone tensor always has one.")
+@click.option("--sort", type=click.Choice(_FIELDS), help="Order by this statistic: largest first, or for min, least.")
+@click.option("--top", type=click.IntRange(min=1), metavar="N", help="Show only the first N of that order.")
 def stats(
     workspace: Workspace,
     pattern: str | None = None,
     roles: Sequence[str] = (),
     axes: Sequence[int] = (),
     histogram: bool = False,
+    sort: str | None = None,
+    top: int | None = None,
 ) -> Data:
     """Show each tensor's min, max, mean, std, norm, argmax, share of zeros, and NaN and Inf counts.
 
@@ -85,5 +93,15 @@ def stats(
 
     if axes and histogram:
         raise UsageError("a histogram is of a whole tensor", hint=phrase("Leave out `--histogram` or `--axis`"))
+    if sort is not None and sort not in _FIELDS:
+        raise UsageError(f"{sort} is not a statistic", hint=f"Sort by one of: {', '.join(_FIELDS)}")
+    if sort and axes:
+        raise UsageError("only whole tensors are sorted", hint=phrase("Leave out `--sort` or `--axis`"))
+    if top is not None and (top < 1 or not sort):
+        raise UsageError(phrase("`--top` takes a number of at least 1, and needs `--sort`"))
     paths = sorted(select(workspace, pattern, roles), key=natural_order)
-    return report({path: workspace.tensors[path] for path in paths}, axes, histogram or len(paths) == 1)
+    rows = report({path: workspace.tensors[path] for path in paths}, axes, histogram or len(paths) == 1)
+    if sort:
+        sign = 1 if sort == "min" else -1
+        rows.sort(key=lambda row: math.inf if row[sort] is None else sign * row[sort])
+    return rows[:top]

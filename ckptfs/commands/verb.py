@@ -124,6 +124,8 @@ class Verb:
     # For a verb that can replace a checkpoint that cannot be opened: its data, given the path and the arguments, or
     # None if it cannot help.
     without_checkpoint: Callable[..., Data] | None = None
+    # For a verb that may be about a whole run: its data, given the path and the arguments, or None if it is not.
+    of_run: Callable[..., Data] | None = None
     takes_target: bool = True
     # For arguments such as -1.
     allows_dashes: bool = False

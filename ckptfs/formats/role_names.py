@@ -37,6 +37,7 @@ _PLAIN_AVERAGE = _any_of("average ema EMA shadow")
 _AVERAGED_MODEL = re.compile(r"(?:\w+_)?(?:ema|EMA)(?:_(?:model|params|state|state_dict|weights))?")
 _COUNTER = _any_of(r"(?:global_|train_)?(?:steps?|epochs?) iter iterations? save_counter num_batches_tracked")
 _BOOKKEEPING = _any_of(r"keras_api _?metrics (?:\w+_)?rng_states? _?seed_generator position_ids")
+_SCORES = _any_of("best_k_models best_model_score best_score current_score kth_value")
 # Parts of a quantized or pruned weight, though they may be integer scalars or booleans.
 _PART_OF_WEIGHT = _any_of(r"(?:\w+_)?zero_points? weight_format (?:weight|bias)_mask")
 # Weights that no gradient reaches: running statistics, counts, fixed tables and the vectors of a power iteration.
@@ -53,6 +54,8 @@ def role_by_name(path: str, tensor: Tensor, is_in_model: bool = False) -> Role:
     names = path.split("/")
     if any(map(_AVERAGE.fullmatch, names)) or (_GRAPH_SLOTS in names and is_plain_average(names[-1])):
         return "ema"
+    if not is_in_model and is_callback_score(path, tensor):
+        return "other"
     if not is_in_model and (any(map(_OPTIMIZER.fullmatch, names)) or _MESH_SLOT.fullmatch(path)):
         return "optimizer"
     if _PART_OF_WEIGHT.fullmatch(names[-1]):
@@ -62,6 +65,12 @@ def role_by_name(path: str, tensor: Tensor, is_in_model: bool = False) -> Role:
     if tensor.count == 1 and (_COUNTER.fullmatch(names[-1]) or (tensor.dtype.kind == "int" and not tensor.shape)):
         return "counter"
     return "weight"
+
+
+def is_callback_score(path: str, tensor: Tensor) -> bool:
+    """Whether it is a score that a Lightning callback keeps. A callback may also hold a whole averaged model."""
+    names = path.split("/")
+    return not tensor.shape and names[0] == "callbacks" and any(map(_SCORES.fullmatch, names))
 
 
 def _may_hold_numbers(tensor: Tensor) -> bool:

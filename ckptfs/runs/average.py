@@ -20,7 +20,8 @@ from ckptfs.errors import Damaged, NotFound, Refused, UsageError
 from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.discovery.series import Dated, count_steps, timeline
 from ckptfs.formats.interface import Checkpoint, Location
-from ckptfs.formats.role_names import role_by_name
+from ckptfs.formats.role_names import is_callback_score, role_by_name
+from ckptfs.formats.roles import Role
 from ckptfs.messages import phrase
 from ckptfs.runs.discovery import find_run
 from ckptfs.runs.in_use import may_have_edits
@@ -33,6 +34,7 @@ from ckptfs.tensors.layout import Array, bytes_of
 from ckptfs.tensors.ranges import Sized
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
+from ckptfs.workspace.second_checkpoint import select_in_either
 
 # A pass over a tensor checks it on the way, but holds a chunk of it. More tensors than this are checked first instead.
 _MOST_PASSES = 32
@@ -49,15 +51,18 @@ def average(
     format_name: str | None = None,
     overwrite: bool = False,
     latest: bool = False,
+    pattern: str | None = None,
+    roles: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """`sources` are checkpoints, or with `last`, one directory of steps."""
+    """`sources` are checkpoints, or with `last`, one directory of steps. What is not selected is the newest's."""
     sources = list(map(storage.name_of, sources))
     locations, warnings = _named(sources, weights) if last is None else _last_steps(sources, last, step_pattern)
     shares = _checked_weights(weights, locations)
     inputs = list(map(_open_whole, locations))
     newest = inputs[-1] if last else _newest(inputs, Numbering(step_pattern))
+    paths = _selected(inputs, newest, pattern, roles)
     for checkpoint in inputs:
-        _require_match(checkpoint, newest)
+        paths = _matching(paths, checkpoint, newest)
     if not newest.tensors:
         raise Refused(newest.location.name, "has no tensors, so there is nothing to average", phrase("See: `info`"))
     target = destination(newest.location, to, format_name)
@@ -66,7 +71,7 @@ def average(
     if latest:
         require_state_file(target)
     spoilt: dict[str, set[str]] = defaultdict(set)
-    review = newest.review(list(_averaged(inputs, shares, newest, spoilt)))
+    review = newest.review(list(_averaged(inputs, shares, paths, spoilt)))
     if review.refusals:
         raise Refused(review.refusals[0])
     publication = export(target, lambda: changed_copy(newest, review.changes, target, also_read=inputs), overwrite)
@@ -78,7 +83,7 @@ def average(
         f"{found.name}: its staged edits are not in the average" for found in locations if may_have_edits(found.name)
     )
     warnings += wholeness.notices(newest)
-    warnings += _weights_not_averaged(inputs, newest)
+    warnings += _weights_not_averaged(inputs, newest, paths)
     converts = is_conversion(newest.location, target)
     warnings += not_carried(newest, review.changes, target, converts)
     if converts:
@@ -198,32 +203,57 @@ def _number_of(location: Location, numbering: Numbering) -> Number | None:
     return numbering.of_file(name) or numbering.of_directory(directory)
 
 
-def _require_match(checkpoint: Checkpoint, newest: Checkpoint) -> None:
+def _selected(inputs: Sequence[Checkpoint], newest: Checkpoint, pattern: str | None, roles: Sequence[str]) -> list[str]:
+    """The paths that are selected in any input, so that one which the newest lacks is noticed."""
+    paths = list(dict.fromkeys(path for checkpoint in (newest, *inputs) for path in checkpoint.tensors))
+    if pattern is None and not roles:
+        return paths
+    wanted: set[str] = set()
+    with workspace.Workspace(newest.location, "private") as first:
+        for checkpoint in inputs:
+            if checkpoint is not newest:
+                with workspace.Workspace(checkpoint.location, "private") as second:
+                    wanted |= select_in_either(first, second, pattern, roles)
+        wanted = wanted or select_in_either(first, first, pattern, roles)
+    return [path for path in paths if path in wanted]
+
+
+def _role(checkpoint: Checkpoint, path: str) -> Role:
+    return checkpoint.structure.role(path) or role_by_name(path, checkpoint.tensors[path])
+
+
+def _matching(paths: Sequence[str], checkpoint: Checkpoint, newest: Checkpoint) -> list[str]:
+    """`paths` without the bookkeeping that the two do not have alike. Any other mismatch is refused."""
+    unlike = set()
     for has, lacks in ((newest, checkpoint), (checkpoint, newest)):
-        if paths := [path for path in has.tensors if path not in lacks.tensors]:
+        lone = [path for path in paths if path in has.tensors and path not in lacks.tensors]
+        unlike.update(lone)
+        if needed := [path for path in lone if _role(has, path) != "other"]:
             raise Refused(
-                some(paths),
+                some(needed),
                 f"in {has.location.name} but not in {lacks.location.name}",
-                "Only checkpoints with the same tensors can be averaged",
+                phrase("Only checkpoints with the same tensors can be averaged. To pass over some, add `--exclude`"),
             )
-    for path, wanted in newest.tensors.items():
-        found = checkpoint.tensors[path]
+    for path in (path for path in paths if path in newest.tensors and path not in unlike):
+        found, wanted = checkpoint.tensors[path], newest.tensors[path]
         if found.dtype.name != wanted.dtype.name or (found.shape != wanted.shape and wanted.dtype.kind != "opaque"):
-            raise Refused(
-                path,
-                f"is {found.describe()} in {checkpoint.location.name} but {wanted.describe()} in "
-                f"{newest.location.name}",
-                "Only tensors of one dtype and shape can be averaged",
-            )
+            if not _role(checkpoint, path) == _role(newest, path) == "other":
+                raise Refused(
+                    path,
+                    f"is {found.describe()} in {checkpoint.location.name} but {wanted.describe()} in "
+                    f"{newest.location.name}",
+                    "Only tensors of one dtype and shape can be averaged",
+                )
+            unlike.add(path)
+    return [path for path in paths if path not in unlike]
 
 
-def _weights_not_averaged(inputs: Sequence[Checkpoint], newest: Checkpoint) -> list[str]:
+def _weights_not_averaged(inputs: Sequence[Checkpoint], newest: Checkpoint, selected: Sequence[str]) -> list[str]:
     """Warnings for quantized and sparse weights, which are copied while their scales and biases are averaged."""
     paths = [
         path
-        for path, tensor in newest.tensors.items()
-        if tensor.dtype.kind in ("int", "opaque")
-        and (newest.structure.role(path) or role_by_name(path, tensor)) == "weight"
+        for path in selected
+        if (tensor := newest.tensors[path]).dtype.kind in ("int", "opaque") and _role(newest, path) == "weight"
         if not all(tensor.same_as(other.tensors[path]) for other in inputs if other is not newest)
     ]
     if not paths:
@@ -235,7 +265,7 @@ def _weights_not_averaged(inputs: Sequence[Checkpoint], newest: Checkpoint) -> l
 
 
 def _averaged(
-    inputs: Sequence[Checkpoint], weights: Sequence[float], newest: Checkpoint, spoilt: dict[str, set[str]]
+    inputs: Sequence[Checkpoint], weights: Sequence[float], paths: Sequence[str], spoilt: dict[str, set[str]]
 ) -> Iterator[Change]:
     """As the means are read, `spoilt` gets for each input the paths in which it spoils them."""
 
@@ -245,8 +275,9 @@ def _averaged(
     # Nothing times NaN is still NaN.
     counting = [checkpoint for checkpoint, weight in zip(inputs, weights, strict=True) if weight]
     shares = list(filter(None, weights))
-    for path, tensor in newest.tensors.items():
-        if tensor.dtype.kind in ("float", "complex"):
+    for path in paths:
+        tensor = inputs[0].tensors[path]
+        if tensor.dtype.kind in ("float", "complex") and not is_callback_score(path, tensor):
             tensors = [checkpoint.tensors[path] for checkpoint in counting]
             yield Change("modified", path, path, mean(tensors, shares, partial(note, path)))
 
