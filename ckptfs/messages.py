@@ -10,6 +10,7 @@ from typing import Any
 # A test checks these tables against the verbs and the API, for every flag and command that a phrase names.
 # Without a value shown, these still read `to=` in Python, where the other flags read `overwrite=True`.
 _TAKE_VALUES = {
+    *("--depth", "--exclude", "--sort", "--top"),
     *("--atol", "--axes", "--axis", "--drop", "--fill", "--format", "--initial", "--keep", "--keep-best", "--last"),
     *("--max-shard-size", "--metric", "--prefix", "--role", "--rtol", "--sizes", "--step-pattern", "--to", "--weights"),
 }

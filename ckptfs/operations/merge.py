@@ -18,7 +18,7 @@ from ckptfs.workspace import Workspace
 from ckptfs.workspace.batch import Batch
 from ckptfs.workspace.computing import captured, computed, linked
 from ckptfs.workspace.roles import Roles
-from ckptfs.workspace.selection import select
+from ckptfs.workspace.selection import only_roles, select
 
 METHODS = ("linear", "task", "slerp", "ties", "dare")
 _DEFAULT_DENSITY = 0.5
@@ -96,7 +96,7 @@ def merge(
     tensors, role_of = workspace.tensors, Roles(workspace).of
     inputs = [(other, _paths_here(workspace, other)) for other in (*others, *filter(None, [base]))]
     chosen = sorted(select(workspace, only, roles), key=natural_order)
-    wanted = [path for path in chosen if roles or role_of(path) in ("weight", "ema")]
+    wanted = [path for path in chosen if only_roles(roles) or role_of(path) in ("weight", "ema")]
     label = f"merged with {some(short_name(other, workspace) for other in others)}, {method.words}"
     writes = {}
     for path in wanted:

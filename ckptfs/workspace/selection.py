@@ -19,7 +19,7 @@ def names_of(workspace: Workspace, with_deleted: bool = False) -> Names:
 # Among the roles that a selection is given, this is no role: it narrows the selection to trained weights.
 TRAINABLE = "--trainable"
 # Nor is this, with a pattern after it: it leaves out what that matches.
-EXCLUDE = "--exclude="
+EXCLUDE = "--exclude "
 
 
 def only_roles(roles: Collection[str]) -> list[str]:

@@ -66,3 +66,9 @@ def test_in_python(path):
         assert ck.freeze("/", exclude="enc")["paths"] == ["head/w"]
         with pytest.raises(ckptfs.CkptfsError, match="name the tensors"):
             ck.zero(exclude="enc")
+
+
+def test_it_does_not_make_merge_take_optimizer_state(path, tmp_path):
+    other = ckptfs.create(tmp_path / "o.safetensors", dict.fromkeys(NAMES, np.zeros(2, np.float32)))
+    cli.ok("merge", path, other, "--exclude", "head")
+    assert cli.changes(path) == {("modified", "enc/norm/w"), ("modified", "enc/w")}
