@@ -251,6 +251,38 @@ class Checkpoint(Scope):
         which = {"source": on_disk(source), "pattern": pattern, "roles": chosen(role, trainable, exclude)}
         return self._run("graft", **which, prefix=prefix, overwrite=overwrite, link=link, dry_run=dry_run)
 
+    def merge(
+        self,
+        others: PathLike | Iterable[PathLike],
+        *,
+        method: Literal["linear", "task", "slerp", "ties", "dare"] = "linear",
+        base: PathLike | None = None,
+        weights: Iterable[float] | None = None,
+        density: float | None = None,
+        seed: int | None = None,
+        only: str | None = None,
+        role: Names | None = None,
+        trainable: bool = False,
+        dry_run: bool = False,
+    ) -> Result:
+        """Merge other models into this one, whose weight comes first. They must stay as they are until commit."""
+        return self._run(
+            "merge",
+            others=[on_disk(path) for path in ([others] if isinstance(others, str | os.PathLike) else others)],
+            method=method,
+            base=None if base is None else on_disk(base),
+            weights=None if weights is None else list(map(float, weights)),
+            density=None if density is None else float(density),
+            seed=None if seed is None else index(seed),
+            only=only,
+            roles=chosen(role, trainable),
+            dry_run=dry_run,
+        )
+
+    def merge_lora(self, adapter: PathLike, *, scale: float = 1.0, dry_run: bool = False) -> Result:
+        """Fold a PEFT or kohya LoRA adapter into the weights. It must stay as it is until commit."""
+        return self._run("merge-lora", adapter=on_disk(adapter), scale=float(scale), dry_run=dry_run)
+
     def transpose(
         self,
         pattern: str,

@@ -51,6 +51,7 @@ SECTIONS = {
         "layers": "layers:layers",
         "graft": "graft:graft",
         "merge": "merge:merge",
+        "merge-lora": "merge_lora:merge_lora",
         "transpose": "transpose_split_concat:transpose",
         "split": "transpose_split_concat:split",
         "concat": "transpose_split_concat:concat",

@@ -5,7 +5,7 @@ import os
 
 
 def tune_process() -> None:
-    # No command multiplies matrices, and starting BLAS's threads takes time and memory.
+    # Commands multiply only small matrices, and starting BLAS's threads takes time and memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # An index is very many objects and no cycles. At the usual threshold, a third of opening it is spent looking.
     gc.set_threshold(100_000)

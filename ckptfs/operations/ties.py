@@ -34,17 +34,22 @@ def orientation(tensor: Tensor, other: Tensor) -> Literal["same", "transposed"] 
     return "same" if tensor.same_as(other) else "transposed" if is_transposed(tensor, other) else None
 
 
+def staged_ties(workspace: Workspace) -> list[list[str]]:
+    """The checkpoint's ties, by the paths that they are staged at. An edit may since have parted their values."""
+    tie_of = {path: tie[0] for tie in workspace.checkpoint.structure.ties() for path in tie}
+    staged: dict[str, list[str]] = {}
+    for path in workspace.tensors if tie_of else ():
+        if tie := tie_of.get(workspace.origin_of(path) or ""):
+            staged.setdefault(tie, []).append(path)
+    return list(staged.values())
+
+
 def with_tied_names(
     workspace: Workspace, writes: Mapping[str, Value], are_one: Callable[[str, str], bool]
 ) -> dict[str, Value]:
     """`writes`, with the new value of a tie's first written name given to each other name that `are_one` with it."""
     result, tensors = dict(writes), workspace.tensors
-    tie_of = {path: tie[0] for tie in workspace.checkpoint.structure.ties() for path in tie}
-    staged: dict[str, list[str]] = {}
-    for path in tensors if tie_of else ():
-        if tie := tie_of.get(workspace.origin_of(path) or ""):
-            staged.setdefault(tie, []).append(path)
-    for names in staged.values():
+    for names in staged_ties(workspace):
         first = next((path for path in names if path in writes), None)
         for twin in names:
             if first and twin != first and are_one(first, twin) and (how := orientation(tensors[first], tensors[twin])):

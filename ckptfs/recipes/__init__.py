@@ -19,6 +19,7 @@ _MODULES = {
     "Constant": "elements",
     "Overwrite": "overwrite",
     "Reinterpret": "elements",
+    "LowRank": "low_rank",
     "Dare": "merging",
     "Linear": "merging",
     "Slerp": "merging",
