@@ -57,5 +57,6 @@ def cast(workspace: Workspace, pattern: str, dtype: str, roles: Sequence[str] = 
         "old_bytes": sum(tensor.nbytes for tensor in tensors.values()),
         "bytes": sum(tensor.count * target.itemsize for tensor in tensors.values()),
         "dry_run": dry_run,
+        "notes": result.notes,
         "warnings": result.warnings,
     }

@@ -9,8 +9,10 @@ from ckptfs.workspace import Workspace
 
 
 def _render_strip(data: Data) -> Iterator[str]:
-    if removed := data["removed"]:
-        amount = f"{counted(len(removed), 'tensor')} of optimizer state"
+    tensors, files = data["removed"], data["side_files"]
+    if removed := [*tensors, *files]:
+        parts = [f"{counted(len(tensors), 'tensor')} of optimizer state"] if tensors else []
+        amount = " and ".join([*parts, f"{counted(len(files), 'file')} of training state"] if files else parts)
         yield f"{done(data, 'Removed', 'remove')} {amount}, which frees {format_size(data['bytes'])} at commit:"
         yield from listed(zip(removed), data["dry_run"])
     else:
@@ -21,11 +23,17 @@ def _render_strip(data: Data) -> Iterator[str]:
 @verb("strip", render=_render_strip, example="strip runs/bert", edits=unless_dry_run)
 @dry_run_option
 def strip(workspace: Workspace, dry_run: bool = False) -> Data:
-    """Remove the optimizers' state. Weights, moving averages and the global step stay."""
+    """Remove the optimizers' state, and a Trainer's files. Weights, moving averages and the global step stay."""
     from ckptfs.operations import strip as operation
 
     result = operation.strip(workspace, dry_run)
-    return {"removed": result.removed, "bytes": result.size, "dry_run": dry_run, "warnings": result.warnings}
+    return {
+        "removed": result.removed,
+        "side_files": result.side_files,
+        "bytes": result.size,
+        "dry_run": dry_run,
+        "warnings": result.warnings,
+    }
 
 
 def _render_promotion(data: Data) -> Iterator[str]:

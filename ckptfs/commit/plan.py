@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from ckptfs import storage
 from ckptfs.commit import swaps
 from ckptfs.commit.copies import with_copies
+from ckptfs.commit.model_config import disagreements
 from ckptfs.commit.sides import SidePlan, plan_sides
+from ckptfs.commit.trainer_optimizer import with_optimizer
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import Refused, Stale
 from ckptfs.formats.interface import Checkpoint, Review
@@ -47,6 +49,8 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
     changes = _in_order(net.changes)
     if stage.stale:
         return Plan(changes, net, [], [stage.stale], [], sides)
+    of_config = disagreements(checkpoint, stage) if changes or sides.changes else []
+    sides = with_optimizer(sides, checkpoint, stage) if changes else sides
     checkpoint = form or sides.checkpoint
     copies = with_copies(checkpoint, changes)
     review = swaps.review(checkpoint, net, copies.changes) if changes or sides.inner else Review([])
@@ -55,7 +59,7 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
         for change in (set(review.changes) - set(changes) if stage.frozen else ())
         if change.origin in stage.frozen and stage.in_base(f"{change.origin}.npy") == stage.node(f"{change.origin}.npy")
     ]
-    in_place = list(review.refusals_in_place)
+    in_place = [*review.refusals_in_place, *sides.stale]
     if (changes or sides.changes) and (reason := why_not_in_place(checkpoint)):
         in_place = [reason]
     elif changes or sides.inner:
@@ -66,7 +70,8 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
     graphs = [] if blockers else [name for name in checkpoint.stale_graphs(review.changes) if name not in sides.files]
     cure = phrase("To carry renames and deletions into it, use: `commit --update-meta`")
     stale = [Message(name, _STALE_GRAPH, cure) for name in graphs]
-    return Plan(review.changes, net, [*copies.warnings, *review.warnings, *stale], blockers, in_place, sides, stale)
+    warnings = [*copies.warnings, *review.warnings, *of_config, *stale]
+    return Plan(review.changes, net, warnings, blockers, in_place, sides, stale)
 
 
 def _in_order(changes: Sequence[Change]) -> list[Change]:

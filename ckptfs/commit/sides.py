@@ -218,6 +218,10 @@ class SidePlan:
     originals: dict[str, str | None] = field(default_factory=dict)
     # The changed paths and members that are within the checkpoint's own files.
     inner: list[str] = field(default_factory=list)
+    # Side files that are written anew because the tensors change.
+    following: list[Output] = field(default_factory=list)
+    # Why one that should be cannot. It blocks a commit that would keep the file with the new tensors.
+    stale: list[str] = field(default_factory=list)
     blockers: list[str] = field(default_factory=list)
 
 
@@ -302,7 +306,12 @@ def write_in_place(plan: SidePlan, changes: Sequence[Change], compact: bool) -> 
         publication = Publication("side files only", [Output.of(checkpoint.location.anchor, checkpoint.files[0])])
     if (changes or compact or plan.inner) and (both := sorted(plan.files.keys() & {*publication.touched_names()})):
         raise Refused(both[0], "is edited, and the other edits rewrite it too", "Commit the two one after the other")
-    return _with_side_files(publication, outputs, removed)
+    return with_following(_with_side_files(publication, outputs, removed), plan.following)
+
+
+def with_following(publication: Publication, following: Sequence[Output]) -> Publication:
+    names = {output.name for output in following}
+    return replace(publication, side_files=[*(o for o in publication.side_files if o.name not in names), *following])
 
 
 def _with_side_files(publication: Publication, outputs: Sequence[Output], removed: Sequence[str]) -> Publication:

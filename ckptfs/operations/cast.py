@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ckptfs.analysis.scan import is_numeric, scan
 from ckptfs.errors import Refused, UsageError
+from ckptfs.operations.follow_config import follow_cast
 from ckptfs.stage.values import kept_dtype, unrounded
 from ckptfs.tensors.convert import Loss, loss
 from ckptfs.tensors.dtypes import DType
@@ -24,6 +25,7 @@ class Cast:
     losses: dict[str, Loss]
     # Those whose kind of value the dtype is not for.
     skipped: list[str]
+    notes: list[str]
     warnings: list[str]
 
 
@@ -76,7 +78,8 @@ def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool
     if len(unable) < len(tensors):
         tensors = {path: tensor for path, tensor in tensors.items() if path not in unable}
     writes = {path: as_dtype(workspace, values[path], dtype, "cast") for path in tensors}
-    operation = Batch(workspace, writes=writes, retype=True)
+    config = follow_cast(workspace, writes, dtype)
+    operation = Batch(workspace, writes=writes, retype=True, metadata=config.metadata)
     review = operation.review()
     if review.refusals:
         raise Refused(review.refusals[0])
@@ -86,7 +89,7 @@ def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool
     if unable:
         warnings.append(f"{some(unable)}: not cast: {next(iter(unable.values()))}")
     warnings += underflow_warnings(workspace, losses)
-    return Cast(tensors, losses, skipped, [*operation.stage(dry_run, review), *warnings])
+    return Cast(tensors, losses, skipped, config.notes, [*operation.stage(dry_run, review), *warnings])
 
 
 def _is_inexact(dtype: DType) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ckptfs import formats
 from ckptfs.analysis.scan import index_of, is_numeric, numbers, scan
+from ckptfs.commit.model_config import disagreements
 from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
 from ckptfs.errors import Damaged, FormatError, InvalidArray, Stale
@@ -46,6 +47,7 @@ def examine(workspace: Workspace, with_tensorflow: bool = False) -> list[Finding
         found.append(Finding("piece", Message(piece.notice, hint=piece.way_out)))
     found += [Finding("unaccounted", message) for message in checkpoint.unaccounted()]
     found += [Finding("structure", message) for message in checkpoint.findings()]
+    found += [Finding("structure", message) for message in disagreements(workspace.checkpoint, workspace.stage)]
     found += _differing_copies(workspace, checkpoint)
     if strays := leftovers(workspace.location):
         message = Message(

@@ -222,6 +222,8 @@ def plan_copy(workspace: Workspace, path: str, options: CommitOptions = CommitOp
     elif only is not None:
         changes, warnings = _without_the_rest(workspace, plan, set(only))
         plan = replace(plan, warnings=[*plan.warnings, *warnings])
+    if is_whole and plan.sides.stale:
+        raise Refused(plan.sides.stale[0])
     if is_whole:
         changes = model_directory.without_tied_heads(source, changes, target)
     count = len(workspace.checkpoint.tensors) + sum((c.origin is None) - (c.value is None) for c in changes)
@@ -237,9 +239,11 @@ def plan_copy(workspace: Workspace, path: str, options: CommitOptions = CommitOp
     if is_whole:
         files = model_directory.side_files_after(source, plan.sides.files)
         omissions += [*sides.not_carried(inner), *model_directory.omissions(source, target, files)]
-        describe = partial(
-            model_directory.describe_model, source, changes, files, target, max_shard_size, options.format_name
-        )
+
+        def describe() -> Publication:
+            model = model_directory.describe_model(source, changes, files, target, max_shard_size, options.format_name)
+            return sides.with_following(model, plan.sides.following)
+
     else:
         names = sides.names_in_copy(plan.sides, target, options.overwrite)
         omissions += sides.not_carried([*inner, *(name for name in plan.sides.files if name not in names)])

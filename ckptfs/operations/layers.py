@@ -88,7 +88,8 @@ def restack(workspace: Workspace, scope: str | None, drop: str | None, keep: str
     if order == list(stack.layers):
         return Restacking(stack, order, False, [], [])
     config = layers_config.follow(workspace, stack, order)
-    first, tensors = stack.layers[0].number, members(model.tensors, stack)
+    moving = {path: tensor for path, tensor in model.tensors.items() if path not in config.staying}
+    first, tensors = stack.layers[0].number, members(moving, stack)
     scopes = config.scopes or [stack.scope_at(first + place) for place in range(len(order))]
     plan = Rearrangement()
     for layer in stack.layers:

@@ -1,4 +1,4 @@
-"""What a model's configuration adds to a new order of its layers."""
+"""What a model's configuration adds to an edit, such as a new order of its layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,3 +16,5 @@ class Following:
     warnings: list[str] = field(default_factory=list)
     # The new scope of each layer, where the configuration decides that and not the layer's number.
     scopes: Sequence[str] = ()
+    # Tensors that lie in a layer but serve the whole stack, and so keep their paths.
+    staying: Sequence[str] = ()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ckptfs.formats.discovery.side_files import is_training_state
 from ckptfs.formats.interface import Review
 from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace
@@ -12,6 +13,7 @@ from ckptfs.workspace.roles import Roles, owners
 @dataclass(frozen=True)
 class Stripped:
     removed: list[str]
+    side_files: list[str]
     size: int
     warnings: list[str]
 
@@ -28,8 +30,10 @@ def strip(workspace: Workspace, dry_run: bool) -> Stripped:
         removed = [path for path in removed if path not in scalars]
         review = Batch(workspace, removed).review()
         warnings.append(f"kept these, because the moving averages restore only through an optimizer: {some(scalars)}")
-    size = sum(tensors[path].nbytes for path in removed)
-    return Stripped(removed, size, [*warnings, *Batch(workspace, removed).stage(dry_run, review)])
+    files = {name: size for name, size in workspace.sides().sizes().items() if is_training_state(name)}
+    size = sum(tensors[path].nbytes for path in removed) + sum(files.values())
+    batch = Batch(workspace, removed, side_files=dict.fromkeys(files))
+    return Stripped(removed, list(files), size, [*warnings, *batch.stage(dry_run, None if files else review)])
 
 
 def _loses_averages(workspace: Workspace, roles: Roles, review: Review) -> bool:

@@ -1,0 +1,177 @@
+"""Whether a model's `config.json` fits its tensors as they are staged, and the commands that mend it."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ckptfs.commit.sides import Sides
+from ckptfs.errors import CkptfsError
+from ckptfs.formats.discovery.side_files import model_name
+from ckptfs.formats.interface import Checkpoint
+from ckptfs.formats.stacks import Stack
+from ckptfs.formats.transformers_config import OF_THE_STACK, Changes, Configuration, Size, per_layer_lists, set_size
+from ckptfs.messages import Message, phrase
+from ckptfs.stage.stage import Stage
+from ckptfs.stage.values import StagedTensors
+from ckptfs.tensors.paths import SUFFIX, is_within, join, leaf, parent, scopes_of
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import counted, some
+
+
+def configurations(sides: Sides, tensors: Mapping[str, Tensor]) -> Iterator[Configuration]:
+    """The model's own, or those of a pipeline's components. An adapter's neighbour describes the base model."""
+    name = model_name(sides.checkpoint.location.anchor)
+    if sides.members or sides.checkpoint.naming.separator != "." or (name and name.stem.startswith("adapter")):
+        return
+    for file in (file for file in sides.names() if leaf(file) == "config.json"):
+        shapes = {path: tensor.shape for path, tensor in tensors.items() if is_within(path, parent(file))}
+        document = None
+        with suppress(CkptfsError):  # status tells of an invalid or blocked file
+            document = sides.document(file)
+        if shapes and isinstance(document, dict):
+            yield Configuration(file, document, shapes)
+
+
+def stored_sources(stage: Stage) -> dict[str, str | None]:
+    """For each staged tensor, the stored one that it is, or was made from."""
+    sources = {}
+    for path in StagedTensors(stage):
+        node = stage.node(path + SUFFIX)
+        read = set(node.value.paths_read) if node else set()
+        source = read.pop() if len(read) == 1 else node.origin if node else None
+        sources[path] = source if source in stage.base else None
+    return sources
+
+
+def layer_order(stack: Stack, sources: Mapping[str, str | None]) -> list[int] | None:
+    """The stored number of each layer that is now in `stack`. None if there is a gap, or a layer is new or mixed."""
+    found: dict[str, set[str]] = {}
+    for path, source in sources.items():
+        if path.startswith(stack.prefix):
+            old = source.removeprefix(stack.prefix) if source and source.startswith(stack.prefix) else ""
+            found.setdefault(path.removeprefix(stack.prefix).partition("/")[0], set()).add(old.partition("/")[0])
+    olds = [found.get(str(number), set()) for number in range(len(found))]
+    if not olds or not all(len(old) == 1 and min(old).isdecimal() for old in olds):
+        return None
+    return [int(min(old)) for old in olds]
+
+
+def disagreements(checkpoint: Checkpoint, stage: Stage) -> list[str]:
+    """What a loader would stumble over, or fill in at random, because of the configuration."""
+    sides, tensors = Sides(checkpoint, stage), StagedTensors(stage)
+    found: list[str] = []
+    for config in configurations(sides, tensors):
+        stored = (old for old in configurations(Sides(checkpoint), checkpoint.tensors) if old.name == config.name)
+        before = next(stored, config)
+        found += _of_layers(config, before, sides, stage)
+        found += _of_sizes(config)
+        head, tie = join(parent(config.name), "lm_head/weight"), join(config.name, "tie_word_embeddings")
+        is_headless = head in before.shapes and before.shapes.keys() - {head} <= tensors.keys() and head not in tensors
+        if is_headless and sides.value(tie) is False:
+            found.append(Message(tie, f"is false, but {head} is gone", _mending({tie: True})))
+        floats = {path: tensors[path].dtype.name for path in config.shapes if tensors[path].dtype.kind == "float"}
+        stored_dtypes = {checkpoint.tensors[path].dtype.name for path in before.shapes if path in checkpoint.tensors}
+        # Published models often name another dtype than they are stored in, so only an edit's doing is reported.
+        if not stored_dtypes.issuperset(floats.values()) and (values := config.with_dtypes(floats).values):
+            found.append(Message(some(values), "names another dtype than the weights have", _mending(values)))
+    return found
+
+
+def _mending(values: Mapping[str, Any]) -> str:
+    steps = [
+        phrase("`meta {} {}`", *map(shlex.quote, (path, json.dumps(v))), path, v, python="ck.meta[{2!r}] = {3!r}")
+        for path, v in values.items()
+    ]
+    text = "Mend it with: " + steps[0]
+    for step in steps[1:]:
+        text = text + "; " + step
+    return text
+
+
+def _of_layers(config: Configuration, before: Configuration, sides: Sides, stage: Stage) -> Iterator[str]:
+    filled, sources, stored = scopes_of(config.shapes), stored_sources(stage), Sides(sides.checkpoint)
+    for stack in config.stacks:
+        old = next((old for old in before.stacks if old.prefix == stack.prefix), stack)
+        known = {count.path for count in before.own_counts(old)}
+        counts = [count for count in config.counts_of(stack) if count.path in known] or config.own_counts(stack)
+        if not counts:
+            continue
+        count = counts[0]
+        if gaps := ",".join(str(layer.number) for layer in stack.layers if layer.scope not in filled):
+            problem = f"has no tensors for layer {gaps}, which a loader would fill at random"
+            way_out = phrase(
+                "Close the gap with: `layers {} --drop {}`",
+                shlex.quote(stack.scope),
+                gaps,
+                python="Close the gap with: layers({!r}, drop={!r})",
+            )
+            yield Message(stack.scope, problem, way_out)
+            continue
+        order = layer_order(stack, sources)
+        if lost := _lost_tensors(config, before, stack, order or []):
+            yield Message(some(lost), "a loader would fill this at random", "Put it back, or remove its whole layer")
+        is_moved = order is not None and order != list(range(len(old.layers)))
+        wanted = before.with_layers(old, order).values if order and is_moved else {}
+        stale = {path: value for path, value in wanted.items() if sides.value(path) != value}
+        if not count.allows(stack):
+            values = stale if count.path in stale else {count.path: len(stack.layers)}
+            problem = f"is {count.value}, but {stack.scope} has {counted(len(stack.layers), 'layer')}"
+            yield Message(count.path, problem, _mending(values))
+        elif stale := {path: value for path, value in stale.items() if sides.value(path) == stored.value(path)}:
+            yield Message(some(stale), f"has not followed the layers of {stack.scope}", _mending(stale))
+        elif count.key == "num_hidden_layers" and len(kinds := per_layer_lists(count).get("layer_types", ())) not in (
+            0,
+            count.value,
+        ):
+            problem = f"has {counted(len(kinds), 'item')} for {counted(count.value, 'layer')}"
+            yield Message(join(count.section.path, "layer_types"), problem, phrase("Set it with: `meta`"))
+    for old in before.stacks:
+        if old.scope not in filled and not any(source in sources.values() for source in _within(before, old)):
+            for count in (count for count in before.own_counts(old) if sides.value(count.path) == count.value):
+                yield Message(count.path, f"is {count.value}, but {old.scope} is gone")
+
+
+def _lost_tensors(config: Configuration, before: Configuration, stack: Stack, order: Sequence[int]) -> list[str]:
+    """Those that a layer has lost, while other layers still have theirs."""
+    now = {path.removeprefix(stack.prefix).partition("/")[2] for path in config.shapes if path.startswith(stack.prefix)}
+    had: dict[str, list[str]] = {}
+    for path in (path for path in before.shapes if path.startswith(stack.prefix) and not path.endswith(OF_THE_STACK)):
+        number, _, name = path.removeprefix(stack.prefix).partition("/")
+        had.setdefault(number, []).append(name)
+    wanted = ((stack.scope_at(new), name) for new, old in enumerate(order) for name in had.get(str(old), ()))
+    return [join(scope, name) for scope, name in wanted if name in now and join(scope, name) not in config.shapes]
+
+
+def _within(config: Configuration, stack: Stack) -> list[str]:
+    return [path for path in config.shapes if path.startswith(stack.layers[0].scope + "/")]
+
+
+def _of_sizes(config: Configuration) -> Iterator[str]:
+    groups: dict[tuple[str, str, int], list[Size]] = {}
+    for size in config.wrong_sizes():
+        groups.setdefault((size.section.path, size.key, config.shapes[size.tensor][size.axis]), []).append(size)
+    for (section, key, length), sizes in groups.items():
+        way_out: str
+        size, paths = sizes[0], [size.tensor for size in sizes]
+        if any(
+            other.section.path == section and other.key == key and other.tensor not in paths for other in config.sizes()
+        ):
+            words = " ".join(shlex.quote(other.tensor) for other in sizes if other.axis == size.axis)
+            way_out = phrase(
+                "Mend it with: `resize {} --axis {} --size {}`",
+                words,
+                size.axis,
+                size.value,
+                python="Use resize() with axis={1}, size={2}",
+            )
+        else:
+            set_size(size, length, changes := Changes())
+            way_out = _mending(changes.values)
+        unit = "label" if key == "id2label" else "token"
+        yield Message(
+            join(section, key), f"gives {counted(size.value, unit)}, but {some(paths)} has {length:,}", way_out
+        )
+    for path, tokens in config.padding_past_end():
+        yield Message(path, f"is past the end of {counted(tokens, 'token')}", phrase("Set it with: `meta`"))
