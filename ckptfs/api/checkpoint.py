@@ -71,6 +71,17 @@ class Checkpoint(Scope):
         """The format, the files, the step, and the size by dtype and by role."""
         return self._run("info")
 
+    def tree(
+        self,
+        pattern: str | None = None,
+        *,
+        role: Names | None = None,
+        trainable: bool = False,
+        exclude: Names | None = None,
+    ) -> Result:
+        """The model's outline, with repeated layers folded into one."""
+        return self._run("tree", pattern=pattern, roles=chosen(role, trainable, exclude))
+
     def stats(
         self,
         pattern: str | None = None,
@@ -263,6 +274,7 @@ class Checkpoint(Scope):
         only: str | None = None,
         role: Names | None = None,
         trainable: bool = False,
+        exclude: Names | None = None,
         dry_run: bool = False,
     ) -> Result:
         """Merge other models into this one, whose weight comes first. They must stay as they are until commit."""
@@ -275,7 +287,7 @@ class Checkpoint(Scope):
             density=None if density is None else float(density),
             seed=None if seed is None else index(seed),
             only=only,
-            roles=chosen(role, trainable),
+            roles=chosen(role, trainable, exclude),
             dry_run=dry_run,
         )
 

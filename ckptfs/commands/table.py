@@ -10,6 +10,7 @@ from ckptfs.errors import UsageError
 SECTIONS = {
     "Look": {
         "ls": "ls_tensors_shape:ls",
+        "tree": "tree:tree",
         "tensors": "ls_tensors_shape:tensors",
         "shape": "ls_tensors_shape:shape",
         "cat": "cat:cat",

@@ -32,6 +32,22 @@ def finding(*words):
     return result.out
 
 
+def test_a_tree_folds_only_layers_that_are_alike(path):
+    assert [line.split()[:2] for line in cli.ok("tree", path, "--exclude", "**/a_*").splitlines()] == [
+        ["head", "float32[2]"],
+        ["model/layers/", "12"],
+        ["[0-3,5-11]/q_proj/weight", "float32[2]"],
+        ["4/q_proj/weight", "float32[3]"],
+        ["13", "tensors,"],
+    ]
+    with ckptfs.open(path) as ck:
+        layers = ck.tree("model")["entries"][0]["entries"][0]["entries"]
+    assert [(each["name"], each["tensors"], each["bytes"]) for each in layers] == [
+        ("[0-3,5-11]/", 22, 176),
+        ("4/", 2, 24),
+    ]
+
+
 def test_stats_are_sorted_with_the_extreme_first(path):
     assert [row["max"] for row in cli.data("stats", path, "--sort", "max", "--top", 3)] == [11, 11, 10]
     assert cli.data("stats", path, "--sort", "min")[0]["path"] == "head"
