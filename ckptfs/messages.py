@@ -21,6 +21,7 @@ _CALLS = {
     *("layers", "undo", "zero"),
 }
 _OTHERWISE_NAMED = {
+    "--as": "as_=",
     "--keep-every": "retention.multiples_of(N)",
     "--keep-last": "retention.largest(N)",
     "--keep-last N": "retention.largest(N)",

@@ -254,13 +254,18 @@ class Checkpoint(Scope):
         trainable: bool = False,
         exclude: Names | None = None,
         prefix: str | None = None,
+        as_: str | None = None,
         overwrite: bool = False,
         link: bool = False,
         dry_run: bool = False,
     ) -> Result:
         """Take tensors from the checkpoint at `source`. With `link`, that must stay as it is until commit."""
         which = {"source": on_disk(source), "pattern": pattern, "roles": chosen(role, trainable, exclude)}
-        return self._run("graft", **which, prefix=prefix, overwrite=overwrite, link=link, dry_run=dry_run)
+        return self._run("graft", **which, prefix=prefix, as_=as_, overwrite=overwrite, link=link, dry_run=dry_run)
+
+    def extract(self, scope: str, *, dry_run: bool = False) -> Result:
+        """Keep one scope alone, at the root. A PyTorch file becomes a flat state dict."""
+        return self._run("extract", scope=scope, dry_run=dry_run)
 
     def merge(
         self,

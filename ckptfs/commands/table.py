@@ -51,6 +51,7 @@ SECTIONS = {
         "resize": "resize:resize",
         "layers": "layers:layers",
         "graft": "graft:graft",
+        "extract": "extract:extract",
         "merge": "merge:merge",
         "merge-lora": "merge_lora:merge_lora",
         "transpose": "transpose_split_concat:transpose",

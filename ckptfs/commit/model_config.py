@@ -80,10 +80,10 @@ def disagreements(checkpoint: Checkpoint, stage: Stage) -> list[str]:
 
 
 def _mending(values: Mapping[str, Any]) -> str:
-    steps = [
-        phrase("`meta {} {}`", *map(shlex.quote, (path, json.dumps(v))), path, v, python="ck.meta[{2!r}] = {3!r}")
-        for path, v in values.items()
-    ]
+    steps = []
+    for path, value in values.items():
+        python = f"ck.meta[{path!r}] = {value!r}".replace("{", "{{").replace("}", "}}")
+        steps.append(phrase("`meta {} {}`", shlex.quote(path), shlex.quote(json.dumps(value)), python=python))
     text = "Mend it with: " + steps[0]
     for step in steps[1:]:
         text = text + "; " + step

@@ -16,6 +16,8 @@ from ckptfs.tensors.paths import encode, join
 
 _ESCAPED = re.compile(r"[%/\0\ud800-\udfff]|^\.(?=\.?\Z)")
 _EMPTY = "%"
+# Staged as "flat", it has a checkpoint with a `flat_form` written in that form. No file stores it.
+LAYOUT = "__layout__"
 
 
 class _Removed(enum.Enum):

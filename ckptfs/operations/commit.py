@@ -22,6 +22,7 @@ from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageErro
 from ckptfs.formats.discovery.hub_cache import cache_warnings
 from ckptfs.formats.discovery.side_files import PIPELINE_INDEX
 from ckptfs.formats.interface import Checkpoint, Location
+from ckptfs.formats.metadata import LAYOUT
 from ckptfs.formats.publication import Publication
 from ckptfs.messages import phrase
 from ckptfs.stage.files import keep_parked_files
@@ -235,7 +236,7 @@ def plan_copy(workspace: Workspace, path: str, options: CommitOptions = CommitOp
         )
     if not count:
         omissions.append(f"{target.name}: has no tensors")
-    inner = plan.sides.inner if converts or flat_form else []
+    inner = [path for path in plan.sides.inner if path != LAYOUT] if converts or flat_form else []
     if is_whole:
         files = model_directory.side_files_after(source, plan.sides.files)
         omissions += [*sides.not_carried(inner), *model_directory.omissions(source, target, files)]

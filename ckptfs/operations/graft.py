@@ -1,16 +1,20 @@
 """Taking tensors from another checkpoint. The stage keeps its own copy of them, or else a link."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from posixpath import commonpath
 
 from ckptfs.commit.wholeness import untied
 from ckptfs.errors import AlreadyExists, Refused
 from ckptfs.messages import phrase
-from ckptfs.tensors.paths import SUFFIX, Naming
+from ckptfs.tensors.paths import SUFFIX, Naming, is_within
+from ckptfs.tensors.patterns import is_glob
 from ckptfs.text import some
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.batch import Batch
 from ckptfs.workspace.computing import linked
+from ckptfs.workspace.selection import scope_named
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,13 @@ def translated(path: str, source: Naming, target: Naming, prefix: str = "") -> s
     return target.path_of(target.separator.join(names)) if target.separator else target.path(names)
 
 
+def root_of(source: Workspace, pattern: str | None, paths: Sequence[str]) -> str:
+    """The tensor or scope that a pattern names, or the scope before its first wildcard. It matched `paths`."""
+    fixed = "/".join(takewhile(lambda name: not is_glob(name), source.as_path(pattern or "").split("/"))).strip("/")
+    root = fixed and (source.find(fixed) or scope_named(source, fixed))
+    return root if all(is_within(path, root) for path in paths) else commonpath(paths)
+
+
 def graft(
     workspace: Workspace,
     source: Workspace,
@@ -35,10 +46,15 @@ def graft(
     overwrite: bool,
     dry_run: bool,
     link: bool = False,
+    root: str = "",
 ) -> Graft:
+    """`prefix` takes the place of `root`, which all of `paths` are within."""
     sources: dict[str, str] = {}
     for path in paths:
-        target = translated(path, source.checkpoint.naming, workspace.checkpoint.naming, prefix.strip("/"))
+        rest, place = path.removeprefix(root).lstrip("/"), prefix.strip("/")
+        if not (rest or place):
+            raise Refused(path, "is a tensor, and cannot be the root", phrase("Give it a name with `--as`"))
+        target = translated(rest, source.checkpoint.naming, workspace.checkpoint.naming, place) if rest else place
         if sources.setdefault(target, path) != path:
             raise AlreadyExists(target, f"both {sources[target]} and {path} would get this name", "Take one at a time")
     if not sources:

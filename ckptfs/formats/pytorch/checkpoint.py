@@ -9,6 +9,7 @@ from typing import Any
 from ckptfs import storage
 from ckptfs.errors import FormatError, Refused
 from ckptfs.formats.interface import Checkpoint, Location, Options, Review
+from ckptfs.formats.metadata import LAYOUT
 from ckptfs.formats.optimizer_state import Part
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.pytorch import dtensors, numpy_arrays
@@ -99,6 +100,9 @@ class TorchCheckpoint(Checkpoint):
 
     def with_metadata(self, changes: Mapping[str, Any]) -> Checkpoint:
         """The pickle is read again and changed in place, so that values which are one object stay so."""
+        if changes.get(LAYOUT) == "flat":
+            others = {path: value for path, value in changes.items() if path != LAYOUT}
+            return (self.with_metadata(others) if others else self).flat_form() or self
         changed, tree = copy(self), self._contents.tree
         changed._saved, changed._stored = self._read(), self._contents
         changed._metadata_warnings = PickleMetadata(changed._saved.document, tree.is_tensor).change(changes)
