@@ -81,7 +81,7 @@ class _Factor:
     def part(self, start: int, stop: int) -> Array:
         parts = []
         for at in range(start - start % self.panel, stop, self.panel):
-            panel = np.frombuffer(cache.cached((self._key, at), partial(self._read, at)), self._kind)
+            panel: Array = np.frombuffer(cache.cached((self._key, at), partial(self._read, at)), self._kind)
             parts.append(panel.reshape(self._rank, -1)[:, max(start - at, 0) : stop - at])
         return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
 
@@ -89,5 +89,5 @@ class _Factor:
         dtype, order = self._tensor.dtype, -1 if self._rank_axis else 1
         picks = (range(self._rank), range(start, min(start + self.panel, self._length)))[::order]
         box = gather_ranges(self._tensor.data, (self._rank, self._length)[::order], dtype.itemsize, picks)
-        values = widen(box.reshape(-1).view(np.uint8), dtype).reshape(box.shape).astype(self._kind, copy=False)
+        values: Array = widen(box.reshape(-1).view(np.uint8), dtype).reshape(box.shape).astype(self._kind, copy=False)
         return (values.T if self._rank_axis else values).tobytes()
