@@ -92,6 +92,7 @@ def fit(
         fitting = Fitting(workspace, reference)
         batch = fitting.batch(Remedies(rename, init, prune))
         warnings = [*batch.stage(dry_run), *fitting.warnings]
+        notes += fitting.notes
     found, have, want, written = fitting.misfit, fitting.have, fitting.want, batch.writes
     ours, theirs = workspace.checkpoint, reference.checkpoint
     if len({(side.location.format.successor, side.naming.separator) for side in (ours, theirs)}) > 1:

@@ -1,4 +1,7 @@
-"""When weights exchange places, the optimizer state that was left behind does the same at commit."""
+"""When weights exchange places, the optimizer state that was left behind does the same at commit.
+
+Numbered state cannot stay as it is when a layer is removed and the later ones move up, so that blocks the commit.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +15,7 @@ from ckptfs.formats.state_owners import Model, named_state, state_lists
 from ckptfs.messages import Message, phrase
 from ckptfs.stage.net import Net
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import ancestors, leaf, parent
+from ckptfs.tensors.paths import ancestors, is_within, leaf, parent
 from ckptfs.text import natural_order, some
 
 
@@ -48,7 +51,7 @@ def stored_model(checkpoint: Checkpoint) -> Model:
         {path: _role(checkpoint, path) for path in checkpoint.tensors},
         dict(chain.from_iterable(metadata.flatten(path, value) for path, value in values.items())),
         structure.owners(),
-        structure.ties(),
+        [*structure.ties(), *(paths for paths, is_certain in checkpoint.copies() if is_certain)],
         [layer.scope for layer in layers] if all(layer.number is not None for layer in layers) else (),
     )
 
@@ -67,14 +70,17 @@ def following_state(checkpoint: Checkpoint, net: Net) -> FollowingState:
     tensors, following = checkpoint.tensors, FollowingState()
     moves = {
         path: source
-        for path, source in net.moves.items()
-        if path in tensors and tensors[path].shape == tensors[source].shape
-        if _role(checkpoint, path) == _role(checkpoint, source) == "weight"
+        for path, source in _by_places(checkpoint, net.moves).items()
+        if path in tensors and _role(checkpoint, path) == _role(checkpoint, source) == "weight"
     }
-    if not (cycles := _cycles(moves)):
+    if not moves:
         return following
     model = stored_model(checkpoint)
     changed = {change.origin: change for change in net.changes}
+    shifted = moves.keys() - set(chain(*_cycles(moves)))
+    following.refusals += _left_behind(model, shifted, {*changed, *net.moves})
+    moves = {path: source for path, source in moves.items() if tensors[path].shape == tensors[source].shape}
+    cycles = _cycles(moves)
     state, unsure = state_by_weight(model, moves)
     for cycle in cycles:
         own = [path for weight in cycle for path in state.get(weight, ())]
@@ -100,6 +106,43 @@ def following_state(checkpoint: Checkpoint, net: Net) -> FollowingState:
                 following.sources |= zip(state.get(weight, ()), state.get(moves[weight], ()), strict=True)
     del following.refusals[1:], following.warnings[1:]
     return following
+
+
+def _by_places(checkpoint: Checkpoint, moves: Mapping[str, str]) -> dict[str, str]:
+    """`moves`, where a weight that has gone to another layer of a legacy .h5 file has the path of the one that left.
+
+    Such a file repeats a layer's name inside it, and is loaded by position, whatever the names inside are.
+    """
+    tensors, found = checkpoint.tensors, dict(moves)
+    if not (arrivals := [path for path in moves if path not in tensors and is_within(path, "model_weights")]):
+        return found
+
+    def place(path: str) -> tuple[str, ...]:
+        names = path.split("/")
+        return (*names[:2], *(name for name in names[2:] if f"model_weights/{name}" not in layers))
+
+    layers = {layer.scope for layer in checkpoint.structure.layers()}
+    left = {place(source): source for source in moves.values()}
+    for path in arrivals:
+        if (old := left.get(place(path), moves[path])) != moves[path]:
+            found[old] = found.pop(path)
+    return found
+
+
+def _left_behind(model: Model, shifted: set[str], edited: set[str | None]) -> list[str]:
+    """A refusal if the weights at `shifted` gave way to others, and a list that has their state is as it was."""
+    touched = {scope for path in edited if path and shifted for scope in ancestors(path)}
+    for found in state_lists(model) if shifted else ():
+        owners = {owner for entry in chain(*found.passes) for owner in entry.owners}
+        if found.scope not in touched and (paths := sorted(shifted & owners, key=natural_order)):
+            return [
+                Message(
+                    some(paths),
+                    f"other weights have moved here, but {found.scope} is numbered and still has the state of the old",
+                    phrase("Use `discard` and then `layers`, which moves the state too, or remove it with: `strip`"),
+                )
+            ]
+    return []
 
 
 def _cycles(moves: Mapping[str, str]) -> list[list[str]]:

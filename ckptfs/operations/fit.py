@@ -10,14 +10,15 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache, partial
-from itertools import dropwhile
-from typing import NamedTuple
+from itertools import dropwhile, filterfalse
+from typing import Any, NamedTuple
 
 from ckptfs.analysis.grouping import grouped, paired_groups
 from ckptfs.analysis.scan import is_numeric
 from ckptfs.commit.wholeness import untied
 from ckptfs.errors import Refused
 from ckptfs.messages import phrase
+from ckptfs.operations import keras_config
 from ckptfs.operations.cast import count_losses, underflow_warnings
 from ckptfs.operations.fit_layers import Alignment, Ambiguity, Model, align
 from ckptfs.operations.graft import translated
@@ -89,7 +90,7 @@ class Fitting:
     """Compares what a commit would leave (`have`) with the reference's tensors (`want`)."""
 
     def __init__(self, workspace: Workspace, reference: Workspace) -> None:
-        self._workspace = workspace
+        self._workspace, self._reference = workspace, reference
         self.have, _, self._followers = after_commit(workspace)
         theirs, ours = reference.checkpoint, workspace.checkpoint
         here = {path: translated(path, theirs.naming, ours.naming) for path in theirs.tensors}
@@ -111,6 +112,7 @@ class Fitting:
         self._ties = [[here[path] for path in tie] for tie in theirs.structure.ties()]
         # Of the values that `batch` has converted, and of ties.
         self.warnings: list[str] = []
+        self.notes: list[str] = []
         # For each tensor that `batch` fills from another name of its tie and not from the reference, that name.
         self.tied_to: dict[str, str] = {}
 
@@ -135,7 +137,26 @@ class Fitting:
         # A slot that was to follow its variable has to be there before it can be given a value.
         moves |= {self._followers[path]: path for path in writes if path in self._followers}
         recipes = {path: self._conversion(path) for path, value in conversions.items() if writes.get(path) is value}
-        return Batch(self._workspace, removals, moves, writes={**writes, **recipes}, retype=True)
+        values = {**writes, **recipes}
+        return Batch(self._workspace, removals, moves, writes=values, retype=True, metadata=self._config(remedies))
+
+    def _config(self, remedies: Remedies) -> dict[str, Any]:
+        """The metadata that must follow, if the remedies leave nothing unmet."""
+        found = self.misfit
+        needs = {"rename": found.renames, "init": [*found.missing, *found.mismatched], "prune": found.leftover}
+        if found.ambiguities or any(paths and not getattr(remedies, name) for name, paths in needs.items()):
+            return {}
+        roles = Roles(self._reference)
+        shaped = [*found.renames.values(), *found.missing, *filterfalse(self.is_convertible, found.mismatched)]
+        is_reshaped = any(path in self._reference.tensors and roles.of(path) == "weight" for path in shaped)
+        following = keras_config.follow_fit(self._workspace, self._reference, is_reshaped)
+        self.warnings += following.warnings
+        if remedies == Remedies():
+            if following.metadata:
+                self.warnings.append(phrase("its configuration has other layers. To take the reference's: `--init`"))
+            return {}
+        self.notes += following.notes
+        return following.metadata
 
     def _conversion(self, path: str) -> Value:
         old = captured(self._workspace, self._staged(self._before_rename.get(path, path)))

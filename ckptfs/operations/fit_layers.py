@@ -8,11 +8,13 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from ckptfs.analysis.grouping import grouped, paired_groups
 from ckptfs.formats.roles import Layer
+from ckptfs.formats.state_owners import state_lists
+from ckptfs.operations.layers_state import staged_model
 from ckptfs.stage.values import origins
 from ckptfs.tensors.paths import join, leaf, parent
 from ckptfs.tensors.tensor import Tensor
@@ -66,6 +68,12 @@ class Model:
             key=natural_order,
         )
         self.owners = {here[s]: here[w] for s, w in owners(workspace).items() if s in here and w in here}
+        if self.state and not self.owners:
+            lists = (found for found in state_lists(staged_model(workspace)) if found.is_exact)
+            entries = (entry for found in lists for entry in chain(*found.passes))
+            told = {entry.path: entry.owner for entry in entries if workspace.tensors[entry.path].shape}
+            if all(state in here and weight in here for state, weight in told.items()):
+                self.owners = {here[state]: here[weight] for state, weight in told.items() if weight}
 
     def name(self, member: _Member) -> str | None:
         """The program's name for a layer, or for a tensor its whole name."""

@@ -3,17 +3,19 @@
 import copy
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from ckptfs.commit.swaps import stored_model
 from ckptfs.errors import FormatError, Refused
 from ckptfs.formats.stacks import Stack, StackedLayer
+from ckptfs.formats.state_owners import named_state
 from ckptfs.messages import phrase
 from ckptfs.operations.layers_following import Following
-from ckptfs.tensors.paths import is_within, leaf, parent
+from ckptfs.tensors.paths import is_within, leaf, parent, scopes_of
 from ckptfs.tensors.tensor import Shape
 from ckptfs.workspace import Workspace
 
@@ -90,11 +92,8 @@ def follow_layers(workspace: Workspace, stack: Stack, order: Sequence[StackedLay
     old, numbers = config.entries, [layer.number for layer in order]
     new = [copy.deepcopy(old[number]) for number in numbers]
     if config.path == _IN_LEGACY and numbers != sorted(set(numbers)):
-        raise Refused(
-            workspace.location.name,
-            "the layers of a legacy .h5 model can be dropped, but not reordered or repeated",
-            "Save it as .keras first",
-        )
+        _require_legacy_order(workspace, config, len(set(numbers)) < len(numbers))
+    _rename_repeats(config, new)
     following.scopes = config.scopes(new)
     if not _is_chain(config):
         if Counter(following.scopes) == Counter(config.scopes(old)):
@@ -103,7 +102,6 @@ def follow_layers(workspace: Workspace, stack: Stack, order: Sequence[StackedLay
             outcome = "cannot follow, and load_model will not load it. Use load_weights on a model built by your code"
         following.warnings.append(f"the model is not a plain chain of layers, so its configuration {outcome}")
         return
-    _rename_repeats(config, new)
     _forget_inputs(new[next((n for n, number in enumerate(numbers) if n != number), len(new)) :])
     settings = config.model["config"]
     inputs = settings["layers"][: -len(old)]
@@ -118,6 +116,23 @@ def follow_layers(workspace: Workspace, stack: Stack, order: Sequence[StackedLay
     if _name(new[-1]) != _name(old[-1]) and json.dumps(_name(old[-1])) + ":" in json.dumps(compiled):
         advice = phrase("Load it with compile=False, or correct that with: `meta`")
         following.warnings.append(f"a loss or a metric is still for the old output, {_name(old[-1])}. " + advice)
+
+
+def _require_legacy_order(workspace: Workspace, config: _Config, repeats: bool) -> None:
+    """Refuse a new order that the lists of names in a legacy file could not follow."""
+    name = workspace.location.name
+    if not _is_chain(config):
+        raise Refused(name, "is not a plain chain, so its layers can only be dropped", "Save it as .keras first")
+    model = stored_model(workspace.checkpoint)
+    state = [path for path in model.with_role("optimizer", "ema") if model.tensors[path].shape]
+    state = [path for path in state if path in workspace.tensors]
+    owners = named_state(model, state)
+    if any(repeats or path not in owners or len(owners[path][1]) > 1 for path in state):
+        raise Refused(
+            name,
+            "the optimizer state of a legacy .h5 model cannot follow this order",
+            phrase("Save it as .keras first, or remove the state with: `strip`"),
+        )
 
 
 def _references(value: Any) -> Iterator[list[Any]]:
@@ -160,17 +175,51 @@ def _forget_inputs(entries: Sequence[Entry]) -> None:
         entry.pop("build_config", None)
 
 
-def follow_resize(workspace: Workspace, path: str, axis: int, shape: Shape) -> dict[str, Any]:
-    """The metadata to stage when the weight at `path` gets `shape`, which differs on `axis`."""
+def follow_resize(workspace: Workspace, shapes: Mapping[str, Shape], axis: int) -> dict[str, Any]:
+    """The metadata to stage when weights get these shapes, which differ on `axis`."""
     if (config := _config(workspace)) is None:
         return {}
-    entries, name = config.entries, leaf(path).removesuffix(":0")
+    entries, follows = config.entries, False
     for number, scope in enumerate(config.scopes(entries)):
-        if is_within(path, scope) and name in ("0", "1", "kernel", "bias", "embeddings"):
-            setting = _SIZES.get(entries[number]["class_name"], {}).get(axis - len(shape))
-            if setting in entries[number]["config"]:
-                entries[number]["config"][setting] = shape[axis]
-                if setting != "input_dim":
-                    _forget_inputs(entries[number + 1 :])
-                return {config.path: config.model}
-    return {}
+        for path, shape in shapes.items():
+            if is_within(path, scope) and leaf(path).removesuffix(":0") in ("0", "1", "kernel", "bias", "embeddings"):
+                setting = _SIZES.get(entries[number]["class_name"], {}).get(axis % len(shape) - len(shape))
+                if setting in entries[number]["config"]:
+                    entries[number]["config"][setting], follows = shape[axis], True
+                    if setting != "input_dim":
+                        _forget_inputs(entries[number + 1 :])
+    return {config.path: config.model} if follows else {}
+
+
+def follow_fit(workspace: Workspace, reference: Workspace, is_reshaped: bool) -> Following:
+    """For weights that are made to fit `reference`: its configuration, if that describes other layers."""
+    following = Following()
+    old, new = (_listed_layers(side) for side in (workspace, reference))
+    ours, theirs = _config(workspace), _config(reference)
+    # The order of a new layer's weights in a legacy file is not known.
+    can_follow = set(new) <= set(old) and _keras_of(workspace) == _keras_of(reference)
+    if can_follow and ours and theirs and ours.path == theirs.path:
+        if is_reshaped or ours.scopes(ours.entries) != theirs.scopes(theirs.entries):
+            following.metadata[ours.path] = theirs.model
+            following.notes.append("the model's configuration becomes the reference's")
+    elif (
+        old and new and [name for name in old if name in new] != new and len({*old} & {*new}) == min(len(old), len(new))
+    ):
+        following.warnings.append(
+            "a legacy .h5 file is loaded in the order of its list of layers, which will not be the reference's. "
+            "Use load_weights with by_name=True"
+        )
+    return following
+
+
+def _listed_layers(workspace: Workspace) -> list[str]:
+    """The names of the layers with weights in a legacy file, in its order."""
+    structure, filled = workspace.checkpoint.structure, scopes_of(workspace.tensors)
+    layers = [layer for layer in structure.layers() if layer.within in ("", "model_weights")]
+    return [layer.name for layer in layers if layer.name and leaf(layer.scope) == layer.name and layer.scope in filled]
+
+
+def _keras_of(workspace: Workspace) -> str:
+    """The major version of the Keras that saved it. One cannot read another's configuration."""
+    values = workspace.sides().values()
+    return str(values.get("metadata.json/keras_version", values.get("keras_version"))).partition(".")[0]

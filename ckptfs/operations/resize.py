@@ -28,7 +28,7 @@ from ckptfs.tensors import limits
 from ckptfs.tensors.convert import narrow
 from ckptfs.tensors.paths import leaf
 from ckptfs.tensors.tensor import Shape
-from ckptfs.text import format_size, natural_order, some
+from ckptfs.text import format_size, natural_order
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.batch import Batch
 from ckptfs.workspace.computing import captured, computed, tensor_of
@@ -58,12 +58,7 @@ def resize(workspace: Workspace, paths: Sequence[str], axis: int, size: int, fil
     shapes = {path: tensor_of(workspace, value).shape for path, value in writes.items()}
     lengths = {tensors[path].shape[axis] for path in writes}
     others = [name for name in tensors if name not in writes and not lengths.isdisjoint(tensors[name].shape)]
-    # Each of these is a whole configuration that follows one tensor, so differing ones cannot all be staged.
-    configs = [keras_config.follow_resize(workspace, p, axis % len(shapes[p]), shapes[p]) for p in paths if p in shapes]
-    configs = list(filter(None, configs))
-    if any(config != configs[0] for config in configs):
-        raise Refused(some(paths), "these change the configuration of several layers", "Resize one layer at a time")
-    batch = Batch(workspace, writes=writes, metadata=configs[0] if configs else {})
+    batch = Batch(workspace, writes=writes, metadata=keras_config.follow_resize(workspace, shapes, axis))
     return Resizing(shapes, sorted(others, key=natural_order), batch.stage(dry_run))
 
 
@@ -162,7 +157,10 @@ def _slots(workspace: Workspace, roles: Roles, variable: str) -> list[str]:
         return [path for path in alike if path not in claimed and owner_of.get(path, variable) == variable]
     named = set(roles.slots_of(variable))
     if any(roles.of(path) == "optimizer" and path not in owner_of for path in alike):
-        named.update(state_by_weight(staged_model(workspace), {variable: variable})[0].get(variable, ()))
+        model = staged_model(workspace)
+        # A weight that is stored twice has its state once.
+        same = {path: path for tie in ([variable], *model.ties) if variable in tie for path in tie}
+        named.update(*state_by_weight(model, same)[0].values())
     return [
         path
         for path in alike

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptfs.commit import swaps
+from ckptfs.commit.copies import with_copies
 from ckptfs.commit.sides import plan_sides
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import CkptfsError, StorageError
@@ -100,9 +101,11 @@ def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
     sides = plan_sides(checkpoint, stage)
     if not (changes or sides.inner):
         return Review([], refusals=sides.blockers)
-    review = swaps.review(sides.checkpoint, net, changes)
+    copies = with_copies(sides.checkpoint, changes)
+    review = swaps.review(sides.checkpoint, net, copies.changes)
     in_place = [*review.refusals_in_place, *refusals_in_place(checkpoint, review.changes)]
-    return Review(review.changes, review.warnings, [*sides.blockers, *review.refusals], in_place)
+    refusals = [*sides.blockers, *copies.refusals, *review.refusals]
+    return Review(review.changes, [*copies.warnings, *review.warnings], refusals, in_place)
 
 
 def _new_remarks(checkpoint: Checkpoint, before: Stage, after: Stage) -> Review:

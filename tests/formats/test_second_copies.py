@@ -95,10 +95,30 @@ def test_an_edit_of_a_trained_tied_embedding_is_what_loads(tmp_path):
     assert (model(np.int32([[0, 1]])).numpy() == 12).all()
 
 
-def test_equal_values_alone_only_bring_a_warning(tmp_path):
-    (model := language_model(is_tied=False)).save_weights(path := tmp_path / "m.weights.h5")
-    head = model.layers[-1].table.numpy()
+def test_an_edit_of_a_tied_embedding_without_an_optimizer_is_what_loads(tmp_path):
+    (model := language_model()).save_weights(path := tmp_path / "m.weights.h5")
+    assert cli.data("parameters", path)["parameters"] == 15
     cli.ok("set", path, "layers/embedding/vars/0", "2")
+    cli.ok("commit", path)
+    model.load_weights(path)
+    assert (model(np.int32([[0, 1]])).numpy() == 12).all()
+
+
+def test_the_state_of_a_tied_embedding_is_resized_with_it(tmp_path):
+    (model := language_model()).compile("adam", "mse", run_eagerly=True)
+    model.train_on_batch(np.int32([[0, 1]]), np.ones((1, 2, 5)))
+    model.save_weights(path := tmp_path / "m.weights.h5")
+    cli.ok("resize", path, "layers/embedding/vars/0", "--axis", "0", "--size", "6")
+    cli.ok("commit", path)
+    assert [row["shape"] for row in cli.data("tensors", path) if row["shape"]] == [[6, 3]] * 4
+
+
+def test_equal_values_before_the_first_step_only_bring_a_warning(tmp_path):
+    (model := language_model(is_tied=False)).compile("adam", "mse")
+    model.optimizer.build(model.trainable_variables)
+    model.save_weights(path := tmp_path / "m.weights.h5")
+    head = model.layers[-1].table.numpy()
+    assert "may be stored again" in cli.ok("set", path, "layers/embedding/vars/0", "2")
     assert "cp layers/embedding/vars/0 layers/head/vars/0" in cli.data("commit", path)["warnings"][0]
     model.load_weights(path)
     assert (model.layers[-1].table.numpy() == head).all()

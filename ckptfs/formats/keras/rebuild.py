@@ -17,6 +17,7 @@ from h5py import h5a, h5d, h5g, h5l, h5o, h5p
 from ckptfs.formats.keras import attributes, values
 from ckptfs.formats.keras.attributes import LAYER_NAMES, WEIGHT_NAMES
 from ckptfs.formats.keras.hdf5 import Hdf5File, absolute, bound_cache, tracks_order
+from ckptfs.formats.keras.legacy_order import LAYERS_GROUP, STATE_GROUP, configured_layers, layer_of, state_in_order
 from ckptfs.formats.keras.metadata import write_attributes
 from ckptfs.formats.keras.weights import Weights
 from ckptfs.storage import Source, is_remote
@@ -75,7 +76,7 @@ def rebuilt(
             ) as file,
         ):
             bound_cache(file)
-            patches = _Builder(old, file.id, items, places).build()
+            patches = _Builder(old, file.id, items, places).build(configured_layers(texts.get("model_config")))
             write_attributes(old.file, file, texts)
         scratch.flush()
         yield patched(_Scratch(scratch), [(0, Range(contents, 0, user_block)), *patches])
@@ -105,7 +106,8 @@ class _Builder:
         self._patches: list[Patch] = []
         self._fates = {item.replaces: item.key for item in items if item.replaces is not None}
 
-    def build(self) -> list[Patch]:
+    def build(self, layers: Sequence[str] = ()) -> list[Patch]:
+        """`layers` are those of a new configuration, in its order."""
         names, places = self._old.names, self._places
         groups = sorted((group for group in names.groups if group in places), key=lambda g: places[g].count("/"))
         for group in groups:
@@ -113,7 +115,7 @@ class _Builder:
         self._add_datasets()
         for other in names.others:
             self._add_other(other, places[other])
-        lists = self._changed_lists(groups)
+        lists = self._changed_lists(groups, layers)
         for group in groups:
             old, new = self._old.open(group), h5o.open(self._new, absolute(places[group]))
             changed = lists.get(group, {})
@@ -203,7 +205,7 @@ class _Builder:
         elif first in self._places:
             self._link(key, self._places[first])
 
-    def _changed_lists(self, groups: Sequence[str]) -> dict[str, dict[str, list[str]]]:
+    def _changed_lists(self, groups: Sequence[str], layers: Sequence[str]) -> dict[str, dict[str, list[str]]]:
         """For each old group, its lists of layer and weight names that the edit changes."""
         moves = {LAYER_NAMES: self._places, WEIGHT_NAMES: self._fates}
         before = {
@@ -220,9 +222,21 @@ class _Builder:
             ]
             for (group, name), entries in before.items()
         }
-        self._list_arrivals(
-            {self._places[group]: keys for (group, name), keys in after.items() if name == WEIGHT_NAMES}
-        )
+        weights = {self._places[group]: keys for (group, name), keys in after.items() if name == WEIGHT_NAMES}
+        listed = after.get((LAYERS_GROUP, LAYER_NAMES), [])
+        filled = {layer_of(item.key) for item in self._items if is_within(item.key, LAYERS_GROUP)}
+        follows = bool(listed and layers) and filled.issubset(layers)
+        added: dict[str, list[str]] = {layer: [] for layer in filled - weights.keys() if follows}
+        old_keys = (join(group, e) for (group, name), found in before.items() if name == WEIGHT_NAMES for e in found)
+        self._list_arrivals(weights | added, {key: place for place, key in enumerate(old_keys)})
+        for layer, keys in added.items():
+            entries = [key.removeprefix(f"{layer}/") for key in keys]
+            attributes.write_list(h5o.open(self._new, absolute(layer)), WEIGHT_NAMES, entries)
+        if follows:
+            if state := weights.get(STATE_GROUP):
+                state[:] = state_in_order(state, {item.key: item.value for item in self._items}, listed, layers)
+            present = {*listed, *added}
+            listed[:] = [layer for layer in layers if layer in present]
         changed: dict[str, dict[str, list[str]]] = {}
         for (group, name), keys in after.items():
             entries = [key.removeprefix(self._places[group]).removeprefix("/") for key in keys]
@@ -230,10 +244,11 @@ class _Builder:
                 changed.setdefault(group, {})[name] = entries
         return changed
 
-    def _list_arrivals(self, lists: Mapping[str, list[str]]) -> None:
-        """Append each new tensor to its layer's list of weights."""
+    def _list_arrivals(self, lists: Mapping[str, list[str]], ranks: Mapping[str, int]) -> None:
+        """Append each new tensor to its layer's list of weights. `ranks` has the places in the old lists."""
         listed = {key for keys in lists.values() for key in keys}
-        for item in self._items:
+        # A layer is loaded in the order of its list, so weights that come together keep theirs.
+        for item in sorted(self._items, key=lambda item: ranks.get(item.replaces or item.copies or "", len(ranks))):
             layer = next((scope for scope in ancestors(item.key) if scope in lists), None)
             if layer is not None and item.key != item.replaces and item.key not in listed:
                 lists[layer].append(item.key)

@@ -1,6 +1,7 @@
 """Tied embeddings. Keras saves the table again with each layer that holds it, and loads whichever it meets last.
 
-No mark says so, and equal values may be two weights that began as one. So a tie is certain only with a second sign.
+No mark says so, and equal values may be two weights that began as one. But those part once they are trained, so
+equal values count as a tie unless both are embedding layers, or an optimizer has yet to take its first step.
 """
 
 import re
@@ -30,7 +31,9 @@ def tied_embeddings(tensors: Mapping[str, Tensor], structure: Structure) -> Iter
                 others = [p for p in weights if _may_hold(p, table) and tensors[p].same_as(tensors[table])]
                 if others and not _is_uniform(tensors[table]):
                     # Two weights would have parted at the first step of the optimizer that has state of their shape.
-                    is_trained = len(paths) > len(weights) == len(others) + 1 and _has_stepped(tensors)
+                    is_trained = len(paths) == len(weights) or (
+                        len(weights) == len(others) + 1 and _has_stepped(tensors)
+                    )
                     is_named = all(_legacy_name(path) == _legacy_name(table) for path in others)
                     is_certain = is_named if _legacy_name(table) else is_trained and not any(map(_is_table, others))
                     yield Copies([table, *others], is_certain)
