@@ -77,8 +77,10 @@ def following_state(checkpoint: Checkpoint, net: Net) -> FollowingState:
         return following
     model = stored_model(checkpoint)
     changed = {change.origin: change for change in net.changes}
-    shifted = moves.keys() - set(chain(*_cycles(moves)))
-    following.refusals += _left_behind(model, shifted, {*changed, *net.moves})
+    # Layers may close a gap that had no weights, such as a dropout's. Then none is lost.
+    deleted = (change.path for change in net.changes if change.op == "deleted")
+    lost = {*moves, *deleted} - set(net.moves.values()) if moves.keys() - set(chain(*_cycles(moves))) else set()
+    following.refusals += _left_behind(model, lost, {*changed, *net.moves})
     moves = {path: source for path, source in moves.items() if tensors[path].shape == tensors[source].shape}
     cycles = _cycles(moves)
     state, unsure = state_by_weight(model, moves)
@@ -129,16 +131,16 @@ def _by_places(checkpoint: Checkpoint, moves: Mapping[str, str]) -> dict[str, st
     return found
 
 
-def _left_behind(model: Model, shifted: set[str], edited: set[str | None]) -> list[str]:
-    """A refusal if the weights at `shifted` gave way to others, and a list that has their state is as it was."""
-    touched = {scope for path in edited if path and shifted for scope in ancestors(path)}
-    for found in state_lists(model) if shifted else ():
+def _left_behind(model: Model, lost: set[str], edited: set[str | None]) -> list[str]:
+    """A refusal if the weights at `lost` gave way to others, and a list that has their state is as it was."""
+    touched = {scope for path in edited if path and lost for scope in ancestors(path)}
+    for found in state_lists(model) if lost else ():
         owners = {owner for entry in chain(*found.passes) for owner in entry.owners}
-        if found.scope not in touched and (paths := sorted(shifted & owners, key=natural_order)):
+        if found.scope not in touched and (paths := sorted(lost & owners, key=natural_order)):
             return [
                 Message(
                     some(paths),
-                    f"other weights have moved here, but {found.scope} is numbered and still has the state of the old",
+                    f"these give way to other weights, but {found.scope} is numbered and still has their state",
                     phrase("Use `discard` and then `layers`, which moves the state too, or remove it with: `strip`"),
                 )
             ]

@@ -55,7 +55,7 @@ def test_a_layer_dropped_by_mv_does_not_leave_its_numbered_state(tmp_path, kind)
     ok("rm", "-r", path, b)
     ok("mv", path, c, b)
     ok("mv", path, head, c)
-    assert "still has the state of the old" in fails("commit", path)
+    assert "still has their state" in fails("commit", path)
     ok("strip", path)
     ok("commit", path)
 
@@ -108,3 +108,23 @@ def test_resize_changes_the_configuration_of_several_layers(tmp_path):
     ok("resize", path, "b/kernel", "head/kernel", "--axis", "0", "--size", "6")
     assert "warning" not in ok("commit", path)
     np.testing.assert_allclose(keras.models.load_model(path)(X), old(X), atol=1e-6)
+
+
+def test_status_tells_of_state_that_is_stale_or_lost_and_not_of_state_that_follows(tmp_path):
+    (model := build(keras)).compile(keras.optimizers.Adam(use_ema=True), "mse")
+    model.optimizer.build(model.trainable_variables)
+    model.save(path := tmp_path / "m.keras")
+    assert "warning" not in ok("layers", path, "--drop", "b")
+    assert "moving averages" in ok("strip", path)
+    model.save_weights(path := tmp_path / "m.weights.h5")
+    assert "training will not resume" in ok("rm", "-r", path, "layers/batch_normalization")
+
+
+def test_after_a_swap_a_name_means_the_layer_that_keras_calls_so(tmp_path):
+    trained(keras).save(path := tmp_path / "m.keras")
+    for source, dest in [("dense", "t"), ("dense_2", "dense"), ("t", "dense_2")]:
+        ok("mv", path, f"layers/{source}", f"layers/{dest}")
+    ok("commit", path)
+    ok("zero", path, "a/kernel")
+    ok("commit", path)
+    assert not np.any(keras.models.load_model(path).get_layer("a").kernel)

@@ -165,7 +165,10 @@ class KerasCheckpoint(Checkpoint):
             for change in changes
             if change.op == "deleted" and self._dialect.role(change.path) == "optimizer"
         ]
-        if state and (any(map(conventions.AVERAGE_NAME.search, state)) or self._uses_averages):
+        # State that goes with its layer is no loss.
+        is_alone = len(state) == sum(change.op == "deleted" for change in changes)
+        is_lost = state and (is_alone or len(state) == sum(self._dialect.role(p) == "optimizer" for p in self.tensors))
+        if is_lost and (any(map(conventions.AVERAGE_NAME.search, state)) or self._uses_averages):
             warnings.append(
                 "the optimizer's state includes moving averages (use_ema), and Keras loads all of it or none. "
                 "To keep them, first copy them over the weights"

@@ -27,6 +27,7 @@ from ckptfs.text import some
 _OPTIMIZER_SCOPES = ("optimizer", "optimizers", "optimizer_weights")
 # Of a moving average in an .h5 file, as Keras 2 and Keras 3 write it.
 AVERAGE_NAME = re.compile(r"/average/|_average\Z")
+_STALE_STATE = ". The optimizer's state is still for the old weights, so training will not resume"
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,14 @@ class Dialect(Structure):
             return
         placed = [change for change in changes if change.op != "modified"]
         of_optimizer = {path for path in tensors if self.role(path) == "optimizer"} if placed else set()
+        is_stale = any(tensors[path].shape for path in of_optimizer) and any(c.op != "renamed" for c in placed)
+        is_stale = is_stale and of_optimizer.isdisjoint(change.origin or change.path for change in changes)
         if of_optimizer <= {change.path for change in placed if change.op == "deleted"}:
             placed = [change for change in placed if change.path not in of_optimizer]  # Keras starts a new one
         if placed:
             yield (
                 f"Keras finds weights by position: after moving, adding or deleting {_some(placed)}, "
-                "the file will load only into a model that is changed to match"
+                "the file will load only into a model that is changed to match" + (_STALE_STATE if is_stale else "")
             )
         reshaped = [c for c in changes if c.value and c.origin and c.value.shape != tensors[c.origin].shape]
         if reshaped and has_config:

@@ -130,12 +130,10 @@ class LayerNames:
     @cached_property
     def _layer_names(self) -> dict[str, str]:
         configured = {scope: _settings(entry).get("name") for scope, (_, entry) in self._configured.items()}
-        known = {name for name in configured.values() if isinstance(name, str)}
         names = {}
         for scope in self._scopes:
-            # The note moves with the weights. The configuration decides only if it has given up that name.
-            name = self._attributes.get(f"{scope}/vars")
-            name = name if name in known else configured.get(scope, name)
+            # The note moves with the weights, but load_model names a layer as the configuration does.
+            name = configured.get(scope) or self._attributes.get(f"{scope}/vars")
             if name and isinstance(name, str):
                 names[scope] = name
         return names

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from ckptfs.errors import CkptfsError
 from ckptfs.formats.publication import BLOCKER
+from ckptfs.formats.tensorflow.initial_values import initial_values
 from ckptfs.formats.tensorflow.meta_graph import MetaGraph
 from tests.support import cli
 from tests.support.crashing import SimulatedDisk
@@ -140,6 +141,7 @@ def test_a_mutated_graph_is_read_or_refused(saved, mutations):
     for place, byte in mutations:
         data[int(place * data.size)] = byte
     data.tofile(saved / "mutated.meta")
+    assert all(isinstance(value, float) for value in initial_values(str(saved / "mutated")).values())
     try:
         assert MetaGraph(str(saved / "mutated.meta")).rewritten({"spare": None, "table": "other"})
     except CkptfsError as error:
