@@ -15,7 +15,7 @@ from ckptfs.formats.state_owners import Model, named_state, state_lists
 from ckptfs.messages import Message, phrase
 from ckptfs.stage.net import Net
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import ancestors, is_within, leaf, parent
+from ckptfs.tensors.paths import ancestors, is_within, leaf, parent, scopes_of
 from ckptfs.text import natural_order, some
 
 
@@ -133,9 +133,11 @@ def _by_places(checkpoint: Checkpoint, moves: Mapping[str, str]) -> dict[str, st
 
 def _left_behind(model: Model, lost: set[str], edited: set[str | None]) -> list[str]:
     """A refusal if the weights at `lost` gave way to others, and a list that has their state is as it was."""
-    touched = {scope for path in edited if path and lost for scope in ancestors(path)}
-    for found in state_lists(model) if lost else ():
-        owners = {owner for entry in chain(*found.passes) for owner in entry.owners}
+    if not lost:
+        return []
+    touched, filled = scopes_of(filter(None, edited)), {*model.tensors, *scopes_of(model.tensors)}
+    for found in state_lists(model):
+        owners = {owner for entry in chain(*found.passes) if entry.path in filled for owner in entry.owners}
         if found.scope not in touched and (paths := sorted(lost & owners, key=natural_order)):
             return [
                 Message(
