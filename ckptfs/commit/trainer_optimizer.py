@@ -86,7 +86,8 @@ class _Weights:
                     rest = {path: source for path, source in rest.items() if not path.startswith(stack.prefix)}
                     before = {path: t for path, t in before.items() if not path.startswith(stack.prefix)}
         # So is one that got a copy of another weight.
-        copied = {path: path for path, source in rest.items() if path in stored and rest.get(source or "") == source}
+        uses = Counter(rest.values())
+        copied = {path: path for path in rest if path in stored and not uses[path] and uses[rest[path]] > 1}
         rest, sources = rest | copied, sources | copied
         uses = Counter(rest.values())
         new = [path for path, source in rest.items() if not source or (source != path and uses[source] > 1)]
