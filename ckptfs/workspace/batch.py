@@ -9,7 +9,9 @@ from typing import Any
 
 from ckptfs.commit import swaps
 from ckptfs.commit.copies import with_copies
+from ckptfs.commit.model_config import disagreements
 from ckptfs.commit.sides import plan_sides
+from ckptfs.commit.trainer_optimizer import with_optimizer
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import CkptfsError, StorageError
 from ckptfs.formats.interface import Checkpoint, Review
@@ -105,7 +107,9 @@ def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
     review = swaps.review(sides.checkpoint, net, copies.changes)
     in_place = [*review.refusals_in_place, *refusals_in_place(checkpoint, review.changes)]
     refusals = [*sides.blockers, *copies.refusals, *review.refusals]
-    return Review(review.changes, [*copies.warnings, *review.warnings], refusals, in_place)
+    in_place += with_optimizer(sides, checkpoint, stage).stale
+    warnings = [*copies.warnings, *review.warnings, *disagreements(checkpoint, stage)]
+    return Review(review.changes, warnings, refusals, in_place)
 
 
 def _new_remarks(checkpoint: Checkpoint, before: Stage, after: Stage) -> Review:
