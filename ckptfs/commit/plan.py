@@ -64,7 +64,7 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
         in_place = [reason]
     elif changes or sides.inner:
         in_place += refusals_in_place(checkpoint, review.changes)
-    if len(review.changes) != len(changes):
+    if review.changes != changes:
         review = replace(review, changes=_in_order(review.changes))
     blockers = [*net.blockers, *sides.blockers, *copies.refusals, *review.refusals, *frozen]
     graphs = [] if blockers else [name for name in checkpoint.stale_graphs(review.changes) if name not in sides.files]

@@ -41,7 +41,9 @@ def test_a_dry_run_and_a_new_checkpoint_leave_the_stage(prefix, tmp_path):
 def test_a_new_checkpoint_says_that_edits_are_staged_only_if_some_are(prefix, tmp_path):
     assert "its edits are still staged" in cli.ok("commit", prefix, "--repair", "--to", tmp_path / "first")
     cli.ok("discard", prefix)
-    assert cli.ok("commit", prefix, "--repair", "--to", tmp_path / "second").endswith("The original is unchanged.\n")
+    assert (
+        "The original is unchanged." in cli.ok("commit", prefix, "--repair", "--to", tmp_path / "second").splitlines()
+    )
 
 
 def test_a_collision_is_refused_until_the_name_is_free(tmp_path):

@@ -25,4 +25,4 @@ def test_a_checkpoint_alone_opens_the_shell(tmp_path):
     path = ckptfs.create(tmp_path / "model", {"w": np.ones(2)}, format="tensorflow")
     shell = subprocess.run([sys.executable, "-m", "ckptfs", path], input="shape w", capture_output=True, text=True)
     assert (shell.returncode, shell.stdout) == (0, "[2]\n")
-    assert "Did you mean status?" in cli.fails("stauts")
+    assert "Did you mean status?" in cli.fails("statuss")

@@ -86,6 +86,7 @@ def test_load_refuses_what_is_no_array(path, tmp_path):
 def test_zero_leaves_strings_unless_one_is_named(path):
     assert cli.data("zero", path, "notes")["paths"] == ["notes"]
     assert cli.data("cat", path, "notes")["values"] == ""
+    cli.ok("undo", path)
     assert cli.data("zero", path, "/")["skipped"] == ["notes"]
     assert bits(explorer.committed(path)) == bits(
         {k: v if k == "notes" else np.zeros_like(v) for k, v in MODEL.items()}

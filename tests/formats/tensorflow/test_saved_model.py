@@ -5,6 +5,7 @@ import pytest
 
 from ckptfs.commit.backup import back_up
 from ckptfs.errors import Refused, UsageError
+from ckptfs.formats.publication import Publication
 from tests.support.direct import commit, names_in, opened
 from tests.support.tf_objects import assert_restores
 from tests.support.tf_oracle import tensorflow
@@ -72,7 +73,7 @@ def test_to_cannot_get_round_the_refusal(model):
 
 
 def test_a_backup_is_a_whole_saved_model(model):
-    backup = back_up(opened(model))
+    backup = back_up(opened(model), Publication("rewritten", []))
     commit(model, put={"w": np.float32([5, 6])})
     assert output(backup) == [2, 4] and names_in(f"{backup}/assets") == ["words.txt"]
     assert opened(backup).findings() == []
