@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckptfs import storage
 from ckptfs.api.access import PathLike, on_disk, python_errors
 from ckptfs.api.scope import tensor_from
 from ckptfs.commit.destination import target_in
@@ -30,6 +31,7 @@ def create(
             if contents.setdefault(tuple(Naming().components(name)), tensor) is not tensor:
                 raise AlreadyExists(name, "is given twice", "Keep one")
         place, shard_size = on_disk(path), None if max_shard_size is None else parse_size(str(max_shard_size))
+        storage.require_writable(place)
         chosen = for_output(place, format)
         target = target_in(chosen, place, shard_size)
         export(target, lambda: chosen.create(target, contents, shard_size), overwrite)

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 from ckptfs import storage
-from ckptfs.errors import Busy, CkptfsError, StorageError, UsageError
+from ckptfs.errors import Busy, CkptfsError, Stale, StorageError, UsageError
 from ckptfs.formats.discovery.interface import DiscoverableFormat
 from ckptfs.formats.interface import Location
 from ckptfs.messages import Message, phrase
@@ -93,12 +93,13 @@ def _list(owner: DiscoverableFormat, target: Location, path: str, make_latest: b
 
 def _write(path: str, listing: bytes, old: File | None) -> None:
     if storage.is_remote(path):
-        from ckptfs.storage.remote.upload import RemoteSink
+        from ckptfs.storage.remote.file import RemoteFile
+        from ckptfs.storage.remote.upload import write_small
 
-        sink = RemoteSink(path, len(listing))
-        sink.write(listing)
-        sink.flush()
-        sink.finish()
+        try:
+            write_small(path, listing, old.entry if isinstance(old, RemoteFile) else None)
+        except Stale:
+            raise Busy(path, "a trainer wrote it meanwhile") from None
         return
     try:
         replace_state(path, listing, old)

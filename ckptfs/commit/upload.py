@@ -1,76 +1,174 @@
 """Writing a new checkpoint behind a URL.
 
 A store has no rename, but each file appears whole or not at all. The anchor is last, so until all is there no loader
-finds a checkpoint. By the same token, only a checkpoint of one file can safely take the place of another.
+finds a checkpoint. Each write is on the condition that its name is still as it was found, and taking an upload back
+deletes only the files that it made.
+
+To replace several files, all the new ones are first sent as unfinished uploads, which nobody sees. Then the old
+checkpoint's anchor and files go, and the new ones appear. So old and new never stand together.
 """
 
-from ckptfs.errors import AlreadyExists, CkptfsError, StorageError
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ckptfs.errors import AlreadyExists, Busy, Cancelled, CkptfsError, Stale, StorageError
 from ckptfs.formats.interface import Location
-from ckptfs.formats.publication import Publication
+from ckptfs.formats.publication import Output, Publication
 from ckptfs.messages import phrase
-from ckptfs.storage import progress
+from ckptfs.storage import progress, require_writable
 from ckptfs.storage.remote import lookup
 from ckptfs.storage.remote.calls import Denied
 from ckptfs.storage.remote.schemes import store_for
+from ckptfs.storage.remote.store import ANYTHING, Entry, is_same
 from ckptfs.storage.remote.upload import RemoteSink, remove
 from ckptfs.text import some
 
 
-def check_upload(target: Location, publication: Publication, overwrite: bool) -> None:
-    anchor = target.path(target.anchor)
-    store_for(anchor).upload(anchor)  # a store that is only read refuses
+def check_upload(target: Location, publication: Publication, overwrite: bool) -> dict[str, Entry]:
+    """Returns the files that it would replace or delete, by their relative names."""
+    require_writable(target.name)
     if overwrite and len(publication.final_outputs()) == 1:
-        return
+        return dict.fromkeys(publication.touched_names(), ANYTHING)
     try:
-        is_taken = lookup.find(anchor) is not None
+        found = {name: lookup.find(target.path(name)) for name in publication.touched_names()}
     except Denied as error:
         raise Denied(error, "without the right to list, there is no telling whether the name is free") from None
-    if is_taken:
-        reason = ", and behind a URL several files cannot be replaced at one stroke" if overwrite else ""
-        raise AlreadyExists(target.name, f"already exists{reason}", "Choose another name, or delete it first")
+    old = {name: entry for name, entry in found.items() if entry and not entry.is_directory}
+    if found.get(target.anchor) and not overwrite:
+        raise AlreadyExists(target.name, "already exists", "Choose another name, or delete it first")
+    if _holds_checkpoint(target, publication, old) and not _hides_uploads(target):
+        cause = "already exists, and this store cannot replace several files safely"
+        raise AlreadyExists(target.name, cause, "Choose another name, or delete it first")
+    return old
+
+
+def _holds_checkpoint(target: Location, publication: Publication, old: Mapping[str, Entry]) -> bool:
+    """As opposed to what an interrupted upload has left."""
+    return not old.keys().isdisjoint([target.anchor, *publication.obsolete, *publication.obsolete_side_files])
+
+
+def _hides_uploads(target: Location) -> bool:
+    return store_for(target.name).upload(target.name, None).is_hidden
 
 
 def upload(target: Location, publication: Publication, overwrite: bool) -> None:
-    check_upload(target, publication, overwrite)
+    old = check_upload(target, publication, overwrite)
+    side_files = {output.name for output in publication.side_files}
+    # A loader may do without a side file, so those are there before any weights are, and go last.
+    outputs = sorted(
+        publication.final_outputs(), key=lambda out: (out.name == target.anchor, out.name not in side_files)
+    )
     progress.start("Uploading", publication.size)
-    sent: list[str] = []
-    for output in sorted(publication.final_outputs(), key=lambda output: output.name == target.anchor):
-        sink, is_anchor = RemoteSink(target.path(output.name), output.size), output.name == target.anchor
-        is_in_doubt = False
+    if len(outputs) > 1 and _holds_checkpoint(target, publication, old):
+        in_turn = sorted(old, key=lambda name: (name != target.anchor, name in side_files))
+        _replace(target, outputs, {name: old[name] for name in in_turn})
+        return
+    _create(target, outputs, old)
+    left = []
+    for name in (name for name in (*publication.obsolete, *publication.obsolete_side_files) if name in old):
         try:
-            output.write(sink)
-            sink.flush()
-            progress.advance(0)
-            if is_anchor and sink.is_hidden:
-                lookup.forget()
-                check_upload(target, publication, overwrite)  # someone else may have taken the name meanwhile
-            is_in_doubt = is_anchor
-            sink.finish()
-        except BaseException as error:
-            outcome = _take_back(target, sink, sent, is_in_doubt)
-            if isinstance(error, CkptfsError) and outcome:
-                raise type(error)(error, hint=outcome) from None
-            raise
-        sent.append(sink.name)
-    if left := [
-        name for name in (*publication.obsolete, *publication.obsolete_side_files) if not remove(target.path(name))
-    ]:
+            remove(target.path(name), old[name])
+        except CkptfsError:
+            left.append(name)
+    if left:
         raise StorageError(target.name, f"was written, but what it replaces could not be deleted: {some(left)}")
 
 
-def _take_back(target: Location, sink: RemoteSink, sent: list[str], is_in_doubt: bool) -> str | None:
-    """Returns what the user must know about what is left."""
-    is_aborted = sink.abort()
-    if is_in_doubt:  # only the answer may have been lost, and an anchor must never stand without its data
-        return phrase("Everything was sent, so see whether it arrived: `ckptfs check {}`", target.name)
-    if is_aborted and (not sent or _is_absent(target)) and all(map(remove, sent)):
-        return None
-    return f"Parts of this upload may be left in {target.directory}"
+def _create(target: Location, outputs: list[Output], old: Mapping[str, Entry]) -> None:
+    sent: list[RemoteSink] = []
+    for output in outputs:
+        sink, is_finishing = RemoteSink(target.path(output.name), output.size, old.get(output.name)), False
+        try:
+            _send(output, sink)
+            if _hides_uploads(target):  # some servers ignore conditions
+                _require_unchanged(target, {output.name: old.get(output.name)})
+            if output is outputs[-1]:
+                _require_ours(sent)
+            is_finishing = True
+            sink.finish()
+        except BaseException as error:
+            is_aborted, is_taken = sink.abort(), _is_about(error, [*sent, sink])
+            outcome: str
+            if is_finishing and not is_taken and output is outputs[-1]:
+                # Only the answer may have been lost, and an anchor must never stand without its data.
+                outcome = phrase("Everything was sent, so see whether it arrived: `ckptfs check {}`", target.name)
+            elif _take_back(target, [*sent, sink] if is_finishing and not is_taken else sent) and is_aborted:
+                outcome = ""
+            else:
+                outcome = f"Parts of this upload may be left in {target.directory}"
+            if isinstance(error, CkptfsError) and is_taken:
+                cause = "already exists: another program wrote it during the upload"
+                raise AlreadyExists(error.subject, cause, outcome or "Choose another name") from None
+            if isinstance(error, CkptfsError) and outcome:
+                raise type(error)(error, hint=outcome) from None
+            raise
+        sent.append(sink)
 
 
-def _is_absent(target: Location) -> bool:
-    """If not, someone else has written these names meanwhile, and the files may be theirs."""
+def _replace(target: Location, outputs: list[Output], old: Mapping[str, Entry]) -> None:
+    """`old` is in the order of deletion."""
+    # GCS would test a condition already now, while the old files are there.
+    sinks = [RemoteSink(target.path(output.name), output.size, ANYTHING) for output in outputs]
+    finished, is_begun = 0, False
     try:
-        return lookup.find(target.path(target.anchor)) is None
-    except StorageError:
+        for output, sink in zip(outputs, sinks, strict=True):
+            _send(output, sink)
+        _require_unchanged(target, {**dict.fromkeys(output.name for output in outputs), **old})
+        for name, entry in old.items():
+            was_begun, is_begun = is_begun, True
+            try:
+                remove(target.path(name), entry)
+            except (Denied, Stale):
+                is_begun = was_begun
+                raise
+        for sink in sinks:
+            if sink is sinks[-1]:
+                _require_ours(sinks[:-1])
+            sink.finish()
+            finished += 1
+    except BaseException as error:
+        for sink in sinks[finished:]:
+            sink.abort()
+        outcome = "The old checkpoint is as it was"
+        if is_begun:
+            outcome = f"{target.name} may now be neither the old checkpoint nor the new one. Run the same command again"
+        if isinstance(error, CkptfsError) and _is_about(error, sinks):
+            raise Busy(error.subject, "another program wrote it during the upload", outcome) from None
+        if isinstance(error, CkptfsError):
+            raise type(error)(error, hint=outcome) from None
+        if isinstance(error, KeyboardInterrupt) and is_begun:
+            raise Cancelled("interrupted", hint=outcome) from None
+        raise
+
+
+def _send(output: Output, sink: RemoteSink) -> None:
+    output.write(sink)
+    sink.flush()
+    progress.advance(0)
+
+
+def _is_about(error: BaseException, sinks: list[RemoteSink]) -> bool:
+    """Whether it says that one of their names was taken, as opposed to a change of the source."""
+    return isinstance(error, Stale) and any(error.subject == sink.name for sink in sinks)
+
+
+def _require_unchanged(target: Location, expected: Mapping[str, Entry | None]) -> None:
+    lookup.forget()
+    for name, entry in expected.items():
+        if entry is not ANYTHING and not is_same(lookup.find(target.path(name)), entry):
+            raise Stale(target.path(name), "another program changed it during the upload")
+
+
+def _require_ours(sent: list[RemoteSink]) -> None:
+    for sink in sent:
+        with suppress(Denied):  # someone may be allowed to write and not to read
+            if not sink.arrived():
+                raise Stale(sink.name, "another program changed it during the upload")
+
+
+def _take_back(target: Location, sent: list[RemoteSink]) -> bool:
+    """Whether all are gone. They stay if someone has written an anchor meanwhile, which may count on them."""
+    try:
+        return not sent or (lookup.find(target.path(target.anchor)) is None and all(sink.take_back() for sink in sent))
+    except CkptfsError:
         return False

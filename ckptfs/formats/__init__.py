@@ -19,6 +19,13 @@ def locate(path: str) -> Location:
     """The checkpoint that `path` names, the latest step if it is a run's directory, or else a cached model."""
     if not path:
         raise UsageError("the checkpoint's path is empty")
+    absolute = storage.absolute(path)
+    storage.look_afresh(absolute)
+    with storage.listed_once(absolute):
+        return _locate(path)
+
+
+def _locate(path: str) -> Location:
     try:
         return locate_directly(path)
     except (NotFound, UsageError):

@@ -161,6 +161,7 @@ def _forget_what_made_no_difference(workspace: Workspace) -> None:
 def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> CommitResult:
     """Write a new checkpoint. The source and the stage stay as they are."""
     with workspace.verifying():
+        storage.require_writable(path)
         copy = plan_copy(workspace, path, options)
         if options.latest:
             require_state_file(copy.target)

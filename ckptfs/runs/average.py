@@ -65,6 +65,7 @@ def average(
         paths = _matching(paths, checkpoint, newest)
     if not newest.tensors:
         raise Refused(newest.location.name, "has no tensors, so there is nothing to average", phrase("See: `info`"))
+    storage.require_writable(to)
     target = destination(newest.location, to, format_name)
     if any(is_same_place(target, location) for location in locations):
         raise Refused(target.name, "is one of the checkpoints to average", "Name a new one")

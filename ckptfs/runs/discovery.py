@@ -3,6 +3,7 @@
 import errno
 import os
 import posixpath
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -26,15 +27,19 @@ from ckptfs.formats.discovery.interface import DiscoverableFormat, RunState, Sav
 from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.discovery.saves import locate_save, saves_in, state_in
 from ckptfs.formats.discovery.series import recorded_latest
+from ckptfs.formats.discovery.side_files import is_weights
 from ckptfs.formats.interface import Location, Options
 from ckptfs.runs.in_use import Uses
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import Stat, progress
+from ckptfs.tensors.paths import leaf
 from ckptfs.text import natural_order, some
 
 # Literal keys spare the work on an object graph.
 _QUICKLY = Options(raw=True)
 _MOST_LOOKED_INTO = 50
+# Notes and logs beside a step's weights, whose sizes differ from step to step.
+_GROWS = re.compile(r"\.(csv|jsonl?|log|md|txt|ya?ml)\Z|tfevents|_METADATA\Z|/(scheduler|rng_state[^/]*)\.pth?\Z")
 # A look is good for a few times as long as it took, so that a large run is not looked at all the time.
 _REST_PER_LOOK = 10
 # At most for a local directory, and at least for a server.
@@ -46,6 +51,9 @@ class _Candidate(NamedTuple):
     number: Number | None
     files: Mapping[str, Stat]
     is_directory: bool
+
+
+_Layout = tuple[DiscoverableFormat | None, bool, bool, frozenset[tuple[str, int]]]
 
 
 def find_run(path: str, step_pattern: str | None = None) -> Run:
@@ -68,6 +76,8 @@ class Survey:
         self.directory, self._numbering, self._by_size = _directory_at(path), Numbering(step_pattern), by_size
         self._known: dict[str, tuple[_Candidate, Step | None]] = {}
         self._whole_sizes: set[tuple[int, ...]] = set()
+        # For a server, where each look into a file is a request: a whole step for each layout.
+        self._models: dict[_Layout, Step] = {}
 
     def find(self) -> Run:
         """As `look`, but it is an error to find no step."""
@@ -82,6 +92,10 @@ class Survey:
         return run
 
     def look(self) -> Run:
+        with storage.listed_once(self.directory):
+            return self._look()
+
+    def _look(self) -> Run:
         names = storage.list_directory(self.directory)
         saves = saves_in(self.directory, names)
         state = self._state(names, saves)
@@ -135,6 +149,18 @@ class Survey:
         before, step = self._known.get(candidate.save.name, (None, None))
         if before == candidate:
             return step
+        if not storage.is_remote(self.directory):
+            return self._open(candidate)
+        layout = _layout(candidate)
+        if model := self._models.get(layout):
+            location = _moved(model.checkpoint, self.directory, model.name, candidate.save.name)
+            return Step(*candidate, location, None)
+        step = self._open(candidate)
+        if step and step.problem is None and step.checkpoint.picked_from in (None, self._path(step.name)):
+            self._models[layout] = step
+        return step
+
+    def _open(self, candidate: _Candidate) -> Step | None:
         save, number, files, is_directory = candidate
         location = problem = None
         try:
@@ -160,6 +186,28 @@ class Survey:
 
     def _path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
+
+
+def _layout(candidate: _Candidate) -> _Layout:
+    """What steps of one run have in common: their files' names within the step, and the sizes of the weights."""
+    save = candidate.save
+    files = (
+        (name.replace(save.name, "", 1), 0 if _GROWS.search(name) and not is_weights(leaf(name)) else status.size)
+        for name, status in candidate.files.items()
+    )
+    return save.format, candidate.is_directory, bool(save.lacks or save.unfinished), frozenset(files)
+
+
+def _moved(location: Location, run: str, old: str, new: str) -> Location:
+    """Where the step `new` has its checkpoint, if it is laid out like the step `old`."""
+
+    def move(path: str) -> str:
+        return path.replace(f"{run}/{old}", f"{run}/{new}", 1)
+
+    directory = move(location.directory)
+    anchor = move(location.path(location.anchor)).removeprefix(directory + "/")
+    picked_from = location.picked_from and move(location.picked_from)
+    return Location(location.format, move(location.name), directory, anchor, picked_from)
 
 
 def _directory_at(path: str) -> str:

@@ -3,6 +3,8 @@
 import errno
 import os
 import re
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from stat import S_ISDIR
 
 from ckptfs.errors import CkptfsError, FormatError, StorageError
@@ -55,7 +57,31 @@ def look_afresh(path: str) -> None:
     if is_remote(path):
         from ckptfs.storage.remote import lookup
 
-        lookup.forget()
+        lookup.look_afresh(path)
+
+
+def listed_once(directory: str) -> AbstractContextManager[None]:
+    """For looking at all that is in a directory: meanwhile a server is not asked again and again what is there."""
+    if is_remote(directory):
+        from ckptfs.storage.remote import lookup
+
+        return lookup.holding(directory)
+    return nullcontext()
+
+
+def stood_together(files: Iterable[File]) -> bool:
+    """For files behind URLs: whether there was a moment at which all had the versions that were opened."""
+    from ckptfs.storage.remote import lookup
+
+    return lookup.stood_together({file.path: file.version for file in files})
+
+
+def require_writable(typed: str) -> None:
+    """Refuse a URL whose kind of server is only read, before anything is asked of it."""
+    if is_remote(typed):
+        from ckptfs.storage.remote.schemes import store_for
+
+        store_for(name := name_of(typed)).upload(name, None)
 
 
 def why_unseen(path: str) -> CkptfsError | None:

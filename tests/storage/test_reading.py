@@ -235,7 +235,7 @@ def test_a_listing_is_paged_and_one_file_does_not_need_all_of_it(bucket, monkeyp
     from ckptfs.storage.remote.s3 import S3Store
 
     one_page = S3Store._list
-    monkeypatch.setattr(S3Store, "_list", lambda self, name, **more: one_page(self, name, **{"MaxKeys": 4} | more))
+    monkeypatch.setattr(S3Store, "_list", lambda *given, **more: one_page(*given, **{"MaxKeys": 4} | more))
     names = [f"f{number:02}" for number in range(18)]
     for name in (*names, "sub/inner"):
         bucket.put(f"run/{name}", b"x")

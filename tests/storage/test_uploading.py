@@ -7,7 +7,7 @@ import ckptfs
 from ckptfs.errors import Cancelled
 from ckptfs.storage import progress
 from tests.support import cli, servers, tf_oracle
-from tests.support.kinds import KINDS, every_kind, kinds
+from tests.support.kinds import KINDS, every_kind
 
 SMALL = {"a/w": np.arange(6, dtype=np.float32), "b/w": np.ones((2, 2), np.float32)}
 THREE_PARTS = {"w": np.random.default_rng(0).random(2_700_000, np.float32)}
@@ -59,6 +59,7 @@ def test_an_upload_that_cannot_be_taken_back_says_so_and_is_no_checkpoint(bucket
 
 def test_data_is_kept_if_the_anchor_may_have_arrived(bucket, tmp_path):
     bucket.server.fail("lost reply", when=lambda exchange: exchange.is_completion and ".index" in exchange.target)
+    bucket.server.fail(500, when=lambda exchange: exchange.method == "HEAD" and ".index" in exchange.target)
     assert "see whether it arrived" in cli.fails("convert", TF.save(tmp_path, SMALL), f"{bucket.url}/model.ckpt")
     assert TF.bits(bucket.download(tmp_path / "got") / "model.ckpt") == tf_oracle.bits(SMALL)
 
@@ -91,15 +92,6 @@ def test_one_file_takes_the_place_of_a_sharded_set(bucket, tmp_path):
     source = KINDS["safetensors-shards"].save(tmp_path, SMALL)
     cli.ok("convert", source, servers.put_all(bucket, tmp_path) + "/model.safetensors", "--overwrite")
     assert bucket.names() == ["run/model.safetensors"]
-
-
-@kinds("tensorflow", "safetensors-shards")
-@pytest.mark.parametrize("flags", [(), ("--dry-run",)])
-def test_several_files_are_never_overwritten(kind, flags, bucket, tmp_path):
-    source = kind.save(tmp_path, SMALL)
-    target = f"{servers.put_all(bucket, tmp_path)}/{kind.file_name}"
-    assert "cannot be replaced at one stroke" in cli.fails("convert", source, target, "--overwrite", *flags)
-    assert {exchange.method for exchange in bucket.server.log} == {"GET"}
 
 
 def test_nothing_is_written_where_the_server_will_not_say_what_is_there(bucket, tmp_path):

@@ -1,7 +1,9 @@
 """Finding the checkpoint that a path itself names, and opening it. Picking a step from a run is in `steps`."""
 
+from contextlib import suppress
+
 from ckptfs import storage
-from ckptfs.errors import CkptfsError, Stale
+from ckptfs.errors import CkptfsError, Stale, UsageError
 from ckptfs.formats.discovery.directory import files_in, only_one
 from ckptfs.formats.discovery.foreign import refuse_zero
 from ckptfs.formats.discovery.unrecognised import explain, refuse_placeholder
@@ -11,6 +13,8 @@ from ckptfs.formats.registry import every_format
 from ckptfs.tensors.paths import leaf
 
 _OPEN_ATTEMPTS = 5
+# Enough files to show that a directory on a server holds several checkpoints.
+_MOST_FETCHED = 8
 
 
 def locate_directly(path: str) -> Location:
@@ -30,6 +34,11 @@ def _only_file_in(directory: str) -> Location | None:
     indexes = [path for path in paths if path.endswith(INDEX_SUFFIX)]
     paths = [path for path in paths if not any(is_shard_of(leaf(index), leaf(path)) for index in indexes)]
     refuse_zero(directory, paths)
+    if storage.is_remote(directory) and len(paths) > _MOST_FETCHED:
+        try:
+            only_one(directory, map(_ask_each, sorted(paths)[:_MOST_FETCHED]))
+        except UsageError as error:
+            raise UsageError(directory, f"holds {len(paths):,} files that may be checkpoints", error.hint) from None
     location = only_one(directory, map(_ask_each, paths))
     for path in () if location else sorted(paths):
         refuse_placeholder(storage.open_file(path))
@@ -44,7 +53,7 @@ def open_checkpoint(location: Location, options: Options | None = None) -> Check
     """
     options = options or Options()
     if storage.is_remote(location.directory):
-        return location.format.open(location, options)
+        return _open_remote(location, options)
     for _ in range(_OPEN_ATTEMPTS):
         anchor = storage.open_file(location.path(location.anchor))
         try:
@@ -57,4 +66,19 @@ def open_checkpoint(location: Location, options: Options | None = None) -> Check
         else:
             if anchor.is_current():
                 return checkpoint
-    raise Stale(location.name, "another program changed it each time that it was being opened", "Try again")
+    raise _ever_changing(location)
+
+
+def _open_remote(location: Location, options: Options) -> Checkpoint:
+    """Other programs upload files in any order, so behind a URL the anchor does not vouch for the rest."""
+    for _ in range(_OPEN_ATTEMPTS):
+        with suppress(Stale):
+            checkpoint = location.format.open(location, options)
+            if len(checkpoint.files) < 2 or storage.stood_together(checkpoint.files):
+                return checkpoint
+        storage.look_afresh(location.directory)
+    raise _ever_changing(location)
+
+
+def _ever_changing(location: Location) -> Stale:
+    return Stale(location.name, "another program changed it each time that it was being opened", "Try again")

@@ -105,6 +105,10 @@ def _written_at(directory: str, entry: _Entry) -> int:
     with suppress(CkptfsError):
         if (status := storage.stat(posixpath.join(directory, entry.name))) and not status.is_directory:
             return status.mtime_ns
+        if storage.is_remote(path := posixpath.join(directory, entry.name)):  # locating each would take requests
+            members = (storage.stat(f"{path}/{name}") for name in storage.list_directory(path))
+            if first := min((found.mtime_ns for found in members if found and not found.is_directory), default=0):
+                return first
         if (location := entry.locate()) and (status := storage.stat(location.path(location.anchor))):
             return status.mtime_ns
     return 0

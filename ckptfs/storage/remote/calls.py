@@ -2,7 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import math
 import random
+import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -53,10 +55,11 @@ async def persist(
         except Exception as error:
             fault = store.fault_of(error)
         tried = next(tries)
-        if fault.kind != "passing" or tried >= patience.tries or time.monotonic() - began > patience.seconds:
+        is_late = time.monotonic() - began + fault.pause > patience.seconds
+        if fault.kind != "passing" or tried >= patience.tries or is_late:
             # Raised out here, it is not chained to the library's exception, which may spell out the whole URL.
             raise _error_of(fault, name, tried)
-        await asyncio.sleep(FIRST_PAUSE_SECONDS * 2 ** (tried - 1) * random.uniform(0.5, 1))
+        await asyncio.sleep(fault.pause + FIRST_PAUSE_SECONDS * 2 ** (tried - 1) * random.uniform(0.5, 1))
 
 
 def _error_of(fault: Fault, name: str, tried: int) -> CkptfsError:
@@ -68,11 +71,28 @@ def _error_of(fault: Fault, name: str, tried: int) -> CkptfsError:
     if fault.kind == "denied":
         return Denied(name, cause, fault.advice or "Check the URL and your credentials")
     tries = f" ({tried} tries)" if tried > 1 else ""
+    if fault.pause:
+        return Unreachable(name, f"{cause}{tries}", f"The server asks to wait {math.ceil(fault.pause):,} s. Try then")
     return Unreachable(name, f"{cause}{tries}", fault.advice or "Check the URL and the server, then try again")
 
 
 def changed(name: str) -> Stale:
     return Stale(name, "was replaced or deleted on the server", "Open the checkpoint again")
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """For a call that blocks. Should it hang, its thread does not keep the process from ending."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:

@@ -19,18 +19,18 @@ class RemoteFile(File):
         if entry.is_directory:
             raise FormatError(path, "not a regular file")
         self.path, self.mtime_ns = path, entry.mtime_ns
-        self._entry, self._pages = entry, Pages(path, entry)
+        self.entry, self._pages = entry, Pages(path, entry)
 
     @property
     def size(self) -> int:
-        return self._entry.size
+        return self.entry.size
 
     @property
     def version(self) -> str:
-        return self._entry.version
+        return self.entry.version
 
     def is_current(self) -> bool:
-        return not self._pages.is_stale and lookup.is_current(self.path, self._entry)
+        return not self._pages.is_stale and lookup.is_current(self.path, self.entry)
 
     def prefetch(self, offset: int, size: int) -> None:
         self._pages.request(covering(offset, min(offset + size, self.size)), _STEP // PAGE)
@@ -47,7 +47,7 @@ class RemoteFile(File):
 
     def _read_step(self, start: int, buffer: memoryview, end: int, needed: int) -> None:
         stop = start + len(buffer)
-        window = ahead.window(self._entry, start, stop, end, needed)
+        window = ahead.window(self.entry, start, stop, end, needed)
         limit = min(end, self.size) if stop < end else self.size
         # The window is topped up when half of it is used, which keeps requests large.
         is_low = self._pages.find((min(stop + window // 2, limit) - 1) // PAGE) is None

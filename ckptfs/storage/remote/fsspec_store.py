@@ -1,9 +1,7 @@
-"""Any other filesystem that fsspec knows, such as gs:// and hf://, through the calls that they all have."""
+"""Any other filesystem that fsspec knows, such as sftp:// and abfs://, through the calls that they all have."""
 
-import asyncio
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime
 from typing import Any, TypeVar
@@ -11,12 +9,14 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from ckptfs.storage.remote import store, urls
-from ckptfs.storage.remote.store import DIRECTORY, Entry, Fault, Listing, Store, Upload
+from ckptfs.storage.remote import calls, store, urls
+from ckptfs.storage.remote.store import ANYTHING, DIRECTORY, Entry, Fault, Listing, Store, Upload
 
 T = TypeVar("T")
 
 _TIME_FIELDS = ("mtime", "last_modified", "LastModified", "modify", "created")
+# Where libraries keep the HTTP status, on an exception or on its response.
+_STATUS_FIELDS = ("status_code", "status", "code")
 # The best first.
 _TOKEN_FIELDS = ("generation", "etag", "ETag", "blob_id", "sha", *_TIME_FIELDS)
 
@@ -29,19 +29,19 @@ class FsspecStore(Store):
         self._turn: AbstractContextManager[Any] = nullcontext() if kind.async_impl else threading.Lock()
 
     async def call(self, name: str, work: Callable[[Any, str], T]) -> T:
-        """Run `work(filesystem, path)` in a thread that, should it hang, does not keep the process from ending."""
-        future: Future[T] = Future()
+        """Run `work(filesystem, path)`, unless the caller has given up by the time that its turn comes."""
+        given_up = threading.Event()
 
-        def run() -> None:
+        def run() -> T:
             with self._turn:
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(work(*self._resolve(name)))
-                    except Exception as error:
-                        future.set_exception(error)
+                if given_up.is_set():
+                    raise TimeoutError
+                return work(*self._resolve(name))
 
-        threading.Thread(target=run, daemon=True).start()
-        return await asyncio.wrap_future(future)
+        try:
+            return await calls.in_thread(run)
+        finally:
+            given_up.set()
 
     def _resolve(self, name: str) -> tuple[Any, str]:
         url = urls.with_secrets(name)
@@ -68,21 +68,39 @@ class FsspecStore(Store):
 
         return await self.call(name, read_then_compare)
 
-    def upload(self, name: str) -> Upload:
-        return _Uncommitted(self, name)
+    def upload(self, name: str, replaces: Entry | None) -> Upload:
+        return _Uncommitted(self, name, replaces)
 
-    async def remove(self, name: str) -> None:
-        await self.call(name, lambda filesystem, path: filesystem.rm(path))
+    async def remove(self, name: str, entry: Entry) -> None:
+        def compare_then_remove(filesystem: Any, path: str) -> None:
+            _require(filesystem, path, entry)
+            filesystem.rm(path)
+
+        await self.call(name, compare_then_remove)
 
     def fault_of(self, error: Exception) -> Fault:
-        said, status = str(error) or type(error).__name__, getattr(error, "code", None)
+        said, response = str(error) or type(error).__name__, getattr(error, "response", None)
         if isinstance(error, FileNotFoundError | NotADirectoryError):
             return Fault("missing", said)
-        if isinstance(error, PermissionError | NotImplementedError) or said.startswith("Forbidden"):  # gcsfs's 403
+        if isinstance(error, PermissionError | NotImplementedError):
             return Fault("denied", said)
-        if isinstance(status, int):
-            return Fault(store.kind_of_status(status), said)
+        statuses = (getattr(part, field, None) for part in (error, response) for field in _STATUS_FIELDS)
+        if status := next((status for status in statuses if isinstance(status, int) and 400 <= status < 600), None):
+            headers = getattr(response, "headers", None) or getattr(error, "headers", None) or {}
+            return Fault(store.kind_of_status(status), said, pause=store.pause_asked(headers))
         return Fault("passing" if isinstance(error, OSError) else "lasting", said)
+
+
+def _find(filesystem: Any, path: str) -> Entry | None:
+    with suppress(FileNotFoundError):
+        return _describe(filesystem, path)
+    return None
+
+
+def _require(filesystem: Any, path: str, expected: Entry | None) -> None:
+    """These libraries share no conditional write, so looking just beforehand has to do."""
+    if expected is not ANYTHING and not store.is_same(_find(filesystem, path), expected):
+        raise Fault("changed", "changed")
 
 
 def _describe(filesystem: Any, path: str) -> Entry:
@@ -108,29 +126,38 @@ def _entry(info: Mapping[str, Any]) -> Entry:
 
 
 class _Uncommitted(Upload):
-    def __init__(self, owner: FsspecStore, name: str) -> None:
-        self._owner, self._name = owner, name
+    def __init__(self, owner: FsspecStore, name: str, replaces: Entry | None) -> None:
+        self._owner, self._name, self._replaces = owner, name, replaces
         self._file: Any = None
-        self._is_new = False
+        # Not every library waits for the commit.
+        self._shows_early = self._was_free = False
+        self._made: Entry | None = None
 
     async def begin(self) -> None:
         await self._owner.call(self._name, self._open)
 
     def _open(self, filesystem: Any, path: str) -> None:
-        self._is_new = not filesystem.exists(path)
+        _require(filesystem, path, self._replaces)
+        before = _find(filesystem, path)
         if not filesystem.async_impl:  # the others are object stores, where this would make a bucket
             filesystem.makedirs(filesystem._parent(path), exist_ok=True)
         self._file = filesystem.open(path, "wb", autocommit=False)
+        self._shows_early, self._was_free = not store.is_same(_find(filesystem, path), before), before is None
 
     async def send(self, number: int, part: bytearray) -> None:
         await self._owner.call(self._name, lambda *_: self._file.write(part))
 
     async def finish(self) -> None:
-        await self._owner.call(self._name, self._commit)
+        def commit(filesystem: Any, path: str) -> None:
+            _require(filesystem, path, ANYTHING if self._shows_early else self._replaces)
+            self._file.close()
+            self._file.commit()
+            self._made = _find(filesystem, path)
 
-    def _commit(self, *_: Any) -> None:
-        self._file.close()
-        self._file.commit()
+        await self._owner.call(self._name, commit)
+
+    async def arrived(self) -> Entry | None:
+        return self._made if store.is_same(await self._owner.call(self._name, _find), self._made) else None
 
     async def abort(self) -> None:
         if self._file is not None:
@@ -142,6 +169,6 @@ class _Uncommitted(Upload):
         finally:
             if isinstance(self._file, AbstractBufferedFile):
                 self._file.closed = True  # or collecting it would send the rest
-        if self._is_new:  # not every library waits for the commit
+        if self._shows_early and self._was_free:
             with suppress(FileNotFoundError):
                 filesystem.rm(path)

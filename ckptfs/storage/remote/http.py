@@ -4,9 +4,12 @@ Its own calls will not do: they take any failure for a missing file, and a whole
 """
 
 import os
-from contextlib import suppress
+import string
+from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 from fsspec.config import apply_config
@@ -18,17 +21,50 @@ from ckptfs.storage.remote import store, urls
 from ckptfs.storage.remote.store import DIRECTORY, PAGE, Entry, Fault, Store
 
 
-class HttpStore(Store):
+class _Request(aiohttp.ClientRequest):
+    """Escapes only what cannot be sent as it is. aiohttp would also undo escapes, which breaks a signed redirect."""
+
+    def __init__(self, method: str, url: URL, **options: Any) -> None:
+        escaped = quote(str(url), string.punctuation, errors="surrogateescape")
+        super().__init__(method, URL(escaped, encoded=True), **options)
+
+
+class AiohttpStore(Store):
+    """The base of the stores that make their own HTTP requests."""
+
+    def __init__(self, session_options: Mapping[str, Any] | None = None) -> None:
+        own = {"trust_env": True, "requote_redirect_url": False, "request_class": _Request}
+        self._filesystem = HTTPFileSystem(client_kwargs={**own, **(session_options or {})})
+
+    async def request(self, method: str, url: str, **options: Any) -> aiohttp.ClientResponse:
+        session: aiohttp.ClientSession = await self._filesystem.set_session()
+        options["timeout"] = aiohttp.ClientTimeout(sock_connect=store.SILENCE_SECONDS, sock_read=store.SILENCE_SECONDS)
+        return await session.request(method, URL(url, encoded=True), **options)
+
+    def fault_of(self, error: Exception) -> Fault:
+        if isinstance(error, aiohttp.ClientSSLError):
+            reason = getattr(error.__cause__, "verify_message", None) or "the TLS handshake failed"
+            return Fault("lasting", f"no secure connection ({reason})", "Check the URL, or set SSL_CERT_FILE")
+        if isinstance(error, aiohttp.ClientConnectorError):
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            return Fault("passing", f"cannot connect ({reason})")
+        if isinstance(error, aiohttp.TooManyRedirects):
+            return Fault("lasting", "the server redirects without end")
+        if isinstance(error, ValueError):
+            return Fault("lasting", "not a valid URL", "Check how it is written")
+        if isinstance(error, aiohttp.ClientError | OSError):
+            return Fault("passing", "the connection broke off")
+        return Fault("lasting", f"{type(error).__name__}: {error}")
+
+
+class HttpStore(AiohttpStore):
     def __init__(self) -> None:
-        chosen = apply_config(HTTPFileSystem, {}).get("client_kwargs", {})
-        self._filesystem = HTTPFileSystem(client_kwargs={"trust_env": True, **chosen})
+        super().__init__(apply_config(HTTPFileSystem, {}).get("client_kwargs"))
 
     async def _get(self, name: str, start: int, stop: int) -> aiohttp.ClientResponse:
-        session: aiohttp.ClientSession = await self._filesystem.set_session()
         options = dict(self._filesystem.kwargs)
-        headers = {**options.pop("headers", {}), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        options["timeout"] = aiohttp.ClientTimeout(sock_connect=store.SILENCE_SECONDS, sock_read=store.SILENCE_SECONDS)
-        return await session.get(URL(urls.with_secrets(name), encoded=True), headers=headers, **options)
+        headers = {**options.pop("headers", {}), **range_headers(start, stop)}
+        return await self.request("GET", urls.with_secrets(name), headers=headers, **options)
 
     async def describe(self, name: str) -> Entry:
         """By its first page, which is needed next. A signed URL would refuse HEAD."""
@@ -57,31 +93,22 @@ class HttpStore(Store):
         # No If-Match: a server that redirects would compare it with an ETag of its own.
         async with await self._get(name, start, stop) as response:
             _check_status(response)
-            store.check_range(_content_range(response), _token(response), entry, start, stop)
-            return await _body(response, stop - start + 1)
+            return await read_range(response, _token(response), entry, start, stop)
 
-    def fault_of(self, error: Exception) -> Fault:
-        if isinstance(error, aiohttp.ClientSSLError):
-            reason = getattr(error.__cause__, "verify_message", None) or "the TLS handshake failed"
-            return Fault("lasting", f"no secure connection ({reason})", "Check the URL, or set SSL_CERT_FILE")
-        if isinstance(error, aiohttp.ClientConnectorError):
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            return Fault("passing", f"cannot connect ({reason})")
-        if isinstance(error, aiohttp.TooManyRedirects):
-            return Fault("lasting", "the server redirects without end")
-        if isinstance(error, ValueError):
-            return Fault("lasting", "not a valid URL", "Check how it is written")
-        if isinstance(error, aiohttp.ClientError | OSError):
-            return Fault("passing", "the connection broke off")
-        return Fault("lasting", f"{type(error).__name__}: {error}")
+
+def range_headers(start: int, stop: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+
+
+async def read_range(response: aiohttp.ClientResponse, token: str, entry: Entry, start: int, stop: int) -> bytes:
+    """The body of a successful answer, if it is that range of `entry`. `token` is the version that it claims."""
+    store.check_range(_content_range(response), token, entry, start, stop)
+    return await _body(response, stop - start + 1)
 
 
 def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
-        kind, said = store.kind_of_status(response.status), f"HTTP {response.status}"
-        with suppress(ValueError):
-            said += f" {HTTPStatus(response.status).phrase}"
-        raise Fault(kind, said, "Check the URL; a signed one may have expired" if kind == "denied" else "")
+        raise store.fault_of_status(response.status, response.headers, "Check the URL; a signed one may have expired")
 
 
 def _content_range(response: aiohttp.ClientResponse) -> str | None:

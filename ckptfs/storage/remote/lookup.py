@@ -1,9 +1,11 @@
 """What exists. Finding a checkpoint asks about dozens of names, so answers are remembered for a moment."""
 
+import asyncio
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple
 
@@ -21,12 +23,17 @@ _REMEMBERED_SECONDS = 10.0
 CURRENT_SECONDS = 1.0
 # A library that gathers all pages itself gets the time for this many bytes.
 _WHOLE_LISTING_BYTES = 1 << 20
+# A tree may hold millions of other files. Listing it is given up where it would save few requests.
+_DIRECTORIES_PER_TREE_PAGE = 4
+_REQUESTS_AT_ONCE = 16
 
 
 class _Directory(NamedTuple):
     # None if it cannot be listed, or has more than the one page that was asked for.
     entries: Mapping[str, Entry] | None
     has_more: bool = False
+    # Whether it all came in one answer, and so shows one moment.
+    is_one_page: bool = False
 
 
 _lock = threading.Lock()
@@ -35,12 +42,86 @@ _directories: "TTLCache[str, tuple[float, _Directory]]" = TTLCache(1024, _REMEMB
 _files: "TTLCache[str, tuple[float, Entry | Denied | None]]" = TTLCache(4096, _REMEMBERED_SECONDS)
 # Directories whose server has just failed to say whether a file is current.
 _silent: "TTLCache[str, bool]" = TTLCache(64, 2.0)
+# The listings that `holding` keeps.
+_held: ContextVar[dict[str, _Directory] | None] = ContextVar("held", default=None)
 
 
 def forget() -> None:
     with _lock:
         for remembered in (_directories, _files, _silent):
             remembered.clear()
+
+
+def look_afresh(name: str) -> None:
+    forget()
+    if held := _held.get():
+        held.clear()
+    store_for(name).look_afresh()
+
+
+@contextmanager
+def holding(name: str) -> Iterator[None]:
+    """Meanwhile this thread is answered from one listing of the directory, and of its subdirectories if many."""
+    if not ((status := stat(name)) and status.is_directory):
+        yield
+        return
+    top = _directory(name, time.monotonic() - _REMEMBERED_SECONDS, calls.USUAL, whole=True)
+    inner = sum(entry.is_directory for entry in (top.entries or {}).values())
+    token = _held.set({**_tree(name, inner // _DIRECTORIES_PER_TREE_PAGE), name: top})
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
+def _tree(name: str, most_pages: int) -> dict[str, _Directory]:
+    """The directories below `name` that so many pages show whole."""
+    store, more, last = store_for(name), None, ""
+    found: dict[str, dict[str, Entry]] = {}
+    for _ in range(most_pages):
+        try:
+            page = calls.run(calls.persist(store, name, partial(store.list_tree, name, more)))
+        except (Denied, NotFound):
+            return {}
+        for path, entry in page.entries.items():
+            last, parent = f"{name}/{path}", name
+            *directories, leaf = path.split("/")
+            for directory in directories:
+                if not found.setdefault(parent, {}).get(directory, DIRECTORY).size:
+                    found[parent][directory] = DIRECTORY
+                parent += f"/{directory}"
+            found.setdefault(parent, {})[leaf] = entry
+        if (more := page.more) is None:
+            break
+    return {
+        path: _Directory({leaf: entry for leaf, entry in entries.items() if leaf})
+        for path, entries in found.items()
+        if more is None or not last.startswith(path + "/")
+    }
+
+
+def stood_together(versions: Mapping[str, str]) -> bool:
+    """Whether these files, by name, all had these versions at one moment: that of a listing, or else now."""
+    parent = next(iter(versions)).rpartition("/")[0]
+    with _lock:
+        _, directory = _directories.get(parent, (0.0, _Directory(None)))
+    listed = directory.entries if directory.is_one_page and directory.entries else {}
+    entries = ((listed.get(name.removeprefix(parent + "/")), version) for name, version in versions.items())
+    return all(entry and entry.version == version for entry, version in entries) or calls.run(_still_stand(versions))
+
+
+async def _still_stand(versions: Mapping[str, str]) -> bool:
+    lanes = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+
+    async def stands(name: str, version: str) -> bool:
+        store = store_for(name)
+        async with lanes:
+            try:
+                return (await calls.persist(store, name, partial(store.describe, name))).version == version
+            except NotFound:
+                return False
+
+    return all(await asyncio.gather(*(stands(name, version) for name, version in versions.items())))
 
 
 def find(name: str, max_age: float = _REMEMBERED_SECONDS, patience: Patience | None = None) -> Entry | None:
@@ -97,6 +178,12 @@ def _whole(name: str) -> Mapping[str, Entry] | None:
 
 
 def _directory(name: str, since: float, patience: Patience, whole: bool) -> _Directory:
+    if held := _held.get():
+        parent, _, leaf = name.rpartition("/")
+        if name in held:
+            return held[name]
+        if parent in held and (beside := held[parent].entries) is not None and leaf not in beside:
+            return _Directory({})
     with _lock:
         seen, directory = _directories.get(name, (since, None))
     if directory is None or seen < since or (whole and directory.has_more):
@@ -120,8 +207,9 @@ def _list(name: str, patience: Patience, whole: bool) -> _Directory:
         except Denied:
             return _Directory(None)
         entries |= page.entries
-        if (more := page.more) is None:
-            return _Directory(entries)
+        if page.more is None:
+            return _Directory(entries, is_one_page=more is None)
+        more = page.more
         if not whole:
             return _Directory(None, has_more=True)
 

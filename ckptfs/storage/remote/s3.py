@@ -3,6 +3,7 @@
 Single calls are used because its `cat_file` sends no If-Match, and its files upload one part at a time.
 """
 
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,11 @@ from ckptfs.storage.remote import store
 from ckptfs.storage.remote.store import DIRECTORY, Entry, Fault, FaultKind, Listing, Store, Upload
 
 _CREDENTIALS = "Set AWS_PROFILE or the AWS keys; for a public bucket, FSSPEC_S3_ANON=true"
+_REQUESTER_PAYS = "set FSSPEC_S3_REQUESTER_PAYS=true"
+# While it joins the parts of an upload, a server sends a space only now and then.
+_JOINING_SILENCE_SECONDS = 120.0
+# The metadata by which an upload knows its own object. An ETag would not tell it from a copy.
+_MARK = "ckptfs-upload"
 _PASSING_CODES = ("RequestTimeout", "InternalError", "SlowDown", "BadDigest", "IncompleteBody")
 _BROKEN_OFF = (
     exceptions.HTTPClientError,
@@ -28,54 +34,72 @@ class S3Store(Store):
     lists_in_pages = True
 
     def __init__(self) -> None:
-        config = {
-            "connect_timeout": store.SILENCE_SECONDS,
-            "read_timeout": store.SILENCE_SECONDS,
-            "max_pool_connections": 32,
-            # Or botocore's tries, s3fs's and ours would multiply.
-            "retries": {"total_max_attempts": 1},
-            **apply_config(S3FileSystem, {}).get("config_kwargs", {}),
-        }
-        self._filesystem = S3FileSystem(config_kwargs=config, skip_instance_cache=True)
-        self._filesystem.retries = 1
+        self._filesystem = _connect(store.SILENCE_SECONDS)
+        self._patient = _connect(_JOINING_SILENCE_SECONDS)
 
     def _split(self, name: str) -> tuple[str, str]:
         bucket, key, _ = self._filesystem.split_path(name)
         return bucket, key
 
     async def call(self, method: str, name: str, **arguments: Any) -> Any:
+        """With those of `arguments` and of the user's settings that botocore knows for `method`."""
+        filesystem = self._patient if method == "complete_multipart_upload" else self._filesystem
         bucket, key = self._split(name)
-        return await self._filesystem._call_s3(method, Bucket=bucket, Key=key, **arguments)
+        await filesystem.set_session()
+        client = await filesystem.get_s3(bucket)
+        known = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method]).input_shape.members
+        given = {**filesystem.s3_additional_kwargs, **filesystem.req_kw, "Bucket": bucket, "Key": key, **arguments}
+        if "Metadata" in arguments:
+            given["Metadata"] = filesystem.s3_additional_kwargs.get("Metadata", {}) | arguments["Metadata"]
+        return await getattr(client, method)(**{field: value for field, value in given.items() if field in known})
 
-    async def _list(self, name: str, **arguments: Any) -> tuple[str, Any]:
-        bucket, key = self._split(name)
+    async def call_if(self, expected: Entry | None, method: str, name: str, **arguments: Any) -> Any:
+        """On the condition that `expected` has the name, or for None nothing, where the server takes conditions."""
+        condition = {"IfNoneMatch": "*"} if expected is None else _if_match(expected)
+        try:
+            return await self.call(method, name, **condition, **arguments)
+        except exceptions.ClientError as error:
+            if condition and _code(error.response) in ("NoSuchKey", "ConditionalRequestConflict"):
+                raise Fault("changed", "changed") from None
+            if not condition or _code(error.response) not in ("NotImplemented", "501"):
+                raise
+        return await self.call(method, name, **arguments)
+
+    async def head(self, name: str) -> Any:
+        """None if there is no such file."""
+        try:
+            return await self.call("head_object", name)
+        except exceptions.ClientError as error:
+            if _fault_of_answer(error.response).kind != "missing":
+                raise
+        return None
+
+    async def _list(self, name: str, more: str | None = None, **arguments: Any) -> Listing:
+        key = self._split(name)[1]
         prefix = key and key + "/"
-        arguments |= {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
-        return prefix, await self._filesystem._call_s3("list_objects_v2", **arguments)
+        arguments |= {"ContinuationToken": more} if more else {}
+        page = await self.call("list_objects_v2", name, Prefix=prefix, **arguments)
+        return store.listing_of(
+            {item["Key"][len(prefix) :]: _entry(item, item["Size"]) for item in page.get("Contents", ())},
+            [item["Prefix"][len(prefix) : -1] for item in page.get("CommonPrefixes", ())],
+            page["NextContinuationToken"] if page.get("IsTruncated") else None,
+        )
 
     async def describe(self, name: str) -> Entry:
-        try:
-            answer = await self.call("head_object", name)
-        except FileNotFoundError:
-            _, page = await self._list(name, MaxKeys=1)
-            if page.get("Contents") or page.get("CommonPrefixes"):
-                return DIRECTORY
-            raise
-        return _entry(answer, answer["ContentLength"])
+        if answer := await self.head(name):
+            return _entry(answer, answer["ContentLength"])
+        if (await self._list(name, Delimiter="/", MaxKeys=2)).entries:  # the first may be the directory's own marker
+            return DIRECTORY
+        raise Fault("missing", "no such file")
 
     async def list(self, name: str, more: str | None) -> Listing:
-        prefix, page = await self._list(name, **({"ContinuationToken": more} if more else {}))
-        entries = {item["Key"][len(prefix) :]: _entry(item, item["Size"]) for item in page.get("Contents", ())}
-        for item in page.get("CommonPrefixes", ()):
-            child = item["Prefix"][len(prefix) : -1]
-            if not entries.get(child, DIRECTORY).size:  # some tools mark a directory with an empty file
-                entries[child] = DIRECTORY
-        entries.pop("", None)
-        return Listing(entries, page["NextContinuationToken"] if page.get("IsTruncated") else None)
+        return await self._list(name, more, Delimiter="/")
+
+    async def list_tree(self, name: str, more: str | None) -> Listing:
+        return await self._list(name, more)
 
     async def read(self, name: str, entry: Entry, start: int, stop: int) -> bytes:
-        pin = {"IfMatch": f'"{entry.token}"'} if entry.token else {}
-        answer = await self.call("get_object", name, Range=f"bytes={start}-{stop - 1}", **pin)
+        answer = await self.call("get_object", name, Range=f"bytes={start}-{stop - 1}", **_if_match(entry))
         try:
             store.check_range(answer.get("ContentRange"), entry.token and _token(answer), entry, start, stop)
             data: bytes = await answer["Body"].read()
@@ -83,15 +107,15 @@ class S3Store(Store):
             answer["Body"].close()
         return data
 
-    def upload(self, name: str) -> Upload:
-        return _Multipart(self, name)
+    def upload(self, name: str, replaces: Entry | None) -> Upload:
+        return _Multipart(self, name, replaces)
 
-    async def remove(self, name: str) -> None:
-        await self.call("delete_object", name)
+    async def remove(self, name: str, entry: Entry) -> None:
+        await self.call_if(entry, "delete_object", name)
 
     def fault_of(self, error: Exception) -> Fault:
-        if isinstance(error.__cause__, exceptions.ClientError):  # s3fs has made an OSError of it
-            return _fault_of_answer(error.__cause__.response)
+        if isinstance(error, exceptions.ClientError):
+            return _fault_of_answer(error.response)
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             return Fault("lasting", "no credentials were found", _CREDENTIALS)
         if isinstance(error, exceptions.SSLError):
@@ -105,18 +129,46 @@ class S3Store(Store):
         return Fault("lasting", str(error) or type(error).__name__, "Check the URL and your AWS settings")
 
 
+def _connect(silence_seconds: float) -> Any:
+    """No request is made until the first call."""
+    config = {
+        "connect_timeout": store.SILENCE_SECONDS,
+        "read_timeout": silence_seconds,
+        "max_pool_connections": 32,
+        # Or botocore's tries and ours would multiply.
+        "retries": {"total_max_attempts": 1},
+        **apply_config(S3FileSystem, {}).get("config_kwargs", {}),
+    }
+    return S3FileSystem(config_kwargs=config, skip_instance_cache=True)
+
+
+def _if_match(entry: Entry) -> dict[str, str]:
+    return {"IfMatch": f'"{entry.token}"'} if entry.token else {}
+
+
+def _code(answer: Mapping[str, Any]) -> str:
+    return answer.get("Error", {}).get("Code") or ""
+
+
 def _fault_of_answer(answer: Mapping[str, Any]) -> Fault:
     """Only the code is shown: a server's message may quote the request."""
-    status, code = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), answer["Error"].get("Code") or ""
+    metadata, code = answer.get("ResponseMetadata", {}), _code(answer)
+    status = metadata.get("HTTPStatusCode", 0)
     said = f"HTTP {status}" if code in ("", str(status)) else f"HTTP {status} {code}"
     kind: FaultKind = "passing" if code in _PASSING_CODES else store.kind_of_status(status)
     if code == "NoSuchBucket":
         return Fault("lasting", "no such bucket", "Check its name, and AWS_ENDPOINT_URL")
     if code == "NoSuchUpload":
         return Fault("lasting", "the server has dropped the upload", "Try again")
+    if code == "InvalidObjectState":
+        return Fault("lasting", "is archived, and cannot be read", "Restore it first, as with aws s3api restore-object")
+    if "requester pays" in str(answer.get("Error", {}).get("Message")).lower():
+        return Fault("lasting", "the bucket bills whoever reads it", f"To pay, give credentials and {_REQUESTER_PAYS}")
     if kind == "denied" and code not in ("AccessDenied", "403"):  # the keys are wrong, whatever is asked for
         return Fault("lasting", said, "Check your AWS credentials and settings")
-    return Fault(kind, said)
+    if kind == "denied":  # to someone with credentials, S3 does not say that payment is what it lacks
+        return Fault(kind, said, f"Check the URL and your credentials. For a requester-pays bucket, {_REQUESTER_PAYS}")
+    return Fault(kind, said, pause=store.pause_asked(metadata.get("HTTPHeaders", {})))
 
 
 def _token(answer: Mapping[str, Any]) -> str:
@@ -131,24 +183,43 @@ def _entry(answer: Mapping[str, Any], size: int) -> Entry:
 class _Multipart(Upload):
     lanes, can_retry, is_hidden = 3, True, True
 
-    def __init__(self, owner: S3Store, name: str) -> None:
-        self._owner, self._name = owner, name
-        self._identity = ""
+    def __init__(self, owner: S3Store, name: str, replaces: Entry | None) -> None:
+        self._owner, self._name, self._replaces = owner, name, replaces
+        self._identity, self._mark = "", secrets.token_hex(16)
+        self._finishes = 0
         self._tags: dict[int, str] = {}
 
     async def _call(self, method: str, **arguments: Any) -> Any:
         return await self._owner.call(method, self._name, UploadId=self._identity, **arguments)
 
     async def begin(self) -> None:
-        self._identity = (await self._owner.call("create_multipart_upload", self._name))["UploadId"]
+        answer = await self._owner.call("create_multipart_upload", self._name, Metadata={_MARK: self._mark})
+        self._identity = answer["UploadId"]
 
     async def send(self, number: int, part: bytearray) -> None:
         self._tags[number] = (await self._call("upload_part", PartNumber=number, Body=part))["ETag"]
 
     async def finish(self) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
-        await self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        arguments = {"UploadId": self._identity, "MultipartUpload": {"Parts": parts}}
+        self._finishes += 1
+        try:
+            await self._owner.call_if(self._replaces, "complete_multipart_upload", self._name, **arguments)
+        except exceptions.ClientError as error:
+            if _code(error.response) != "NoSuchUpload" or self._finishes == 1:
+                raise
+            if not await self.arrived():  # an earlier try, whose answer was lost, may still be joining the parts
+                raise Fault("passing", "the server has dropped the upload, or has yet to finish it") from None
+
+    async def arrived(self) -> Entry | None:
+        answer = await self._owner.head(self._name) or {}
+        marks = {name.lower(): value for name, value in answer.get("Metadata", {}).items()}
+        return _entry(answer, answer["ContentLength"]) if marks.get(_MARK) == self._mark else None
 
     async def abort(self) -> None:
-        if self._identity:
-            await self._call("abort_multipart_upload")
+        try:
+            if self._identity:
+                await self._call("abort_multipart_upload")
+        except exceptions.ClientError as error:
+            if _code(error.response) != "NoSuchUpload":
+                raise

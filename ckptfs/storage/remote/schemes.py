@@ -12,15 +12,16 @@ _NEEDS = {
     **dict.fromkeys(urls.WEB_SCHEMES, ("aiohttp", "http")),
     **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
     **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
+    "hf": ("huggingface_hub", "hf"),
 }
 
 
 def store_for(name: str) -> Store:
-    return _store(urls.scheme_of(name))
+    return _store(urls.scheme_of(name), name.startswith("hf://buckets/"))
 
 
 @cache
-def _store(scheme: str) -> Store:
+def _store(scheme: str, is_hub_bucket: bool) -> Store:
     library, extra = _NEEDS.get(scheme, ("fsspec", "http"))
     import_extra(library, extra, f"{scheme}://")
     fsspec = import_extra("fsspec", extra, f"{scheme}://")
@@ -32,6 +33,15 @@ def _store(scheme: str) -> Store:
         from ckptfs.storage.remote.s3 import S3Store
 
         return S3Store()
+    if library == "gcsfs":
+        from ckptfs.storage.remote.gcs import GcsStore
+
+        return GcsStore()
+    if library == "huggingface_hub" and not is_hub_bucket:
+        import_extra("aiohttp", extra, f"{scheme}://")
+        from ckptfs.storage.remote.hub import HubStore
+
+        return HubStore()
     from ckptfs.storage.remote.fsspec_store import FsspecStore
 
     try:

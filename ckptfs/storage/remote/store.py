@@ -1,7 +1,13 @@
 """What one kind of server provides. Each coroutine is one try; `calls` repeats it."""
 
+import re
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from typing import ClassVar, Literal
 
 from ckptfs.errors import Refused
@@ -17,9 +23,10 @@ FaultKind = Literal["passing", "lasting", "denied", "missing", "changed"]
 class Fault(Exception):
     """Why a request failed, in words that hold no secret."""
 
-    def __init__(self, kind: FaultKind, cause: str, advice: str = "") -> None:
+    def __init__(self, kind: FaultKind, cause: str, advice: str = "", pause: float = 0.0) -> None:
+        """`pause` is how many seconds the server wants to be left alone."""
         super().__init__(cause)
-        self.kind, self.advice = kind, advice
+        self.kind, self.advice, self.pause = kind, advice, pause
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -38,6 +45,8 @@ class Entry:
 
 
 DIRECTORY = Entry(is_directory=True)
+# As what a write replaces or a deletion removes: whatever has the name, if anything.
+ANYTHING = Entry()
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,12 @@ class Upload(ABC):
         """Parts are numbered from 1."""
 
     @abstractmethod
-    async def finish(self) -> None: ...
+    async def finish(self) -> None:
+        """Give the file its name. If another than the expected file has that, the fault is "changed"."""
+
+    @abstractmethod
+    async def arrived(self) -> Entry | None:
+        """The file that now has the name, if this very upload made it."""
 
     @abstractmethod
     async def abort(self) -> None: ...
@@ -82,19 +96,33 @@ class Store(ABC):
     async def list(self, name: str, more: str | None) -> Listing:
         raise Fault("denied", "the server cannot list")
 
+    async def list_tree(self, name: str, more: str | None) -> Listing:
+        """The files at any depth below `name`, by their relative paths and in the order of those."""
+        raise Fault("denied", "the server cannot list a tree")
+
+    def look_afresh(self) -> None:  # noqa: B027
+        """Forget which version a name stands for, if the store remembers that."""
+
     @abstractmethod
     async def read(self, name: str, entry: Entry, start: int, stop: int) -> bytes:
         """Bytes of that version of the file, and of no other."""
 
-    def upload(self, name: str) -> Upload:
+    def upload(self, name: str, replaces: Entry | None) -> Upload:
+        """No request is made yet. `replaces` is what must have the name at the end: for None, nothing."""
         raise Refused(name, "a web server cannot be written to", "Name a local path, or a bucket such as s3://")
 
-    async def remove(self, name: str) -> None:
+    async def remove(self, name: str, entry: Entry) -> None:
+        """Delete that version of the file. If another has the name, the fault is "changed"."""
         raise Fault("lasting", "the server cannot delete")
 
     @abstractmethod
     def fault_of(self, error: Exception) -> Fault:
         """What an exception of its library means."""
+
+
+def is_same(first: Entry | None, second: Entry | None) -> bool:
+    """Whether they are one version of a file, or both no file."""
+    return (first and first.version) == (second and second.version)
 
 
 def kind_of_status(status: int) -> FaultKind:
@@ -103,6 +131,35 @@ def kind_of_status(status: int) -> FaultKind:
     if status in (404, 410):
         return "missing"
     return "changed" if status in (412, 416) else "denied" if status >= 400 else "lasting"
+
+
+def fault_of_status(status: int, headers: Mapping[str, str], advice_if_denied: str = "") -> Fault:
+    kind, said = kind_of_status(status), f"HTTP {status}"
+    with suppress(ValueError):
+        said += f" {HTTPStatus(status).phrase}"
+    return Fault(kind, said, advice_if_denied if kind == "denied" else "", pause_asked(headers))
+
+
+def pause_asked(headers: Mapping[str, str]) -> float:
+    """In seconds: by Retry-After, or by a RateLimit with no requests left, which is what the Hub sends."""
+    named = {name.lower(): value for name, value in headers.items()}
+    asked = named.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", asked):
+        return float(asked)
+    with suppress(ValueError, OverflowError):
+        return max(parsedate_to_datetime(asked).timestamp() - time.time(), 0.0)
+    limit = re.search(r";\s*r=0\s*;\s*t=([0-9]{1,9})", named.get("ratelimit", ""))
+    return float(limit[1]) if limit else 0.0
+
+
+def listing_of(files: Mapping[str, Entry], directories: list[str], more: str | None) -> Listing:
+    """A page of a bucket, where a file and a directory can have one name."""
+    entries = dict(files)
+    for name in directories:
+        if not entries.get(name, DIRECTORY).size:  # some tools mark a directory with an empty file
+            entries[name] = DIRECTORY
+    entries.pop("", None)
+    return Listing(entries, more)
 
 
 def check_range(content_range: str | None, token: str, entry: Entry, start: int, stop: int) -> None:

@@ -4,28 +4,35 @@ import concurrent.futures
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
-from ckptfs.errors import CkptfsError
+from ckptfs.errors import CkptfsError, NotFound, Stale
 from ckptfs.storage.remote import calls, lookup
 from ckptfs.storage.remote.calls import Patience
 from ckptfs.storage.remote.schemes import store_for
+from ckptfs.storage.remote.store import Entry
 from ckptfs.storage.source import Bytes, Sink
+
+T = TypeVar("T")
 
 # S3 takes no smaller part, and at most 10,000 of them. The rest are spare, as the size is an estimate.
 _SMALLEST_PART = 5 << 20
 _PLANNED_PARTS = 8000
 _TIDYING = Patience(3, 10.0)
+# Joining the parts can take a store many minutes. One that falls silent is still given up on.
+_FINISHING = Patience(6, 3600.0)
 _LAST_PARTS_SECONDS = 5.0
 
 
 class RemoteSink(Sink):
     """Write, `flush`, `finish`. After a failure in any of them, call `abort`."""
 
-    def __init__(self, name: str, size: int) -> None:
+    def __init__(self, name: str, size: int, replaces: Entry | None) -> None:
+        """It raises Stale unless `replaces` still has the name at the end, or for None nothing."""
         self.name, self._store = name, store_for(name)
-        self._upload = self._store.upload(name)
-        self.is_hidden = self._upload.is_hidden
+        self._upload = self._store.upload(name, replaces)
         self._part_size = max(_SMALLEST_PART, size // _PLANNED_PARTS)
         self._part, self._count = bytearray(), 0
         self._under_way: deque[Future[None]] = deque()
@@ -47,18 +54,39 @@ class RemoteSink(Sink):
         self._wait(0)
 
     def finish(self) -> None:
-        """After `flush`. It cannot be cancelled, since the server would go on."""
+        """Give the file its name, after `flush`. It cannot be cancelled, since the server would go on."""
+        patience = _FINISHING if self._upload.can_retry else _FINISHING._replace(tries=1)
         try:
-            self._start(self._upload.finish).result()
-        finally:
-            lookup.forget()
+            _complete(self.name, self._upload.finish, patience)
+        except CkptfsError:
+            with suppress(CkptfsError):
+                if self.arrived():  # only the answer was lost
+                    return
+            raise
+
+    def arrived(self) -> Entry | None:
+        """The file that now has the name, if this very upload made it."""
+        return _complete(self.name, self._upload.arrived, _TIDYING)
+
+    def take_back(self) -> bool:
+        """Delete the finished file, unless another has taken its place. Whether ours is gone."""
+        try:
+            if entry := self.arrived():
+                remove(self.name, entry)
+        except CkptfsError as error:
+            return isinstance(error, Stale)
+        return True
 
     def abort(self) -> bool:
         """Whether the server has dropped the parts."""
         # A part that arrives after the abort could be kept, and billed.
         for late in concurrent.futures.wait(self._under_way, _LAST_PARTS_SECONDS).not_done:
             late.cancel()
-        return _tidy(self.name, self._upload.abort)
+        try:
+            _complete(self.name, self._upload.abort, _TIDYING)
+        except CkptfsError:  # it must not hide the failure that it follows
+            return False
+        return True
 
     def _send(self) -> None:
         if not self._count:
@@ -77,17 +105,31 @@ class RemoteSink(Sink):
             self._under_way.popleft()
 
 
-def remove(name: str) -> bool:
-    """Whether it is gone."""
-    return _tidy(name, partial(store_for(name).remove, name))
-
-
-def _tidy(name: str, attempt: Callable[[], Awaitable[None]]) -> bool:
-    """It also runs for a command that was cancelled, and must not hide the failure that it follows."""
+def remove(name: str, entry: Entry) -> None:
+    """Delete that version of a file. Raises Stale if another has the name."""
     try:
-        calls.start(calls.persist(store_for(name), name, attempt, patience=_TIDYING)).result()
-    except CkptfsError:
-        return False
+        with suppress(NotFound):
+            _complete(name, partial(store_for(name).remove, name, entry), _TIDYING)
+    except Stale:
+        if lookup.find(name):  # if not, an earlier try has deleted it
+            raise
+
+
+def write_small(name: str, data: bytes, replaces: Entry | None) -> None:
+    """Raises Stale unless `replaces` still has the name, or for None nothing."""
+    sink = RemoteSink(name, len(data), replaces)
+    try:
+        sink.write(data)
+        sink.flush()
+        sink.finish()
+    except BaseException:
+        sink.abort()
+        raise
+
+
+def _complete(name: str, attempt: Callable[[], Awaitable[T]], patience: Patience) -> T:
+    """It also runs for a command that was cancelled."""
+    try:
+        return calls.start(calls.persist(store_for(name), name, attempt, patience=patience)).result()
     finally:
         lookup.forget()
-    return True

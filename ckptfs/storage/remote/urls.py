@@ -24,6 +24,11 @@ _INCIDENTAL = re.compile(
     r"|expires|policy|key-pair-id|download|sig|s[eiprtv]|s(pr|ip|rt|dd|s)|sk(oid|tid|[estv])",
     re.IGNORECASE,
 )
+# On the Hugging Face Hub, a repository is what a host or a bucket is elsewhere.
+HUB_REPOSITORY = re.compile(
+    r"hf://(?:(?P<kind>model|dataset|space|kernel|bucket)s/)?(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?"
+)
 _TAG = re.compile(r"query-[0-9a-f]{12}")
 
 
@@ -51,7 +56,7 @@ def name_of(url: str) -> str:
     _check(url, scheme, login, host, query)
     root = f"{scheme}://{shown}{'@' if shown else ''}{host}"
     name = root + path.rstrip("/")
-    _roots.add(root)
+    _roots.add(repository[0] if (repository := HUB_REPOSITORY.match(name)) else root)
     if query or login != shown:
         _secrets[name] = _secrets[name if name == root else posixpath.dirname(name)] = _Secrets(login, query)
     elif _TAG.fullmatch(shown) and not _secrets_of(name).query:
@@ -97,11 +102,13 @@ def _secrets_of(name: str) -> _Secrets:
 
 
 def is_root(name: str) -> bool:
+    if name.startswith("hf://"):
+        return not (repository := HUB_REPOSITORY.match(name)) or repository[0] == name
     return name.count("/") <= 2
 
 
 def is_known_root(name: str) -> bool:
-    """Formats try suffixes on a name. On a bare host or bucket, that gives someone else's."""
+    """Formats try suffixes on a name. On a bare host, bucket or repository, that gives someone else's."""
     return name in _roots
 
 
