@@ -147,6 +147,13 @@ class Checkpoint(ABC):
         """For people: what it holds besides tensors that `write` leaves out of `target`. With None, all of that."""
         return []
 
+    def place_with_program(self, changes: Sequence[Change], directory: str) -> Location | None:
+        """A target that is all of `directory`, to which `write` takes its stored program too.
+
+        None if it has no program, or if that would not run after a review's changes.
+        """
+        return None
+
     def tensorflow_prefix(self) -> str | None:
         """What TensorFlow's own reader opens it by, if that can."""
         return None

@@ -19,11 +19,12 @@ class Output:
     """
 
     name: str
-    # Exact if there is a `source`, and otherwise perhaps an estimate.
+    # Perhaps an estimate. That of a `source` is exact.
     size: int
     write: Callable[[Sink], None]
-    # The bytes that `write` gives, to be read at any offset without writing them.
-    source: Concatenation | None = None
+    # The bytes that `write` gives, to be read at any offset without writing them. A view serves it, or else has
+    # to write the file in the stage. Its size is known without reading tensors, and damage fails its reads.
+    source: Source | None = None
 
     @classmethod
     def of(cls, name: str, *parts: Source | bytes) -> "Output":

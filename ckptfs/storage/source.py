@@ -15,7 +15,7 @@ Bytes = bytes | bytearray | memoryview
 class Source(ABC):
     """An immutable run of bytes that any number of threads may read at any offset."""
 
-    __slots__ = ()
+    __slots__ = ("__weakref__",)
 
     @property
     @abstractmethod

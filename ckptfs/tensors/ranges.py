@@ -1,13 +1,15 @@
 """Sources that are made of other sources."""
 
 import threading
+import weakref
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from itertools import accumulate
 
 from ckptfs.errors import CkptfsError
-from ckptfs.storage import File, Source, cache
+from ckptfs.storage import File, Sink, Source, cache
 from ckptfs.storage.source import Bytes
 
 
@@ -97,6 +99,68 @@ class Concatenation(Sized):
     def verify(self) -> None:
         for part in self.parts:
             part.verify()
+
+
+class Deferred(Source):
+    """Bytes whose source is found once, on first use. Asking for the size counts as a use unless it was given."""
+
+    __slots__ = ("_find", "_found", "_lock", "_size")
+
+    def __init__(self, size: int | None, find: Callable[[], Source]) -> None:
+        self._size, self._find, self._lock = size, find, threading.Lock()
+        self._found: Source | None = None
+
+    def _source(self) -> Source:
+        with self._lock:
+            if self._found is None:
+                self._found = self._find()
+            return self._found
+
+    @property
+    def size(self) -> int:
+        return self._source().size if self._size is None else self._size
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._source().read_into(offset, buffer)
+
+    def chunks(self) -> Iterator[memoryview]:
+        return self._source().chunks()
+
+    def verify(self) -> None:
+        self._source().verify()
+
+
+class Guarded(Sized):
+    """Bytes as they are stored, which are served only once `checked`, the contents that they encode, has passed."""
+
+    __slots__ = ("_checked", "_stored")
+
+    def __init__(self, stored: Source, checked: Source) -> None:
+        self._stored, self._size = stored, stored.size
+        self._checked: Source | None = checked
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.verify()
+        self._stored.read_into(offset, buffer)
+
+    def verify(self) -> None:
+        if (checked := self._checked) is not None:
+            checked.verify()
+            self._checked = None
+
+
+class Collector(Sink):
+    """Keeps what is written. A source that is copied to it is kept unread."""
+
+    def __init__(self) -> None:
+        self.parts: list[Source] = []
+
+    def write(self, data: Bytes) -> None:
+        self.copy(Memory(bytes(data)))
+
+    def copy(self, source: Source) -> None:
+        self.parts.append(source)
+        self.position += source.size
 
 
 class Blocks(Sized):
@@ -191,6 +255,20 @@ class Checked(Source):
         self._passed = checksum == self._expected
         if not self._passed:
             raise self._failure()
+
+
+_Extend = Callable[[int, memoryview], int]
+_checksums: "weakref.WeakKeyDictionary[Source, dict[_Extend, int]]" = weakref.WeakKeyDictionary()
+
+
+def checksum_of(source: Source, extend: _Extend) -> int:
+    """The stored checksum, if it has one of this kind. Otherwise it is read, once for as long as it lives."""
+    if isinstance(source, Checked) and source._extend is extend:
+        return source.expected
+    known = _checksums.setdefault(source, {})
+    if extend not in known:
+        known[extend] = reduce(extend, source.chunks(), 0)
+    return known[extend]
 
 
 def same_bytes(first: Source, second: Source) -> bool:

@@ -1,14 +1,14 @@
 """One tensor from the boxes that it was cut into, on any axes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
 from ckptfs.errors import Damaged
 from ckptfs.storage import CHUNK, Source
-from ckptfs.tensors.ranges import Concatenation, Sized, Unreadable, Zeros
+from ckptfs.tensors.ranges import Concatenation, Deferred, Unreadable, Zeros
 from ckptfs.tensors.tensor import Shape
 
 # Of boxes that no straight cut separates, and so must be compared in pairs.
@@ -21,30 +21,6 @@ class Box(NamedTuple):
     shape: Shape
     # Its elements in C order.
     data: Source
-
-
-class Deferred(Sized):
-    """Bytes of a known size whose source is found on first use."""
-
-    __slots__ = ("_find", "_found")
-
-    def __init__(self, size: int, find: Callable[[], Source]) -> None:
-        self._size, self._find = size, find
-        self._found: Source | None = None
-
-    def _source(self) -> Source:
-        if self._found is None:
-            self._found = self._find()
-        return self._found
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        self._source().read_into(offset, buffer)
-
-    def chunks(self) -> Iterator[memoryview]:
-        return self._source().chunks()
-
-    def verify(self) -> None:
-        self._source().verify()
 
 
 class _Slabs(Concatenation):

@@ -7,7 +7,7 @@ from functools import partial
 
 from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused
-from ckptfs.formats.dcp.boxes import Box, Deferred, whole
+from ckptfs.formats.dcp.boxes import Box, whole
 from ckptfs.formats.dcp.index import Chunk, Entry, Place
 from ckptfs.formats.pytorch.contents import Saved
 from ckptfs.formats.pytorch.rebuild import interpret, layers
@@ -18,7 +18,7 @@ from ckptfs.messages import Message
 from ckptfs.storage import File, Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import DType
-from ckptfs.tensors.ranges import Concatenation, Range, Unreadable
+from ckptfs.tensors.ranges import Concatenation, Deferred, Range, Unreadable
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import format_shape
 

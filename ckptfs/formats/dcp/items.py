@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckptfs.formats.dcp.writer import Collector
 from ckptfs.formats.interface import Location
 from ckptfs.formats.metadata import Unshown, keys_of, path_of
 from ckptfs.formats.pytorch.contents import Saved
@@ -14,6 +13,7 @@ from ckptfs.formats.pytorch.rebuild import layers
 from ckptfs.formats.pytorch.zipped import write_zipped
 from ckptfs.storage import Source
 from ckptfs.tensors.paths import is_within
+from ckptfs.tensors.ranges import Collector
 
 
 def path_of_item(key: str) -> str:

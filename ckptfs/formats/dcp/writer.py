@@ -8,7 +8,6 @@ from itertools import count, product
 
 from ckptfs import storage
 from ckptfs.errors import AlreadyExists
-from ckptfs.formats.dcp.boxes import Deferred
 from ckptfs.formats.dcp.filenames import COMPANIONS, DATA_SUFFIX, INDEX, unused_names
 from ckptfs.formats.dcp.index import Chunk, Entry, Index, Place, read_index, write_index
 from ckptfs.formats.interface import Contents, Location
@@ -20,9 +19,8 @@ from ckptfs.formats.pytorch.rebuild import rebuilt
 from ckptfs.formats.pytorch.storages import part_of, pickled
 from ckptfs.formats.pytorch.views import View
 from ckptfs.formats.zip.writer import ZipWriter
-from ckptfs.storage import File, Sink, Source
-from ckptfs.storage.source import Bytes
-from ckptfs.tensors.ranges import Concatenation, Memory, Sized
+from ckptfs.storage import File, Source
+from ckptfs.tensors.ranges import Collector, Concatenation, Deferred, Memory, Sized
 from ckptfs.tensors.tensor import Shape, Tensor
 
 # PyTorch holds a whole chunk in memory on every rank that needs a part of it.
@@ -65,20 +63,6 @@ def _cut(shape: Shape, itemsize: int) -> Iterator[tuple[Shape, Shape]]:
     rows = LARGEST_CHUNK // (math.prod(rest) * itemsize)
     for corner in product(*map(range, shape[:axis]), range(0, shape[axis], rows)):
         yield corner + (0,) * len(rest), (1,) * axis + (min(rows, shape[axis] - corner[-1]), *rest)
-
-
-class Collector(Sink):
-    """Keeps what is written. A source that is copied to it is kept unread."""
-
-    def __init__(self) -> None:
-        self.parts: list[Source] = []
-
-    def write(self, data: Bytes) -> None:
-        self.copy(Memory(bytes(data)))
-
-    def copy(self, source: Source) -> None:
-        self.parts.append(source)
-        self.position += source.size
 
 
 class _Summed(Sized):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from ckptfs.formats.interface import Contents, Location
 from ckptfs.formats.keyed import by_key, lacks_dtype
-from ckptfs.formats.publication import Output, Publication
+from ckptfs.formats.publication import Publication
 from ckptfs.formats.zip.member import Member
-from ckptfs.formats.zip.writer import ZipWriter, estimate, unfit_name
-from ckptfs.storage import Sink, Source
+from ckptfs.formats.zip.writer import ZipWriter, archive_output, estimate, unfit_name
+from ckptfs.storage import Source
 from ckptfs.tensors import npy
 from ckptfs.tensors.dtypes import STRING
 from ckptfs.tensors.paths import SUFFIX
@@ -53,8 +53,7 @@ def create(target: Location, contents: Contents) -> Publication:
 
 
 def publication(location: Location, items: Sequence[Item], method: str, comment: bytes = b"") -> Publication:
-    def write(sink: Sink) -> None:
-        writer = ZipWriter(sink)
+    def write(writer: ZipWriter) -> None:
         for item in items:
             if isinstance(item.content, Member):
                 writer.copy(item.content, item.name, item.name.removesuffix(SUFFIX))
@@ -62,7 +61,9 @@ def publication(location: Location, items: Sequence[Item], method: str, comment:
                 writer.add(item.name, _npy_file(item.content, item.style), item.style.is_deflated)
         writer.finish(comment)
 
-    return Publication(method, [Output(location.anchor, estimate((item.name, item.size) for item in items), write)])
+    size = estimate((item.name, item.size) for item in items)
+    deflates = any(item.style.is_deflated and isinstance(item.content, Tensor) for item in items)
+    return Publication(method, [archive_output(location.anchor, size, write, deflates=deflates)])
 
 
 def _npy_file(value: Tensor, style: Style) -> Source:

@@ -6,7 +6,7 @@ from ckptfs.errors import FormatError, Refused
 from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.interface import Contents, Location
 from ckptfs.formats.keyed import by_key
-from ckptfs.formats.publication import Output, Publication
+from ckptfs.formats.publication import Publication
 from ckptfs.formats.pytorch.contents import Packing, Saved
 from ckptfs.formats.pytorch.dtypes import unstorable
 from ckptfs.formats.pytorch.nodes import Dict, Document
@@ -16,9 +16,9 @@ from ckptfs.formats.pytorch.storages import Storage, StorageTable, in_byte_order
 from ckptfs.formats.pytorch.views import View
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.member import Member
-from ckptfs.formats.zip.writer import ZipWriter, estimate
+from ckptfs.formats.zip.writer import ZipWriter, archive_output, estimate
 from ckptfs.messages import phrase
-from ckptfs.storage import Sink, Source
+from ckptfs.storage import Source
 from ckptfs.tensors.ranges import Memory
 from ckptfs.text import some
 
@@ -101,18 +101,19 @@ def write_zipped(target: Location, document: Document, packing: Packing, method:
         members += [(name, member) for name, member in packing.records.items() if name not in _NOT_KEPT]
     members = [(f"{packing.root}/{name}", content) for name, content in members]
     size = estimate(((name, content.size) for name, content in members), packing.alignment)
-    return Publication(method, [Output(target.anchor, size, partial(_write, members, packing))])
+    return Publication(
+        method, [archive_output(target.anchor, size, partial(_write, members, packing), packing.alignment)]
+    )
 
 
-def _write(members: list[tuple[str, Member | Source | Storage]], packing: Packing, sink: Sink) -> None:
-    writer = ZipWriter(sink, packing.alignment)
+def _write(members: list[tuple[str, Member | Source | Storage]], packing: Packing, writer: ZipWriter) -> None:
     for name, content in members:
         if isinstance(content, Member):
             writer.copy(content, name)
         elif isinstance(content, Source):
             writer.add(name, content)
         elif isinstance(content.origin, Member):
-            writer.copy(content.origin, name, content.users)
+            writer.copy(content.origin, name, content.users, content.data())
         else:
             writer.add(name, in_byte_order(content.data(), content.element, packing.is_big_endian))
     writer.finish(packing.comment)

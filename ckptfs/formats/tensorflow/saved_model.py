@@ -14,12 +14,13 @@ from ckptfs.formats.tensorflow import protos
 from ckptfs.formats.tensorflow.filenames import FINGERPRINT_FILE, SAVED_MODEL_FILES
 from ckptfs.formats.tensorflow.named import BundleCheckpoint, keeps_signature
 from ckptfs.formats.tensorflow.protos import Message
-from ckptfs.storage import Sink
-from ckptfs.storage.source import Bytes
+from ckptfs.storage import Sink, Source
 from ckptfs.tensors.changes import Change
+from ckptfs.tensors.ranges import Collector, Concatenation, Deferred, Memory
 from ckptfs.text import some
 
 _Fingerprint = protos.declare({"Fingerprint": ["uint64 checkpoint_hash = 5"]})["Fingerprint"]
+_HASH_TAG = bytes([5 << 3])
 _Program = protos.declare(
     {
         "Function": ["repeated int32 bound_inputs = 2"],
@@ -61,6 +62,8 @@ class SavedModel(Checkpoint):
         ]
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
+        if target and self._keeps_program(target):
+            return self._whole_copy(changes, target)
         if target:
             return self._variables.write(changes, target, compact)
         if refusals := self._refusals_in_place(changes):
@@ -68,16 +71,47 @@ class SavedModel(Checkpoint):
         publication, stored = self._variables.write(changes, None, compact), self._stored_fingerprint()
         return publication if stored is None else self._with_fingerprint(publication, stored)
 
-    def _with_fingerprint(self, publication: Publication, fingerprint: Message) -> Publication:
+    def place_with_program(self, changes: Sequence[Change], directory: str) -> Location | None:
+        if self._refusals_in_place(changes):
+            return None
+        return Location(self.location.format.successor, directory, directory, self.location.anchor)
+
+    def _keeps_program(self, target: Location) -> bool:
+        return target.name == target.directory and target.anchor == self.location.anchor
+
+    def _whole_copy(self, changes: Sequence[Change], target: Location) -> Publication:
+        publication, stored = self._variables.write(changes, target, True), self._stored_fingerprint()
+        if stored is not None:
+            publication = self._with_fingerprint(publication, stored, is_copy=True)
+        names = [name for name in self.companions() if stored is None or name != FINGERPRINT_FILE]
+        files = [Output.of(name, storage.open_file(self.location.path(name), len(names))) for name in names]
+        return replace(publication, side_files=files)
+
+    def _with_fingerprint(self, publication: Publication, fingerprint: Message, is_copy: bool = False) -> Publication:
         *shards, index = publication.outputs
+        written: list[Source] = []
 
         def write_index(sink: Sink) -> None:
-            index.write(copy := _Collector())
-            fingerprint.checkpoint_hash = _hash(bytes(copy.data))
-            sink.write(copy.data)
+            index.write(copy := Collector())
+            written.append(Concatenation(copy.parts))
+            sink.write(written[-1].read())
 
-        renewed = Output(FINGERPRINT_FILE, 100, lambda sink: sink.write(fingerprint.SerializeToString()))
-        return replace(publication, outputs=[*shards, replace(index, write=write_index)], after=[renewed])
+        def renewed(new_index: Source) -> bytes:
+            fingerprint.checkpoint_hash = _hash(new_index.read())
+            return bytes(fingerprint.SerializeToString())
+
+        output = Output(FINGERPRINT_FILE, 100, lambda sink: sink.write(renewed(written[-1])))
+        if (source := index.source) is not None and is_copy:
+            # A hash that is padded to ten bytes gives the file a size before the index has its checksums.
+            fingerprint.checkpoint_hash = 0
+            start = fingerprint.SerializeToString() + _HASH_TAG
+
+            def padded() -> Source:
+                number = _hash((written[-1] if written else source).read())
+                return Memory(bytes(number >> 7 * i & 0x7F | (0x80 if i < 9 else 0) for i in range(10)))
+
+            output = Output.of(FINGERPRINT_FILE, start, Deferred(10, padded))
+        return replace(publication, outputs=[*shards, replace(index, write=write_index)], after=[output])
 
     def _stored_fingerprint(self) -> Message | None:
         """None unless there is one that says something about the variables. TensorFlow loads without it."""
@@ -95,7 +129,8 @@ class SavedModel(Checkpoint):
         return self._variables.tensorflow_prefix()
 
     def left_behind(self, target: Location | None) -> list[str]:
-        return ["the SavedModel's program and assets", *self._variables.left_behind(target)]
+        program = [] if target and self._keeps_program(target) else ["the SavedModel's program and assets"]
+        return [*program, *self._variables.left_behind(target)]
 
     def copies(self) -> Sequence[Copies]:
         return self._variables.copies()
@@ -147,12 +182,3 @@ def _hash(index: bytes) -> int:
 
     result: int = farmhash.Fingerprint64(index)
     return result
-
-
-class _Collector(Sink):
-    def __init__(self) -> None:
-        self.data = bytearray()
-
-    def write(self, data: Bytes) -> None:
-        self.data += data
-        self.position += len(data)

@@ -1,9 +1,10 @@
 """Writing a bundle by the cheapest safe way: the index alone, an append, or a rewrite of some shards."""
 
+import copy
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 from ckptfs import storage
@@ -16,15 +17,17 @@ from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name, shards
 from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry, read_index
 from ckptfs.formats.tensorflow.slices import slice_key
 from ckptfs.messages import phrase
-from ckptfs.storage import Sink, progress
+from ckptfs.storage import Sink, Source, progress
 from ckptfs.tensors.dtypes import STRING, VARIANT
 from ckptfs.tensors.paths import decode, encode
-from ckptfs.tensors.ranges import Range
+from ckptfs.tensors.ranges import Collector, Concatenation, Deferred, Guarded, Memory, Range, checksum_of
 from ckptfs.tensors.tensor import Tensor
 
 _MOST_DEAD = 0.25
 # Each rename leaves an old object graph behind. Tensors are rewritten for that only once there is this much.
 _MOST_DEAD_GRAPHS = 64 << 20
+# A bundle that is read without being written holds its new strings in memory.
+_MOST_NEW_STRINGS = 64 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,8 @@ class _Part:
     name: bytes
     content: Entry | Tensor
     shard: int
+    # The tensor that it is all or part of.
+    value: Tensor
 
     @property
     def size(self) -> int:
@@ -59,7 +64,13 @@ def write_new(target: Location, items: Iterable[Item], source: Bundle | None = N
             source.stored(part.content)  # a loss must show before anything is written
     output = writer.output(0, 1, writer.parts)
     obsolete = [name for name in _shards_at(target) if name != output.name]
-    return writer.publication("written", 1, [output], obsolete=obsolete)
+    publication = writer.publication("written", 1, [output], obsolete=obsolete)
+    new = (part.content for part in writer.parts if isinstance(part.content, Tensor))
+    if sum(tensor.nbytes for tensor in new if tensor.dtype is STRING) > _MOST_NEW_STRINGS:
+        return publication
+    files = cache(writer.lay_out)
+    data, index = Deferred(None, lambda: files()[0]), Deferred(None, lambda: files()[1])
+    return replace(publication, outputs=[replace(output, source=data), replace(publication.outputs[-1], source=index)])
 
 
 def write_in_place(
@@ -162,18 +173,18 @@ class _Writer:
         name, source = encode(item.key), self.source
         if source is None or item.value.key is None or not source.holds(item.value):
             replaced = source.entries.get(encode(item.replaces)) if source and item.replaces else None
-            yield _Part(name, item.value, replaced.shard if replaced and not replaced.slices else -1)
+            yield _Part(name, item.value, replaced.shard if replaced and not replaced.slices else -1, item.value)
             return
         old_name = encode(item.value.key)
         entry = source.entries[old_name]
         self.encoded[name] = entry.encoded
         if not entry.slices:
-            yield _Part(name, entry, entry.shard)
+            yield _Part(name, entry, entry.shard, item.value)
         for extents in entry.slices:
             piece = source.entries.get(slice_key(old_name, extents))
             if piece and not piece.slices:
                 self.encoded[slice_key(name, extents)] = piece.encoded
-                yield _Part(slice_key(name, extents), piece, piece.shard)
+                yield _Part(slice_key(name, extents), piece, piece.shard, item.value)
 
     def output(self, shard: int, shard_count: int, parts: list[_Part]) -> Output:
         size = sum(part.size for part in parts)
@@ -193,6 +204,47 @@ class _Writer:
         names = [shard.name for shard in shards]
         detour = _detour(self.location, shard_count, names, self._write_index) if replaces_live_files else None
         return Publication(method, [*shards, index], appends, detour, obsolete)
+
+    def lay_out(self) -> tuple[Source, Source]:
+        """A bundle of one shard as sources: its data and its index, which finds new checksums when it is first read."""
+        twin = copy.copy(self)
+        twin.encoded = dict(self.encoded)
+        pieces = twin._old_pieces(self.source) if self.source else []
+        end, new = sum(piece.size for piece in pieces), []
+        for part in self.parts:
+            if isinstance(part.content, Tensor):
+                data, crc = self._new_piece(part.name, part.content)
+                new.append((part.name, partial(new_entry, part.content, 0, end, data.size), crc))
+                pieces.append(data)
+                end += data.size
+
+        def index(is_real: bool) -> Source:
+            entries = {name: entry(checksum.mask(crc() if is_real else 0)) for name, entry, crc in new}
+            return Memory(build_index(self.header, 1, (twin.encoded | entries).items()))
+
+        return Concatenation(pieces), Deferred(index(False).size, partial(index, True))
+
+    def _old_pieces(self, source: Bundle) -> list[Source]:
+        """The bytes that `_copy_old` writes, cut where each tensor begins, so that each is checked by itself."""
+        self._copy_old(source, self.parts, Collector())
+        old = [(part.content, part) for part in self.parts if isinstance(part.content, Entry) and part.size]
+        pieces: list[Source] = []
+        end = 0
+        for entry, part in sorted(old, key=lambda pair: (pair[0].shard, pair[0].offset)):
+            if (shared := end - Entry.parse(self.encoded[part.name]).offset) < entry.size:
+                pieces.append(Guarded(Range(source.stored(entry), shared, entry.size - shared), part.value.data))
+                end += entry.size - shared
+        return pieces
+
+    def _new_piece(self, name: bytes, tensor: Tensor) -> tuple[Source, Callable[[], int]]:
+        """The bytes that `_write_value` writes, and how to get their checksum."""
+        if tensor.dtype is STRING:
+            crc = self._write_value(name, tensor, sink := Collector())
+            return Concatenation(sink.parts), lambda: crc
+        data = self._in_byte_order(tensor)
+        if tensor.dtype is VARIANT:
+            return data, partial(_variant_crc, name, data)
+        return data, partial(checksum_of, data, checksum.extend)
 
     def _write_index(self, shard_count: int, sink: Sink) -> None:
         sink.write(build_index(self.header, shard_count, self.encoded.items()))
@@ -232,16 +284,22 @@ class _Writer:
             from ckptfs.tensors.strings import strings_of
 
             return write_strings(sink, strings_of(tensor), self.header.big_endian)
-        data, crc = tensor.data, 0
-        if self.header.big_endian:
-            from ckptfs.tensors.layout import byte_swapped
-
-            data = byte_swapped(data, tensor.dtype)
+        data, crc = self._in_byte_order(tensor), 0
         for chunk in data.chunks():
             crc = checksum.extend(crc, chunk)
             sink.write(chunk)
             progress.advance(len(chunk))
-        found = variant_crc(data) if tensor.dtype is VARIANT else crc
-        if found is None:
-            raise Damaged(decode(name), "not a well-formed variant")
-        return found
+        return _variant_crc(name, data) if tensor.dtype is VARIANT else crc
+
+    def _in_byte_order(self, tensor: Tensor) -> Source:
+        if not self.header.big_endian:
+            return tensor.data
+        from ckptfs.tensors.layout import byte_swapped
+
+        return byte_swapped(tensor.data, tensor.dtype)
+
+
+def _variant_crc(name: bytes, data: Source) -> int:
+    if (found := variant_crc(data)) is None:
+        raise Damaged(decode(name), "not a well-formed variant")
+    return found

@@ -44,7 +44,7 @@ class Member:
         contents = self.unchecked(tensor)
         if not (self.verify and self.has_crc):
             return contents
-        return Checked(contents, _extend, self.crc, partial(self.damage, "fails its checksum", tensor))
+        return Checked(contents, extend_crc, self.crc, partial(self.damage, "fails its checksum", tensor))
 
     def unchecked(self, tensor: str | None = None) -> Source:
         """The contents, for reading a header without a pass over all that follows it."""
@@ -63,7 +63,7 @@ class Member:
         return Damaged(tensor, cause, f"{self.file.path} is damaged. Copy it again, or replace or remove this tensor")
 
 
-def _extend(crc: int, data: memoryview) -> int:
+def extend_crc(crc: int, data: memoryview) -> int:
     return zlib.crc32(data, crc)
 
 

@@ -9,22 +9,27 @@ A size or offset that outgrows its 32-bit field is all ones there, and is given 
 
 import struct
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 from ckptfs.errors import Refused
+from ckptfs.formats.publication import Output
 from ckptfs.formats.zip import END_MAGIC, LOCAL_MAGIC
 from ckptfs.formats.zip.member import (
     DEFLATED,
+    DESCRIPTOR_MAGIC,
     HAS_DESCRIPTOR,
     LOCAL_HEADER,
     STORED,
     UTF8_NAME,
     Member,
+    extend_crc,
 )
 from ckptfs.storage import Sink, Source, progress
+from ckptfs.tensors.ranges import Collector, Concatenation, Deferred, Guarded, Memory, checksum_of
 
 _DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
+_CRC_IN_DIRECTORY_ENTRY = 16
 _END = struct.Struct("<4s4H2IH")
 _END_64 = struct.Struct("<4sQ2H2I4Q")
 _LOCATOR = struct.Struct("<4sIQI")
@@ -58,6 +63,9 @@ class _Entry:
     @property
     def is_large(self) -> bool:
         return max(self.size, self.stored_size) >= _LARGE
+
+    def descriptor(self, is_large: bool) -> bytes:
+        return struct.pack("<4sI2Q" if is_large else "<4s3I", DESCRIPTOR_MAGIC, self.crc, self.stored_size, self.size)
 
     def common_fields(self) -> tuple[int, ...]:
         """Version, flags, method, time and date, as both the local header and the directory have them."""
@@ -103,26 +111,34 @@ class ZipWriter:
         self._close(entry, entry.is_large)
 
     def _close(self, entry: _Entry, is_large: bool) -> None:
-        layout = "<4sI2Q" if is_large else "<4s3I"
-        self._sink.write(struct.pack(layout, b"PK\7\x08", entry.crc, entry.stored_size, entry.size))
+        self._sink.write(entry.descriptor(is_large))
         self._list(entry)
 
-    def copy(self, member: Member, name: str | None = None, tensor: str | None = None) -> None:
+    def copy(
+        self, member: Member, name: str | None = None, tensor: str | None = None, checked: Source | None = None
+    ) -> None:
         """A member of another archive, unchecked and with its old CRC, so that damage stays visible.
 
-        `tensor` is whose bytes they are, for the error if they cannot be found.
+        `tensor` is whose bytes they are, for the error if they cannot be found. `checked` is its contents, where the
+        caller has a source of them that may have been checked already.
         """
         encoded = _encode(member.name if name is None else name)
         entry = _Entry(encoded, self._sink.position, 0, member.is_deflated, member.modified, member.size)
         entry.stored_size, entry.crc, entry.comment = member.stored_size, member.crc, member.comment
         self._write_header(entry)
-        self._sink.copy(member.stored(tensor))
+        self._sink.copy(self._stored(member, tensor, checked))
         self._list(entry)
+
+    def _stored(self, member: Member, tensor: str | None, checked: Source | None) -> Source:
+        return member.stored(tensor)
+
+    def _write_directory(self) -> None:
+        self._sink.write(self._directory)
 
     def finish(self, comment: bytes = b"") -> None:
         sink, count, size = self._sink, self._count, len(self._directory)
         start = sink.position
-        sink.write(self._directory)
+        self._write_directory()
         if count >= _MOST_IN_16_BITS or start + size >= _LARGE:
             rest = _END_64.size - 12
             sink.write(_END_64.pack(b"PK\6\6", rest, _VERSION_64, _VERSION_64, 0, 0, count, count, size, start))
@@ -156,6 +172,57 @@ class ZipWriter:
         )
         self._directory += entry.name + extra + entry.comment
         self._count += 1
+
+
+class _Layout(ZipWriter):
+    """Gives the archive as sources, and reads nothing. A new member's CRC is found when bytes that hold it are read."""
+
+    def __init__(self, sink: Collector, alignment: int) -> None:
+        super().__init__(sink, alignment)
+        # The new members, by where the directory has their CRC.
+        self._new: dict[int, Source] = {}
+
+    def add(self, name: str, data: Source, deflate: bool = False) -> None:
+        assert not deflate
+        entry = _Entry(_encode(name), self._sink.position, HAS_DESCRIPTOR, False, _EARLIEST, data.size, data.size)
+
+        def descriptor() -> Source:
+            return Memory(replace(entry, crc=checksum_of(data, extend_crc)).descriptor(entry.is_large))
+
+        self._write_header(entry)
+        self._sink.copy(data)
+        self._sink.copy(Deferred(len(entry.descriptor(entry.is_large)), descriptor))
+        self._new[len(self._directory) + _CRC_IN_DIRECTORY_ENTRY] = data
+        self._list(entry)
+
+    def _stored(self, member: Member, tensor: str | None, checked: Source | None) -> Source:
+        return Guarded(member.stored(tensor), member.data(tensor) if checked is None else checked)
+
+    def _write_directory(self) -> None:
+        directory, new = self._directory, self._new
+
+        def with_checksums() -> Source:
+            for offset, data in new.items():
+                struct.pack_into("<I", directory, offset, checksum_of(data, extend_crc))
+            return Memory(directory)
+
+        self._sink.copy(Deferred(len(directory), with_checksums))
+
+
+def archive_output(
+    name: str, size: int, fill: Callable[[ZipWriter], None], alignment: int = 1, deflates: bool = False
+) -> Output:
+    """An archive of about `size` bytes, whose writer `fill` gives the members and finishes.
+
+    One that `deflates` new members has no source, because their size is known only once they are written.
+    """
+
+    def lay_out() -> Source:
+        fill(_Layout(sink := Collector(), alignment))
+        return Concatenation(sink.parts)
+
+    source = None if deflates else Deferred(None, lay_out)
+    return Output(name, size, lambda sink: fill(ZipWriter(sink, alignment)), source)
 
 
 def unfit_name(name: str) -> str | None:
