@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 COMPILE := $(BIN)/python -m compileall -q ckptfs
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint check-install bench bench-growth
+.PHONY: demo test lint check-install bench bench-preview bench-growth
 
 demo: $(VENV)/.runtime
 	@scripts/system-packages.sh fuse3
@@ -31,6 +31,11 @@ bench: $(VENV)/.test
 	@scripts/system-packages.sh fuse3
 	@$(COMPILE)
 	$(BIN)/python -m scripts.bench.speed $(BENCH_FLAGS)
+
+bench-preview: $(VENV)/.test
+	@scripts/system-packages.sh fuse3
+	@$(COMPILE)
+	$(BIN)/python -m scripts.bench.preview $(BENCH_FLAGS)
 
 bench-growth: $(VENV)/.test
 	@scripts/system-packages.sh fuse3

@@ -25,6 +25,9 @@ show 'mv mnt/bert/encoder mnt/bert/backbone'
 show "python -c \"import numpy as np; p = 'mnt/bert/pooler/bias.npy'; np.save(p, np.load(p) * 0)\""
 show 'rm mnt/global_step.npy'
 show 'cat mnt/.ckptfs/status'
+printf '\nNothing is written yet, but a loader can already open the edited model:\n'
+show 'ls mnt/.ckptfs/preview mnt/.ckptfs/as/safetensors'
+show "python -c \"import ckptfs; print(ckptfs.open('mnt/.ckptfs/preview')['bert/pooler/bias'])\""
 show 'echo commit > mnt/.ckptfs/control'
 show 'ckptfs umount mnt'
 printf '\nAfter:\n'

@@ -29,4 +29,5 @@ def test_the_demo_shows_before_and_after_and_leaves_nothing(mount, tmp_path):
     before, after = shell(f"TMPDIR={tmp_path} {docs.ROOT}/scripts/demo.sh 2>&1", tmp_path).split("After:")
     assert "bert/encoder/layer_0/bias" in before and "global_step" in before
     assert "bert/backbone/layer_0/bias" in after and "global_step" not in after
+    assert "model.safetensors" in before and "[0. 0. 0. 0. 0. 0. 0. 0.]" in before
     assert os.listdir(tmp_path) == []

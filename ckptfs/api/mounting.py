@@ -9,17 +9,33 @@ from pathlib import Path
 
 from ckptfs import storage
 from ckptfs.api.access import PathLike, python_errors
-from ckptfs.errors import Busy, NotFound
+from ckptfs.errors import Busy, NotFound, UsageError
+from ckptfs.formats.registry import VIEW_FORMATS
 from ckptfs.mount import launch, mounts
 from ckptfs.text import counted
 
 
 @contextmanager
-def mounted(path: PathLike, at: PathLike | None = None, *, read_only: bool = False) -> Iterator[Path]:
-    """Mount a checkpoint, by default on a temporary directory. Leaving unmounts, and commits nothing."""
+def mounted(
+    path: PathLike,
+    at: PathLike | None = None,
+    *,
+    read_only: bool = False,
+    as_format: str | None = None,
+    all_steps: bool = False,
+) -> Iterator[Path]:
+    """Mount a checkpoint, by default on a temporary directory. Leaving unmounts, and commits nothing.
+
+    Loaders open the staged model at `.ckptfs/preview` in it. With `as_format` the directory is itself a read-only
+    checkpoint of that format, and with `all_steps` it has a directory for each step of a run.
+    """
+    read_only = read_only or all_steps or as_format is not None
     with _mount_point(at) as point:
         with python_errors():
-            launch.start(launch.MountSettings(storage.absolute(os.fspath(path)), point, read_only))
+            if as_format not in (None, *VIEW_FORMATS):
+                raise UsageError(f"there is no view as {as_format}", hint=f"Use one of: {', '.join(VIEW_FORMATS)}")
+            checkpoint = storage.absolute(os.fspath(path))
+            launch.start(launch.MountSettings(checkpoint, point, read_only, all_steps=all_steps, view_format=as_format))
         try:
             yield Path(point)
         finally:

@@ -18,7 +18,12 @@ from ckptfs.mount.process import tune_process
 
 # Commands that only the command line has. Heading -> name -> module:attribute.
 _OWN_SECTIONS = {
-    "Mount": {"mount": "mounting:mount", "umount": "mounting:umount", "doctor": "mounting:doctor"},
+    "Mount": {
+        "mount": "mounting:mount",
+        "umount": "mounting:umount",
+        "try": "mounting:try_command",
+        "doctor": "mounting:doctor",
+    },
     "Shell": {"shell": "shell.command:shell", "completion": "completion:completion"},
 }
 _OWN = {name: place for section in _OWN_SECTIONS.values() for name, place in section.items()}

@@ -1,21 +1,30 @@
-"""The commands `mount`, `umount` and `doctor`."""
+"""The commands `mount`, `umount`, `try` and `doctor`."""
 
 import json
 import os
 import shlex
+from collections.abc import Callable
 
 import click
+from click.decorators import FC
 
 from ckptfs import storage
 from ckptfs.cli import terminal
 from ckptfs.commands.verb import DISK_PATH, JSON_OPTION, example_text
 from ckptfs.errors import UsageError
+from ckptfs.formats.registry import VIEW_FORMATS
 from ckptfs.messages import phrase
 from ckptfs.mount import launch, wire
 from ckptfs.text import counted, format_size, parse_size
 
 
-@click.command(epilog=example_text("mount runs/bert mnt\nmount runs/bert mnt --all-steps"))
+def _as_option(text: str) -> Callable[[FC], FC]:
+    return click.option("--as", "view_format", type=click.Choice(list(VIEW_FORMATS)), help=text)
+
+
+@click.command(
+    epilog=example_text("mount runs/bert mnt\nmount runs/bert mnt --all-steps\nmount runs/bert model --as safetensors")
+)
 @click.argument("checkpoint", type=DISK_PATH)
 @click.argument("directory", metavar="DIR", type=click.Path(readable=False))
 @click.option("--foreground", "-f", is_flag=True, help="Stay in the foreground. Ctrl-C unmounts.")
@@ -25,6 +34,7 @@ from ckptfs.text import counted, format_size, parse_size
 @click.option("--cache-size", metavar="SIZE", help="Memory for decoded and downloaded blocks.  [default: 32MB]")
 @click.option("--all-steps", is_flag=True, help="Show each step of a run as a read-only directory, beside `latest`.")
 @click.option("--step-pattern", metavar="REGEX", help="With --all-steps: its first group finds the number in a name.")
+@_as_option("Show it as a read-only checkpoint of this format, with nothing written.")
 def mount(
     checkpoint: str,
     directory: str,
@@ -35,6 +45,7 @@ def mount(
     cache_size: str | None,
     all_steps: bool,
     step_pattern: str | None,
+    view_format: str | None,
 ) -> None:
     """Show a checkpoint as directories and .npy files.
 
@@ -43,8 +54,10 @@ def mount(
     size = None if cache_size is None else parse_size(cache_size)
     if step_pattern is not None and not all_steps:
         raise UsageError(phrase("`--step-pattern` is about the steps of a run"), hint=phrase("Add `--all-steps`"))
-    point, read_only = os.path.abspath(directory), read_only or all_steps
-    settings = launch.MountSettings(checkpoint, point, read_only, raw, not no_verify, size, all_steps, step_pattern)
+    point, read_only = os.path.abspath(directory), read_only or all_steps or bool(view_format)
+    settings = launch.MountSettings(
+        checkpoint, point, read_only, raw, not no_verify, size, all_steps, step_pattern, view_format
+    )
 
     here = os.getcwd()  # libfuse leaves it, in the foreground too
 
@@ -52,7 +65,8 @@ def mount(
         count = counted(account["steps"], "step") if all_steps else counted(account["tensors"], "tensor")
         contents = f"{count}, {format_size(account['bytes'])}"
         name = terminal.short(account["checkpoint"], here)
-        terminal.say(f"Mounted {name} ({contents}) at {directory}" + (", read-only" if read_only else ""))
+        how = (f" as {view_format}" if view_format else "") + (", read-only" if read_only else "")
+        terminal.say(f"Mounted {name} ({contents}) at {directory}{how}")
         if account["staged"]:
             terminal.say(
                 f"Resumed {counted(account['staged'], 'staged edit')}. See: ckptfs status {shlex.quote(directory)}"
@@ -91,6 +105,21 @@ def umount(directory: str) -> None:
         terminal.say(f"Unmounted {directory}. No edits remain staged.")
     else:
         terminal.say(f"Unmounted {directory}.")
+
+
+@click.command("try", epilog=example_text("try runs/bert -- python evaluate.py --model {}"))
+@click.argument("target", shell_complete=click.Path().shell_complete)
+@click.argument("command", metavar="-- COMMAND [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED)
+@_as_option("Give the command a checkpoint of this format.")
+def try_command(target: str, command: tuple[str, ...], view_format: str | None) -> int:
+    """Run a command on the staged model, with nothing written.
+
+    Each {} in it becomes a directory that holds what `commit --to DIR/` would write. TARGET is mounted for as long as
+    the command runs, unless it is mounted already. The exit status is the command's.
+    """
+    from ckptfs.cli.trying import run_on_view
+
+    return run_on_view(target, command, view_format)
 
 
 @click.command(params=[JSON_OPTION], epilog=example_text("doctor"))

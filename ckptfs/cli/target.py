@@ -9,6 +9,7 @@ from ckptfs.errors import Damaged, FormatError, NotFound, Unavailable, UsageErro
 from ckptfs.formats.interface import Location
 from ckptfs.mount import mounts
 from ckptfs.stage import home
+from ckptfs.tensors.paths import CONTROL_DIRECTORY
 from ckptfs.workspace import Workspace, locate
 
 Target = mounts.Mount | Location
@@ -22,7 +23,10 @@ def find_target(target: str) -> Target:
         for mount in ours:
             if path == mount.point:
                 return mount
-            if path.startswith(mount.point + "/"):
+            inner = path.removeprefix(f"{mount.point}/{CONTROL_DIRECTORY}/")
+            if path.startswith(mount.point + "/") and not inner.startswith(
+                ("preview", "as/")
+            ):  # a view is a checkpoint
                 raise UsageError(target, "is inside a mount", f"Name {mount.point}, and then a path in it")
     location = locate(target)
     if location.picked_from is not None:

@@ -13,7 +13,8 @@ from ckptfs.runs.discovery import Watch
 from ckptfs.runs.run import Run
 from ckptfs.stage import home
 from ckptfs.storage.progress import Progress
-from ckptfs.vfs.all_steps import AllSteps
+from ckptfs.vfs.all_steps import AllSteps, StepViews
+from ckptfs.vfs.interface import Kernel
 
 _TIDY_SECONDS = 5.0
 
@@ -21,7 +22,8 @@ _TIDY_SECONDS = 5.0
 class AllStepsMount:
     """A mount of every step of a run. It has no stage, only a directory for its socket, its log and its claims."""
 
-    def __init__(self, settings: MountSettings) -> None:
+    def __init__(self, settings: MountSettings, kernel: Kernel) -> None:
+        self._kernel = kernel
         self._settings, self._watch = settings, Watch(settings.checkpoint, settings.step_pattern)
         self.run: Run = self._watch.run()
         self.directory = home.private_directory()
@@ -32,7 +34,13 @@ class AllStepsMount:
         hold, is_over = home.Hold.exclusive(self.directory, self.run.directory), threading.Event()
         try:
             hold.name_mount_point(point)
-            filesystem = AllSteps(self._watch, Options(self._settings.verify, self._settings.raw), self.directory)
+            options, view_format = Options(self._settings.verify, self._settings.raw), self._settings.view_format
+            if view_format:
+                filesystem: AllSteps = StepViews(self._watch, options, self.directory, self._kernel, view_format)
+                if self.run.latest:
+                    filesystem.listing(self.run.latest.name)  # a refusal is better heard now
+            else:
+                filesystem = AllSteps(self._watch, options, self.directory)
             threading.Thread(target=_keep_tidy, args=[filesystem, is_over], daemon=True).start()
             yield filesystem
         finally:

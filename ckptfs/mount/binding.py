@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -42,6 +42,13 @@ for path in sys.stdin.buffer.read().split(b"\\0"):
     except OSError:
         print(0)
 """
+_RENAMES = """
+import os, sys
+for old, new in zip(sys.argv[1::2], sys.argv[2::2]):
+    os.rename(old, new)
+"""
+# A rename waits for calls on the files under it, and might wait for a lock that the kernel holds for the current call.
+_RENAME_SECONDS = 5.0
 _CALLS = """
     access chmod chown create flush fsync fsyncdir getattr getxattr link listxattr mkdir mknod open opendir read
     readdir readlink release releasedir removexattr rename rmdir setxattr statfs symlink truncate unlink utimens write
@@ -118,6 +125,16 @@ class Fuse(Kernel):
         context = self._library.fuse_get_context()
         return int(context.contents.pid) if context and context.contents.fuse else -threading.get_ident()
 
+    def process(self) -> Hashable:
+        """Its number and when it started, since numbers are used again."""
+        try:
+            with open(f"/proc/{self.caller()}/status", "rb") as status:
+                number = next(int(line.split()[1]) for line in status if line.startswith(b"Tgid:"))
+            with open(f"/proc/{number}/stat", "rb") as status:
+                return number, status.read().rpartition(b")")[2].split()[19]
+        except OSError:
+            return self.caller()
+
     def system_call(self) -> Literal["unlink", "rename"] | None:
         for _ in range(20):
             if not self._system_calls:
@@ -165,6 +182,16 @@ class Fuse(Kernel):
                 self._library.fuse_lowlevel_notify_inval_entry(
                     low_level, ctypes.c_uint64(number), entry, ctypes.c_size_t(len(entry))
                 )
+
+    def move(self, names: Mapping[str, str]) -> bool:
+        paths = [os.path.join(self._mount_point, name) for pair in names.items() for name in pair]
+        try:
+            child = subprocess.Popen([sys.executable, "-IS", "-c", _RENAMES, *paths], stderr=subprocess.DEVNULL)
+        except OSError:
+            return True
+        (waiter := threading.Thread(target=child.wait, daemon=True)).start()
+        waiter.join(_RENAME_SECONDS)
+        return not waiter.is_alive()
 
     def _node_numbers(self, directories: set[str]) -> dict[str, int]:
         """libfuse tells a node's number only to callers, as its inode. So another process asks. 0 is unknown."""

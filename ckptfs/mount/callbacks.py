@@ -15,6 +15,7 @@ from ckptfs.tensors.paths import NAME_MAX, decode, encode
 from ckptfs.vfs.interface import Filesystem, Handle
 
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
+_MAY_EDIT = frozenset(["create", "truncate", "flush", "fsync", "release", "unlink", "mkdir", "rmdir"])
 _WRITABLE_BUFFER = 0x200
 # Python and C size their buffers by it, and np.load fills two of those only to read a header.
 _BLOCK_SIZE = 4096
@@ -46,6 +47,9 @@ class Callbacks:
             if not (isinstance(error, NotFound) and call.__name__ != "write"):
                 self._filesystem.note_refusal(call.__name__, error)
             return -errno_of(error)
+        finally:
+            if call.__name__ in _MAY_EDIT:
+                self._filesystem.after_writing()
 
     def getattr(self, path: bytes | None, buffer: Any, info: Any = None) -> None:
         handle = self._handles.get(info.contents.fh) if info else None

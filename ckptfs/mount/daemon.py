@@ -55,7 +55,7 @@ def serve(settings: MountSettings, announce: Announce, keep_log: bool = False) -
 def _serve_run(fuse: Fuse, settings: MountSettings, announce: Announce, keep_log: bool) -> None:
     from ckptfs.mount.all_steps import AllStepsMount
 
-    mounted = AllStepsMount(settings)
+    mounted = AllStepsMount(settings, fuse)
     point = _usable_mount_point(settings.mount_point, [mounted.run.directory, home.state_directory()])
     with ExitStack() as at_the_end, mounted.held(point) as filesystem:
         server = Server(mounted.directory, mounted.refuse)
@@ -98,12 +98,16 @@ def _filesystem(workspace: Workspace, settings: MountSettings, fuse: Fuse, point
             workspace.checkpoint.damage[0], hint=phrase("To look at what is left, mount it with `--read-only`")
         )
     if settings.read_only:
+        flag = phrase("`--as`") if settings.view_format else phrase("`--read-only`")
         workspace.stage.forbid_edits(
-            Message(point, "is mounted read-only", phrase("To edit, mount it without `--read-only`"))
+            Message(point, "is mounted read-only", phrase("To edit, mount it without {}", flag))
         )
     assert workspace.hold
     workspace.hold.name_mount_point(point)
-    return MountedCheckpoint(workspace, fuse, point)
+    filesystem = MountedCheckpoint(workspace, fuse, point, settings.view_format)
+    if settings.view_format:
+        filesystem.listing("")  # a refusal is better heard now
+    return filesystem
 
 
 def _staged(workspace: Workspace) -> int:

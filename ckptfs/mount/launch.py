@@ -53,6 +53,8 @@ class MountSettings:
     # Then `checkpoint` is a directory of steps.
     all_steps: bool = False
     step_pattern: str | None = None
+    # The format of a view to show in place of the tree. It needs `read_only`.
+    view_format: str | None = None
 
 
 def _for_daemon(settings: MountSettings) -> str:

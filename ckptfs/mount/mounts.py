@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckptfs.errors import Busy, Unavailable
 from ckptfs.tensors.paths import decode, encode
+from ckptfs.text import some
 
 SUBTYPE = "ckptfs"
 
@@ -70,5 +71,8 @@ def detach(point: str, lazily: bool = False) -> None:
     result = subprocess.run(command, capture_output=True, env={**os.environ, "LC_ALL": "C"}, check=False)
     if result.returncode:
         if b"busy" in result.stderr:
-            raise Busy(point, "is in use", "Close its files and leave its directories, then try again")
+            from ckptfs.mount.users import users_of
+
+            problem = f"is in use by {some(users)}" if (users := users_of(point)) else "is in use"
+            raise Busy(point, problem, "Close its files and leave its directories, then try again")
         raise Unavailable(point, f"cannot be unmounted ({decode(result.stderr).strip()})")

@@ -167,6 +167,10 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
             require_state_file(copy.target)
 
         def describe() -> Publication:
+            if copy.has_program and storage.stat(copy.target.directory):
+                raise AlreadyExists(
+                    path, "exists, and a model with its program is written as a new directory", "Choose another name"
+                )
             publication = copy.describe()
             if copy.is_directory:
                 model_directory.require_room(copy.target, publication, options.overwrite)
@@ -176,7 +180,7 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
             publication = preview(copy.target, describe, options.overwrite)
         else:
             publication = export(copy.target, describe, options.overwrite, whole_directory=copy.is_directory)
-    notes, unlisted = ([], []) if options.dry_run else list_new_step(copy.target, options.latest)
+    notes, unlisted = ([], []) if options.dry_run or copy.has_program else list_new_step(copy.target, options.latest)
     return replace(copy.result, publication=publication, notes=notes, omissions=copy.result.omissions + unlisted)
 
 
@@ -190,6 +194,8 @@ class Copy:
     # Its `final_outputs` are the files, relative to the target's directory.
     describe: Callable[[], Publication]
     result: CommitResult
+    # Whether the checkpoint's stored program goes along, as a SavedModel's does.
+    has_program: bool = False
 
 
 def _destination(workspace: Workspace, path: str, options: CommitOptions) -> tuple[Location, int | None]:
@@ -204,9 +210,14 @@ def _destination(workspace: Workspace, path: str, options: CommitOptions) -> tup
     )
 
 
-def plan_copy(workspace: Workspace, path: str, options: CommitOptions = CommitOptions()) -> Copy:
-    """What `--to path` would write. A path that ends in a slash gets the whole model, with its side files."""
-    only, (target, max_shard_size) = options.only, _destination(workspace, path, options)
+def plan_copy(
+    workspace: Workspace, path: str, options: CommitOptions = CommitOptions(), name: str | None = None
+) -> Copy:
+    """What `--to path` would write. A path that ends in a slash gets the whole model, with its side files.
+
+    `name` is for the weights in that directory, in place of the one that would be chosen.
+    """
+    only, (target, max_shard_size) = options.only, _destination(workspace, path + (name or ""), options)
     if is_same_place(target, workspace.location):
         raise Refused(path, "is the checkpoint itself", phrase("To change it, commit without `--to`"))
     is_directory = (path.endswith("/") and not target.format.is_directory) or target.anchor == PIPELINE_INDEX
@@ -226,6 +237,9 @@ def plan_copy(workspace: Workspace, path: str, options: CommitOptions = CommitOp
         plan = replace(plan, warnings=[*plan.warnings, *warnings])
     if is_whole and plan.sides.stale:
         raise Refused(plan.sides.stale[0])
+    is_unaltered = is_directory and only is None and not (converts or options.flat or options.latest)
+    with_program = source.place_with_program(changes, target.directory) if is_unaltered else None
+    target = with_program or target
     if is_whole:
         changes = model_directory.without_tied_heads(source, changes, target)
     count = len(workspace.checkpoint.tensors) + sum((c.origin is None) - (c.value is None) for c in changes)
@@ -251,7 +265,9 @@ def plan_copy(workspace: Workspace, path: str, options: CommitOptions = CommitOp
         omissions += sides.not_carried([*inner, *(name for name in plan.sides.files if name not in names)])
         describe = partial(_with_edited_sides, source, changes, target, max_shard_size, plan, names)
     result = CommitResult(target.name, plan, is_conversion=converts, tensors=count, omissions=shortfalls + omissions)
-    return Copy(target, is_directory, describe, replace(result, side_files=list(files) if is_whole else []))
+    return Copy(
+        target, is_directory, describe, replace(result, side_files=list(files) if is_whole else []), bool(with_program)
+    )
 
 
 def _with_edited_sides(

@@ -3,27 +3,31 @@
 import stat
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Hashable, Mapping
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from ckptfs import formats
-from ckptfs.formats.interface import Options
+from ckptfs.formats.interface import Checkpoint, Options
+from ckptfs.operations.views import ViewFiles
 from ckptfs.runs import in_use
 from ckptfs.runs.discovery import Watch
 from ckptfs.runs.run import Step
-from ckptfs.tensors.paths import encode
-from ckptfs.vfs.interface import DIRECTORY, Attributes, Filesystem, Handle, no_such_file
+from ckptfs.tensors.paths import encode, join
+from ckptfs.vfs.interface import DIRECTORY, Attributes, Filesystem, Handle, Kernel, no_such_file
 from ckptfs.vfs.stored import StoredTree
+from ckptfs.vfs.view import Loads, Reader, View
+from ckptfs.workspace import Workspace
 
 LATEST = "latest"
 # Open steps cost memory by their tensors and descriptors by their files. Two always fit, to be compared.
 _ROOM = 40_000
 _ROOM_PER_FILE = 100
+_MOST_FOLLOWERS = 1024
 
 
-def _room_for(tree: StoredTree) -> int:
-    return min(len(tree.checkpoint.tensors) + _ROOM_PER_FILE * len(tree.checkpoint.files), _ROOM // 2)
+def _room_for(checkpoint: Checkpoint) -> int:
+    return min(len(checkpoint.tensors) + _ROOM_PER_FILE * len(checkpoint.files), _ROOM // 2)
 
 
 class AllSteps(Filesystem):
@@ -32,7 +36,9 @@ class AllSteps(Filesystem):
         self._watch, self._options, self._claims = watch, options, in_use.Claims(home)
         self._lock = threading.Lock()
         # A step that is saved again is another Step.
-        self._trees: TTLCache[Step, StoredTree] = TTLCache(_ROOM, in_use.LINGER_SECONDS, getsizeof=_room_for)
+        self._trees: TTLCache[Step, tuple[Filesystem, int]] = TTLCache(
+            _ROOM, in_use.LINGER_SECONDS, getsizeof=lambda entry: entry[1]
+        )
         self._readers: dict[str, weakref.WeakKeyDictionary[Handle, Step]] = {}
 
     def attributes(self, name: str) -> Attributes:
@@ -40,7 +46,7 @@ class AllSteps(Filesystem):
             latest = self._watch.run().latest
             mtime_ns = latest.mtime_ns if latest else 0
             if name:
-                return Attributes(stat.S_IFLNK | 0o777, len(encode(self.read_link(name))), mtime_ns)
+                return Attributes(stat.S_IFLNK | 0o777, len(encode(self._latest())), mtime_ns)
             return Attributes(DIRECTORY, 0, mtime_ns)
         step, inner = self._route(name)
         return self._tree(step).attributes(inner) if inner else Attributes(DIRECTORY, 0, step.mtime_ns)
@@ -53,11 +59,16 @@ class AllSteps(Filesystem):
         return {**steps, LATEST: stat.S_IFLNK} if steps else {}
 
     def read_link(self, name: str) -> str:
+        if name != LATEST:
+            raise no_such_file(name)
+        return self._latest()
+
+    def _latest(self) -> str:
         run = self._watch.run()
         # A trainer may keep a `latest` of its own.
         latest = run.latest if run.latest and run.latest.name != LATEST else next(reversed(run.main_series), None)
-        if name != LATEST or latest is None:
-            raise no_such_file(name)
+        if latest is None:
+            raise no_such_file(LATEST)
         return latest.name
 
     def extended_attributes(self, name: str) -> Mapping[str, str]:
@@ -70,7 +81,7 @@ class AllSteps(Filesystem):
         step, inner = self._route(name)
         file, checkpoint = self._tree(step).open(inner, flags), step.checkpoint.name
         self._claims.opened(checkpoint)
-        handle = _Reader(file, lambda: self._claims.closed(checkpoint))
+        handle = Reader(file, lambda: self._claims.closed(checkpoint))
         with self._lock:
             others = self._readers.setdefault(name, weakref.WeakKeyDictionary())
             # The kernel has one set of pages for a name, and those of the step as it was saved before are in use.
@@ -92,24 +103,61 @@ class AllSteps(Filesystem):
             raise no_such_file(name)
         return step, inner
 
-    def _tree(self, step: Step) -> StoredTree:
+    def _tree(self, step: Step) -> Filesystem:
         with self._lock:
-            tree = self._trees.get(step)
-        tree = tree or StoredTree(formats.open_checkpoint(step.checkpoint, self._options), self._options.raw)
+            entry = self._trees.get(step)
+        entry = entry or self._open_step(step)
         with self._lock:
-            self._trees[step] = tree
-        return tree
+            self._trees[step] = entry
+        return entry[0]
+
+    def _open_step(self, step: Step) -> tuple[Filesystem, int]:
+        """Its directory, and the room that it takes in the cache."""
+        checkpoint = formats.open_checkpoint(step.checkpoint, self._options)
+        return StoredTree(checkpoint, self._options.raw), _room_for(checkpoint)
 
 
-class _Reader(Handle):
-    def __init__(self, file: Handle, on_release: Callable[[], None]) -> None:
-        self._file, self._on_release = file, on_release
+class StepViews(AllSteps):
+    """Each step is a checkpoint in one format. One that is saved again shows as it was until nobody has it open."""
 
-    def attributes(self) -> Attributes:
-        return self._file.attributes()
+    def __init__(self, watch: Watch, options: Options, home: str, kernel: Kernel, format_name: str) -> None:
+        super().__init__(watch, options, home)
+        self._home, self._kernel, self._format_name = home, kernel, format_name
+        self._in_use: weakref.WeakKeyDictionary[Handle, tuple[Step, Filesystem]] = weakref.WeakKeyDictionary()
+        # By thread: the step that its last lookup of `latest` led to. That link may move in the middle of a load.
+        self._followed: LRUCache[Hashable, str] = LRUCache(_MOST_FOLLOWERS)
+        self._loads = Loads()
 
-    def read_into(self, offset: int, buffer: memoryview) -> int:
-        return self._file.read_into(offset, buffer)
+    def read_link(self, name: str) -> str:
+        target = super().read_link(name)
+        with self._lock:
+            self._followed[self._kernel.caller()] = target
+        return target
 
-    def release(self) -> None:
-        self._on_release()
+    def open(self, name: str, flags: int) -> Handle:
+        step, inner = self._route(name)
+        view = self._tree(step)
+        assert isinstance(view, View)
+        with self._lock:
+            is_latest = self._followed.pop(self._kernel.caller(), None) == step.name
+        self._loads.admit((self._kernel.process(), LATEST if is_latest else step.name), view, inner)
+        handle = super().open(name, flags)
+        with self._lock:
+            self._in_use[handle] = step, view
+        return handle
+
+    def _route(self, name: str) -> tuple[Step, str]:
+        first, _, inner = name.partition("/")
+        with self._lock:
+            step = next((step for step, _ in self._in_use.values() if step.name == first), None)
+        return (step, inner) if step else super()._route(name)
+
+    def _open_step(self, step: Step) -> tuple[Filesystem, int]:
+        with self._lock:
+            view = next((view for other, view in self._in_use.values() if other == step), None)
+        if view:
+            return view, _ROOM_PER_FILE
+        with Workspace(step.checkpoint, "private", self._options.verify, self._options.raw) as workspace:
+            files = ViewFiles(workspace, self._format_name, self._home)
+        view = View(files, lambda name: self._kernel.invalidate([join(step.name, name)], ()), step.mtime_ns)
+        return view, _room_for(workspace.checkpoint)

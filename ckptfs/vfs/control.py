@@ -29,6 +29,7 @@ from ckptfs.vfs.interface import (
 from ckptfs.vfs.name_links import NameLinks
 from ckptfs.vfs.runner import BASE_DIRECTORY, Runner
 from ckptfs.vfs.sides import SIDE_DIRECTORIES
+from ckptfs.vfs.views import AS, PREVIEW
 
 # File name -> its verb, and whether it is JSON.
 _REPORTS = {"status": ("status", False), "status.json": ("status", True), "tensors": ("tensors", False)}
@@ -67,7 +68,7 @@ class ControlDirectory(Filesystem):
         return {
             "base": stat.S_IFDIR,
             "names": stat.S_IFDIR,
-            **dict.fromkeys(SIDE_DIRECTORIES, stat.S_IFDIR),
+            **dict.fromkeys([*SIDE_DIRECTORIES, PREVIEW, AS], stat.S_IFDIR),
             **dict.fromkeys(["control", *_REPORTS], stat.S_IFREG),
         }
 

@@ -5,7 +5,7 @@ import stat
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Literal, NamedTuple
 
 from ckptfs.errors import NotFound, ReadOnly
@@ -34,6 +34,14 @@ class Kernel:
 
     def forget(self, names: Collection[str]) -> None:
         """Make it stop believing that these names, and all under them, exist. Their parents do. Hold no lock."""
+
+    def move(self, names: Mapping[str, str]) -> bool:
+        """Make it rename these, as a program would. Returns False if it is still at work. Hold no lock."""
+        return True
+
+    def process(self) -> Hashable:
+        """What tells the process that made the current call from any other."""
+        return os.getpid()
 
     def caller(self) -> int:
         """The thread that made the current call."""
@@ -155,6 +163,9 @@ class Filesystem(ABC):
 
     def sync(self) -> None:  # noqa: B027
         """Make all names durable."""
+
+    def after_writing(self) -> None:  # noqa: B027
+        """Called, with no lock held, at the end of each call other than `rename` that may have made an edit."""
 
     def note_refusal(self, call: str, error: Exception) -> None:  # noqa: B027
         """The caller gets only a number. This is the chance to keep the reason."""

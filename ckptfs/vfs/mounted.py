@@ -4,7 +4,7 @@ import errno
 from collections.abc import Mapping
 
 from ckptfs.errors import StorageError
-from ckptfs.tensors.paths import CONTROL_DIRECTORY
+from ckptfs.tensors.paths import CONTROL_DIRECTORY, join
 from ckptfs.text import without_secrets
 from ckptfs.vfs.control import ControlDirectory
 from ckptfs.vfs.interface import Attributes, Filesystem, Handle, Kernel
@@ -12,24 +12,39 @@ from ckptfs.vfs.name_links import NameLinks
 from ckptfs.vfs.runner import Runner
 from ckptfs.vfs.sides import SIDE_DIRECTORIES, SideDirectories
 from ckptfs.vfs.staged import StagedTree
+from ckptfs.vfs.views import Views, is_in_views, view_directory
 from ckptfs.workspace import Workspace
 
 
 class MountedCheckpoint(Filesystem):
     reports_lost_names = True
 
-    def __init__(self, workspace: Workspace, kernel: Kernel | None = None, mount_point: str | None = None) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        kernel: Kernel | None = None,
+        mount_point: str | None = None,
+        view_format: str | None = None,
+    ) -> None:
+        """With `view_format`, the root shows that view and not the tree. The stage must then forbid edits."""
         kernel = kernel or Kernel()
         self._tree = StagedTree(workspace, kernel)
         self._sides = SideDirectories(self._tree)
         self.runner = Runner(self._tree, mount_point)
         self.runner.after_edits.append(self._sides.after_command)
         self._control = ControlDirectory(self.runner, kernel, NameLinks(workspace))
+        self._root_view = view_directory(view_format) if view_format else None
+        self._views = Views(workspace, self.runner, kernel, self._root_view)
+        self.runner.after_commands.append(self._views.refresh)
 
     def _route(self, name: str) -> tuple[Filesystem, str]:
         first, _, rest = name.partition("/")
         if first == CONTROL_DIRECTORY and rest.partition("/")[0] in SIDE_DIRECTORIES:
             return self._sides, rest
+        if first == CONTROL_DIRECTORY and is_in_views(rest):
+            return self._views, rest
+        if first != CONTROL_DIRECTORY and self._root_view:
+            return self._views, join(self._root_view, name)
         return (self._control, rest) if first == CONTROL_DIRECTORY else (self._tree, name)
 
     def attributes(self, name: str) -> Attributes:
@@ -74,9 +89,19 @@ class MountedCheckpoint(Filesystem):
 
     def rename(self, old: str, new: str, exchange: bool = False) -> None:
         (other, new), (part, old) = self._editable(new), self._editable(old)
+        if part is not other and part is self._views:
+            raise self.read_only(old)
         if part is not other or (part is self._sides and old.partition("/")[0] != new.partition("/")[0]):
             raise StorageError(old, "can get there only as a copy, which mv then makes", errno=errno.EXDEV)
-        part.rename(old, new, exchange)
+        if part is self._views:
+            return part.rename(old, new)
+        try:
+            part.rename(old, new, exchange)
+        finally:
+            self.after_writing()
+
+    def after_writing(self) -> None:
+        self._views.refresh()
 
     def sync(self) -> None:
         self._tree.sync()

@@ -29,6 +29,7 @@ from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, is_tensor_file, pare
 from ckptfs.vfs.open_files import OpenFile
 from ckptfs.vfs.staged import StagedTree
 from ckptfs.vfs.stored import StoredTree
+from ckptfs.workspace import Workspace
 
 BASE_DIRECTORY = f"{CONTROL_DIRECTORY}/base"
 # A file's release comes a little after its close has returned.
@@ -46,6 +47,8 @@ class Runner:
         self._base: StoredTree | None = None
         # Called after each command that edits, with no lock held.
         self.after_edits: list[Callable[[], None]] = []
+        # The same for every command: one that only looks first stages what was written to open files.
+        self.after_commands: list[Callable[[], None]] = []
 
     @property
     def base(self) -> StoredTree:
@@ -79,12 +82,27 @@ class Runner:
         return replace(reply, data=reply.data | extra)
 
     def _run(self, request: Request, watcher: Progress | None) -> Reply:
-        mapped = [file.name for file in list(self._tree.open_files.by_name.values()) if file.mappers]
-        self._tree.kernel.invalidate(mapped, mapped)
-        reply = (self._edit if request.edits else self._look)(request, watcher)
+        self._fetch_mapped_pages()
+        try:
+            reply = (self._edit if request.edits else self._look)(request, watcher)
+        finally:
+            for tell in self.after_commands:
+                tell()
         if request.verb.commits and reply.data["method"]:
             self.last_refusal = None
         return reply
+
+    def _fetch_mapped_pages(self) -> None:
+        mapped = [file.name for file in list(self._tree.open_files.by_name.values()) if file.mappers]
+        self._tree.kernel.invalidate(mapped, mapped)
+
+    @contextmanager
+    def between_edits(self) -> Iterator[Workspace]:
+        """A fork of all that a commit would now find staged. Edits and commits wait until the block ends."""
+        self._fetch_mapped_pages()
+        with self._tree.gate.entered():
+            self._collect()
+            yield self._workspace.fork()
 
     @contextmanager
     def _taking_turn(self, request: Request, watcher: Progress | None) -> Iterator[None]:

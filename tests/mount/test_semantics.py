@@ -34,7 +34,18 @@ def test_every_numpy_dtype_and_shape_reads_as_np_save_would_write_it(mount, tmp_
 def test_a_name_is_both_tensor_and_scope_and_the_control_directory_is_unlisted(mnt, tensors):
     assert sorted(os.listdir(mnt)) == ["enc", "head", "step.npy"]
     assert sorted(os.listdir(mnt / "enc")) == ["b.npy", "w", "w.npy"]
-    assert sorted(os.listdir(mnt / ".ckptfs")) == ["base", "control", "names", "status", "status.json", "tensors"]
+    assert sorted(os.listdir(mnt / ".ckptfs")) == [
+        "as",
+        "base",
+        "control",
+        "files",
+        "meta",
+        "names",
+        "preview",
+        "status",
+        "status.json",
+        "tensors",
+    ]
     assert bits(arrays_in(mnt)) == bits(tensors)
     assert (mnt / ".ckptfs/tensors").read_text().splitlines()[0] == "enc/b\tfloat32\t[4]\t16"
 

@@ -12,7 +12,7 @@ import json
 import os
 import stat
 import tempfile
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,7 @@ START = {"a": ARRAYS[0], "b": ARRAYS[1], "d/a": ARRAYS[2], "d/b": ARRAYS[3], "e/
 # Equal values are equal bytes, as this is also how a stored tensor is shown.
 FILES = [staging.npy(array) for array in ARRAYS]
 HEADER_SIZE = 128
+PREVIEW = ".ckptfs/preview"
 
 leaves = st.sampled_from(["a.npy", "b.npy", "c.npy", "a.npy", "b.npy", "a.npy~"])
 directory_leaves = st.sampled_from(["d", "e", "a"])
@@ -59,6 +60,17 @@ def within(name, scope):
     return (name + "/").startswith(scope + "/")
 
 
+@lru_cache(256)
+def loaded(kind, files):
+    """What the format's own library makes of a copy of a preview."""
+    with tempfile.TemporaryDirectory() as directory:
+        for name, data in files:
+            Path(directory, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(directory, name).write_bytes(data)
+        is_named = any(name.startswith(kind.file_name) for name, _ in files)
+        return kind.bits(Path(directory, kind.file_name) if is_named else directory)
+
+
 class VfsDriver:
     refusal = CkptfsError
 
@@ -71,6 +83,7 @@ class VfsDriver:
         self.filesystem = filesystem = MountedCheckpoint(self.workspace)
         self.unlink, self.rename, self.truncate = filesystem.unlink, filesystem.rename, filesystem.truncate
         self.mkdir, self.rmdir = filesystem.make_directory, filesystem.remove_directory
+        self.after_writing = filesystem.after_writing
 
     def stop(self):
         self.workspace.close()
@@ -115,6 +128,9 @@ class KernelDriver:
 
     def stop(self):
         cli.ok("umount", self.point)
+
+    def after_writing(self):
+        """The binding makes this call."""
 
     def write(self, name, data):
         (self.point / name).write_bytes(data)
@@ -403,6 +419,25 @@ class Model(RuleBasedStateMachine):
         present = {*self.files, *self.directories}
         assert not [name for name in self.ever_named - present if self.driver.exists(name)]
         self.ever_named |= present
+
+    def preview(self, scope=PREVIEW):
+        """Its files and their bytes."""
+        for child, is_directory in sorted(self.driver.listing(scope).items()):
+            name = f"{scope}/{child}"
+            yield from self.preview(name) if is_directory else [(name[len(PREVIEW) + 1 :], self.driver.read(name))]
+
+    @invariant()
+    def the_preview_is_the_model(self):
+        self.driver.after_writing()
+        status, values = self.status(), self.values(self.tensors)
+        try:
+            files = tuple(self.preview())
+        except self.driver.refusal:
+            assert status["drafts"] or status["blockers"] or not values
+            return
+        assert not status["drafts"]
+        arrays = {name[:-4]: np.load(io.BytesIO(data)) for name, data in values.items()}
+        assert loaded(self.kind, files) == bits(arrays)
 
     @invariant()
     def the_checkpoint_is_untouched(self):
