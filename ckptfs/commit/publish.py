@@ -103,7 +103,9 @@ def _refuse_mixed_states(location: Location, publication: Publication) -> None:
     outputs = [output.name for output in publication.outputs]
     before = [output.name for output in publication.before]
     side_files = [*(output.name for output in publication.side_files), *publication.obsolete_side_files]
-    once = Counter([*outputs, *before, *side_files, *publication.obsolete])
+    # An output with an unused name may also be obsolete: it is then needed only on the way.
+    passing = {name for name in {*outputs} & {*publication.obsolete} if not os.path.lexists(location.path(name))}
+    once = Counter([*outputs, *before, *side_files, *(name for name in publication.obsolete if name not in passing)])
     if unclear := [name for name, count in once.items() if count > 1] or {point} - set(outputs):
         raise Refused(
             location.path(min(unclear)), "the commit has no single step that writes it, so nothing was written"

@@ -13,6 +13,7 @@ from ckptfs.commit.publish import publish
 from ckptfs.commit.record import file_mark, may_replace
 from ckptfs.commit.recover import recover_locked, sync_directories
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused, Stale, StorageError, UsageError
+from ckptfs.formats.discovery.interface import DiscoverableFormat
 from ckptfs.formats.discovery.side_files import PIPELINE_INDEX, may_be_side_file, side_files
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.formats.publication import Output, Publication
@@ -97,7 +98,8 @@ def _open_sound(source: str, location: Location) -> Checkpoint:
     if not os.path.isfile(anchor):
         raise Refused(source, f"has no {location.anchor}, so it is damaged or not a backup of {location.name}")
     with _refusing_damage(source):
-        found = formats.locate_directly(anchor)
+        # An anchor in a subdirectory may also be that of a checkpoint of its own.
+        found = formats.locate_directly(source if location.format.is_directory and "/" in location.anchor else anchor)
         if (found.format, found.anchor) != (location.format, location.anchor):
             raise Refused(source, f"is damaged, or holds another kind of checkpoint than {location.name}")
         saved = formats.open_checkpoint(found, _LITERALLY)
@@ -151,6 +153,8 @@ def _describe(
     added = [name for name in absent if name in present]
     if not (differing or added):
         return None
+    if isinstance(location.format, DiscoverableFormat) and (own := location.format.restoring(saved, location, differing)):
+        return own
     names = [*(name for name in differing if name != location.anchor), location.anchor]
     # No detour switches a pipeline's components, so they are replaced as side files are.
     shards = [name for name in names[:-1] if files[name].path in opened and location.anchor != PIPELINE_INDEX]

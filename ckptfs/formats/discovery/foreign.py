@@ -12,6 +12,10 @@ _ONNX = Message(
     "an ONNX model, whose weights are part of its graph",
     hint="Edit the checkpoint that it was exported from, or save its initializers to a .npz with onnx.numpy_helper",
 )
+T5X = Message(
+    "a T5X checkpoint, which ckptfs does not read",
+    hint="Load it with t5x.checkpoints.load_t5x_checkpoint, and save the arrays as a .npz",
+)
 _ONNX_SUFFIXES = (".onnx", ".onnx_data", ".onnx.data")
 _NEWEST_ONNX_VERSION = 20
 
@@ -51,11 +55,7 @@ def _explain_whole(directory: str) -> FormatError | None:
             f"Use the original, or in the directory above pack it again with: zip -0rD model.pt {name}",
         )
     if "checkpoint" in names and "_METADATA" not in names and any(map(_is_t5x_array, names)):
-        return FormatError(
-            directory,
-            "a T5X checkpoint, which ckptfs does not read",
-            "Load it with t5x.checkpoints.load_t5x_checkpoint, and save the arrays as a .npz",
-        )
+        return FormatError(directory, T5X)
     return None
 
 

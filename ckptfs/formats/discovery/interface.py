@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckptfs.errors import CkptfsError
-from ckptfs.formats.interface import Format, Location
+from ckptfs.formats.interface import Checkpoint, Format, Location
+from ckptfs.formats.publication import Publication
 from ckptfs.storage import File
 
 
@@ -82,6 +83,10 @@ class DiscoverableFormat(Format):
     def new_state(self, saves: Sequence[Save]) -> bytes:
         """A file `state_name` that lists these, oldest first."""
         raise NotImplementedError
+
+    def restoring(self, saved: Checkpoint, location: Location, differing: Sequence[str]) -> Publication | None:
+        """How to put back the backup `saved`, whose files `differing` are not as at `location`, if no detour can."""
+        return None
 
     def explain(self, path: str) -> CkptfsError | None:
         """What is wrong with a path that no format locates, if it looks like part of a checkpoint of this one."""

@@ -1,19 +1,16 @@
 """Saying what a path is when no format knows it."""
 
-import posixpath
 from contextlib import suppress
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, Corrupt, FormatError, NotFound, Refused, StorageError
 from ckptfs.formats.discovery import foreign
-from ckptfs.formats.discovery.directory import first_members, is_directory, is_file
+from ckptfs.formats.discovery.directory import first_members, is_file
 from ckptfs.formats.publication import BLOCKER
 from ckptfs.formats.registry import every_format
 from ckptfs.messages import phrase
 
 _LFS_POINTER = b"version https://git-lfs"
-_ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
-_OLD_ORBAX_FILE = "checkpoint"
 # gzip, bzip2, xz and Zstandard.
 _COMPRESSED = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
@@ -52,9 +49,6 @@ def _explain_file(path: str) -> CkptfsError:
         return error
     if named := foreign.explain_file(path, file.read(0, 3)):
         return named
-    directory, name = posixpath.split(path)
-    if name in (*_ORBAX_FILES, _OLD_ORBAX_FILE) and _is_orbax(directory or "."):
-        return _orbax(path)
     if file.read(0, 6).startswith(_COMPRESSED) or file.read(257, 5) == b"ustar":
         return FormatError(path, "an archive or compressed file", "Unpack it, and name what comes out")
     return _ask_formats(path) or FormatError(path, "not a checkpoint in any format that ckptfs reads")
@@ -63,30 +57,10 @@ def _explain_file(path: str) -> CkptfsError:
 def _explain_directory(path: str) -> CkptfsError:
     if named := foreign.explain_directory(path, first_members(path)):
         return named
-    if _is_orbax(path):
-        return _orbax(path)
     for member in first_members(path):
         with suppress(StorageError):
             if is_file(member) and storage.open_file(member).read(0, 64).startswith(_LFS_POINTER):
                 return _explain_file(member)
-            if is_directory(member) and _is_orbax(member):
-                return _orbax(member)
     return _ask_formats(path) or NotFound(
         path, "no checkpoint in this directory", "Name the directory that holds its files"
     )
-
-
-def _orbax(path: str) -> FormatError:
-    return FormatError(path, "an Orbax checkpoint, which ckptfs does not read", "Export it with Orbax")
-
-
-def _is_orbax(directory: str) -> bool:
-    names = storage.list_directory(directory)
-    if _ORBAX_FILES & set(names):
-        return True
-    state = posixpath.join(directory, _OLD_ORBAX_FILE)
-    status = storage.stat(state)
-    if status is None or status.is_directory or not status.size:
-        return False
-    first = storage.open_file(state).read(0, 1)[0]
-    return 0x80 <= first <= 0x8F or first in (0xDE, 0xDF)  # a msgpack map

@@ -66,7 +66,7 @@ def test_a_real_keras_model_restores_after_a_layer_is_renamed_and_the_optimizer_
     ("name", "message"),
     [
         ("broken-lfs-pointers", "git lfs pull"),
-        ("broken-orbax-checkpoint-file", "Orbax"),
+        ("broken-orbax-checkpoint-file", ".zarray is missing"),
         ("broken-missing-shard-bf16", "data-00001-of-00002: this shard is missing"),
     ],
 )

@@ -1,0 +1,272 @@
+"""Flax's msgpack, read without touching the arrays' bytes and written as sources. The msgpack package can do neither.
+
+An array is extension 1 around [shape, dtype name, bytes in C order], and a NumPy scalar is extension 3 around the same.
+An array of over 1 GiB is a map of its shape and of flat pieces.
+"""
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ckptfs.errors import Corrupt, FormatError, Refused
+from ckptfs.formats.flax.pytree import DEPTH, Keys, Leaf, PyTree
+from ckptfs.formats.keyed import lacks_dtype
+from ckptfs.formats.metadata import Unshown, path_of
+from ckptfs.storage import Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.dtypes import DTYPES, DType
+from ckptfs.tensors.paths import decode, encode
+from ckptfs.tensors.ranges import Concatenation, Memory, Range
+from ckptfs.tensors.tensor import Tensor
+
+_ARRAY, _SCALAR = 1, 3
+_CHUNKED = "__msgpack_chunked_array__"
+LARGEST_PIECE = 1 << 30
+_LONGEST_TEXT = 16 << 20
+_WINDOW = 4 << 10
+_CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
+_NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
+# The first byte of what has a length: its kind, and how that length is stored.
+_SIZED = {
+    first + step: (kind, code)
+    for first, kind, codes in [
+        (0xC4, "bytes", "BHI"),
+        (0xC7, "extension", "BHI"),
+        (0xD9, "text", "BHI"),
+        (0xDC, "list", "HI"),
+        (0xDE, "map", "HI"),
+    ]
+    for step, code in enumerate(codes)
+}
+_FIRST_BYTES = {form: first for first, form in _SIZED.items()}
+# Those whose first byte holds a short length: that byte for length 0, and the first length that is too long.
+_SHORT = {"map": (0x80, 16), "list": (0x90, 16), "text": (0xA0, 32)}
+
+
+class _Item(NamedTuple):
+    # A dict or list of items, a Tensor, a Source for bytes, or a plain value.
+    value: Any
+    packed: Source
+
+
+def jax_dtype(name: object) -> DType | None:
+    dtype = DTYPES.get(name) if isinstance(name, str) else None
+    return dtype if dtype and dtype.itemsize and not dtype.name.startswith("q") else None
+
+
+class _Parser:
+    def __init__(self, source: Source, path: str) -> None:
+        self.source, self.path, self.position, self.count = source, path, 0, 0
+        self._start, self._window = 0, b""
+
+    def _skip(self, size: int) -> Range:
+        if self.position + size > self.source.size:
+            raise Corrupt(self.path, f"ends early, at byte {self.source.size:,}", "Copy or download it again")
+        self.position += size
+        return Range(self.source, self.position - size, size)
+
+    def _take(self, size: int) -> bytes:
+        start = self._skip(size).start
+        if not self._start <= start <= self._start + len(self._window) - size:
+            self._start, self._window = start, self.source.read(start, max(size, _WINDOW))
+        return self._window[start - self._start : start - self._start + size]
+
+    def _number(self, code: str) -> Any:
+        return struct.unpack(">" + code, self._take(struct.calcsize(">" + code)))[0]
+
+    def item(self, depth: int = 0) -> _Item:
+        start = self.position
+        self.count += 1
+        limits.check(f"{self.path}: the number of values", self.count, limits.GRAPH_NODES)
+        limits.check(f"{self.path}: the depth of nesting", depth, DEPTH + 4)
+        value = self._value(self._take(1)[0], depth + 1)
+        return _Item(value, Range(self.source, start, self.position - start))
+
+    def _value(self, first: int, depth: int) -> Any:
+        if first < 0x80 or first >= 0xE0:
+            return first if first < 0x80 else first - 0x100
+        if first in _CONSTANTS:
+            return _CONSTANTS[first]
+        if first in _NUMBERS:
+            return self._number(_NUMBERS[first])
+        if first < 0xC0:
+            kind, length = next((k, first - zero) for k, (zero, end) in _SHORT.items() if first < zero + end)
+        elif first in _SIZED:
+            kind, length = _SIZED[first][0], self._number(_SIZED[first][1])
+        elif 0xD4 <= first <= 0xD8:
+            kind, length = "extension", 1 << (first - 0xD4)
+        else:
+            raise self._malformed("no msgpack value")
+        if kind == "list":
+            return [self.item(depth) for _ in range(length)]
+        if kind == "map":
+            return self._map(length, depth)
+        if kind == "extension":
+            return self._extension(length, depth)
+        return decode(self._take(length)) if kind == "text" and length <= _LONGEST_TEXT else self._skip(length)
+
+    def _malformed(self, what: str) -> Corrupt:
+        return Corrupt(self.path, f"has {what} before byte {self.position:,}", "Copy or download it again")
+
+    def _map(self, length: int, depth: int) -> Any:
+        items: dict[Any, _Item] = {}
+        for _ in range(length):
+            key = self.item(depth).value
+            if type(key) not in (str, int) or (items and type(key) is not type(next(iter(items)))):
+                raise FormatError(self.path, "has a map whose keys are neither all text nor all integers")
+            if key in items:
+                raise self._malformed(f"the key {key} twice in one map")
+            items[key] = self.item(depth)
+        if _CHUNKED not in items:
+            return items
+        try:
+            shape, pieces = ([item.value for item in items[key].value.values()] for key in ("shape", "chunks"))
+            (dtype,) = {piece.dtype for piece in pieces}
+            return self._tensor(dtype, shape, Concatenation([piece.data for piece in pieces]))
+        except (KeyError, AttributeError, ValueError):
+            raise self._malformed("a malformed array in pieces") from None
+
+    def _extension(self, length: int, depth: int) -> Any:
+        code, end = self._take(1)[0], self.position + length
+        if code not in (_ARRAY, _SCALAR):
+            self._skip(length)
+            return Unshown("complex" if code == 2 else f"msgpack extension {code}")
+        fields = self.item(depth).value
+        if self.position != end or not isinstance(fields, list) or len(fields) != 3:
+            raise self._malformed("a malformed array")
+        shape, name, data = (field.value for field in fields)
+        if not (isinstance(shape, list) and isinstance(data, Source)):
+            raise self._malformed("a malformed array")
+        if dtype := jax_dtype(name):
+            return self._tensor(dtype, [length.value for length in shape], data)
+        return Unshown(f"array of {name}" if isinstance(name, str) else "array")
+
+    def _tensor(self, dtype: DType, shape: list[Any], data: Source) -> Tensor:
+        if any(type(length) is not int for length in shape):
+            raise self._malformed("a malformed shape")
+        limits.check_shape(self.path, shape, dtype.itemsize)
+        if math.prod(shape) * dtype.itemsize != data.size:
+            raise self._malformed("an array whose bytes do not fit its shape")
+        return Tensor(dtype, tuple(shape), data)
+
+
+def read_tree(source: Source, path: str) -> tuple[PyTree[Leaf], int]:
+    """The tree, and the offset at which it ends."""
+    parser, tree = _Parser(source, path), PyTree[Leaf]()
+    root = parser.item()
+    if not isinstance(root.value, dict | list):
+        raise FormatError(path, "holds one value, not a tree")
+
+    def add(keys: Keys, item: _Item) -> None:
+        value = item.value
+        if isinstance(value, Tensor):
+            tree.leaves[keys] = Leaf(Tensor(value.dtype, value.shape, value.data, "/".join(keys)), packed=item.packed)
+        elif isinstance(value, dict) and (value or not keys):
+            if any(isinstance(key, int) for key in value):
+                tree.containers[keys] = "numbered"
+            for key, inner in value.items():
+                add((*keys, str(key)), inner)
+        elif isinstance(value, list) and not (keys and all(map(_is_plain, value))):
+            tree.containers[keys] = "list"
+            for index, inner in enumerate(value):
+                add((*keys, str(index)), inner)
+        else:
+            plain = [inner.value for inner in value] if isinstance(value, list) else value
+            tree.leaves[keys] = Leaf(None, Unshown("bytes") if isinstance(plain, Source) else plain, item.packed)
+
+    add((), root)
+    return tree, parser.position
+
+
+def _is_plain(item: _Item) -> bool:
+    """Text is not: old Orbax lists its arrays by placeholders."""
+    return isinstance(item.value, int | float)
+
+
+def unstorable(value: Tensor) -> str | None:
+    return None if jax_dtype(value.dtype.name) else lacks_dtype("a JAX tree", value)
+
+
+def leaf_for(value: Tensor | None, old: Leaf | None) -> Leaf:
+    return Leaf(value, packed=tensor_bytes(value, old) if value and not unstorable(value) else None)
+
+
+def tensor_bytes(value: Tensor, old: Leaf | None) -> Source:
+    """In place of a NumPy scalar, it is one too."""
+    start = old.packed.read(0, 3) if old and old.packed and not value.shape else b""
+    was_scalar = start[:2] == bytes([0xD8, _SCALAR]) or start[::2] == bytes([0xC7, _SCALAR])
+    return _joined(_array(value, _SCALAR) if was_scalar else _pack(value))
+
+
+def value_bytes(keys: Keys, value: Any) -> Source:
+    try:
+        return _joined(_pack(value))
+    except struct.error:
+        raise Refused(path_of(keys), "msgpack cannot hold an integer of more than 64 bits") from None
+
+
+def tree_bytes(tree: PyTree[Any]) -> Concatenation:
+    def scope(keys: Keys, items: dict[str, Any]) -> Iterator[Source | bytes]:
+        container = tree.containers.get(keys)
+        yield _header("list" if container == "list" else "map", len(items))
+        for key, item in items.items():
+            if container != "list":
+                yield from _pack(int(key) if container else key)
+            if isinstance(item, dict):
+                yield from scope((*keys, key), item)
+            else:
+                yield from [item.packed] if item.packed else _pack(item.tensor or item.value)
+
+    return _joined(scope((), tree.nested()))
+
+
+def _joined(parts: Iterator[Source | bytes]) -> Concatenation:
+    """One flat run of parts, so that the kernel can copy those that are ranges of files."""
+    sources = (Memory(part) if isinstance(part, bytes) else part for part in parts)
+    return Concatenation([part for source in sources for part in parts_of(source)])
+
+
+def parts_of(source: Source) -> Sequence[Source]:
+    return source.parts if isinstance(source, Concatenation) else [source]
+
+
+def _header(kind: str, length: int) -> bytes:
+    zero, end = _SHORT.get(kind, (0, 0))
+    if length < end:
+        return bytes([zero + length])
+    code = next(code for code in "BHI" if (kind, code) in _FIRST_BYTES and length < 256 ** struct.calcsize(">" + code))
+    return struct.pack(">B" + code, _FIRST_BYTES[kind, code], length)
+
+
+def _pack(value: Any) -> Iterator[Source | bytes]:
+    if isinstance(value, Tensor):
+        yield from _array(value, _ARRAY) if value.nbytes <= LARGEST_PIECE else _pack(_in_pieces(value))
+    elif isinstance(value, dict | list):
+        yield _header("map" if isinstance(value, dict) else "list", len(value))
+        for item in (part for pair in value.items() for part in pair) if isinstance(value, dict) else value:
+            yield from _pack(item)
+    elif isinstance(value, str):
+        yield _header("text", len(encode(value))) + encode(value)
+    elif value is None or isinstance(value, bool):
+        yield bytes(first for first, constant in _CONSTANTS.items() if constant is value)
+    elif isinstance(value, float):
+        yield struct.pack(">Bd", 0xCB, value)
+    elif 0 <= value < 0x80:
+        yield bytes([value])
+    else:
+        yield struct.pack(">Bq", 0xD3, value) if value < 0 else struct.pack(">BQ", 0xCF, value)
+
+
+def _array(value: Tensor, code: int) -> Iterator[Source | bytes]:
+    fields = _joined(_pack([list(value.shape), value.dtype.name])).read()[1:]
+    start = _header("list", 3) + fields + _header("bytes", value.nbytes)
+    yield _header("extension", len(start) + value.nbytes) + bytes([code]) + start
+    yield value.data
+
+
+def _in_pieces(value: Tensor) -> dict[str, Any]:
+    sizes = ((start, min(LARGEST_PIECE, value.nbytes - start)) for start in range(0, value.nbytes, LARGEST_PIECE))
+    pieces = (Tensor(value.dtype, (size // value.dtype.itemsize,), Range(value.data, at, size)) for at, size in sizes)
+    shape, chunks = ({str(index): item for index, item in enumerate(items)} for items in (value.shape, pieces))
+    return {_CHUNKED: True, "shape": shape, "chunks": chunks}

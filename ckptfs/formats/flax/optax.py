@@ -1,0 +1,96 @@
+"""The state of optax in a JAX tree. It repeats the parameters' tree: `opt_state/0/mu/fc/kernel` is for `params/fc/kernel`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from ckptfs.formats.optimizer_state import ACCUMULATOR, UNKNOWN, Part
+from ckptfs.formats.roles import Role, Structure
+from ckptfs.messages import Message
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.tensor import Tensor
+from ckptfs.text import some
+
+_STATE = re.compile(r"(?:.*?/)?(?:\w+_)?(?:opt_states?|optimizer_states?|param_states)(?:/|\Z)")
+# flax.optim and NNX keep the model inside the optimizer.
+_MODEL = re.compile(r"(?:.*/)?_?optimizer/(?:target|model)/")
+_RANDOM = re.compile(r"(?:.*/)?(?:\w+_)?(?:rngs?|prng_key|rng_key)(?:/|\Z)")
+_STATISTICS = re.compile(r"(?:.*/)?batch_stats(?=/)")
+_FROM_ZERO = {"mu", "nu", "count", "trace", "v", "v_row", "v_col", "e_g", "e_x", "acc_grads", "mini_step"}
+_FROM_ZERO |= {"gradient_step", "notfinite_count", "total_notfinite", "grad_ema", "grad_sq_ema", "momentum"}
+
+
+class OptaxStructure(Structure):
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def role(self, path: str) -> Role | None:
+        if _STATE.match(path):
+            return "optimizer"
+        return "other" if _RANDOM.match(path) else None
+
+    def is_in_model(self, path: str) -> bool:
+        return bool(_MODEL.match(path))
+
+    def untrained(self) -> set[str]:
+        return {match[0] for match in map(_STATISTICS.match, self._tensors) if match}
+
+    def optimizer_state(self) -> Mapping[str, Part]:
+        parts = {}
+        for path in self._tensors:
+            if match := _STATE.match(path):
+                inner = path.removesuffix("/" + self._slots[path][1]) if path in self._slots else path
+                names = [name for name in inner[match.end() :].split("/") if name != "value"] or [UNKNOWN]
+                name = ACCUMULATOR if names[-1] == "sum_of_squares" else names[-1]
+                name = UNKNOWN if name.isdigit() else name
+                parts[path] = Part(name, 0.0 if name in _FROM_ZERO else None, is_setting="hyperparams" in names)
+        return parts
+
+    @cached_property
+    def _slots(self) -> dict[str, tuple[list[str], str]]:
+        """For each piece of state, the weights whose paths end most like its own, and that ending."""
+        endings: dict[str, list[str]] = {}
+        for path in self._tensors:
+            if not self.role(path) and not _STATISTICS.match(path):
+                names = path.split("/")
+                for start in range(min(len(names), 4)):
+                    endings.setdefault("/".join(names[start:]), []).append(path)
+        slots = {}
+        for path in self._tensors:
+            if match := _STATE.match(path):
+                names = path[match.end() :].split("/")
+                tails = ("/".join(names[start:]) for start in range(1, len(names)))
+                ending = next((tail for tail in tails if tail in endings and tail != "value"), None)
+                if ending and not ending.isdigit() and ending.removesuffix("/value") != "count":
+                    slots[path] = endings[ending], ending
+        return slots
+
+    def with_followers(self, changes: Sequence[Change]) -> tuple[list[Change], list[str]]:
+        """`changes`, with the state of each moved or removed weight going the same way. Also returns warnings."""
+        by_origin = {change.origin: change for change in changes}
+        taken = {*self._tensors, *(change.path for change in changes)}
+        following, unsure, misfits = [], [], []
+        for path, (weights, ending) in self._slots.items() if changes else ():
+            change = next((by_origin[weight] for weight in weights if weight in by_origin), None)
+            if change is None or change.origin is None or path in by_origin:
+                continue
+            state, outer = self._tensors[path], change.origin.removesuffix(ending)
+            if change.value and change.value.shape != state.shape == self._tensors[change.origin].shape:
+                misfits.append(path)
+            target = path.removesuffix(ending) + change.path.removeprefix(outer)
+            if change.op == "modified" or (change.value and change.path.endswith("/" + ending) and outer):
+                if change.op == "modified" or not change.path.startswith(outer):
+                    continue  # only a scope above the parameters has another name
+            notes = (f"follows {change.origin}",)
+            if len(weights) > 1 or (change.value and (target in taken or not change.path.startswith(outer))):
+                unsure.append(path)
+            elif change.value:
+                following.append(Change("renamed", target, path, state, notes))
+                taken.add(target)
+            else:
+                following.append(Change("deleted", path, path, None, notes))
+        warnings: list[str] = []
+        for paths, cause in ((unsure, "cannot follow its weight, and stays"), (misfits, "keeps its weight's old shape")):
+            if paths:
+                warnings.append(Message(some(paths), f"this optimizer state {cause}", "To resume training, edit it too"))
+        return [*changes, *following], warnings

@@ -1,0 +1,190 @@
+"""A JAX tree of dicts and lists, held flat, and what it becomes when its tensors are moved, added or removed."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+from ckptfs.errors import Refused
+from ckptfs.formats import metadata
+from ckptfs.formats.metadata import REMOVED, list_index
+from ckptfs.messages import Message, phrase
+from ckptfs.storage import Source
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.paths import Naming
+from ckptfs.tensors.tensor import Tensor
+
+Keys = tuple[str, ...]
+# A list, or a dict whose keys are integers. Any other scope is a dict of names.
+Container = Literal["list", "numbered"]
+
+DEPTH = 128
+_LONGEST_GAP = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """A tensor, or else a plain `value`. None and empty containers are plain values."""
+
+    tensor: Tensor | None = None
+    value: Any = None
+    # Its bytes in a msgpack file, if it is stored there.
+    packed: Source | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self.tensor is None and self.value in (None, {}, [])
+
+
+L = TypeVar("L", bound=Leaf)
+
+
+@dataclass
+class PyTree(Generic[L]):
+    leaves: dict[Keys, L] = field(default_factory=dict)
+    containers: dict[Keys, Container] = field(default_factory=dict)
+
+    def tensors(self, naming: Naming) -> dict[str, Tensor]:
+        return {naming.path(keys): leaf.tensor for keys, leaf in self.leaves.items() if leaf.tensor}
+
+    def values(self) -> dict[str, Any]:
+        """The leaves that are not tensors, as metadata."""
+        return {metadata.path_of(keys): leaf.value for keys, leaf in self.leaves.items() if not leaf.tensor}
+
+    def with_values(self, changes: Mapping[str, Any], make: Callable[[Keys, Any], L]) -> "PyTree[L]":
+        leaves = dict(self.leaves)
+        for path, value in changes.items():
+            keys = tuple(metadata.keys_of(path))
+            if keys in leaves and leaves[keys].tensor:
+                raise Refused(path, "is a tensor", phrase("Change it with: `set`"))
+            if value is REMOVED:
+                leaves.pop(keys, None)
+            else:
+                leaves[keys] = make(keys, value)
+        return PyTree(leaves, self.containers)
+
+    def nested(self) -> dict[str, Any]:
+        """As dicts within dicts, with the items of each list in order."""
+        root: dict[str, Any] = {}
+        for keys, leaf in self.leaves.items():
+            scope = root
+            for key in keys[:-1]:
+                scope = scope.setdefault(key, {})
+            scope[keys[-1]] = leaf
+        return self._in_order((), root)
+
+    def _in_order(self, at: Keys, scope: dict[str, Any]) -> dict[str, Any]:
+        keys = sorted(scope, key=int) if self.containers.get(at) == "list" else scope
+        return {k: self._in_order((*at, k), scope[k]) if isinstance(scope[k], dict) else scope[k] for k in keys}
+
+
+def walk(scope: Mapping[str, Any], at: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """The leaves of `PyTree.nested`."""
+    for key, item in scope.items():
+        if isinstance(item, dict):
+            yield from walk(item, (*at, key))
+        else:
+            yield (*at, key), item
+
+
+@dataclass
+class Edited(Generic[L]):
+    tree: PyTree[L]
+    warnings: list[str]
+    refusals: list[str]
+
+
+def edited(
+    tree: PyTree[L], naming: Naming, changes: Sequence[Change], make: Callable[[Tensor | None, L | None], L]
+) -> Edited[L]:
+    """`make` gives the leaf for a new value, in the manner of the one it replaces. With no value, a leaf of None."""
+
+    def keys_of(path: str) -> Keys:
+        return tuple(naming.components(path))
+
+    own = {id(leaf.tensor): leaf for leaf in tree.leaves.values() if leaf.tensor}
+
+    def leaf_for(value: Tensor, old: L | None) -> L:
+        return own.get(id(value)) or make(value, old)
+
+    by_origin = {keys_of(change.origin): change for change in changes if change.origin is not None}
+    moves: dict[Keys, Keys | None] = {keys: keys for keys, leaf in tree.leaves.items() if leaf.tensor}
+    moves |= {keys: keys_of(change.path) if change.value else None for keys, change in by_origin.items()}
+    scopes = _scope_moves(moves)
+    placed: list[tuple[Keys, L]] = []
+    for keys, leaf in tree.leaves.items():
+        if change := by_origin.get(keys):
+            placed += [(keys_of(change.path), leaf_for(change.value, leaf))] if change.value else []
+        elif new := (keys if leaf.tensor else _place_of_value(keys, leaf, scopes)):
+            placed.append((new, leaf))
+    added = [(keys_of(change.path), change.value) for change in changes if change.origin is None and change.value]
+    placed += [(keys, leaf_for(value, None)) for keys, value in added]
+    origins = {id(leaf.tensor): keys for keys, leaf in tree.leaves.items()}
+    copies = [(origins[id(value)], keys) for keys, value in added if id(value) in own]
+    containers = dict(tree.containers)
+    stored_scopes = _scopes_of(tree.leaves)
+    for source, target in (*moves.items(), *copies):
+        for count in range(1, min(len(source), len(target)) if target and target != source else 0):
+            assert target
+            if target[:-count] not in stored_scopes and (kind := tree.containers.get(source[:-count])):
+                containers[target[:-count]] = kind
+    return settled(placed, containers, naming, make(None, None))
+
+
+def settled(
+    placed: Sequence[tuple[Keys, L]], containers: Mapping[Keys, Container], naming: Naming, none: L
+) -> Edited[L]:
+    """A tree that a loader can build: no name is both a leaf and a scope, and no list has a gap."""
+    result: Edited[L] = Edited(PyTree(), [], [])
+    leaves, scopes = result.tree.leaves, _scopes_of(keys for keys, _ in placed)
+    for keys, leaf in placed:
+        if leaf.is_empty and (keys in scopes or keys in leaves):
+            continue
+        if keys in scopes or (keys in leaves and not leaves[keys].is_empty):
+            cause = "in a JAX tree a name is one value or one scope, and this would be two"
+            result.refusals.append(Message(naming.path(keys), cause, "Rename one"))
+        elif len(keys) > DEPTH:
+            result.refusals.append(Message(naming.path(keys), f"is nested more than {DEPTH} deep", "Rename it"))
+        else:
+            leaves[keys] = leaf
+    children: dict[Keys, set[str]] = {}
+    for keys in (*leaves, *scopes):
+        if keys and keys[:-1] in containers:
+            children.setdefault(keys[:-1], set()).add(keys[-1])
+    for scope, names in children.items():
+        numbers = [number for name in names if (number := list_index(name)) is not None]
+        is_list, shown = containers[scope] == "list", naming.path(scope) if scope else "the tree"
+        if len(numbers) < len(names) or (is_list and max(numbers) - len(numbers) > _LONGEST_GAP):
+            result.warnings.append(Message(shown, "was numbered, and becomes a dict with names as keys"))
+            continue
+        result.tree.containers[scope] = containers[scope]
+        if is_list and (gaps := sorted(set(range(max(numbers))) - set(numbers))):
+            leaves |= {(*scope, str(number)): none for number in gaps}
+            way_out = phrase("To close the gap, move the later items, or use: `layers`")
+            result.warnings.append(Message(shown, f"is a list, so its missing item {gaps[0]} becomes None", way_out))
+    return result
+
+
+def _scopes_of(keys: Iterable[Keys]) -> set[Keys]:
+    return {found[:length] for found in keys for length in range(len(found))}
+
+
+def _scope_moves(moves: Mapping[Keys, Keys | None]) -> dict[Keys, set[Keys | None]]:
+    """For each scope with tensors, the scopes that those are now in. None stands for the ones that are removed."""
+    scopes: dict[Keys, set[Keys | None]] = {}
+    for source, target in moves.items():
+        for length in range(1, len(source)):
+            rest = source[length:]
+            place = target and (target[: -len(rest)] if target[-len(rest) :] == rest else source[:length])
+            scopes.setdefault(source[:length], set()).add(place)
+    return scopes
+
+
+def _place_of_value(keys: Keys, leaf: Leaf, scopes: Mapping[Keys, set[Keys | None]]) -> Keys | None:
+    """A plain value moves with the nearest scope that has tensors. An empty one, as optax leaves, also goes with it."""
+    scope = next((keys[:length] for length in range(len(keys) - 1, 0, -1) if keys[:length] in scopes), None)
+    if scope is None:
+        return keys
+    places = [place for place in scopes[scope] if place is not None]
+    if not places and leaf.is_empty:
+        return None
+    return (*places[0], *keys[len(scope) :]) if len(places) == 1 else keys
