@@ -54,12 +54,12 @@ def _explain_whole(directory: str) -> FormatError | None:
             "a PyTorch file that was unzipped",
             f"Use the original, or in the directory above pack it again with: zip -0rD model.pt {name}",
         )
-    if "checkpoint" in names and "_METADATA" not in names and any(map(_is_t5x_array, names)):
+    if "checkpoint" in names and "_METADATA" not in names and any(map(is_t5x_array, names)):
         return FormatError(directory, T5X)
     return None
 
 
-def _is_t5x_array(name: str) -> bool:
+def is_t5x_array(name: str) -> bool:
     return name.startswith(("target.", "state.param_states."))
 
 

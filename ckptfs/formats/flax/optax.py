@@ -67,30 +67,42 @@ class OptaxStructure(Structure):
 
     def with_followers(self, changes: Sequence[Change]) -> tuple[list[Change], list[str]]:
         """`changes`, with the state of each moved or removed weight going the same way. Also returns warnings."""
-        by_origin = {change.origin: change for change in changes}
+        by_origin = {change.origin: change for change in changes if change.origin is not None}
         taken = {*self._tensors, *(change.path for change in changes)}
-        following, unsure, misfits = [], [], []
+        unsure, misfits = [], []
         for path, (weights, ending) in self._slots.items() if changes else ():
-            change = next((by_origin[weight] for weight in weights if weight in by_origin), None)
-            if change is None or change.origin is None or path in by_origin:
+            weight, own = next(filter(by_origin.__contains__, weights), None), by_origin.get(path)
+            if weight is None or (own and own.op != "modified"):
                 continue
-            state, outer = self._tensors[path], change.origin.removesuffix(ending)
-            if change.value and change.value.shape != state.shape == self._tensors[change.origin].shape:
+            change, state = by_origin[weight], own.value if own and own.value else self._tensors[path]
+            if change.value and change.value.shape != state.shape == self._tensors[weight].shape:
                 misfits.append(path)
-            target = path.removesuffix(ending) + change.path.removeprefix(outer)
-            if change.op == "modified" or (change.value and change.path.endswith("/" + ending) and outer):
-                if change.op == "modified" or not change.path.startswith(outer):
-                    continue  # only a scope above the parameters has another name
-            notes = (f"follows {change.origin}",)
-            if len(weights) > 1 or (change.value and (target in taken or not change.path.startswith(outer))):
+            outer = weight.removesuffix(ending)
+            is_outside = not change.path.startswith(outer)
+            # State does not repeat the scopes above the parameters, so those may have any name.
+            if change.op == "modified" or (is_outside and f"/{change.path}".endswith(f"/{ending}")):
+                continue
+            target, notes = path.removesuffix(ending) + change.path.removeprefix(outer), (f"follows {weight}",)
+            if len(weights) > 1 or (change.value and (target in taken or is_outside)):
                 unsure.append(path)
             elif change.value:
-                following.append(Change("renamed", target, path, state, notes))
+                by_origin[path] = Change("renamed", target, path, state, notes)
                 taken.add(target)
             else:
-                following.append(Change("deleted", path, path, None, notes))
-        warnings: list[str] = []
-        for paths, cause in ((unsure, "cannot follow its weight, and stays"), (misfits, "keeps its weight's old shape")):
-            if paths:
-                warnings.append(Message(some(paths), f"this optimizer state {cause}", "To resume training, edit it too"))
-        return [*changes, *following], warnings
+                by_origin[path] = Change("deleted", path, path, None, notes)
+        added = [change for change in changes if change.origin is None]
+        doubts = {
+            "this optimizer state cannot follow its weight, and stays": unsure,
+            "this optimizer state keeps its weight's old shape": misfits,
+            "has no optimizer state": self._without_state([change.path for change in added]),
+        }
+        way_out = "To resume training, edit the state too"
+        warnings: list[str] = [Message(some(paths), cause, way_out) for cause, paths in doubts.items() if paths]
+        return [*by_origin.values(), *added], warnings
+
+    def _without_state(self, added: Sequence[str]) -> list[str]:
+        """Those of the new paths that are among trained parameters, unless state is added too."""
+        if not added or any(map(_STATE.match, added)):
+            return []
+        scopes = {weights[0].removesuffix(ending) for weights, ending in self._slots.values()} - {""}
+        return [path for path in added if path.startswith(tuple(scopes))]

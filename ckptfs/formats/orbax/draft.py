@@ -11,12 +11,11 @@ from typing import Any
 from ckptfs.formats.flax import msgpack
 from ckptfs.formats.flax.pytree import Keys, Leaf, PyTree, walk
 from ckptfs.formats.orbax.folder import Folder
-from ckptfs.formats.orbax.layout import AGGREGATE, MANIFEST, METADATA, SHARDING, STRINGS
+from ckptfs.formats.orbax.layout import AGGREGATE, MANIFEST, METADATA, PLACEHOLDER, SHARDING, STRINGS
 from ckptfs.formats.orbax.ocdbt import LARGEST_INLINE, Stored, Version, index_of, used_bytes
 from ckptfs.formats.orbax.tree import (
     INDEX_KEY,
     NAME_KEY,
-    PLACEHOLDER,
     OrbaxLeaf,
     Tree,
     name_of,

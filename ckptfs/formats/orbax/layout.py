@@ -5,6 +5,7 @@ import re
 
 from ckptfs import storage
 from ckptfs.formats.discovery.directory import file_at, is_directory, is_file
+from ckptfs.formats.discovery.foreign import is_t5x_array
 from ckptfs.formats.discovery.numbering import Numbering
 from ckptfs.formats.flax.format import MAP_START
 from ckptfs.formats.publication import BLOCKER
@@ -12,6 +13,7 @@ from ckptfs.formats.publication import BLOCKER
 METADATA, AGGREGATE, MANIFEST = "_METADATA", "checkpoint", "manifest.ocdbt"
 SHARDING, STRINGS, ARRAY_NOTES = "_sharding", "_strings.json", "array_metadatas"
 STEP_METADATA, SUCCESS = "_CHECKPOINT_METADATA", "commit_success.txt"
+PLACEHOLDER = "PLACEHOLDER://"
 UNFINISHED = ".orbax-checkpoint-tmp"
 
 _NO_ITEM = re.compile(r"\..*|ocdbt\.process_.*|.*(\.bak[0-9]*|\.orbax-checkpoint-tmp.*)", re.DOTALL)
@@ -26,7 +28,9 @@ def tree_anchor(directory: str) -> str | None:
     if (file := file_at(posixpath.join(directory, AGGREGATE))) and (
         MAP_START.match(start := file.read(0, 6)) or start == BLOCKER[:6]
     ):
-        return AGGREGATE
+        # T5X has a file of this name too, which describes each array where Orbax has a placeholder.
+        is_t5x = start != BLOCKER[:6] and any(map(is_t5x_array, storage.list_directory(directory)))
+        return None if is_t5x and PLACEHOLDER.encode() not in file.read(0, 1 << 20) else AGGREGATE
     return MANIFEST if is_file(posixpath.join(directory, MANIFEST)) else None
 
 

@@ -17,7 +17,7 @@ from ckptfs.formats.flax import msgpack
 from ckptfs.formats.flax.pytree import DEPTH, Keys, Leaf, PyTree
 from ckptfs.formats.metadata import REMOVED, Unshown, list_index, look_up
 from ckptfs.formats.orbax.folder import AGAIN, Folder
-from ckptfs.formats.orbax.layout import AGGREGATE, ARRAY_NOTES, MANIFEST, METADATA, SHARDING, STRINGS
+from ckptfs.formats.orbax.layout import AGGREGATE, ARRAY_NOTES, MANIFEST, METADATA, PLACEHOLDER, SHARDING, STRINGS
 from ckptfs.formats.orbax.ocdbt import Store
 from ckptfs.formats.orbax.zarr import DESCRIPTIONS, Array
 from ckptfs.storage import Source, list_directory
@@ -28,7 +28,6 @@ from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 
 INDEX_KEY, NAME_KEY = 1, 2
-PLACEHOLDER = "PLACEHOLDER://"
 _EMPTY_VALUES: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": [], "NamedTuple": None}
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _STORE_FILE = re.compile(r"(ocdbt\.process_[^/]+/)*(d/[0-9a-f]{32}|manifest\.ocdbt)")

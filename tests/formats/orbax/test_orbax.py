@@ -20,6 +20,7 @@ LAYOUTS = {
     "files-2": {"use_ocdbt": False},
     "files-3": {"use_ocdbt": False, "use_zarr3": True},
 }
+pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 every_layout = pytest.mark.parametrize("options", LAYOUTS.values(), ids=LAYOUTS)
 
 
@@ -93,7 +94,7 @@ def test_a_rename_moves_no_data_and_compact_frees_what_was_deleted(tmp_path):
     def size():
         return sum(file.stat().st_size for file in Path(path).rglob("*") if file.is_file())
 
-    assert commit(path, ("mv", "a", "c"), ("cp", "b", "e"))["bytes_written"] < 10_000
+    assert commit(path, ("mv", "a", "c"), ("cp", "b", "e"))["bytes"] < 10_000
     commit(path, ("rm", "c"), flags=["--compact"])
     assert size() < big[0].nbytes + 10_000 and bits(load_orbax(path)) == bits({"b": big[1], "e": big[1]})
 
@@ -162,7 +163,7 @@ def test_a_gap_in_a_list_restores_and_a_clash_of_names_is_refused(tmp_path):
     assert "becomes None" in cli.ok("status", path)
     cli.ok("commit", path)
     assert restore(path)["l"][0] is None
-    cli.run("cp", path, "l/1", "a.b")
+    staging.stage(path, put={"a.b": np.ones(1)})
     assert "same stored name" in cli.fails("commit", path)
 
 
@@ -188,7 +189,7 @@ def test_a_managers_run_has_steps_that_are_edited_averaged_and_collected(tmp_pat
     assert restore_step(run, 10)["params"]["w"].tolist() == [2, 2, 2]
     with ckptfs.open(run / "2") as checkpoint:
         checkpoint.meta["config/rate"] = 0.25
-        checkpoint.mv("extra/w", "params/v")
+        checkpoint.move("extra/w", "params/v")
         checkpoint["extra/u"] = np.ones(2)
         checkpoint.commit(backup=True)
     restored = restore_step(run, 2)
@@ -243,7 +244,7 @@ def test_what_is_missing_or_unlisted_is_found_and_never_dropped(tmp_path):
     fields = json.loads((path / "_METADATA").read_text())
     del fields["tree_metadata"]["('c',)"]
     (path / "_METADATA").write_text(json.dumps(fields))
-    assert "does not list" in cli.run("convert", path, tmp_path / "m.npz").err
+    assert "does not list" in cli.run("convert", path, tmp_path / "m.npz").out
     cli.ok("commit", path, "--to", tmp_path / "copy")
     assert (tmp_path / "copy/c/0").exists()
     (path / "a/0").unlink()
