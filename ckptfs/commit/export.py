@@ -55,7 +55,9 @@ def export(
         return publication
     recover(target)  # an earlier attempt may have left files that look like a checkpoint
     check_target(target, overwrite)
-    is_new = (whole_directory or (target.format.is_directory and target.name == target.directory)) and not os.path.lexists(target.directory)
+    is_new = (
+        whole_directory or (target.format.is_directory and target.name == target.directory)
+    ) and not os.path.lexists(target.directory)
     directory = os.path.dirname(target.directory if is_new else target.path(target.anchor))
     missing = list(takewhile(lambda path: not os.path.lexists(path), [directory, *ancestors(directory)]))
     try:

@@ -153,7 +153,9 @@ def _describe(
     added = [name for name in absent if name in present]
     if not (differing or added):
         return None
-    if isinstance(location.format, DiscoverableFormat) and (own := location.format.restoring(saved, location, differing)):
+    if isinstance(location.format, DiscoverableFormat) and (
+        own := location.format.restoring(saved, location, differing)
+    ):
         return own
     names = [*(name for name in differing if name != location.anchor), location.anchor]
     # No detour switches a pipeline's components, so they are replaced as side files are.

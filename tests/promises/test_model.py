@@ -1,6 +1,6 @@
 from functools import partial
 
-from tests.support.kinds import KINDS, every_kind
+from tests.support.kinds import KINDS, ORBAX, every_kind
 from tests.support.model import KernelDriver, VfsDriver, run_model
 
 
@@ -11,6 +11,10 @@ def test_long_runs_of_random_calls_agree_with_the_model(tmp_path):
 @every_kind
 def test_every_format_commits_what_random_calls_made(tmp_path, kind):
     run_model(kind, tmp_path, VfsDriver, examples=10, steps=30)
+
+
+def test_orbax_restores_what_random_calls_made(tmp_path):
+    run_model(ORBAX, tmp_path, VfsDriver, examples=6, steps=30)
 
 
 def test_random_calls_through_the_kernel_agree_with_the_model(tmp_path, mount):

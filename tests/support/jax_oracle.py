@@ -1,7 +1,8 @@
 """Orbax and Flax, as the writers and readers of their own checkpoints. Flat dicts have keys that are joined by `/`."""
 
+import hashlib
 import os
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,14 @@ def save_orbax(path, values, **options):
 
 
 def load_orbax(path):
+    """A crash test meets the same files again and again, and a restore is slow."""
+    files = (file for file in sorted(Path(path).rglob("*")) if file.is_file() and ".ckptfs-" not in file.name)
+    contents = hashlib.sha256(repr([(file, file.read_bytes()) for file in files]).encode()).digest()
+    return dict(_restored(str(path), contents))
+
+
+@lru_cache(256)
+def _restored(path, _contents):
     return flat(restore(path))
 
 

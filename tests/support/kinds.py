@@ -6,7 +6,16 @@ from functools import partial
 
 import pytest
 
-from tests.support import dcp_oracle, keras_oracle, npz_oracle, safetensors_oracle, tf_objects, tf_oracle, torch_oracle
+from tests.support import (
+    dcp_oracle,
+    jax_oracle,
+    keras_oracle,
+    npz_oracle,
+    safetensors_oracle,
+    tf_objects,
+    tf_oracle,
+    torch_oracle,
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,12 @@ KINDS = {
     "hdf5": Kind("model.weights.h5", keras_oracle.save, keras_oracle.load),
     "keras-shards": Kind("model.weights.json", keras_oracle.save_sharded, keras_oracle.load_sharded),
     "keras": Kind("model.keras", keras_oracle.save, keras_oracle.load),
+    "flax": Kind("model.msgpack", jax_oracle.save_flax, jax_oracle.load_flax),
 }
+# Orbax holds no empty array and has subdirectories, so these join only the crash and model tests.
+ORBAX = Kind("model", jax_oracle.save_orbax, jax_oracle.load_orbax)
+ORBAX_ZARR_3 = Kind("model", partial(jax_oracle.save_orbax, use_zarr3=True), jax_oracle.load_orbax)
+ORBAX_FILES = Kind("model", partial(jax_oracle.save_orbax, use_ocdbt=False), jax_oracle.load_orbax)
 # It takes only new values, so it is not among the others.
 SAVED_MODEL = Kind("model", _save_model, lambda path: _load_objects(f"{path}/variables/variables"), has_checksums=True)
 

@@ -65,6 +65,8 @@ class DiscoverableFormat(Format):
 
     # In a directory with numbered files of several formats, only those of the lowest rank are steps.
     step_rank = 1
+    # Whether a directory that also has a file of another format stands for that one.
+    gives_way = False
     # The file in which its trainer lists a directory's steps, if it keeps one.
     state_name: str | None = None
 

@@ -50,7 +50,9 @@ class FlaxCheckpoint(Checkpoint):
 
     def with_metadata(self, changes: Mapping[str, Any]) -> Checkpoint:
         changed = copy.copy(self)
-        changed._tree = self._tree.with_values(changes, lambda keys, value: Leaf(None, value, msgpack.value_bytes(keys, value)))
+        changed._tree = self._tree.with_values(
+            changes, lambda keys, value: Leaf(None, value, msgpack.value_bytes(keys, value))
+        )
         return changed
 
     def left_behind(self, target: Location | None) -> list[str]:

@@ -17,6 +17,9 @@ _LOOKED_AT = 16 << 10
 class FlaxFormat(DiscoverableFormat):
     name = "flax"
     extensions = (".msgpack", ".mpk", ".flax")
+    # Beside checkpoints of another format these are data, or the same model again.
+    step_rank = 2
+    gives_way = True
 
     def locate(self, path: str) -> Location | None:
         file = file_at(path)

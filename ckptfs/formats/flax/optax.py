@@ -1,4 +1,4 @@
-"""The state of optax in a JAX tree. It repeats the parameters' tree: `opt_state/0/mu/fc/kernel` is for `params/fc/kernel`."""
+"""The state of optax, which repeats the parameters' tree: `opt_state/0/mu/fc/kernel` is for `params/fc/kernel`."""
 
 import re
 from collections.abc import Mapping, Sequence

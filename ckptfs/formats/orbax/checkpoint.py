@@ -118,7 +118,9 @@ class OrbaxCheckpoint(Checkpoint):
             return leaf_for(None, None)
         if isinstance(value, str) and all(tree.anchor != MANIFEST for tree in self._state.trees.values()):
             return OrbaxLeaf(None, value, entry={"value_type": "string", "skip_deserialize": False})
-        places = some([*self._custom_paths, *(f"{path}/{_CUSTOM}" for path in self._documents if path == STEP_METADATA)])
+        places = some(
+            [*self._custom_paths, *(f"{path}/{_CUSTOM}" for path in self._documents if path == STEP_METADATA)]
+        )
         way_out = "Make it a tensor" + (f", or put it under: {places}" if places else "")
         raise Refused(metadata.path_of(keys), "in an Orbax tree, only text and null are not tensors", way_out)
 
@@ -159,8 +161,9 @@ class OrbaxCheckpoint(Checkpoint):
         folder, tree = self._state.folder, self._edited(changes).tree
         files: dict[str, Source] = {}
         for item, old in self._state.trees.items():
-            edits = (self._edits[path] for path, own in self._custom_paths.items() if own == item and path in self._edits)
-            settings = {_CUSTOM: None if value is REMOVED else value for value in edits}
+            path, settings = metadata.path_of((*self._scopes[item], METADATA, _CUSTOM)), {}
+            if path in self._edits:
+                settings[_CUSTOM] = None if self._edits[path] is REMOVED else self._edits[path]
             own_files = draft(old, self._of_item(tree, item), settings, compact)
             files |= {join(item, name): data for name, data in own_files.items()}
         files |= {name: json_file(self._edits[path]) for path, name in self._documents.items() if path in self._edits}
@@ -193,7 +196,9 @@ class OrbaxCheckpoint(Checkpoint):
     def left_behind(self, target: Location | None) -> list[str]:
         if target:
             return []
-        paths = [metadata.path_of(keys) for keys, found in self._tree.leaves.items() if not (found.tensor or found.is_empty)]
+        paths = [
+            metadata.path_of(keys) for keys, found in self._tree.leaves.items() if not (found.tensor or found.is_empty)
+        ]
         paths += [path for path in self._documents if path != STEP_METADATA]
         parts = {"the values that are not tensors": paths, "the arrays that the tree does not list": self._unlisted()}
         return [f"{what} ({some(names)})" for what, names in parts.items() if names]
@@ -228,7 +233,9 @@ class OrbaxCheckpoint(Checkpoint):
             if path not in self.metadata():
                 found.append(Message(self.location.path(name), "is not valid JSON"))
         for item, tree in self._state.trees.items():
-            if sparse := [join(item, name) for name, array in tree.arrays.items() if array.absent_chunks() and not array.loss()]:
+            if sparse := [
+                join(item, name) for name, array in tree.arrays.items() if array.absent_chunks() and not array.loss()
+            ]:
                 found.append(Message(some(sparse), "has no chunk for some of its values, which restore as zeros"))
             found += (Message(join(item, "/".join(keys)), _SAME_NAME) for keys in _clashes(tree.pytree))
         return found
@@ -248,7 +255,9 @@ def _clashes(tree: PyTree[OrbaxLeaf]) -> list[Keys]:
 
 
 def _why_not_value(value: Tensor) -> str | None:
-    return msgpack.unstorable(value) or (None if value.count else Message("Orbax cannot hold an empty array", hint="Remove it"))
+    return msgpack.unstorable(value) or (
+        None if value.count else Message("Orbax cannot hold an empty array", hint="Remove it")
+    )
 
 
 def _unstorable(tree: Tree, new: PyTree[OrbaxLeaf]) -> Iterator[tuple[Keys, str]]:
@@ -260,7 +269,10 @@ def _unstorable(tree: Tree, new: PyTree[OrbaxLeaf]) -> Iterator[tuple[Keys, str]
         if found.packed and not tree.aggregate:
             yield keys, Message("is kept in another item's msgpack file", hint="Save it, and load it here")
         elif found.home and not (found.array or found.packed or found.is_string):
-            yield keys, Message("ckptfs cannot read it, and so cannot move it", hint="Leave it where it was, or remove it")
+            yield (
+                keys,
+                Message("ckptfs cannot read it, and so cannot move it", hint="Leave it where it was, or remove it"),
+            )
         elif found.tensor and not found.packed and (why := _why_not_value(found.tensor)):
             yield keys, why
         elif not is_plain_name(name) or not (tree.store or _suits_a_directory(name)):
@@ -293,7 +305,9 @@ def at_target(target: Location, files: Mapping[str, Source], anchors: Mapping[st
     elif names := storage.list_directory(target.directory):
         if taken := items_of(target.directory):
             if taken != anchors:
-                raise Refused(target.name, "has other items or another layout", "Choose another name, or delete it first")
+                raise Refused(
+                    target.name, "has other items or another layout", "Choose another name, or delete it first"
+                )
             folder, new = Folder(target.directory), State.read(Folder(target.directory, files), anchors)
             return switch(folder, _state_in(folder, new), new, files, "written")
         if any(not name.startswith(".") and name not in {path.partition("/")[0] for path in files} for name in names):
@@ -305,7 +319,9 @@ def at_target(target: Location, files: Mapping[str, Source], anchors: Mapping[st
 def create(target: Location, contents: Contents) -> Publication:
     by_key(contents, ".", lambda _, value: _why_not_value(value))
     naming, tree = Naming(None), empty_tree(target.directory)
-    result = settled([(keys, leaf_for(value, None)) for keys, value in contents.items()], {}, naming, leaf_for(None, None))
+    result = settled(
+        [(keys, leaf_for(value, None)) for keys, value in contents.items()], {}, naming, leaf_for(None, None)
+    )
     problems = [*result.refusals, *(Message(naming.path(keys), why) for keys, why in _unstorable(tree, result.tree))]
     if problems or not contents:
         raise Refused(problems[0]) if problems else Refused(target.name, "Orbax cannot restore an empty tree")

@@ -200,7 +200,9 @@ def _store_files(tree: Tree, values: dict[str, Source], compact: bool) -> dict[s
         if identity not in moved:
             if size > _DATA_FILE_BYTES:
                 parts, size = [*parts, []], 0
-            moved[identity] = Stored(data_file_name(seed, len(parts)), value, size, value.size)  # only its place is used
+            moved[identity] = Stored(
+                data_file_name(seed, len(parts)), value, size, value.size
+            )  # only its place is used
             parts[-1].append(value)
             size += value.size
         values[key] = moved[identity]

@@ -1,4 +1,4 @@
-"""The names of Orbax's files, and telling from them whether a directory is a tree, a step of several items, or neither."""
+"""The names of Orbax's files, and telling from them whether a directory is a tree, a step of items, or neither."""
 
 import posixpath
 import re

@@ -197,7 +197,7 @@ def _varints(numbers: Iterable[int]) -> bytes:
 
 
 def _names(names: list[bytes], third_column: bytes = b"") -> bytes:
-    shared = [len(commonprefix(pair)) for pair in zip([b"", *names], names, strict=False)]
+    shared = [len(commonprefix(pair)) for pair in zip([b"", *names], names, strict=False)]  # noqa: RUF071
     rests = [name[count:] for name, count in zip(names, shared, strict=True)]
     return _varints([len(names), *shared[1:], *map(len, rests)]) + third_column + b"".join(rests)
 
@@ -223,7 +223,9 @@ def index_of(values: Mapping[str, Source], version: Version, node_name: str) -> 
         + _varints([*(files[value.name] for value in stored), *(value.start for value in stored)])
         + b"".join(value.read() for value in ordered if not isinstance(value, Stored)),
     )
-    root = [0, node.size, len(keys), node.size, sum(value.size for value in stored)] if keys else [_NO_ROOT] * 2 + [0] * 3
+    root = (
+        [0, node.size, len(keys), node.size, sum(value.size for value in stored)] if keys else [_NO_ROOT] * 2 + [0] * 3
+    )
     table = _names([encode(node_name) if keys else b""], b"\0")
     versions = _varints([1, version.generation, 0, 0, *root]) + struct.pack("<Q", version.time_ns)
     return _frame(_MANIFEST_MAGIC, version.configuration + table + versions + b"\0"), node

@@ -121,7 +121,9 @@ class Decoded(Blocks):
         size = min(self.block_size, self._size - start)
         block = _read(decoder, size)
         if block is None or len(block) != size or (start + size == self._size and _read(decoder, 1) != b""):
-            raise Damaged(self._name, "a chunk does not decompress to its size", "Copy or download the checkpoint again")
+            raise Damaged(
+                self._name, "a chunk does not decompress to its size", "Copy or download the checkpoint again"
+            )
         return block
 
     def _from_spill(self, start: int, stop: int) -> bytes:

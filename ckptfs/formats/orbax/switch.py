@@ -5,8 +5,8 @@ Orbax reads the list of leaves first, and then looks each up by name in the stor
     one file differs          its rename commits
     the same leaves, OCDBT    the manifest's rename commits
     no name changes meaning   those files first hold old and new names together, and the new list commits
-    otherwise                 the new arrays are first stored under the keys of the other Zarr version, and a list that
-                              names that version commits. Then the usual keys are replaced, and the list names them again
+    otherwise                 the new arrays first get the keys of the other Zarr version, and a list that
+                              names that version commits. Then the usual keys are replaced, and the list goes back
 
 Where none of these can work, as for two trees at once, the lists are blocked meanwhile, and a restore gets an error.
 """
@@ -97,7 +97,9 @@ def _blocking(new: State, written: Files, present: Collection[str]) -> _Steps:
     rest = {name: data for name, data in written.items() if name not in anchors}
     outputs = {name: data for name, data in rest.items() if name not in present and _is_unnoticed(name)}
     after = [(name, data) for name, data in rest.items() if name not in outputs]
-    return _Steps(point, {**outputs, point: blocker}, {}, [*((name, blocker) for name in others), *after, *anchors.items()])
+    return _Steps(
+        point, {**outputs, point: blocker}, {}, [*((name, blocker) for name in others), *after, *anchors.items()]
+    )
 
 
 def _is_unnoticed(name: str) -> bool:

@@ -112,8 +112,12 @@ class Tree:
         inline = self.aggregate.leaves if self.aggregate else {}
         entries: dict[Keys, Mapping[str, Any]] = {}
         if self.anchor == METADATA:
-            limits.check(f"{self.folder.directory}: the number of leaves", len(self.fields["tree_metadata"]), limits.TENSORS)
-            entries = {self._keys(found): dict(found["value_metadata"]) for found in self.fields["tree_metadata"].values()}
+            limits.check(
+                f"{self.folder.directory}: the number of leaves", len(self.fields["tree_metadata"]), limits.TENSORS
+            )
+            entries = {
+                self._keys(found): dict(found["value_metadata"]) for found in self.fields["tree_metadata"].values()
+            }
             if len(entries) != len(self.fields["tree_metadata"]):
                 raise ValueError("a leaf is listed twice")
         elif self.aggregate:

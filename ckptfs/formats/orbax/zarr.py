@@ -152,7 +152,9 @@ class Array(Sized):
                     if offset + size > end:
                         raise Damaged(self.name, "a chunk is cut short", AGAIN)
                     axes = zip(index, self._outer, self._inner, place, strict=True)
-                    chunks[tuple(i * (outer // inner) + p for i, outer, inner, p in axes)] = part_of(shard, offset, size)
+                    chunks[tuple(i * (outer // inner) + p for i, outer, inner, p in axes)] = part_of(
+                        shard, offset, size
+                    )
         return chunks
 
     def in_other_version(self) -> dict[str, Source]:

@@ -70,7 +70,8 @@ def test_every_edit_restores_in_orbax_and_can_be_rolled_back(tmp_path, options):
     ]:
         staging.stage(path, **edits)
         cli.ok("commit", path, "--backup")
-        assert bits(load_orbax(path)) == shown(path) == bits(after := staging.edited(expected, **edits))
+        after = staging.edited(expected, **edits)
+        assert bits(load_orbax(path)) == shown(path) == bits(after)
         cli.ok("rollback", path, "--no-backup")
         assert bits(load_orbax(path)) == bits(expected)
         staging.stage(path, **edits)
@@ -125,7 +126,11 @@ def test_a_store_of_many_levels_is_read(tmp_path):
 def test_a_sequential_read_does_not_decode_a_chunk_for_every_block(tmp_path, monkeypatch, waiting, most):
     value = np.arange(1 << 23, dtype=np.int32).reshape(2048, -1)
     path = save_tree(tmp_path / "ck", {"w": sharded(value, None, ("x", "y"))})
-    data, started, decoder = ckptfs.formats.open_checkpoint(ckptfs.formats.locate(path)).tensors["w"].data, [], streams._decoder
+    data, started, decoder = (
+        ckptfs.formats.open_checkpoint(ckptfs.formats.locate(path)).tensors["w"].data,
+        [],
+        streams._decoder,
+    )
     monkeypatch.setattr(streams, "_MOST_WAITING", waiting)
     monkeypatch.setattr(streams, "_decoder", lambda *given: started.append(1) or decoder(*given))
     assert b"".join(data.read(start, 1 << 17) for start in range(0, data.size, 1 << 17)) == value.tobytes()
