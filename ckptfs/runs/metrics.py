@@ -61,14 +61,19 @@ def chosen_metric(run: Run, wish: str | None) -> Metric:
     values: dict[str, dict[Step, float]] = defaultdict(dict)
     modes: dict[str, str] = {}
     for step in (step for steps in run.series.values() for step in steps):
-        for score in (*_in_name(step), *_in_trainer_state(run, step), *_own_lightning_scores(step)):
+        for score in (
+            *_in_name(step),
+            *_in_trainer_state(run, step),
+            *_own_lightning_scores(step),
+            *_of_orbax(run, step),
+        ):
             values[score.metric][step] = score.value
             if score.mode:
                 modes[score.metric] = score.mode
     if not values:
         raise NotFound(
             run.directory,
-            f"no metric is recorded in its steps' names, in {_TRAINER_STATE} or by Lightning",
+            f"no metric is recorded in its steps' names, in {_TRAINER_STATE} or by Lightning or Orbax",
             phrase("Name the best with `--keep GLOB`"),
         )
     name, _, mode = (wish or "").rpartition(":")
@@ -132,6 +137,17 @@ def _trainer_state(run: Run, file: str) -> dict[str, Any]:
         if isinstance(state := json.loads(read_note(run.path(file), _LARGEST_TRAINER_STATE), parse_int=float), dict):
             return state
     return {}
+
+
+def _of_orbax(run: Run, step: Step) -> list[_Score]:
+    """What a CheckpointManager was given as `metrics`. Which of them it ranks by is only in the program."""
+    if f"{step.name}/metrics/metrics" in step.files:
+        found: object = _trainer_state(run, f"{step.name}/metrics/metrics")
+    else:
+        file = f"{step.name}/_CHECKPOINT_METADATA"
+        found = _trainer_state(run, file).get("metrics") if file in step.files else None
+    items = found.items() if isinstance(found, dict) else ()
+    return [_Score(name, value) for name, value in items if isinstance(value, float)]
 
 
 def _in_trainer_state(run: Run, step: Step) -> Iterator[_Score]:

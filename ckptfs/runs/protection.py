@@ -12,6 +12,7 @@ from ckptfs.errors import CkptfsError
 from ckptfs.formats.discovery.series import PROJECT_MARKS, count_steps, read_note, shapes_of
 from ckptfs.formats.discovery.steps import BACKUP
 from ckptfs.formats.interface import Options
+from ckptfs.formats.orbax.layout import STORE_FILE
 from ckptfs.runs.in_use import Use
 from ckptfs.runs.maintenance import OWN_PREFIX, unsettled
 from ckptfs.runs.metrics import recorded_best, update_counts
@@ -250,4 +251,5 @@ def _shapes(step: Step) -> dict[str, tuple[int, ...]]:
 
 
 def _kind_of_file(name: str) -> str:
-    return re.sub("[0-9]+", "0", name.partition("/")[2])
+    """The files of an Orbax store, whose names are random, are all of one kind."""
+    return re.sub("[0-9]+", "0", STORE_FILE.sub("store", name.partition("/")[2]))

@@ -15,6 +15,7 @@ from ckptfs.formats.publication import Publication
 class OrbaxFormat(DiscoverableFormat):
     name = "orbax"
     is_directory = True
+    has_numbered_versions = True
 
     def __init__(self, new_anchor: str) -> None:
         """A copy has the layout of its source, so there is one of these for each file that may complete a copy."""

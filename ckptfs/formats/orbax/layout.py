@@ -15,6 +15,7 @@ SHARDING, STRINGS, ARRAY_NOTES = "_sharding", "_strings.json", "array_metadatas"
 STEP_METADATA, SUCCESS = "_CHECKPOINT_METADATA", "commit_success.txt"
 PLACEHOLDER = "PLACEHOLDER://"
 UNFINISHED = ".orbax-checkpoint-tmp"
+STORE_FILE = re.compile(r"(ocdbt\.process_[^/]+/)*(d/[0-9a-f]{32}|manifest\.ocdbt)")
 
 _NO_ITEM = re.compile(r"\..*|ocdbt\.process_.*|.*(\.bak[0-9]*|\.orbax-checkpoint-tmp.*)", re.DOTALL)
 _USUAL_ITEMS = ("default", "items")

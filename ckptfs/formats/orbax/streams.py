@@ -129,7 +129,8 @@ class Decoded(Blocks):
     def _from_spill(self, start: int, stop: int) -> bytes:
         try:
             with _lock:
-                spill = _spills[self._array] = _spills.pop(self._array, None) or _Spill()
+                spill = _spills[self._array] = _spills.get(self._array) or _Spill()
+                _spills.move_to_end(self._array)
                 if len(_spills) > _MOST_SPILLS:
                     _spills.popitem(last=False)
             with spill.lock:

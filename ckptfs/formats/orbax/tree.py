@@ -17,7 +17,16 @@ from ckptfs.formats.flax import msgpack
 from ckptfs.formats.flax.pytree import DEPTH, Keys, Leaf, PyTree
 from ckptfs.formats.metadata import REMOVED, Unshown, list_index, look_up
 from ckptfs.formats.orbax.folder import AGAIN, Folder
-from ckptfs.formats.orbax.layout import AGGREGATE, ARRAY_NOTES, MANIFEST, METADATA, PLACEHOLDER, SHARDING, STRINGS
+from ckptfs.formats.orbax.layout import (
+    AGGREGATE,
+    ARRAY_NOTES,
+    MANIFEST,
+    METADATA,
+    PLACEHOLDER,
+    SHARDING,
+    STORE_FILE,
+    STRINGS,
+)
 from ckptfs.formats.orbax.ocdbt import Store
 from ckptfs.formats.orbax.zarr import DESCRIPTIONS, Array
 from ckptfs.storage import Source, list_directory
@@ -30,7 +39,6 @@ from ckptfs.tensors.tensor import Tensor
 INDEX_KEY, NAME_KEY = 1, 2
 _EMPTY_VALUES: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": [], "NamedTuple": None}
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
-_STORE_FILE = re.compile(r"(ocdbt\.process_[^/]+/)*(d/[0-9a-f]{32}|manifest\.ocdbt)")
 _UNKNOWN = DType("unknown", "opaque", 0, "|V")
 
 
@@ -194,7 +202,7 @@ class Tree:
         names = {METADATA, AGGREGATE, SHARDING, STRINGS, *self.note_files}
         if self.store is None:
             return {name for name in names if self.folder.get(name)} | self.array_keys()
-        names |= {MANIFEST, *self.store.used_bytes(), *filter(_STORE_FILE.fullmatch, self.folder.names)}
+        names |= {MANIFEST, *self.store.used_bytes(), *filter(STORE_FILE.fullmatch, self.folder.names)}
         return {name for name in names if self.folder.get(name)}
 
 

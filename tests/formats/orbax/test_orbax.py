@@ -174,10 +174,12 @@ def test_a_gap_in_a_list_restores_and_a_clash_of_names_is_refused(tmp_path):
 
 def manager_run(run, steps=(1, 2, 3)):
     args = orbax().args
-    with orbax().CheckpointManager(run) as manager:
+    options = orbax().CheckpointManagerOptions(best_fn=lambda metrics: -metrics["loss"])
+    with orbax().CheckpointManager(run, options=options) as manager:
         for step in steps:
             trees = {item: args.StandardSave({"w": np.full(3, step, np.float32)}) for item in ("params", "extra")}
-            manager.save(step, args=args.Composite(**trees, config=args.JsonSave({"rate": 0.5})))
+            items = args.Composite(**trees, config=args.JsonSave({"rate": 0.5}))
+            manager.save(step, args=items, metrics={"loss": abs(step - 2.0)})
 
 
 def restore_step(run, step):
@@ -201,8 +203,8 @@ def test_a_managers_run_has_steps_that_are_edited_averaged_and_collected(tmp_pat
     assert (restored["config"], set(restored["params"]), set(restored["extra"])) == ({"rate": 0.25}, {"v", "w"}, {"u"})
     cli.ok("rollback", run / "2")
     assert restore_step(run, 2)["config"] == {"rate": 0.5} and set(restore_step(run, 2)["extra"]) == {"w"}
-    cli.ok("gc", run, "--keep-last", "1", "--apply")
-    assert not (run / "1").exists() and (run / "10").exists()
+    cli.ok("gc", run, "--keep-last", "1", "--keep-best", "1", "--apply")
+    assert [name for name in ("1", "2", "3", "10") if (run / name).exists()] == ["2", "10"]
 
 
 def test_strings_and_custom_metadata_are_edited(tmp_path):
