@@ -14,15 +14,13 @@ from ckptfs.operations import commit as operation
 from ckptfs.tensors.arrays import to_array
 from tests.support import cli, staging
 from tests.support.crashing import SimulatedDisk
-from tests.support.kinds import KINDS, ORBAX, ORBAX_FILES, ORBAX_ZARR_3, SAVED_MODEL, Kind
+from tests.support.kinds import KINDS, ORBAX, SAVED_MODEL, Kind
 from tests.support.tf_oracle import bits
 
 # Each would give another result if it were applied twice.
 RENAME = {"move": {"a": "z", "b": "a"}, "delete": ["s/d"]}
 SWAP = {"move": {"a": "b", "b": "a"}}
 VALUES = {"move": {"a": "b", "b": "a"}, "put": {"s/c": np.arange(6, dtype=np.float32)}}
-# Where each tensor is several files, more would make too many states to try.
-PAIR = {"a": np.float32([1, 2]), "b": np.float32([3, 4, 5])}
 
 
 @dataclass
@@ -50,11 +48,8 @@ SCENARIOS = {
     "dcp compact": Scenario(KINDS["dcp"], VALUES, "rewritten", ("--compact",)),
     "SavedModel append": Scenario(SAVED_MODEL, VALUES, "appended"),
     "SavedModel rewrite": Scenario(SAVED_MODEL, VALUES, "rewritten", ("--compact",)),
-    "orbax new names": Scenario(ORBAX, {"move": {"a": "z"}}, "index only", old=PAIR),
-    "orbax reused names": Scenario(ORBAX_ZARR_3, {"move": {"a": "z", "b": "a"}}, "index only", old=PAIR),
-    "orbax values": Scenario(ORBAX, {"put": {"a": np.ones(300, "f4")}}, "appended", old=PAIR),
-    "orbax files": Scenario(ORBAX_FILES, {"move": {"b": "a"}}, "rewritten", old=PAIR),
-    "orbax to": Scenario(ORBAX, SWAP, to="new", old=PAIR),
+    # Its other ways of committing have too many steps for this, and are in tests/formats/orbax/test_orbax_crashes.py.
+    "orbax": Scenario(ORBAX, {"put": {"a": np.ones(2, "f4")}}, "appended", old={"a": np.float32([1, 2])}),
     "to": Scenario(TENSORFLOW, VALUES, to="new"),
     "to shards": Scenario(KINDS["safetensors-shards"], VALUES, to="new"),
     "to one file": Scenario(KINDS["npz"], VALUES, to="new"),

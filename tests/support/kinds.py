@@ -80,10 +80,8 @@ KINDS = {
     "keras": Kind("model.keras", keras_oracle.save, keras_oracle.load),
     "flax": Kind("model.msgpack", jax_oracle.save_flax, jax_oracle.load_flax),
 }
-# Orbax holds no empty array and has subdirectories, so these join only the crash and model tests.
+# Orbax holds no empty array and has subdirectories, so it joins only the crash and model tests.
 ORBAX = Kind("model", jax_oracle.save_orbax, jax_oracle.load_orbax)
-ORBAX_ZARR_3 = Kind("model", partial(jax_oracle.save_orbax, use_zarr3=True), jax_oracle.load_orbax)
-ORBAX_FILES = Kind("model", partial(jax_oracle.save_orbax, use_ocdbt=False), jax_oracle.load_orbax)
 # It takes only new values, so it is not among the others.
 SAVED_MODEL = Kind("model", _save_model, lambda path: _load_objects(f"{path}/variables/variables"), has_checksums=True)
 
