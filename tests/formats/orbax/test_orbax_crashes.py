@@ -15,7 +15,7 @@ OLD = {"a": np.float32([1, 2]), "b": np.float32([3, 4, 5])}
 CASES = {
     "new names": ({}, {"move": {"a": "z"}}),
     "reused names": ({"use_zarr3": True}, {"move": {"a": "z", "b": "a"}}),
-    "reused names in files": ({"use_ocdbt": False}, {"move": {"b": "a"}}),
+    "reused names in files": ({"use_ocdbt": False}, {"move": {"b": "a", "a": "b"}}),
 }
 
 
@@ -24,7 +24,8 @@ def test_a_crash_leaves_all_old_or_all_new_and_recovery_keeps_that(tmp_path, sta
     orbax()
     import jax
 
-    path = save_tree(tmp_path / "ck", jax.device_put(OLD), **options)
+    # Only a jax.Array has a sharding and notes, whose files multiply the states to try.
+    path = save_tree(tmp_path / "ck", jax.device_put(OLD) if "use_zarr3" in options else OLD, **options)
     staging.stage(path, **edits)
     versions, found, outcomes = [bits(OLD), bits(staging.edited(OLD, **edits))], set(), set()
 
@@ -43,7 +44,7 @@ def test_a_crash_in_a_commit_to_two_items_never_leaves_a_mix(tmp_path, state_dir
     step, items = tmp_path / "7", ("first", "second")
     for item in items:
         save_tree(step / item, {"w": np.ones(2)})
-    cli.ok("zero", step, *(f"{item}/w" for item in items))
+    cli.ok("zero", step, "*/w")
     found = set()
 
     def values():
