@@ -33,7 +33,7 @@ def test_a_crash_leaves_all_old_or_all_new_and_recovery_keeps_that(tmp_path, sta
         found.add(number := versions.index(bits(load_orbax(path))))
         recover(formats.locate(path))
         assert bits(load_orbax(path)) == versions[number]
-        outcomes.add(tuple(staging.names_under(tmp_path)))
+        outcomes.add((number, *staging.names_under(tmp_path)))
 
     with SimulatedDisk(tmp_path, state_dir) as simulated:
         simulated.crash_everywhere(lambda: cli.ok("commit", path), check)
