@@ -39,7 +39,9 @@ def _only_file_in(directory: str) -> Location | None:
             only_one(directory, map(_ask_each, sorted(paths)[:_MOST_FETCHED]))
         except UsageError as error:
             raise UsageError(directory, f"holds {len(paths):,} files that may be checkpoints", error.hint) from None
-    location = only_one(directory, map(_ask_each, paths))
+    located = list(filter(None, map(_ask_each, paths)))
+    lesser = [found for found in every_format() if found.gives_way]
+    location = only_one(directory, [found for found in located if found.format not in lesser] or located)
     for path in () if location else sorted(paths):
         refuse_placeholder(storage.open_file(path))
     return location
