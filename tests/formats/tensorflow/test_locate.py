@@ -8,6 +8,7 @@ import pytest
 from ckptfs import formats
 from ckptfs.commit.backup import back_up
 from ckptfs.errors import CkptfsError
+from ckptfs.formats.publication import Publication
 from ckptfs.formats.tensorflow.state_file import State, read_state
 from ckptfs.formats.tensorflow.steps import Step, steps_in
 from tests.support import tf_oracle
@@ -151,7 +152,7 @@ def test_a_steps_number_is_found_in_its_name(name, series, number):
 def test_steps_are_listed_by_number_without_backups_or_strangers(tmp_path):
     run = steps(tmp_path / "run", "m-10", "m-9")
     (run / "m-10.meta").write_bytes(b"graph")
-    backup = back_up(opened(run))
+    backup = back_up(opened(run), Publication("rewritten", []))
     (run / "search.index").write_bytes(b"another program's")
     shutil.copy(run / "m-9.index", run / "m-9.index.old")
     assert [step.name for step in steps_in(str(run))] == ["m-9", "m-10"]
@@ -170,7 +171,7 @@ def test_every_name_of_a_saved_model_leads_to_its_directory(tmp_path, name):
 def test_a_directory_of_versions_means_the_highest(tmp_path):
     for version in ("9", "10", "temp-11"):
         saved_model(tmp_path / version)
-    backup = back_up(opened(tmp_path))
+    backup = back_up(opened(tmp_path), Publication("rewritten", []))
     assert (locate(tmp_path).name, locate(tmp_path).picked_from) == (f"{tmp_path}/10", str(tmp_path))
     assert locate(backup).anchor == "variables/variables.index"
 
