@@ -49,7 +49,6 @@ def test_each_view_has_the_bytes_that_are_then_written(tmp_path, kind):
         cli.ok(words[0], target, *words[1:])
     expected = {"enc/w": VALUES["enc/w"], "enc/copy": VALUES["enc/w"], "enc/b": np.zeros(3, "f4"), "enc/big": BIG}
 
-    (tmp_path / "preview").mkdir()
     cli.ok("commit", target, "--to", f"{tmp_path}/preview/")
     assert read_all(files_of(target)) == on_disk(tmp_path / "preview")
     for name, file in VIEW_FORMATS.items():

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -306,6 +307,8 @@ class KerasCheckpoint(Checkpoint):
     ) -> AbstractContextManager[Concatenation]:
         if patches is not None:
             return nullcontext(patched(self.weights.contents, patches))
+        while not (storage.is_remote(directory) or storage.stat(directory)):  # a new directory appears last
+            directory = posixpath.dirname(directory)
         items = self._items(changes)
         return rebuilt(self.weights, items, self._places(items), directory, self._new_attributes)
 
