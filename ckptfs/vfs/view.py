@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from cachetools import LRUCache
 
 from ckptfs.errors import Busy
+from ckptfs.formats.discovery.side_files import CONFIGURATIONS
 from ckptfs.operations.views import ViewFiles
 from ckptfs.stage.tree import Tree
 from ckptfs.storage import Source
@@ -101,6 +102,8 @@ class _Load:
     marks: dict[str, object] = field(default_factory=dict)
     rank: int = 0
     is_complete: bool = False
+    # It has only side files that came after weights, such as fingerprint.pb, so it may be the last load's end.
+    is_trailing: bool = False
 
 
 class Loads:
@@ -120,14 +123,17 @@ class Loads:
         with self._lock:
             load = self._loads.get(loader) or _Load()
             earlier = dict(load.marks)
+        if load.is_trailing:
+            earlier = {other: earlier[other] for other in earlier if other in CONFIGURATIONS}
         old = [other for other in earlier if other != name and earlier[other] != view.mark(other)]
         is_first_again = name == next(iter(earlier), None) and bool(old or load.is_complete)
         with self._lock:
             if rank < load.rank or is_first_again or (old and load.is_complete):
-                load, old = _Load(), []
+                load, old, earlier = _Load(is_trailing=rank < load.rank), [], {}
             elif old and earlier.get(name) != mark:
                 self._loads.pop(loader, None)
                 raise Busy(name, f"the model changed after this program had opened {old[0]}", "Load it again")
-            load.marks[name], load.rank = mark, rank
+            load.marks, load.rank = earlier | {name: mark}, rank
+            load.is_trailing &= rank == 0
             load.is_complete = not old and view.files.weights <= load.marks.keys()
             self._loads[loader] = load

@@ -46,6 +46,7 @@ def test_the_preview_of_a_saved_model_is_one_for_as_long_as_its_program_fits(mou
     tf = tf_oracle.tensorflow()
     mnt = mount(SAVED_MODEL.save(tmp_path / "in", {"a": np.float32([1, 2]), "b": np.float32([3])}))
     preview = mnt / ".ckptfs/preview"
+    assert tf.saved_model.load(str(preview)).a.numpy().tolist() == [1, 2]
     np.save(mnt / "a.npy", np.float32([7, 8]))
     assert tf.saved_model.load(str(preview)).a.numpy().tolist() == [7, 8]
     cli.ok("commit", mnt, "--to", f"{tmp_path}/out/")
