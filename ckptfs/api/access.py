@@ -32,7 +32,7 @@ def python_errors() -> Iterator[None]:
 
 def on_disk(path: PathLike) -> str:
     """A file, checkpoint or URL, as a verb takes it."""
-    name = storage.name_of(os.fspath(path))
+    name = storage.argument_of(os.fspath(path))
     if not name:
         raise UsageError("the path is empty", hint="Name a file or a checkpoint")
     return name if storage.is_remote(name) else os.path.join(os.getcwd(), name)

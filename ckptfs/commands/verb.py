@@ -66,7 +66,7 @@ class _DiskPath(click.ParamType[str]):
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
         if not value or "\0" in value:
             self.fail(f"{value!r} is not a path", param, ctx)
-        value = storage.name_of(value)
+        value = storage.argument_of(value)
         if storage.is_remote(value) or os.path.isabs(value):
             return value
         if not _place(ctx).has_working_directory:

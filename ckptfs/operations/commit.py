@@ -98,7 +98,7 @@ class CommitResult:
 
 def commit(workspace: Workspace, options: CommitOptions = CommitOptions()) -> CommitResult:
     if options.to is not None:
-        return _commit_to(workspace, storage.name_of(options.to), options)
+        return _commit_to(workspace, storage.argument_of(options.to), options)
     if not options.dry_run:
         _finish_interrupted(workspace)
     with workspace.verifying():

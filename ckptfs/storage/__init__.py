@@ -2,6 +2,7 @@
 
 from ckptfs.storage.files import (
     absolute,
+    argument_of,
     is_remote,
     list_directory,
     listed_once,
@@ -25,6 +26,7 @@ __all__ = [
     "Source",
     "Stat",
     "absolute",
+    "argument_of",
     "is_remote",
     "list_directory",
     "listed_once",

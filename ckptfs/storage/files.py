@@ -28,6 +28,12 @@ def name_of(typed: str) -> str:
     return urls.name_of(typed)
 
 
+def argument_of(typed: str) -> str:
+    """As `name_of`, but a final slash stays, since in a destination it means a directory."""
+    name = name_of(typed)
+    return name + "/" if is_remote(name) and typed.endswith("/") and "?" not in typed else name
+
+
 def with_secrets(path: str) -> str:
     """For another process of ours to pass to `name_of`. It must never be on a command line."""
     if not is_remote(path):

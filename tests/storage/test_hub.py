@@ -5,7 +5,7 @@ import pytest
 
 import ckptfs
 from ckptfs import storage
-from tests.support import cli, servers, tf_oracle
+from tests.support import cli, clouds, servers, tf_oracle
 from tests.support.kinds import KINDS
 
 SHARDS = KINDS["safetensors-shards"]
@@ -85,3 +85,14 @@ def test_a_redirect_keeps_its_escapes(given, sent):
     ):
         assert storage.open_file(storage.absolute(door.url + "/x")).read() == b"data"
     assert {exchange.target for exchange in target.log} == {sent}
+
+
+def test_a_repository_is_mounted_and_its_edits_go_to_a_bucket(hub, gcs, mount, tmp_path, monkeypatch):
+    monkeypatch.setenv("FSSPEC_GS_TOKEN", clouds.TOKEN)
+    publish(hub, tmp_path / "old")
+    point = mount(hub.url)
+    np.save(point / "b/w.npy", -np.load(point / "b/w.npy"))
+    cli.ok("commit", point, "--to", f"{gcs.url}/new/")
+    got = gcs.download(tmp_path / "got") / "new" / SHARDS.file_name
+    assert SHARDS.bits(got) == tf_oracle.bits(TENSORS | {"b/w": -TENSORS["b/w"]})
+    assert len(api_calls(hub)) <= 10

@@ -140,3 +140,17 @@ def test_files_that_keep_changing_are_reported(web, tmp_path):
     web.server.fail(lambda: servers.put_all(web, tmp_path), when=lambda exchange: "00002-of" in exchange.target)
     with pytest.raises(Stale, match="changed it each time"):
         ckptfs.open(url)
+
+
+def test_a_model_s_weights_and_configuration_are_never_of_two_versions(gcs, tmp_path):
+    for name, tensors in (("old", OLD), ("new", NEW)):
+        SAFETENSORS.save(tmp_path / name, tensors)
+        (tmp_path / name / "config.json").write_text(f'{{"model_type": "{name}"}}')
+    target, states = servers.put_all(gcs, tmp_path / "old") + "/", []
+    old = contents(gcs)
+    gcs.server.fail(lambda: states.append(contents(gcs)))
+    cli.ok("convert", tmp_path / "new", target, "--overwrite")
+    new = contents(gcs)
+    assert b"new" in new["run/config.json"]
+    assert all(state in (old, new) or "run/model.safetensors" not in state for state in states)
+    assert SAFETENSORS.bits(gcs.download(tmp_path / "got") / "run/model.safetensors") == tf_oracle.bits(NEW)
