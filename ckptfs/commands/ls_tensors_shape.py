@@ -20,7 +20,7 @@ def _tensor_row(workspace: Workspace, roles: Roles, path: str) -> Data:
         "path": path,
         "key": workspace.key_of(path),
         **type_data(tensor),
-        "bytes": tensor.nbytes,
+        "bytes": tensor.stored_bytes,
         "role": roles.of(path),
     }
 
@@ -146,5 +146,5 @@ def _completions(workspace: Workspace, path: str, start: str) -> Data:
 
 def _details(workspace: Workspace, roles: Roles, name: str, members: list[str]) -> Data:
     if name.endswith("/"):
-        return {"tensors": len(members), "bytes": sum(workspace.tensors[path].nbytes for path in members)}
+        return {"tensors": len(members), "bytes": sum(workspace.tensors[path].stored_bytes for path in members)}
     return _tensor_row(workspace, roles, name) | {"frozen": name in workspace.stage.frozen}

@@ -98,7 +98,8 @@ def restack(workspace: Workspace, scope: str | None, drop: str | None, keep: str
         for path in tensors[layer.scope]:
             plan.put(path, new + path[len(layer.scope) :])
     carry_state(workspace, model, plan, [tensors[layer.scope] for layer in stack.layers], order, first)
-    warnings = [*config.warnings, *_unlike(model, stack, order, tensors)] if not config.scopes else config.warnings
+    is_described = config.scopes or config.tells_layers_apart
+    warnings = config.warnings if is_described else [*config.warnings, *_unlike(model, stack, order, tensors)]
     removals, moves, copies = plan.edits()
     batch = Batch(
         workspace, removals, moves, copies, side_files=config.side_files, metadata={**plan.metadata, **config.metadata}

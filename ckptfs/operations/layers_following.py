@@ -16,5 +16,7 @@ class Following:
     warnings: list[str] = field(default_factory=list)
     # The new scope of each layer, where the configuration decides that and not the layer's number.
     scopes: Sequence[str] = ()
+    # Whether the configuration says how the layers differ, so that no code needs to change for it.
+    tells_layers_apart: bool = False
     # Tensors that lie in a layer but serve the whole stack, and so keep their paths.
     staying: Sequence[str] = ()

@@ -27,6 +27,8 @@ _MODULES = {
     "Ties": "merging",
     "MeanRows": "new_rows",
     "Normal": "new_rows",
+    "Quantize": "quantize",
+    "Unpack": "quantize",
     "Concat": "rearranging",
     "Slice": "rearranging",
     "Transpose": "rearranging",

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ckptfs import recipes
 from ckptfs.errors import AlreadyExists, Refused
+from ckptfs.recipes.quantize import Unpack
 from ckptfs.stage.computed import Computed, is_too_deep
 from ckptfs.stage.content import Content, store
 from ckptfs.stage.net import same_values
@@ -15,7 +16,7 @@ from ckptfs.stage.value import Value
 from ckptfs.stage.values import default_dtype, origin_on_leaving, own_dtype, value_of
 from ckptfs.storage import progress
 from ckptfs.tensors import npy
-from ckptfs.tensors.dtypes import UNNAMED_BYTE, DType
+from ckptfs.tensors.dtypes import DTYPES, UNNAMED_BYTE, DType
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file, scopes_of
 from ckptfs.tensors.ranges import Concatenation, Memory
 from ckptfs.tensors.tensor import Tensor
@@ -97,7 +98,7 @@ class Edit:
         for name, node in self._nodes.items() if self._pending else ():
             if node and isinstance(node.value, _Pending):
                 if node.value not in written:
-                    written[node.value] = Written(store(stage.blobs, *_file_of(self._pending[node.value]).parts))
+                    written[node.value] = self._written(self._pending[node.value])
                 self._nodes[name] = node._replace(value=written[node.value])
         for name, node in self._nodes.items():
             side = node and node.value
@@ -108,9 +109,17 @@ class Edit:
                 self._nodes[name] = node._replace(value=Stored(path), as_written=True)
         stage.apply(self._nodes, loose)
 
+    def _written(self, tensor: Tensor) -> Value:
+        """Of a quantized tensor the blocks are copied, so that it keeps its bytes."""
+        if (packing := tensor.packing) is None:
+            return Written(store(self._stage.blobs, *_file_of(tensor).parts))
+        blocks = self._written(Tensor(DTYPES["uint8"], (packing.data.size,), packing.data))
+        recipe = recipes.encode(Unpack(packing.name, tensor.shape))
+        return Computed(recipe, (blocks,), tensor.dtype, tensor.shape, block_type=packing.name)
+
     def size(self) -> int:
         """The bytes of tensors that `apply` would copy into the stage."""
-        return sum(value.nbytes for value in self._pending.values())
+        return sum(value.stored_bytes for value in self._pending.values())
 
     def _stored_twin(self, name: str, node: Node) -> str | None:
         """The checkpoint's own tensor, if a quick recipe gives just that again. Status will not look."""

@@ -83,7 +83,7 @@ def piece_of(checkpoint: Checkpoint) -> Piece | None:
     if path.endswith(".distcp"):
         whole = "a torch.distributed checkpoint, whose .metadata has the tensors' names and places"
         return Piece(path, whole, ".metadata would point at the wrong bytes", _NAME_THE_WHOLE, is_fragment=True)
-    if len(checkpoint.files) > 1 or path.endswith(".json"):
+    if checkpoint.knows_its_parts or len(checkpoint.files) > 1 or path.endswith(".json"):
         return None
     named = _of_deepspeed(checkpoint) or _of_megatron(checkpoint) or _of_ranks(path) or _of_shards(checkpoint)
     if named is None and (parts := checkpoint.partial_tensors()):

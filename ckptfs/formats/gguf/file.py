@@ -1,0 +1,167 @@
+"""Reading and writing one GGUF file.
+
+"GGUF", u32 version, u64 tensors, u64 pairs
+pairs      key, value (see `pairs`)
+records    name, u32 rank, u64 lengths with the last axis first, u32 type, u64 offset into the data
+data       it and each tensor start at a multiple of general.alignment
+"""
+
+import hashlib
+import math
+import struct
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+from ckptfs.errors import Corrupt, Damaged, FormatError, Refused
+from ckptfs.formats.accounting import unexplained
+from ckptfs.formats.gguf import pairs
+from ckptfs.formats.gguf.filenames import MAGIC
+from ckptfs.formats.gguf.pairs import Cursor, Pairs
+from ckptfs.formats.publication import Output
+from ckptfs.messages import Message
+from ckptfs.storage import File, Source
+from ckptfs.tensors import limits
+from ckptfs.tensors.dtypes import DTYPES, DType
+from ckptfs.tensors.quantized import BLOCK_TYPES, unpacked
+from ckptfs.tensors.ranges import Range, Unreadable, Zeros
+from ckptfs.tensors.tensor import Packing, Shape, Tensor
+from ckptfs.text import counted
+
+ALIGNMENT = "general.alignment"
+PART_NUMBER, PART_COUNT, TENSOR_COUNT = SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
+_PLAIN = {
+    0: "float32",
+    1: "float16",
+    24: "int8",
+    25: "int16",
+    26: "int32",
+    27: "int64",
+    28: "float64",
+    30: "bfloat16",
+}
+CODES = {DTYPES[name]: code for code, name in _PLAIN.items()}
+_QUANTIZED = {kind.code: name for name, kind in BLOCK_TYPES.items() if kind.code not in _PLAIN}
+_USUAL_ALIGNMENT = 32
+
+
+class Record(NamedTuple):
+    """A tensor as a file holds it."""
+
+    key: str
+    shape: Shape
+    code: int
+    stored: Source
+
+    def tensor(self) -> Tensor:
+        if self.code in _QUANTIZED:
+            return unpacked(Packing(_QUANTIZED[self.code], self.stored), self.shape, self.key)
+        dtype = DTYPES[_PLAIN[self.code]] if self.code in _PLAIN else _unknown_type(self.code)
+        return Tensor(dtype, self.shape, self.stored, self.key)
+
+
+@cache
+def _unknown_type(code: int) -> DType:
+    return DType(f"ggml_type_{code}", "opaque", 0, "|V")
+
+
+class GgufFile:
+    """Opening reads the header only."""
+
+    def __init__(self, file: File) -> None:
+        self.file, cursor = file, Cursor(file)
+        self.version, tensor_count, pair_count = self._start(cursor)
+        self.pairs: Pairs = {}
+        for _ in range(pair_count):
+            if (key := cursor.name()) in self.pairs:
+                raise Corrupt(file.path, f"its metadata has the key {key} twice")
+            self.pairs[key] = cursor.value()
+        entries = [self._entry(cursor) for _ in range(tensor_count)]
+        self.digest = hashlib.sha256(memoryview(cursor.buffer)[: cursor.position]).digest()
+        self._spans = [(0, cursor.position)]
+        self.records = self._records(entries, cursor.position + -cursor.position % self._alignment())
+        lost = sum(isinstance(record.stored, Unreadable) for record in self.records)
+        cause = f"is cut short, so {counted(lost, 'tensor')} cannot be read"
+        self.damage = Message(file.path, cause, "Copy or download it again") if lost else None
+
+    def _start(self, cursor: Cursor) -> tuple[int, int, int]:
+        path = self.file.path
+        _, version = cursor.numbers("II")
+        if not cursor.buffer.startswith(MAGIC):
+            raise Corrupt(path, "is not a GGUF file", "Copy or download it again")
+        if version in (2 << 24, 3 << 24):
+            raise FormatError(
+                path, "a big-endian GGUF file, which ckptfs does not read", "Convert it with gguf-convert-endian"
+            )
+        if version not in (2, 3):
+            raise FormatError(path, f"is GGUF of version {version:,}, and ckptfs reads 2 and 3")
+        tensor_count, pair_count = cursor.numbers("QQ")
+        cursor.require(24 * tensor_count + 13 * pair_count)
+        limits.check(f"{path}: the number of tensors", tensor_count, limits.TENSORS)
+        limits.check(f"{path}: the number of keys in its metadata", pair_count, limits.GGUF_KEYS)
+        return version, tensor_count, pair_count
+
+    def _entry(self, cursor: Cursor) -> tuple[str, Shape, int, int]:
+        key, (rank,) = cursor.name(), cursor.numbers("I")
+        limits.check(f"{key}: the number of axes", rank, limits.RANK)
+        *lengths, code, offset = cursor.numbers(f"{rank}QIQ")
+        limits.check_shape(key, lengths, 8)
+        return key, tuple(reversed(lengths)), code, offset
+
+    def _alignment(self) -> int:
+        alignment = alignment_of(self.pairs)
+        if alignment < 1 or alignment & (alignment - 1):
+            raise Corrupt(self.file.path, f"its {ALIGNMENT} is not a power of two")
+        limits.check(f"{self.file.path}: its {ALIGNMENT}", alignment, limits.GGUF_ALIGNMENT)
+        return alignment
+
+    def _records(self, entries: Sequence[tuple[str, Shape, int, int]], data_start: int) -> list[Record]:
+        file, records = self.file, []
+        starts = sorted(data_start + offset for *_, offset in entries)
+        for key, shape, code, offset in entries:
+            start, count = data_start + offset, math.prod(shape)
+            if code in _PLAIN:
+                size = count * DTYPES[_PLAIN[code]].itemsize
+            elif code in _QUANTIZED:
+                if not (kind := BLOCK_TYPES[_QUANTIZED[code]]).fits(shape):
+                    raise Corrupt(file.path, f"the rows of {key} are not whole blocks of {_QUANTIZED[code]}")
+                size = kind.bytes_for(count)
+            else:  # its size is unknown, so it keeps all up to the next tensor
+                following = bisect_right(starts, start)
+                size = max((starts[following] if following < len(starts) else file.size) - start, 1) if count else 0
+            stored: Source = Range(file, start, size)
+            if size and start + size > file.size:
+                stored = Unreadable(size, Damaged(key, f"{file.path} ends before it does", "Copy or download it again"))
+            records.append(Record(key, shape, code, stored))
+            self._spans.append((start, start + size))
+        return records
+
+    def integer(self, key: str) -> int:
+        return pairs.integer(self.pairs.get(key)) or 0
+
+    def unaccounted(self) -> list[str]:
+        return unexplained(self.file.path, self.file, self._spans, "its header and tensors")
+
+
+def alignment_of(values: Pairs) -> int:
+    return pairs.integer(values[ALIGNMENT]) or 0 if ALIGNMENT in values else _USUAL_ALIGNMENT
+
+
+def file_output(name: str, version: int, values: Pairs, records: Sequence[Record]) -> Output:
+    """The data is in the order of the records and has no gaps, as llama.cpp requires."""
+    header = [MAGIC, struct.pack("<IQQ", version, len(records), len(values))]
+    header += [part for key, value in values.items() for part in (pairs.string(key), value)]
+    alignment, offset = alignment_of(values), 0
+    data: list[Source] = []
+    for key, shape, code, stored in records:
+        if isinstance(stored, Unreadable):
+            stored.verify()  # a loss must show before anything is written
+        header += [pairs.string(key), struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), code, offset)]
+        padding = -stored.size % alignment
+        data += [part for part in (stored, Zeros(padding)) if part.size]
+        offset += stored.size + padding
+    text = b"".join(header)
+    if len(text) > limits.GGUF_HEADER_BYTES:
+        raise Refused(name, "its metadata would be too large to read again", "Shorten it")
+    return Output.of(name, text + bytes(-len(text) % alignment), *data)
