@@ -99,6 +99,10 @@ class Checkpoint(ABC):
     structure = Structure()
     # Whether its metadata can only be text. Any other value is then stored as its JSON.
     metadata_is_text = False
+    # Whether it stores a tensor that has a `packing` in those blocks.
+    can_quantize = False
+    # Whether its contents say if it has other files, so that a name like a shard's means nothing.
+    knows_its_parts = False
 
     @abstractmethod
     def review(self, changes: Sequence[Change]) -> Review:

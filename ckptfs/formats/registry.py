@@ -15,6 +15,7 @@ NAMES = (
     "dcp",
     "safetensors",
     "pytorch",
+    "gguf",
     "npz",
     "keras",
     "orbax",

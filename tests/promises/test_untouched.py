@@ -64,7 +64,7 @@ def test_neither_closing_nor_syncing_nor_unmounting_commits(tmp_path, mount):
 
 @every_kind
 def test_tensors_that_were_not_edited_keep_every_bit_through_each_way_of_committing(tmp_path, kind):
-    expected = staging.values() | AWKWARD
+    expected = staging.values() | {key: value for key, value in AWKWARD.items() if kind.has_bool or key != "flags"}
     target = kind.save(tmp_path, expected)
     for edits, flags in [
         ({"move": {"a": "z", "nans": "moved/nans"}}, []),

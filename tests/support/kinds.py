@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import (
     dcp_oracle,
+    gguf_oracle,
     jax_oracle,
     keras_oracle,
     npz_oracle,
@@ -27,6 +28,7 @@ class Kind:
     _load: Callable
     separator: str = "/"
     has_checksums: bool = False
+    has_bool: bool = True
 
     def save(self, directory, tensors):
         """Returns the checkpoint's name."""
@@ -74,6 +76,8 @@ KINDS = {
         "pytorch_model.bin.index.json", torch_oracle.save_set, torch_oracle.load_set, ".", has_checksums=True
     ),
     "dcp": Kind("model", dcp_oracle.save, dcp_oracle.load, ".", has_checksums=True),
+    "gguf": Kind("model.gguf", gguf_oracle.save, gguf_oracle.load, ".", has_bool=False),
+    "gguf-split": Kind("model-00001-of-00002.gguf", gguf_oracle.save, gguf_oracle.load, ".", has_bool=False),
     "npz": Kind("model.npz", npz_oracle.save, npz_oracle.load, has_checksums=True),
     "hdf5": Kind("model.weights.h5", keras_oracle.save, keras_oracle.load),
     "keras-shards": Kind("model.weights.json", keras_oracle.save_sharded, keras_oracle.load_sharded),
