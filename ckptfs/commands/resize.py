@@ -65,5 +65,6 @@ def resize(
         "shapes": [{"path": path, "old_shape": old[path], "shape": list(new)} for path, new in result.shapes.items()],
         "others": [{"path": other, **type_data(workspace.tensors[other])} for other in result.others],
         "dry_run": dry_run,
+        "notes": result.notes,
         "warnings": result.warnings,
     }

@@ -16,7 +16,7 @@ from ckptfs.analysis.statistics import statistics
 from ckptfs.commit.swaps import state_by_weight
 from ckptfs.errors import Refused, StorageError, UsageError
 from ckptfs.messages import phrase
-from ckptfs.operations import keras_config
+from ckptfs.operations import follow_config, keras_config
 from ckptfs.operations.layers_state import staged_model
 from ckptfs.operations.ties import is_transposed_name
 from ckptfs.recipes.elements import Constant
@@ -45,6 +45,7 @@ class Resizing:
     shapes: dict[str, Shape]
     # The other tensors with an axis of the old length.
     others: list[str]
+    notes: list[str]
     warnings: list[str]
 
 
@@ -58,8 +59,10 @@ def resize(workspace: Workspace, paths: Sequence[str], axis: int, size: int, fil
     shapes = {path: tensor_of(workspace, value).shape for path, value in writes.items()}
     lengths = {tensors[path].shape[axis] for path in writes}
     others = [name for name in tensors if name not in writes and not lengths.isdisjoint(tensors[name].shape)]
-    batch = Batch(workspace, writes=writes, metadata=keras_config.follow_resize(workspace, shapes, axis))
-    return Resizing(shapes, sorted(others, key=natural_order), batch.stage(dry_run))
+    config = follow_config.follow_resize(workspace, shapes, axis)
+    metadata = keras_config.follow_resize(workspace, shapes, axis)
+    warnings = [*config.warnings, *Batch(workspace, writes=writes, metadata=metadata | config.metadata).stage(dry_run)]
+    return Resizing(shapes, sorted(others, key=natural_order), config.notes, warnings)
 
 
 def _resized(workspace: Workspace, roles: Roles, path: str, axis: int, size: int, fill: str) -> dict[str, Value]:

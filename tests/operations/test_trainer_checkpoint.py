@@ -1,5 +1,6 @@
 """A Trainer's optimizer.pt follows the weights, as judged by resuming, or else the commit is refused."""
 
+import pytest
 import torch
 
 from tests.support import cli
@@ -33,6 +34,38 @@ def states(model, optimizer):
 def trained(kind, tmp_path):
     trainer, _ = train(model := oracle.make(kind), tmp_path / "run", 2)
     return model, states(model, trainer.optimizer), tmp_path / "run/checkpoint-2"
+
+
+@pytest.mark.parametrize(
+    ("kind", "stack", "order", "in_place"),
+    [
+        ("llama", "model.layers", [0, 3], True),
+        ("gpt2", "transformer.h", [2, 0, 2, 1, 3], False),
+        ("bert", "bert.encoder.layer", [1, 2, 3], True),
+    ],
+)
+def test_training_resumes_with_each_weights_own_state(tmp_path, kind, stack, order, in_place):
+    model, before, path = trained(kind, tmp_path)
+    cli.ok("layers", path, "--keep", ",".join(map(str, order)))
+    grown = [row["path"] for row in cli.data("tensors", path) if row["shape"][0] == 20]
+    cli.ok("resize", path, *grown, "--axis", 0, "--size", 23, "--fill", "mean")
+    assert [row["path"] for row in cli.data("status", path)["side_files"]] == ["optimizer.pt"]
+    result = path if in_place else tmp_path / "new/checkpoint-2"
+    cli.ok("commit", path, *([] if in_place else ["--to", f"{result}/"]))
+
+    saved = torch.load(result / "optimizer.pt")["state"]
+    memory = [value.data_ptr() for state in saved.values() for value in state.values()]
+    assert len(set(memory)) == len(memory)
+    trainer, resumed = train(oracle.load(model, result), tmp_path / "on", 3, result)
+    assert trainer.state.global_step == 3
+    for name, state in resumed.items():
+        if name.startswith(stack):
+            number, rest = name.removeprefix(stack + ".").split(".", 1)
+            name = f"{stack}.{order[int(number)]}.{rest}"
+        assert state.keys() == before[name].keys() == {"step", "exp_avg", "exp_avg_sq"}
+        for kind, old in before[name].items():
+            wanted = torch.cat([old, torch.zeros(3, *old.shape[1:])]) if old.shape[:1] == (20,) else old
+            assert torch.equal(state[kind], wanted), name
 
 
 def test_state_that_cannot_be_placed_blocks_the_commit_until_it_is_stripped(tmp_path):

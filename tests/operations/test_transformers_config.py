@@ -78,6 +78,37 @@ def test_a_rule_of_position_is_warned_of_only_if_layers_shift(tmp_path):
     assert "scale_attn_by_inverse_layer_idx: goes by" in cli.ok("layers", tmp_path, "--drop", "0")
 
 
+@pytest.mark.parametrize("kind", ["llama", "tied", "gpt2", "bert", "t5", "bart", "llava"])
+def test_a_vocabulary_grows(tmp_path, kind):
+    model = oracle.save(kind, path := tmp_path / "model")
+    shapes = {row["path"]: row["shape"] for row in cli.data("tensors", path)}
+    for name in (name for name in shapes if 20 in shapes[name]):
+        cli.ok("resize", path, name, "--axis", shapes[name].index(20), "--size", 23)
+    logits = oracle.logits(committed(model, path))
+    assert logits.shape[-1] == 23
+    torch.testing.assert_close(logits[..., :20], oracle.logits(model))
+
+
+def test_a_head_that_is_left_behind_is_reported_with_its_cure(tmp_path):
+    model = oracle.save("llama", path := tmp_path / "model")
+    assert "but lm_head/weight has 20" in cli.ok("resize", path, "model.embed_tokens.weight", "--axis", 0, "--size", 23)
+    mend(path)
+    assert committed(model, path).config.vocab_size == 23
+
+
+def test_labels_follow_a_classifier(tmp_path):
+    model = oracle.save("classifier", path := tmp_path / "model")
+    cli.ok("resize", path, "classifier/weight", "classifier/bias", "--axis", 0, "--size", 4)
+    loaded = committed(model, path)
+    assert loaded.config.id2label == {0: "no", 1: "maybe", 2: "yes", 3: "LABEL_3"}
+    torch.testing.assert_close(oracle.logits(loaded)[:, :3], oracle.logits(model))
+
+
+def test_padding_past_a_cut_vocabulary_is_reported(tmp_path):
+    oracle.save("tied", tmp_path, pad_token_id=19)
+    assert "pad_token_id: is past" in cli.ok("resize", tmp_path, "model.embed_tokens.weight", "--axis", 0, "--size", 9)
+
+
 @pytest.mark.parametrize("kind", ["llama", "llava"])
 def test_the_dtype_follows_once_all_matrices_have_it(tmp_path, kind):
     model = oracle.save(kind, path := tmp_path / "model")
