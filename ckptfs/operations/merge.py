@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from ckptfs.errors import Damaged, InvalidName, Refused, UsageError
 from ckptfs.messages import phrase
 from ckptfs.operations.graft import translated
-from ckptfs.operations.ties import orientation, with_tied_names
+from ckptfs.operations.ties import TIED, config_of, head_and_embedding, orientation, ties_head, untying, with_tied_names
 from ckptfs.recipes import Recipe
 from ckptfs.recipes.merging import Dare, Linear, Slerp, TaskSum, Ties
+from ckptfs.stage.value import Value
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, natural_order, some
 from ckptfs.workspace import Workspace
@@ -98,13 +99,25 @@ def merge(
     chosen = sorted(select(workspace, only, roles), key=natural_order)
     wanted = [path for path in chosen if only_roles(roles) or role_of(path) in ("weight", "ema")]
     label = f"merged with {some(short_name(other, workspace) for other in others)}, {method.words}"
-    writes = {}
-    for path in wanted:
+    tie = _tie_of_head(workspace, inputs)
+    config = config_of(workspace)
+    is_tied = ties_head(config) and _is_tied(workspace, tie)
+    for other, paths in inputs:
+        # A file may hold a tie under either name or both. One with no configuration is taken to be tied as TARGET is.
+        stored = [paths[path] for path in tie if path in paths]
+        if stored and (ties_head(config_of(other)) or (not config_of(other) and is_tied)):
+            paths |= {path: stored[0] for path in tie if path not in paths}
+    writes: dict[str, Value] = {}
+
+    def write(path: str, ours: str) -> None:
         if all(path in paths for _, paths in inputs):
             theirs = [(other, other.tensors[paths[path]]) for other, paths in inputs]
-            if _is_mergeable(path, tensors[path], theirs):
-                values = [captured(workspace, path), *(linked(other, paths[path]) for other, paths in inputs)]
+            if _is_mergeable(path, tensors[ours], theirs):
+                values = [captured(workspace, ours), *(linked(other, paths[path]) for other, paths in inputs)]
                 writes[path] = computed(workspace, method.recipe, values, label)
+
+    for path in wanted:
+        write(path, path)
     if not writes:
         raise Refused(
             only or workspace.location.name,
@@ -117,21 +130,35 @@ def merge(
         pairs = (
             (other.tensors[at[path]], other.tensors[at[twin]]) for other, at in inputs if {path, twin} <= at.keys()
         )
-        return all(orientation(*pair) is not None for pair in pairs)
+        return all(one is two or orientation(one, two) is not None for one, two in pairs)
 
+    metadata, warnings = dict[str, bool](), list[str]()
+    if is_tied and (first := next((path for path in tie if path in writes), None)):
+        [twin] = set(tie) - {first}
+        if are_one(first, twin):
+            writes |= {twin: writes[first]} if twin in tensors else {}
+        elif config.get("is_encoder_decoder"):
+            raise Refused(some(tie), f"tied here but not in every input, and {TIED} governs more than that")
+        else:
+            if twin not in tensors:
+                write(twin, first)
+                writes.setdefault(twin, captured(workspace, first))
+            metadata = untying(config)
+            warnings.append(f"{some(tie)}: apart in an input, so no longer tied. config.json/{TIED} becomes false")
     writes = with_tied_names(workspace, writes, are_one)
-    missing, extra, warnings = dict[str, None](), dict[str, None](), []
+    present = {*tensors, *writes, *(tie if is_tied else ())}
+    missing, extra = dict[str, None](), dict[str, None]()
     for other, paths in inputs:
         if lacking := [path for path in wanted if path not in paths and path not in writes]:
             missing |= dict.fromkeys(lacking)
             warnings.append(f"{some(lacking)}: not in {other.location.name}, so left unmerged")
         role_there = Roles(other).of
-        more = [path for path in paths if path not in tensors and role_there(paths[path]) == "weight"]
+        more = [path for path in paths if path not in present and role_there(paths[path]) == "weight"]
         if more and other is not base and only is None:
             extra |= dict.fromkeys(more)
             warnings.append(phrase("{}: only in {}, so not added. Use `graft`", some(more), other.location.name))
     skipped = [path for path in chosen if path not in writes and path not in missing]
-    warnings += Batch(workspace, writes=writes).stage(dry_run)
+    warnings += Batch(workspace, writes=writes, metadata=metadata).stage(dry_run)
     return Merge(sorted(writes, key=natural_order), skipped, list(missing), list(extra), warnings)
 
 
@@ -147,7 +174,27 @@ def is_plain_float(tensor: Tensor) -> bool:
     return tensor.dtype.kind == "float" and tensor.dtype.itemsize > 1
 
 
-def _paths_here(workspace: Workspace, other: Workspace) -> Mapping[str, str]:
+def _tie_of_head(workspace: Workspace, inputs: Sequence[tuple[Workspace, Mapping[str, str]]]) -> list[str]:
+    """The paths of the head and the embedding, which TARGET may lack one of. Empty unless those could be tied."""
+    heads, tables = map(set, head_and_embedding(workspace))
+    for other, paths in inputs:
+        for ours, theirs in zip((heads, tables), head_and_embedding(other), strict=True):
+            ours.update(path for path, there in paths.items() if there in theirs)
+    if not len(heads) == len(tables) == 1:
+        return []
+    tie = [*heads, *tables]
+    shapes = {workspace.tensors[path].shape for path in tie if path in workspace.tensors}
+    shapes |= {other.tensors[paths[path]].shape for other, paths in inputs for path in tie if path in paths}
+    return tie if len(shapes) == 1 else []
+
+
+def _is_tied(workspace: Workspace, tie: Sequence[str]) -> bool:
+    """Whether it stores one value for them, under one name or both."""
+    stored = [workspace.tensors[path] for path in tie if path in workspace.tensors]
+    return all(tensor.same_as(stored[0]) for tensor in stored[1:])
+
+
+def _paths_here(workspace: Workspace, other: Workspace) -> dict[str, str]:
     """The paths of another checkpoint's tensors, by those that they would have in this one."""
     if other.checkpoint.damage:
         raise Damaged(other.checkpoint.damage[0])

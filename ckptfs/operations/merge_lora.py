@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from ckptfs.messages import phrase
 from ckptfs.operations.cast import count_losses
 from ckptfs.operations.lora_adapter import Adapter, Module, Replacement, read_adapter
 from ckptfs.operations.merge import is_plain_float, short_name
-from ckptfs.operations.ties import staged_ties, with_tied_names
+from ckptfs.operations.ties import EMBEDDING, HEAD, TIED, config_of, staged_ties, ties_head, untying, with_tied_names
 from ckptfs.recipes.elements import Cast, Constant
 from ckptfs.recipes.low_rank import LowRank
 from ckptfs.stage.value import Value
@@ -33,10 +32,6 @@ _KOHYA_SCOPES = {
     "lora_te1_": _TEXT_ENCODER,
     "lora_te2_": ("text_encoder_2_",),
 }
-# What transformers calls the two weights of `tie_word_embeddings`.
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings)\.weight")
-_HEAD = re.compile(r"(.*\.)?(lm_head|(lm_head|predictions)\.decoder|embed_out|vocab_projector|proj_out)\.weight")
-_TIED = "tie_word_embeddings"
 # GPT-2's layers. Other models have plain linear ones of the same names.
 _CONV1D = ("c_attn.weight", "c_fc.weight", "c_proj.weight", "q_attn.weight")
 
@@ -80,8 +75,7 @@ class _Merger:
         self._workspace, self._source, self._adapter, self._scale = workspace, source, adapter, scale
         self._label = f"merged with LoRA {short_name(source, workspace)}" + (f", scale {scale:g}" if scale != 1 else "")
         self._paths = {workspace.key_of(path): path for path in workspace.tensors}
-        config = workspace.sides().document("config.json")
-        self._config: dict[str, Any] = config if isinstance(config, dict) else {}
+        self._config = config_of(workspace)
         wanted = [f"{module.name}.weight" for module in adapter.modules] + [each.key for each in adapter.replacements]
         wanted += [f"{module.name}.bias" for module in adapter.modules if "bias" in module.parts]
         self._places = (_kohya_places if adapter.kind == "kohya" else _peft_places)(wanted, self._paths)
@@ -105,13 +99,12 @@ class _Merger:
     def _tie_head(self, wanted: Iterable[str]) -> None:
         """Find the tie that config.json makes. The file then has the head as a copy of the embedding, or not at all."""
         tensors, paths = self._workspace.tensors, self._paths
-        tables = list(filter(_EMBEDDING.fullmatch, paths))
-        says = [part[_TIED] for part in self._configs().values() if _TIED in part]
-        if not (self._config and tables and (any(says) or not says)):
+        tables = list(filter(EMBEDDING.fullmatch, paths))
+        if not (tables and ties_head(self._config)):
             return
         table, *copies = tables
-        heads = list(filter(_HEAD.fullmatch, paths))
-        absent = [key for key in wanted if key not in self._places and _HEAD.fullmatch(key)]
+        heads = list(filter(HEAD.fullmatch, paths))
+        absent = [key for key in wanted if key not in self._places and HEAD.fullmatch(key)]
         if not absent and {*tables, *heads}.isdisjoint(self._places.values()):
             return
         same = [key for key in (*copies, *heads) if tensors[paths[key]].same_as(tensors[paths[table]])]
@@ -119,10 +112,6 @@ class _Merger:
             self._places |= {key: key for key in absent}
             same += absent
         self._first |= dict.fromkeys([table, *same], self._first.get(table, table))
-
-    def _configs(self) -> dict[str, dict[str, Any]]:
-        parts = {"config.json": self._config, "config.json/text_config": self._config.get("text_config")}
-        return {path: part for path, part in parts.items() if isinstance(part, dict)}
 
     def _value(self, key: str) -> Value:
         first = self._first.get(key, key)
@@ -151,7 +140,7 @@ class _Merger:
         """Part `key` from the other names of its tie, which keep the value that they have."""
         rest = [name for name, first in self._first.items() if first == self._first[key] and name != key]
         kinds = str(self._config.get("architectures"))
-        if not rest and _EMBEDDING.fullmatch(key) and not any(map(_HEAD.fullmatch, {*self._paths, *self._first})):
+        if not rest and EMBEDDING.fullmatch(key) and not any(map(HEAD.fullmatch, {*self._paths, *self._first})):
             if re.search("CausalLM|LMHead", kinds) and key.endswith(("embed_tokens.weight", "wte.weight")):
                 rest = ["lm_head.weight"]
             elif re.search("LM|Generation|PreTraining", kinds):
@@ -160,7 +149,7 @@ class _Merger:
             return
         if self._config.get("is_encoder_decoder"):
             raise Refused(
-                key, f"would be untied, and in an encoder-decoder {_TIED} governs more than that", "Have PEFT merge it"
+                key, f"would be untied, and in an encoder-decoder {TIED} governs more than that", "Have PEFT merge it"
             )
         value, first = self._value(key), self._first[key]
         if first in self._values or rest[0] not in self._paths:
@@ -250,13 +239,10 @@ class _Merger:
         writes = {path: self._values[first] for path, first in firsts.items() if first in self._values}
         untied = sorted((paths[key] for key in self._untied), key=natural_order)
         writes = with_tied_names(workspace, writes, lambda _, twin: twin not in writes and twin not in untied)
-        metadata = {}
-        if self._config and any(map(_HEAD.fullmatch, self._untied)):
-            configs = self._configs().items()
-            metadata = {f"{path}/{_TIED}": False for path, part in configs if part is self._config or _TIED in part}
+        metadata = untying(self._config) if any(map(HEAD.fullmatch, self._untied)) else {}
         for first in self._added:
             tie = [key for key in self._first if self._first[key] == first]
-            if len(self._added[first]) > 1 or (any(map(_HEAD.fullmatch, tie)) and tie[1:]):
+            if len(self._added[first]) > 1 or (any(map(HEAD.fullmatch, tie)) and tie[1:]):
                 warnings.append(
                     f"{some(tie)}: tied, so the merge changes all of them. PEFT's does too, but the outputs may then "
                     "differ from those with the adapter attached"

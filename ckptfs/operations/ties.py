@@ -1,7 +1,8 @@
 """Tied weights: one tensor under several names, of which some may show it transposed."""
 
+import re
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.recipes.rearranging import Transpose
@@ -10,6 +11,39 @@ from ckptfs.tensors.layout import c_strides, strided
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.computing import computed
+
+# What transformers calls the two weights of `tie_word_embeddings`.
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings)\.weight")
+HEAD = re.compile(r"(.*\.)?(lm_head|(lm_head|predictions)\.decoder|embed_out|vocab_projector|proj_out)\.weight")
+TIED = "tie_word_embeddings"
+
+
+def config_of(workspace: Workspace) -> dict[str, Any]:
+    """The staged config.json. It is empty if there is none."""
+    config = workspace.sides().document("config.json")
+    return config if isinstance(config, dict) else {}
+
+
+def _tie_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {"config.json": config, "config.json/text_config": config.get("text_config")}
+    return {f"{path}/{TIED}": part[TIED] for path, part in parts.items() if isinstance(part, dict) and TIED in part}
+
+
+def ties_head(config: Mapping[str, Any]) -> bool:
+    """Whether it makes the embedding serve as the head. transformers may leave that unsaid."""
+    return bool(config) and any(_tie_settings(config).values() or [True])
+
+
+def untying(config: Mapping[str, Any]) -> dict[str, bool]:
+    """The metadata to stage when the head gets values of its own."""
+    return dict.fromkeys([f"config.json/{TIED}", *_tie_settings(config)], False) if config else {}
+
+
+def head_and_embedding(workspace: Workspace) -> tuple[list[str], list[str]]:
+    """The paths that transformers' names for each of the two are at."""
+    keys = {path: workspace.key_of(path) for path in workspace.tensors}
+    heads, tables = ([path for path, key in keys.items() if name.fullmatch(key)] for name in (HEAD, EMBEDDING))
+    return heads, tables
 
 
 def transposed(tensor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Each method of `merge` gives what its formula gives in float64, rounded once."""
 
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -129,6 +131,27 @@ def test_a_tie_lasts_though_the_other_model_has_one_of_its_names(tmp_path):
     found = torch.load(path)
     assert found["embed"].data_ptr() == found["head"].data_ptr()
     np.testing.assert_allclose(found["turned"].T, (a + b) / 2, atol=1e-6)
+
+
+@pytest.mark.parametrize("theirs", ["embedding", "head", "copies", "apart"])
+@pytest.mark.parametrize("ours", ["embedding", "head", "copies", "apart"])
+def test_a_head_that_the_configuration_ties_is_merged_however_it_is_stored(tmp_path, ours, theirs):
+    keys = {"embedding": "model.embed_tokens.weight", "head": "lm_head.weight"}
+    for name, how, value in (("a", ours, 1), ("b", theirs, 5)):
+        (tmp_path / name).mkdir()
+        values = {"embedding": value, "head": value * 3 if how == "apart" else value}
+        tensors = {keys[part]: np.full((3, 2), values[part], np.float32) for part in ([how] if how in keys else keys)}
+        save_file(tensors, tmp_path / name / "model.safetensors")
+        (tmp_path / name / "config.json").write_text(json.dumps({"tie_word_embeddings": how != "apart"}))
+    data = cli.data("merge", tmp_path / "a", tmp_path / "b")
+    assert data["missing"] == data["extra"] == []
+    found = {key: value.max() for key, value in committed(tmp_path / "a/model.safetensors").items()}
+    is_tied = json.loads((tmp_path / "a/config.json").read_text())["tie_word_embeddings"]
+    assert is_tied == ("apart" not in (ours, theirs))
+    if is_tied:
+        assert found == {keys[part]: 3 for part in ([ours] if ours in keys else keys)}
+    else:
+        assert found == {keys["embedding"]: 3, keys["head"]: 3 + (ours == "apart") + 5 * (theirs == "apart")}
 
 
 @pytest.mark.parametrize(
