@@ -11,6 +11,7 @@ from ckptfs.formats.discovery.directory import is_directory, is_file
 from ckptfs.formats.interface import Checkpoint, Copies, Location, Review
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.tensorflow import protos
+from ckptfs.formats.tensorflow.farmhash import fingerprint64
 from ckptfs.formats.tensorflow.filenames import FINGERPRINT_FILE, SAVED_MODEL_FILES
 from ckptfs.formats.tensorflow.named import BundleCheckpoint, keeps_signature
 from ckptfs.formats.tensorflow.protos import Message
@@ -97,7 +98,7 @@ class SavedModel(Checkpoint):
             sink.write(written[-1].read())
 
         def renewed(new_index: Source) -> bytes:
-            fingerprint.checkpoint_hash = _hash(new_index.read())
+            fingerprint.checkpoint_hash = fingerprint64(new_index.read())
             return bytes(fingerprint.SerializeToString())
 
         output = Output(FINGERPRINT_FILE, 100, lambda sink: sink.write(renewed(written[-1])))
@@ -107,7 +108,7 @@ class SavedModel(Checkpoint):
             start = fingerprint.SerializeToString() + _HASH_TAG
 
             def padded() -> Source:
-                number = _hash((written[-1] if written else source).read())
+                number = fingerprint64((written[-1] if written else source).read())
                 return Memory(bytes(number >> 7 * i & 0x7F | (0x80 if i < 9 else 0) for i in range(10)))
 
             output = Output.of(FINGERPRINT_FILE, start, Deferred(10, padded))
@@ -161,7 +162,7 @@ class SavedModel(Checkpoint):
 
     def findings(self) -> list[str]:
         found, stored = self._variables.findings(), self._stored_fingerprint()
-        if stored is not None and stored.checkpoint_hash != _hash(self.files[0].read()):
+        if stored is not None and stored.checkpoint_hash != fingerprint64(self.files[0].read()):
             found.append(f"{FINGERPRINT_FILE}: describes other variables than these. The next commit renews it")
         return found
 
@@ -175,10 +176,3 @@ class SavedModel(Checkpoint):
         elif is_directory(path) and name.count("/") < _DEEPEST_ASSET:
             for member in sorted(storage.list_directory(path)):
                 yield from self._files_at(posixpath.join(name, member))
-
-
-def _hash(index: bytes) -> int:
-    import farmhash
-
-    result: int = farmhash.Fingerprint64(index)
-    return result
