@@ -11,6 +11,7 @@ as its values, never into its template. A refusal or a warning that travels as t
 
 import importlib
 import os
+import sys
 from types import ModuleType
 
 from ckptfs.messages import Message, phrase
@@ -134,6 +135,12 @@ class Unreachable(StorageError):
 def reword_for_python(error: CkptfsError) -> None:
     """From here on, its way out names arguments and calls rather than flags and commands."""
     error._say(Message(error).in_python())
+
+
+def refuse_windows() -> None:
+    """Call it before importing what reads files, which needs modules that Python lacks there."""
+    if sys.platform == "win32":
+        raise Unavailable("Windows is not supported, as it lacks POSIX file locks and FUSE", hint="Use WSL 2")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -12,6 +12,11 @@ from ckptfs import storage
 from ckptfs.errors import UsageError
 from ckptfs.tensors.patterns import EMPTY_NAME
 from ckptfs.text import without_secrets
+
+if TYPE_CHECKING:
+    _TextType = click.ParamType[str]
+else:  # it takes no parameter before click 8.4
+    _TextType = click.ParamType
 
 # Arguments and data are plain JSON values, because they may cross the mount's socket.
 Arguments = Mapping[str, Any]
@@ -40,7 +45,7 @@ class Place:
     names: Callable[[click.Context, str, str], list[str]] | None = None
 
 
-class _TreePath(click.ParamType[str]):
+class _TreePath(_TextType):
     """A path, scope or pattern in the checkpoint. In the root it is left as typed, since it may be a stored key."""
 
     name = "path"
@@ -58,7 +63,7 @@ class _TreePath(click.ParamType[str]):
         return completing("path")(ctx, param, incomplete)
 
 
-class _DiskPath(click.ParamType[str]):
+class _DiskPath(_TextType):
     """A file, directory, checkpoint or URL."""
 
     name = "file"

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ckptfs.errors import Unavailable
 from ckptfs.storage import progress
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.layout import Array, Translated
+from ckptfs.tensors.small_types import values_by_pattern
 from ckptfs.tensors.tensor import Tensor
 
 # On fewer values, the extra calls of a short cut cost more than it saves.
@@ -20,20 +22,42 @@ _PLAINLY_ROUNDED = {"bfloat16": (0xFFFF, 2.0**-126, 2.0**127), "float16": (0x1FF
 @cache
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     """The type of an array of a numeric tensor's stored bytes. Quantized types are plain integers."""
-    if not dtype.is_widened or dtype.name.startswith("q"):
+    if _is_plain(dtype):
         return np.dtype(dtype.descr)
+    if _is_lacking(dtype):
+        raise _too_old(f"an array of {dtype.name}")
     import ml_dtypes
 
     stored: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.name))
     return stored
 
 
+def _is_plain(dtype: DType) -> bool:
+    return not dtype.is_widened or dtype.name.startswith("q")
+
+
+def _is_lacking(dtype: DType) -> bool:
+    """Whether the installed ml_dtypes is too old to have the type."""
+    if _is_plain(dtype):
+        return False
+    import ml_dtypes
+
+    return not hasattr(ml_dtypes, dtype.name)
+
+
+def _too_old(purpose: str) -> Unavailable:
+    return Unavailable(f"{purpose} needs ml_dtypes 0.5 or later", hint="Run: pip install --upgrade ml_dtypes")
+
+
 @cache
 def _widening_table(dtype: DType) -> Array:
     """What each of the 256 bytes is shown as. NaNs carry their byte in their payload, to come back the same."""
     patterns = np.arange(256, dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        table = patterns.view(numpy_dtype(dtype)).astype(dtype.descr)
+    if _is_lacking(dtype):
+        table = np.resize(np.array(values_by_pattern(dtype.name), dtype.descr), 256)
+    else:
+        with np.errstate(all="ignore"):
+            table = patterns.view(numpy_dtype(dtype)).astype(dtype.descr)
     if dtype.kind == "float":
         nan = np.isnan(table)
         table.view(np.uint32)[nan] = 0x7FC00000 | patterns[nan].astype(np.uint32) << 1 | 1
@@ -42,7 +66,7 @@ def _widening_table(dtype: DType) -> Array:
 
 def widen(stored: Array, dtype: DType) -> Array:
     """The values of a flat, contiguous array of stored bytes, as `dtype.shown`."""
-    if dtype.itemsize == dtype.shown.itemsize and numpy_dtype(dtype) == dtype.descr:
+    if _is_plain(dtype):
         return stored.view(dtype.descr)
     if dtype.name == "bfloat16":
         return np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
@@ -54,6 +78,8 @@ def narrow(values: Array, dtype: DType) -> Array:
     """A flat array of a NumPy type as `dtype`, rounded to nearest even. It undoes `widen` bit for bit."""
     if values.dtype.kind == "c" and dtype.kind != "complex":
         values = values.real
+    if _is_lacking(dtype):
+        return _exact_patterns(values, dtype)
     with np.errstate(all="ignore"):
         if dtype.name == "float16" and values.dtype == np.float32 and values.size > _WORTH_A_SHORT_CUT:
             return _to_float16(values)
@@ -69,6 +95,19 @@ def narrow(values: Array, dtype: DType) -> Array:
         ours = widen(pattern, dtype).view(np.uint32) == bits
         result.view(pattern.dtype)[nan[ours]] = pattern[ours]
     return result
+
+
+def _exact_patterns(values: Array, dtype: DType) -> Array:
+    """For a type that ml_dtypes lacks: the bytes of values that need no rounding, as in a copy of a tensor's file."""
+    table = _widening_table(dtype)
+    with np.errstate(all="ignore"):
+        shown = values.astype(table.dtype)
+    bits = f"u{table.itemsize}"  # which tell -0 from 0
+    known, patterns = np.unique(table.view(bits), return_index=True)
+    found: Array = patterns.astype(np.uint8)[np.searchsorted(known, shown.view(bits)).clip(max=known.size - 1)]
+    if not np.array_equal(table[found], values, equal_nan=True):
+        raise _too_old(f"rounding to {dtype.name}")
+    return found
 
 
 def narrow_bytes(values: Array, dtype: DType) -> Array:
