@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install a built wheel, and then the last commit by its git URL, into an environment outside the checkout that has
-# no TensorFlow, and run the walk-through with each. INSTALL_PYTHON chooses the interpreter.
+# no TensorFlow, and run the walk-through with each. Then run it, and a sweep of commands, on the lowest versions that
+# pyproject.toml allows. INSTALL_PYTHON chooses the interpreter.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -9,15 +10,32 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 python -m build --wheel --outdir dist "$checkout" >/dev/null
+uv=$(command -v uv)
 "${INSTALL_PYTHON:-python}" -m venv venv
-export PATH=$work/venv/bin:$PATH
+export PATH=$work/venv/bin:$PATH CKPTFS_STATE_DIR=$work/state
+
+walk_through() {
+  timeout 120 "$checkout/scripts/demo.sh" | sed -n '/^After:/,$p' > after
+  grep -q '^bert/backbone/layer_1/kernel' after
+  if grep -e encoder -e global_step after; then exit 1; fi
+  echo "The walk-through works on $(python -V), $1"
+}
 
 for source in dist/*.whl "git+file://$checkout"; do
   pip install --quiet "$source"
   python -c 'import importlib.util, sys; sys.exit(importlib.util.find_spec("tensorflow") is not None)'
-  timeout 120 "$checkout/scripts/demo.sh" | sed -n '/^After:/,$p' > after
-  grep -q '^bert/backbone/layer_1/kernel' after
-  if grep -e encoder -e global_step after; then exit 1; fi
-  echo "The walk-through works on $(python -V), installed from $source"
+  walk_through "installed from $source"
   pip uninstall --quiet --yes ckptfs
 done
+
+"$uv" venv --quiet --python venv/bin/python lowest
+export PATH=$work/lowest/bin:$PATH
+"$uv" pip install --quiet --python lowest --no-build --resolution lowest-direct --requirement "$checkout/pyproject.toml" \
+  --extra={gcs,gguf,hf,http,keras,plot,s3,zstd}
+"$uv" pip install --quiet --python lowest --no-deps dist/*.whl
+walk_through "with the lowest versions"
+timeout 300 python "$checkout/scripts/sweep.py"
+echo "So does the sweep of commands"
+
+"$uv" pip compile --quiet --no-build --python-version 3.14 "$checkout/pyproject.toml" >/dev/null
+echo "Python 3.14 needs no compiler"
