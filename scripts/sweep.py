@@ -1,4 +1,4 @@
-"""Run many commands on small checkpoints of each format, in the working directory, with whatever versions are installed.
+"""Run many commands on small checkpoints of each format, in the working directory.
 
 It needs ckptfs with its extras, and no framework. The tests judge the results: this finds what a version lacks.
 """
