@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,17 @@ from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError, Refused
 from ckptfs.formats import keyed
 from ckptfs.formats.dcp.data import DataFiles, places_by_file
-from ckptfs.formats.dcp.filenames import COMPANIONS, INDEX, index_of_rank, is_data, rank_indexes, unused_names
-from ckptfs.formats.dcp.following import Moves, Optimizers, renested
+from ckptfs.formats.dcp.filenames import (
+    COMPANIONS,
+    INDEX,
+    MODEL_DIRECTORIES,
+    OPTIMIZER_DIRECTORIES,
+    index_of_rank,
+    is_data,
+    rank_indexes,
+    unused_names,
+)
+from ckptfs.formats.dcp.following import Optimizers, renested
 from ckptfs.formats.dcp.index import Entry, Index, Place, item_at, read_index, write_index
 from ckptfs.formats.dcp.items import Item, key_of_item, path_of_item
 from ckptfs.formats.dcp.writer import NewFile, write_new
@@ -78,16 +88,16 @@ class DistributedCheckpoint(Checkpoint):
                 raise Refused(path, "keys are split at dots here", f"Write it as {path_of_item(key)}")
             is_deleted = value is REMOVED and path == path_of_item(key)
             edits[key] = None if is_deleted else {**(edits.get(key) or {}), path: value}
-        changed._edited_items({})  # raises what it cannot hold
+        changed._edited_items([])  # raises what it cannot hold
         return changed
 
-    def _edited_items(self, moves: Moves) -> dict[str, Item]:
+    def _edited_items(self, changes: Sequence[Change]) -> dict[str, Item]:
         edited = {}
         for key, values in self._item_edits.items():
             if values is not None:
                 edited[key] = self._item(key)
                 edited[key].change(values)
-        for key, names in self.structure.lists_of_parameters(moves):
+        for key, names in self.structure.lists_of_parameters(changes):
             if (item := edited.get(key) or self._item(key)).rename_parameters(names):
                 edited[key] = item
         return edited
@@ -109,7 +119,28 @@ class DistributedCheckpoint(Checkpoint):
         refusals += keyed.refusals(self, changes, self._unstorable)
         if both := sorted(keyed.after(self, changes).keys() & items.keys()):
             refusals.append(Message(some(both), "a value that is not a tensor has this key too", "Choose another name"))
-        return Review(changes, self.structure.warnings(moves), refusals, list(self._undone_by_masters(changes)))
+        warnings = self.structure.warnings(moves)
+        in_place = list(self._undone_by_masters(changes))
+        shapes = {path: tensor.shape for path, tensor in self.tensors.items()}
+        reshaped = [c.path for c in changes if c.value and c.value.shape != shapes.get(c.path)]
+        if (moves or reshaped) and (optimizer := self._optimizer_beside()):
+            # dcp.load asks by name, so it would take another weight's state without a word.
+            taken = sorted(key for key in moves.values() if key in self._by_key)
+            paths = [self.naming.path_of(key) for key in taken or moves] or reshaped
+            warnings.append(
+                Message(
+                    some(paths),
+                    f"the optimizer is another checkpoint, {optimizer}, and does not follow"
+                    + (", so these would resume with other weights' state" if taken else ""),
+                    "Make the same edit there, or resume with a new optimizer",
+                )
+            )
+        return Review(changes, warnings, refusals, in_place)
+
+    def _optimizer_beside(self) -> str | None:
+        step, name = posixpath.split(self.location.directory.rstrip("/"))
+        paths = (posixpath.join(step, other) for other in OPTIMIZER_DIRECTORIES if name in MODEL_DIRECTORIES)
+        return next((path for path in paths if is_file(posixpath.join(path, INDEX))), None)
 
     def _unstorable(self, key: str, value: Tensor) -> str | None:
         return None if keyed.is_own(self._by_key, value) else unstorable(value)
@@ -163,7 +194,7 @@ class DistributedCheckpoint(Checkpoint):
 
     def _changed_index(self, changes: Sequence[Change], fresh: NewFile) -> Index:
         """The index after the changes. New values are added to `fresh`."""
-        old, moves = self._index.entries, self.structure.moves(changes)
+        old = self._index.entries
         came_from = {keyed.key_at(self, c.path): keyed.key_at(self, c.origin) for c in changes if c.origin is not None}
         entries: dict[str, Entry] = {}
         origins: dict[str, str | None] = {}
@@ -174,7 +205,7 @@ class DistributedCheckpoint(Checkpoint):
                 entries[key], origins[key] = fresh.add_tensor(value), came_from.get(key)
                 if key in came_from and old[came_from[key]].shape == value.shape:
                     entries[key] = replace(entries[key], note=old[came_from[key]].note)
-        edited = self._edited_items(moves)
+        edited = self._edited_items(changes)
         for key, origin in self._item_origins(changes).items():
             origins[key], item = origin, edited.get(origin)
             entries[key] = item_at(fresh.add(*item.archive(self.location))) if item else old[origin]

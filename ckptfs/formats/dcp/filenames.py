@@ -10,6 +10,9 @@ INDEX = ".metadata"
 DATA_SUFFIX = ".distcp"
 # What Megatron and Lightning save in the same directory, and cannot resume without.
 COMPANIONS = ("common.pt", "metadata.json", "meta.pt", "run_config.yaml", "train_state.pt")
+# Where trainers put the two, if a step's directory has the model and the optimizer as a checkpoint each.
+MODEL_DIRECTORIES = ("model", "weights", "pytorch_model_fsdp_0")
+OPTIMIZER_DIRECTORIES = ("optim", "optimizer", "optimizer_0")
 # From HuggingFaceStorageWriter with save_distributed. The group is the rank, counted from 1.
 SLICE_FILE = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
 

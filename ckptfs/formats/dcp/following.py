@@ -205,14 +205,27 @@ class Optimizers(Structure):
                 result[key] = f"{to}{key[len(scope) :]}"
         return result | self._slot_moves(self._items, moves)
 
-    def lists_of_parameters(self, moves: Moves) -> Iterator[tuple[str, dict[str, str | None]]]:
-        """The items that may list parameters whose names change, each with those names."""
-        for key in self._items if moves else ():
-            if (match := _GROUPS.fullmatch(key)) and key.endswith(("param_groups", ".params")):
-                scope = self._models.get(match[1])
-                names = [old[len(scope) :] for old in moves if old.startswith(scope)] if scope is not None else []
-                if names:
-                    yield key, {name: self._new_name(match[1], name, moves) for name in names}
+    def lists_of_parameters(self, changes: Sequence[Change]) -> Iterator[tuple[str, dict[str, list[str]]]]:
+        """The items that may list parameters whose names change, each with the names that take the place of those."""
+        moves, copies = self.moves(changes), self.copies(changes)
+        # A copy of a weight is a parameter if it comes with state. A name that stays is listed already.
+        arrived = (_OF_PARAMETER.fullmatch(self._naming.key_of(change.path)) for change in changes if change.value)
+        with_state = {(match[1], match[3]) for match in arrived if match}
+        staying = self._tensors.keys() - moves.keys()
+        for key in self._items if moves or copies else ():
+            match = _GROUPS.fullmatch(key)
+            if not (match and match[1] in self._models and key.endswith(("param_groups", ".params"))):
+                continue
+            optimizer, scope = match[1], self._models[match[1]]
+            moved = (old[len(scope) :] for old in moves if old.startswith(scope))
+            names = {name: list(filter(None, [self._new_name(optimizer, name, moves)])) for name in moved}
+            for old, new in (pair for copied in copies for pair in copied.items()):
+                if new and new not in staying and old.startswith(scope) and new.startswith(scope):
+                    name, copy = old[len(scope) :], new[len(scope) :]
+                    if (optimizer, copy) in with_state:
+                        names.setdefault(name, [name]).append(copy)
+            if names:
+                yield key, names
 
 
 def renested(old: Mapping[str, Nesting], origins: Mapping[str, str | None]) -> dict[str, Nesting]:

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 
 from ckptfs import storage
 from ckptfs.errors import AlreadyExists, FormatError
-from ckptfs.formats.dcp.filenames import COMPANIONS, INDEX, SLICE_FILE, is_data, rank_indexes
+from ckptfs.formats.dcp.filenames import (
+    COMPANIONS,
+    INDEX,
+    MODEL_DIRECTORIES,
+    OPTIMIZER_DIRECTORIES,
+    SLICE_FILE,
+    is_data,
+    rank_indexes,
+)
 from ckptfs.formats.discovery.directory import file_at, is_file
 from ckptfs.formats.discovery.interface import DiscoverableFormat
 from ckptfs.formats.interface import Checkpoint, Contents, Format, Location, Options
 from ckptfs.formats.publication import Detour, Publication
-
-# Where trainers put the model, if a step's directory has the optimizer in another checkpoint beside it.
-_MODEL_DIRECTORIES = ("model", "weights", "pytorch_model_fsdp_0")
-_OPTIMIZER_DIRECTORIES = ("optim", "optimizer", "optimizer_0")
 
 
 class DistributedFormat(DiscoverableFormat):
@@ -113,13 +117,13 @@ def _model_in(directory: str, names: Sequence[str]) -> Location | None:
         paths = (storage.resolved(posixpath.join(directory, name)) for name in candidates if name in names)
         return [found for path in paths if (found := _in_directory(path, storage.list_directory(path)))]
 
-    if set(_MODEL_DIRECTORIES).isdisjoint(names):
+    if set(MODEL_DIRECTORIES).isdisjoint(names):
         return None
     from ckptfs.formats.discovery.side_files import is_weights
 
-    if any(map(is_weights, names)) or len(models := inside(_MODEL_DIRECTORIES)) != 1:
+    if any(map(is_weights, names)) or len(models := inside(MODEL_DIRECTORIES)) != 1:
         return None
-    inside(_OPTIMIZER_DIRECTORIES)
+    inside(OPTIMIZER_DIRECTORIES)
     return models[0]
 
 

@@ -1,6 +1,6 @@
 """Items, the values that are not tensors, as metadata. Each is a `torch.save` archive of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,12 +45,12 @@ class Item:
     def change(self, changes: Mapping[str, Any]) -> None:
         self._view().change(changes)
 
-    def rename_parameters(self, names: Mapping[str, str | None]) -> bool:
-        """In an optimizer's lists of them. None removes a name. Returns whether there was any to change."""
+    def rename_parameters(self, names: Mapping[str, Sequence[str]]) -> bool:
+        """In an optimizer's lists of them, put `names` for each. Returns whether there was any to change."""
         changes = {}
         for path, old in self.values().items():
             if path.endswith("/params") and isinstance(old, list) and all(isinstance(name, str) for name in old):
-                new = [found for name in old if (found := names.get(name, name)) is not None]
+                new = [found for name in old for found in names.get(name, [name])]
                 if new != old:
                     changes[path] = new
         self.change(changes)

@@ -158,7 +158,7 @@ def resume(path, layers):
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"])
     assert optimizer.param_groups[0]["lr"] == 0.25
     assert set(dcp_oracle.load_object(path)["optim"]["state"]) == set(dict(model.named_parameters()))
-    assert set(state["optim"]["param_groups"][0]["params"]) == set(dict(model.named_parameters()))
+    assert sorted(state["optim"]["param_groups"][0]["params"]) == sorted(dict(model.named_parameters()))
     return [(layer.weight.tolist(), optimizer.state[layer.weight]["exp_avg"].tolist()) for layer in model.values()]
 
 
@@ -170,6 +170,9 @@ def resume(path, layers):
         ("rm -r model/0; mv model/1 model/0; mv model/2 model/1", ["0", "1"], [1, 2]),
         ("layers model --drop 0", ["0", "1"], [1, 2]),
         ("layers model --keep 2,0,1", ["0", "1", "2"], [2, 0, 1]),
+        ("layers model --keep 0,1,1,2", ["0", "1", "2", "3"], [0, 1, 1, 2]),
+        ("layers model --keep 1,1,2,0,0", ["0", "1", "2", "3", "4"], [1, 1, 2, 0, 0]),
+        ("layers model --keep 0,1,1", ["0", "1", "2"], [0, 1, 1]),
         ("mv model/0 model/x; mv model/1 model/0; mv model/x model/1", ["0", "1", "2"], [1, 0, 2]),
     ],
 )
@@ -177,6 +180,35 @@ def test_training_resumes_with_each_weights_own_state(trained, commands, names, 
     before = resume(trained, ["0", "1", "2"])
     edit(trained, commands)
     assert resume(trained, names) == [before[number] for number in kept]
+
+
+def test_an_optimizer_beside_the_model_is_warned_of(trained, tmp_path):
+    state = dcp_oracle.load_object(trained)
+    for name in ("model", "optim"):
+        dcp_oracle.save_object(tmp_path / "step" / name, {name: state[name]})
+    cli.ok("zero", step := tmp_path / "step", "model/0/bias")
+    assert "does not follow" not in cli.ok("status", step)
+    cli.ok("layers", step, "model", "--drop", 0)
+    assert "would resume with other weights' state" in cli.ok("commit", step)
+
+
+def test_numbered_state_follows_restacked_layers(tmp_path):
+    torch = torch_oracle.pytorch()
+
+    def state_of(count):
+        model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(count)))
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.randn(4, 3)).sum().backward()
+        optimizer.step()
+        return optimizer, {"model": model.state_dict(), "optim": optimizer.state_dict()}
+
+    def moments(optimizer):
+        return [optimizer.state[weight]["exp_avg"].tolist() for weight in optimizer.param_groups[0]["params"][::2]]
+
+    (old, saved), (new, wanted) = state_of(3), state_of(4)
+    edit(path := dcp_oracle.save_object(tmp_path / "numbered", saved), "layers model --keep 2,0,1,1")
+    new.load_state_dict(dcp_oracle.load_into(path, wanted)["optim"])
+    assert moments(new) == [moments(old)[number] for number in (2, 0, 1, 1)]
 
 
 def test_moved_scopes_keep_their_nesting_and_their_items(trained):
