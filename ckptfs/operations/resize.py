@@ -16,17 +16,19 @@ from ckptfs.analysis.statistics import statistics
 from ckptfs.commit.swaps import state_by_weight
 from ckptfs.errors import Refused, StorageError, UsageError
 from ckptfs.messages import phrase
-from ckptfs.operations import follow_config, keras_config
+from ckptfs.operations import follow_config, gguf_config, keras_config
 from ckptfs.operations.layers_state import staged_model
 from ckptfs.operations.ties import is_transposed_name
 from ckptfs.recipes.elements import Constant
 from ckptfs.recipes.new_rows import MeanRows, Normal
+from ckptfs.recipes.quantize import Quantize, Unpack
 from ckptfs.recipes.rearranging import Concat, Slice, Transpose, with_length
 from ckptfs.stage.value import Value
 from ckptfs.storage import disk, is_remote, progress
 from ckptfs.tensors import limits
 from ckptfs.tensors.convert import narrow
 from ckptfs.tensors.paths import leaf
+from ckptfs.tensors.quantized import BLOCK_TYPES
 from ckptfs.tensors.tensor import Shape
 from ckptfs.text import format_size, natural_order
 from ckptfs.workspace import Workspace
@@ -60,7 +62,7 @@ def resize(workspace: Workspace, paths: Sequence[str], axis: int, size: int, fil
     lengths = {tensors[path].shape[axis] for path in writes}
     others = [name for name in tensors if name not in writes and not lengths.isdisjoint(tensors[name].shape)]
     config = follow_config.follow_resize(workspace, shapes, axis)
-    metadata = keras_config.follow_resize(workspace, shapes, axis)
+    metadata = keras_config.follow_resize(workspace, shapes, axis) | gguf_config.follow_resize(workspace, shapes)
     warnings = [*config.warnings, *Batch(workspace, writes=writes, metadata=metadata | config.metadata).stage(dry_run)]
     return Resizing(shapes, sorted(others, key=natural_order), config.notes, warnings)
 
@@ -100,8 +102,19 @@ def _resized(workspace: Workspace, roles: Roles, path: str, axis: int, size: int
         # An average starts as its variable does.
         like = captured(workspace, path) if name == path or roles.of(name) == "ema" else None
         rows = make_rows(workspace, name, value, axis, size, fill, like)
+        if tensor.quantization and axis == 0 and tensor.shape[1:]:
+            rows = _in_blocks(workspace, rows, tensor.quantization, fill)
         writes[name] = computed(workspace, Concat(axis), [value, rows], "resized")
     return writes
+
+
+def _in_blocks(workspace: Workspace, rows: Value, block_type: str, fill: str) -> Value:
+    """New rows in the old ones' quantized type where that is possible, so that the old ones keep their bytes."""
+    if fill == "zeros":  # in every type, zero bytes stand for zeros
+        shape = tensor_of(workspace, rows).shape
+        zeros = computed(workspace, Constant("uint8", (BLOCK_TYPES[block_type].bytes_for(math.prod(shape)),)))
+        return computed(workspace, Unpack(block_type, shape), [zeros])
+    return computed(workspace, Quantize(block_type), [rows]) if BLOCK_TYPES[block_type].can_be_made else rows
 
 
 def _require_room(workspace: Workspace, path: str, growth: int) -> None:
