@@ -21,7 +21,7 @@ from ckptfs.formats.gguf.filenames import MAGIC
 from ckptfs.formats.gguf.pairs import Cursor, Pairs
 from ckptfs.formats.publication import Output
 from ckptfs.messages import Message
-from ckptfs.storage import File, Source
+from ckptfs.storage import File, Source, is_remote
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import DTYPES, DType
 from ckptfs.tensors.quantized import BLOCK_TYPES, unpacked
@@ -141,7 +141,10 @@ class GgufFile:
         return pairs.integer(self.pairs.get(key)) or 0
 
     def unaccounted(self) -> list[str]:
-        return unexplained(self.file.path, self.file, self._spans, "its header and tensors")
+        # At a URL, looking at the padding would take a request for each tensor, and no commit replaces the file.
+        alignment = self._alignment() if is_remote(self.file.path) else 1
+        spans = [(start, stop + -stop % alignment) for start, stop in self._spans]
+        return unexplained(self.file.path, self.file, spans, "its header and tensors")
 
 
 def alignment_of(values: Pairs) -> int:
