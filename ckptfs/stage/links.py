@@ -11,6 +11,7 @@ from ckptfs import storage
 from ckptfs.errors import CkptfsError, NotFound, Stale
 from ckptfs.messages import phrase
 from ckptfs.tensors.paths import encode
+from ckptfs.tensors.ranges import Range
 from ckptfs.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -18,14 +19,28 @@ if TYPE_CHECKING:
 
 # Reads look again whether the files are current only after this many times as long as the last look took.
 _LOOKS_APART = 50
+# At most this many tensors have bytes in a pin.
+_SAMPLES = 8
 
 _lock = threading.Lock()
 _links: "weakref.WeakValueDictionary[tuple[str, str, bool], Link]" = weakref.WeakValueDictionary()
+_pins: "weakref.WeakKeyDictionary[Checkpoint, str]" = weakref.WeakKeyDictionary()
 
 
 def _pin_of(checkpoint: "Checkpoint") -> str:
-    """Its fingerprint, made short: every value that reads from it repeats this."""
-    return hashlib.sha256(encode(checkpoint.fingerprint)).hexdigest()[:16]
+    """Its fingerprint and a few of its bytes, made short: every value that reads from it repeats this.
+
+    Where a format has no checksums, two tunings of one model differ in fingerprint only by their files' times.
+    Those can be equal, and a server may not tell them.
+    """
+    if checkpoint not in _pins:
+        sources = (tensor.data for _, tensor in sorted(checkpoint.tensors.items()))
+        plain = [data for data in sources if isinstance(data, Range) and isinstance(data.source, storage.File)]
+        digest = hashlib.sha256(encode(checkpoint.fingerprint))
+        for data in plain[:: len(plain) // _SAMPLES + 1]:
+            digest.update(data.read(data.size // 2, min(data.size // 2, 256)))
+        _pins[checkpoint] = digest.hexdigest()[:16]
+    return _pins[checkpoint]
 
 
 class Link:
@@ -47,6 +62,11 @@ class Link:
         link._checkpoint = checkpoint
         return link
 
+    def needs_secret(self) -> bool:
+        """Whether it was opened with a URL's query or password, which no stage keeps."""
+        url = storage.with_secrets(self.name)
+        return storage.is_remote(url) and ("?" in url or url.split("/")[2] != self.name.split("/")[2])
+
     def tensors(self, look_now: bool = False) -> Mapping[str, Tensor]:
         """Raises Stale, with the checkpoint's name, if it has changed or gone."""
         with self._lock:
@@ -65,11 +85,12 @@ class Link:
         storage.look_afresh(self.name)
         try:
             checkpoint = formats.open_checkpoint(formats.locate_directly(self.name), Options(raw=self.raw))
+            pin = _pin_of(checkpoint)
         except NotFound:
             raise self._refusal("is gone") from None
         except CkptfsError as error:
             raise self._refusal(f"cannot be opened ({error})") from None
-        if _pin_of(checkpoint) != self.pin:
+        if pin != self.pin:
             raise self._refusal("has changed")
         return checkpoint
 

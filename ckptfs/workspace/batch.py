@@ -59,7 +59,12 @@ class Batch:
         self._require_room(edit.size())
         review = review or self.review()
         edit.apply(dry_run)
-        return _as_warnings(review)
+        links = {link for value in self.writes.values() if isinstance(value, Value) for link in value.links}
+        return _as_warnings(review) + [
+            f"{name}: its signature or password is not stored, so a separate command cannot read from it. "
+            "Make this edit and commit it within one mount, shell or Python program"
+            for name in sorted(link.name for link in links if link.needs_secret())
+        ]
 
     def edit(self) -> Edit:
         edit = self.workspace.edit()

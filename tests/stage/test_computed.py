@@ -16,7 +16,7 @@ from ckptfs.tensors.arrays import from_array, to_array
 from ckptfs.tensors.dtypes import DTYPES
 from ckptfs.workspace.computing import as_dtype, captured, computed, linked
 from ckptfs.workspace.second_checkpoint import open_second
-from tests.support import cli, staging
+from tests.support import cli, servers, staging
 
 
 @pytest.fixture
@@ -54,6 +54,31 @@ def test_an_input_that_changes_or_goes_is_refused_by_name(target, other, harm):
         to_array(workspace.tensors["a"])
     cli.ok("undo", target)
     assert cli.changes(target) == set()
+
+
+def test_an_input_that_is_replaced_by_one_of_its_size_and_time_is_refused(target, tmp_path):
+    def save(value):
+        save_file({"a": np.float32([value, value])}, tmp_path / "tuned.safetensors")
+        os.utime(tmp_path / "tuned.safetensors", (1, 1))
+
+    save(5)
+    cli.ok("merge", target, tmp_path / "tuned.safetensors")
+    save(7)
+    assert "tuned.safetensors: has changed" in cli.fails("commit", target)
+    save(5)
+    cli.ok("commit", target)
+    assert load_file(target)["a"].tolist() == [3, 3.5]
+
+
+@pytest.mark.parametrize("query", ["", "?sig=secret"])
+@pytest.mark.parametrize(("words", "result"), [(["merge"], [3, 4]), (["graft", "--link", "--overwrite"], [5, 6])])
+def test_an_input_may_be_a_url_and_a_signed_one_is_warned_of(target, tmp_path, words, result, query):
+    save_file({"a": np.float32([5, 6])}, tmp_path / "tuned.safetensors")
+    with servers.Server(servers.files_in(tmp_path)) as server:
+        url = f"http://127.0.0.1:{server.server_address[1]}/tuned.safetensors{query}"
+        assert ("signature" in str(cli.data(words[0], target, url, *words[1:])["warnings"])) == bool(query)
+        cli.ok("commit", target)
+    assert load_file(target)["a"].tolist() == result
 
 
 def test_status_and_undo_work_nothing_out(target, other, monkeypatch):
