@@ -88,7 +88,13 @@ def formats() -> None:
 def dtypes() -> None:
     ckptfs.create("small.safetensors", {"w": np.array([1.5, -2], ml_dtypes.bfloat16)})
     say("cast small.safetensors w float8_e4m3fn")
+    say("commit small.safetensors")
     assert ckptfs.open("small.safetensors")["w"].astype("float32").tolist() == [1.5, -2]
+
+    ckptfs.create("nibbles/model.ckpt", {"w": np.array([1, -7, -1])})
+    say("cast nibbles w int4")
+    say("commit nibbles")
+    assert ckptfs.open("nibbles")["w"].tobytes() == bytes([1, 9, 15])
 
     # ml_dtypes has this type only since 0.5.
     header = json.dumps({"scale": {"dtype": "F8_E8M0", "shape": [2], "data_offsets": [0, 2]}}).encode()

@@ -83,6 +83,9 @@ def narrow(values: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         if dtype.name == "float16" and values.dtype == np.float32 and values.size > _WORTH_A_SHORT_CUT:
             return _to_float16(values)
+        if dtype.name in ("int4", "uint4"):  # ml_dtypes 0.2 would leave the high bits to chance
+            low: Array = values.astype(dtype.descr) & 0x0F
+            return low.view(numpy_dtype(dtype))
         if not dtype.is_widened or dtype.kind != "float":
             return values.astype(dtype.descr).astype(numpy_dtype(dtype), copy=False)
         single = _to_odd_float32(values)
