@@ -15,6 +15,7 @@ from ckptfs.commands import table
 from ckptfs.commands.verb import Verb, example_text, usage_problem
 from ckptfs.errors import CkptfsError, StorageError
 from ckptfs.mount.process import tune_process
+from ckptfs.storage import progress
 
 # Commands that only the command line has. Heading -> name -> module:attribute.
 _OWN_SECTIONS = {
@@ -92,6 +93,11 @@ def program() -> None:
 
 def run(words: Sequence[str]) -> int:
     """The exit status: 0 done, 1 a finding, 2 a usage error or a failure."""
+    with progress.noting_written() as written:
+        return _run(words, written)
+
+
+def _run(words: Sequence[str], written: list[str]) -> int:
     try:
         status = program.main(list(words), prog_name="ckptfs", standalone_mode=False)
         sys.stdout.flush()
@@ -103,10 +109,10 @@ def run(words: Sequence[str]) -> int:
     except CkptfsError as error:
         terminal.complain(str(error))
     except (click.Abort, KeyboardInterrupt):
-        terminal.complain("interrupted")
+        terminal.complain(terminal.despite("interrupted", written))
         return 130
     except OSError as error:
-        terminal.complain(str(StorageError.of(error)))
+        terminal.complain(terminal.despite(str(StorageError.of(error)), written))
     else:
         return int(status or 0)
     return 2
@@ -114,9 +120,8 @@ def run(words: Sequence[str]) -> int:
 
 def main() -> None:
     tune_process()
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    terminal.set_up()
     status = run(sys.argv[1:])
+    terminal.flush()
     gc.freeze()  # spares the interpreter a last search for cycles
     sys.exit(status)

@@ -21,7 +21,40 @@ def write(lines: Iterable[str]) -> None:
         sys.stdout.writelines(lines)
         sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`: the reader has what it wanted
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
+
+
+def flush() -> None:
+    """Write what waits for standard output, or drop it: the interpreter's own try, at exit, would be a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _drop_output()
+
+
+def _drop_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def set_up() -> None:
+    """Whatever the locale, make file names UTF-8, as keys are, by starting again. A closed stream becomes /dev/null."""
+    if sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys._xoptions:
+        os.execve(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]], os.environ | _in_utf8())
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 (it takes the free descriptor for good)
+        if mode == "w" and hasattr(stream := getattr(sys, name), "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _in_utf8() -> dict[str, str]:
+    """The variables that give a mount's daemon UTF-8 file names too, and leave the terminal its own encoding."""
+    return {"PYTHONUTF8": "1", "PYTHONIOENCODING": os.environ.get("PYTHONIOENCODING") or sys.getfilesystemencoding()}
+
+
+def despite(problem: str, written: list[str]) -> str:
+    """The message of a command that was cut short, perhaps after the checkpoints `written` were."""
+    return f"{problem}, but only after {', '.join(map(short, written))} had been written" if written else problem
 
 
 def say(*lines: str) -> None:

@@ -105,6 +105,7 @@ def _export_directory(target: Location, describe: Callable[[], Publication]) -> 
             if isinstance(error, OSError) and error.errno in (errno.ENOTEMPTY, errno.EEXIST):
                 raise taken from None
             raise
+        progress.note_written(target.directory)
         try:
             disk.sync_path(parent)
         except OSError as error:

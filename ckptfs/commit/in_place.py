@@ -18,7 +18,10 @@ from ckptfs.formats.publication import Publication
 from ckptfs.messages import phrase
 from ckptfs.stage.files import keep_parked_files
 from ckptfs.stage.stage import Stage
-from ckptfs.storage import disk
+from ckptfs.storage import disk, rclone
+
+UNCHANGED = "The checkpoint is unchanged"
+STILL_STAGED = f"{UNCHANGED} and the edits are still staged"
 
 
 def has_landed(location: Location, stage: Stage) -> bool:
@@ -54,15 +57,16 @@ def commit_in_place(
                 kept = back_up(checkpoint, publication) if backup else None
                 publish(location, publication, before_switch)
             except BaseException:
-                if not has_landed(location, stage):
+                # A rename on rclone may have stopped halfway. The stage must know the new file once it is in place.
+                is_halfway = rclone.holds(location.directory) and not os.path.lexists(location.path(location.anchor))
+                if not (is_halfway or has_landed(location, stage)):
                     take_back(location, kept)
                     if stage.committing:
                         with suppress(CkptfsError):
                             stage.set_committing([])
                 raise
     except OSError as error:
-        advice = "The checkpoint is unchanged and the edits are still staged"
-        raise StorageError.of(error, location.name, advice) from None
+        raise StorageError.of(error, location.name, STILL_STAGED) from None
     return publication, kept
 
 

@@ -25,7 +25,7 @@ from ckptfs.errors import CkptfsError, Refused, Stale, StorageError
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import BLOCKER, Output, Publication
 from ckptfs.messages import Message, phrase
-from ckptfs.storage import Sink, disk, progress
+from ckptfs.storage import Sink, disk, progress, rclone
 from ckptfs.storage.local import own_append
 from ckptfs.tensors.paths import ancestors
 from ckptfs.text import format_size
@@ -45,17 +45,24 @@ def publish(location: Location, publication: Publication, before_switch: BeforeS
     check_names(location, publication)
     publication = _without_needless_steps(location, publication)
     _refuse_mixed_states(location, publication)
+    _refuse_unordered_uploads(location, publication)
     progress.start("Writing", publication.size)
     publisher = _Publisher(location, publication)
     try:
         publisher.run(before_switch)
     except BaseException as error:
-        if isinstance(error, OSError) and has_switched(location, publisher.marks):
-            _finish(location)
-            return
-        with suppress(OSError, CkptfsError):  # then the next command that writes does it
-            recover_locked(location)
-        raise
+        is_failure = isinstance(error, OSError | StorageError | Stale)
+        if not (is_failure and publisher.has_switched()):
+            with suppress(OSError, CkptfsError):  # then the next command that writes does it
+                recover_locked(location)
+        if not publisher.has_switched():
+            if is_failure:
+                publisher.require_old_file()
+            raise
+        progress.note_written(location.name)
+        if not is_failure:
+            raise
+        _finish(location)
 
 
 def has_switched(location: Location, marks: Iterable[str]) -> bool:
@@ -124,6 +131,20 @@ def _refuse_mixed_states(location: Location, publication: Publication) -> None:
                 )
 
 
+def _refuse_unordered_uploads(location: Location, publication: Publication) -> None:
+    """Behind rclone's write cache, the store could lose old files before the new ones arrive."""
+    names = set(publication.touched_names())
+    if len(names) == 1 or not any(rclone.holds(location.path(name)) for name in names):
+        return
+    if rclone.uploads_later(location.path(records.temporary_prefix(location) + "probe")):
+        raise Refused(
+            location.name,
+            "several files must change in order, and rclone's write cache uploads them in any order, "
+            "so nothing was written",
+            phrase("Mount it with rclone's cache mode off, or write a new checkpoint with: `commit --to PATH`"),
+        )
+
+
 def _finish(location: Location) -> None:
     """Complete a commit that failed after its commit point."""
     try:
@@ -163,6 +184,9 @@ class _Publisher:
         self.is_recorded = publication.touched_names() != [location.anchor] or bool(
             publication.detour or publication.obsolete_directories or self.new_directories
         )
+        # On rclone that file may be the only copy, if the rename fails halfway.
+        self.is_recorded |= rclone.holds(location.path(self.point))
+        self._has_renamed = False
         old = records.digest(location.path(self.point)) if self.is_recorded else None
         self.record = Record(old, commit_point=publication.commit_point)
 
@@ -180,8 +204,21 @@ class _Publisher:
             self._prepare(self._save_record(versions))
         self._require_unchanged([self.point])
         disk.rename(location.path(versions[0]), location.path(self.point))
+        self._has_renamed = True
+        progress.note_written(location.name)
         go_forward(location, self.record)
         clear(location)
+
+    def has_switched(self) -> bool:
+        return self._has_renamed or has_switched(self.location, self.marks)
+
+    def require_old_file(self) -> None:
+        """After a failure, raise if a rename that is not atomic has deleted the old file and left the new one aside."""
+        path, new = self.location.path(self.point), self.location.path(self.temporaries.get(self.point, self.point))
+        if self.old_marks[self.point] and not os.path.lexists(path) and os.path.lexists(new):
+            renames = [pair for pair in self.record.renames if pair[1] != self.point] + self.record.after
+            rest = "".join(f", and {temporary} to {final}" for temporary, final in renames)
+            raise StorageError(path, "was deleted by a rename that then failed", f"Rename {new} to it{rest}")
 
     def _require_unchanged(self, names: Iterable[str]) -> None:
         """Raise Stale if another program has written one of `names`. The lock keeps out only ckptfs."""

@@ -12,7 +12,7 @@ from ckptfs import storage
 from ckptfs.errors import FormatError
 from ckptfs.formats.discovery.side_files import may_be_side_file
 from ckptfs.formats.interface import Location
-from ckptfs.storage import disk
+from ckptfs.storage import disk, rclone
 from ckptfs.tensors.paths import encode
 
 VERSION = 2
@@ -66,10 +66,10 @@ def record_name(location: Location) -> str:
 def file_mark(path: str) -> str | None:
     """Tells one file from any other, and survives its renaming."""
     try:
-        status = os.stat(path)
+        status, inode = os.stat(path), rclone.inode(path)
     except OSError:
         return None
-    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}"
+    return f"{inode}:{status.st_size}:{status.st_mtime_ns}"
 
 
 def digest(path: str) -> str | None:
@@ -84,7 +84,7 @@ def digest(path: str) -> str | None:
 def save(location: Location, record: Record) -> None:
     path = location.path(record_name(location))
     with disk.create(path + "-new") as sink:
-        inode = os.stat(path + "-new").st_ino
+        inode = rclone.inode(path + "-new")
         sink.write(json.dumps({"version": VERSION, "inode": inode, **asdict(record)}).encode())
     disk.rename(path + "-new", path)
     disk.sync_path(location.directory)
@@ -98,7 +98,7 @@ def load(location: Location) -> Record | None:
         fields = json.loads(storage.read_small(path, _LARGEST))
         if fields.pop("version") > VERSION:
             raise FormatError(path, "an interrupted commit of a newer ckptfs", "Upgrade to finish it")
-        is_original = fields.pop("inode", None) == os.stat(path).st_ino
+        is_original = fields.pop("inode", None) == rclone.inode(path)
         record = Record(**fields)
         record.marks = dict(record.marks) if is_original else {}
         record.written = [str(value) for value in record.written]

@@ -11,7 +11,7 @@ from ckptfs.commit.record import Record
 from ckptfs.errors import StorageError
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import BLOCKER
-from ckptfs.storage import disk
+from ckptfs.storage import disk, rclone
 from ckptfs.storage.local import own_append
 
 # Each ends the sentence "An interrupted commit was ...".
@@ -59,6 +59,9 @@ def _settle(location: Location, record: Record) -> Outcome:
     point = record.commit_point or location.anchor
     found = records.digest(location.path(point))
     waiting = [final for source, final in (*record.renames, *record.after) if os.path.lexists(location.path(source))]
+    if found is None and record.old and point in waiting and rclone.holds(location.directory):
+        go_forward(location, record)  # a rename has deleted its target and then failed: ours is the only copy
+        return "finished"
     # Only we name aliases, as a detour's anchor does. Any other version is ours once its temporary name is gone.
     if found in record.new[: len(record.new) - waiting.count(point)]:
         foreign = {name for name in (*waiting, *record.obsolete) if _is_foreign(location, record, name)}

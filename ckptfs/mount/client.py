@@ -2,13 +2,13 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
 from ckptfs import storage
 from ckptfs.commands.request import Reply, Request
 from ckptfs.commands.verb import Data, Streamed
-from ckptfs.errors import StorageError
+from ckptfs.errors import CkptfsError, StorageError
 from ckptfs.mount import wire
 from ckptfs.storage import progress
 
@@ -25,8 +25,12 @@ def connected(home: str) -> Iterator[IO[bytes] | None]:
             return
         except OSError as error:
             raise StorageError.of(error, home, "Only the user who made a mount can send it commands") from None
-        with connection.makefile("rwb") as stream:
+        stream = connection.makefile("rwb")
+        try:
             yield stream  # type: ignore[misc]
+        finally:
+            with suppress(BrokenPipeError):  # closing tries again to send what the mount did not wait for
+                stream.close()
 
 
 def send(stream: IO[bytes], **message: object) -> None:
@@ -52,12 +56,32 @@ def ask(home: str, request: Request) -> Reply | None:
             return None
         urls = [storage.with_secrets(path) for path in request.verb.disk_paths(request.arguments)]
         send(stream, verb=request.verb.name, arguments=request.arguments, urls=urls)
-        while "progress" in (message := receive(stream)):
-            label, done, total = message["progress"]
-            progress.start(label, total, done)
+        try:
+            message = _answer(stream)
+        except KeyboardInterrupt:
+            if request.verb.replaces_files or request.verb.writes_tensors:
+                _cancel(stream)
+            raise
         if "head" in message:
             return Reply(Streamed(message["head"], _batches(stream, connection.pop_all())), message["notices"])
         return Reply(message["data"], message["notices"])
+
+
+def _answer(stream: IO[bytes]) -> wire.Message:
+    while "progress" in (message := receive(stream)):
+        label, done, total = message["progress"]
+        progress.start(label, total, done)
+    for name in message.get("written", ()):
+        progress.note_written(name)
+    return message
+
+
+def _cancel(stream: IO[bytes]) -> None:
+    """Ask the mount to stop, and hear whether that came too late. A second Ctrl-C ends the wait."""
+    with suppress(CkptfsError, OSError, ValueError):
+        with suppress(OSError):  # it may have answered and hung up
+            send(stream)
+        _answer(stream)
 
 
 def _batches(stream: IO[bytes], connection: ExitStack) -> Iterator[Data]:

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ckptfs.errors import Unavailable
+from ckptfs.mount import wire
 from ckptfs.mount.mounts import helper_program
+from ckptfs.stage import home
 
 DEVICE = "/dev/fuse"
 _CAP_SYS_ADMIN = 21
@@ -51,10 +53,25 @@ def _check_library() -> str:
     return Fuse().describe()
 
 
+def _check_stages() -> str:
+    import socket
+    import tempfile
+
+    root = existing = home.state_directory()
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    try:
+        with tempfile.TemporaryDirectory(dir=existing) as probe, socket.socket(socket.AF_UNIX) as listener:
+            wire.bind(listener, probe)
+    except OSError as error:
+        raise Unavailable(root, f"cannot be written ({error.strerror})", home.CHOOSE_ANOTHER) from None
+    return f"{root} can hold them"
+
+
 def examine() -> list[Finding]:
     checks: dict[str, Callable[[], str]] = {"device": check_device}
     if sys.platform == "linux":
-        checks |= {"library": _check_library, "privilege": check_privilege}
+        checks |= {"library": _check_library, "privilege": check_privilege, "stages": _check_stages}
     findings = []
     for subject, check in checks.items():
         try:

@@ -1,4 +1,4 @@
-"""The daemon's end of the socket. Only the owner can reach it, and hanging up cancels a command."""
+"""The daemon's end of the socket. Only the owner can reach it, and hanging up or sending more cancels a command."""
 
 import os
 import select
@@ -15,7 +15,7 @@ from ckptfs.commands.table import find_verb
 from ckptfs.commands.verb import Streamed
 from ckptfs.errors import CkptfsError
 from ckptfs.mount import wire
-from ckptfs.storage.progress import Progress
+from ckptfs.storage.progress import Progress, noting_written
 
 _PROGRESS_INTERVAL = 0.1
 
@@ -29,8 +29,7 @@ class Server:
         self._listener = socket.socket(socket.AF_UNIX)
         with suppress(FileNotFoundError):
             os.unlink(self._path)
-        with wire.address(home) as address:
-            self._listener.bind(address)
+        wire.bind(self._listener, home)
         os.chmod(self._path, 0o600)
         self._listener.listen(64)
         threading.Thread(target=self._accept, daemon=True).start()
@@ -70,15 +69,15 @@ class Server:
         try:
             for url in message.get("urls", ()):
                 storage.name_of(url)  # which keeps its secrets for the arguments that name it
-            reply = self._run(
-                Request(find_verb(message["verb"], internal=True), message["arguments"]), self._watcher(connection)
-            )
+            request = Request(find_verb(message["verb"], internal=True), message["arguments"])
+            with noting_written() as written:
+                reply = self._run(request, self._watcher(connection))
             if isinstance(reply.data, Streamed):
                 yield wire.pack(head=reply.data.head, notices=reply.notices)
                 yield from (wire.pack(batch=batch) for batch in reply.data.batches)
                 yield wire.pack()
             else:
-                yield wire.pack(data=reply.data, notices=reply.notices)
+                yield wire.pack(data=reply.data, notices=reply.notices, written=written)
         except Exception as error:
             if not isinstance(error, CkptfsError):
                 traceback.print_exc()

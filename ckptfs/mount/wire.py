@@ -2,12 +2,13 @@
 
 import json
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ckptfs import errors, messages
-from ckptfs.errors import CkptfsError
+from ckptfs.errors import CkptfsError, Unavailable
 
 SOCKET_NAME = "socket"
 Message = dict[str, Any]
@@ -21,6 +22,20 @@ def address(home: str) -> Iterator[str]:
         yield f"/proc/self/fd/{descriptor}/{SOCKET_NAME}"
     finally:
         os.close(descriptor)
+
+
+def bind(listener: socket.socket, home: str) -> None:
+    try:
+        with address(home) as place:
+            listener.bind(place)
+    except OSError as error:
+        with suppress(OSError):  # exFAT leaves a plain file
+            os.unlink(os.path.join(home, SOCKET_NAME))
+        raise Unavailable(
+            os.path.dirname(home),
+            f"cannot hold the socket that a mount needs ({error.strerror})",
+            "Set CKPTFS_STATE_DIR to a directory on a Linux filesystem with room",
+        ) from None
 
 
 def pack(**message: object) -> bytes:

@@ -61,8 +61,10 @@ def collect(path: str, policy: Policy, apply: bool, step_pattern: str | None = N
     def act(run: Run) -> dict[str, Any]:
         verdicts, insisting = _judge(run, policy)
         freed = maintenance.bytes_freed(run, _doomed(verdicts))
+        stuck = []
         if apply:
             freed -= _carry_out(run, verdicts)
+            freed -= maintenance.bytes_of(run, stuck := maintenance.trash(run))
         is_rewritten = apply and _lists_any(run, _doomed(verdicts))
         return {
             "directory": run.directory,
@@ -79,7 +81,11 @@ def collect(path: str, policy: Policy, apply: bool, step_pattern: str | None = N
             ],
             "freed": freed,
             "applied": apply,
-            "warnings": [*_warnings(run, is_rewritten), *_ways_to_insist(insisting)],
+            "warnings": [
+                *_warnings(run, is_rewritten),
+                *_ways_to_insist(insisting),
+                *(f"{run.path(name)}: you may not delete it. Have its owner do that" for name in stuck),
+            ],
         }
 
     return maintain("gc", path, step_pattern, apply, act)
@@ -116,6 +122,8 @@ def _judge(run: Run, policy: Policy) -> tuple[Verdicts, dict[Step, str]]:
             verdicts[step] += reasons_to_spare(run, step, uses.of(step), step in abandoned)
         if step.name in named and step is not run.latest:
             verdicts[step].append(named[step.name])
+        if not (verdicts[step] or maintenance.may_delete(run, step)):
+            verdicts[step].append("you may not delete it")
     _keep_what_is_needed(run, verdicts)
     if policy.force:
         return verdicts, {}

@@ -2,12 +2,16 @@
 
 No crash leaves a step that looks whole and is not, or one that gc will never touch again. A directory is renamed to a
 hidden name, and then emptied. A step of files loses its anchor first, after which it looks half-written. So the files
-are noted beforehand, each by its inode, size and time, and the next gc knows them.
+are noted beforehand, each by its inode, size and time, and the next gc knows them. So are those of a
+directory that cannot be renamed, as in an overlay's lower layer.
 """
 
+import errno
 import os
+import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from ckptfs import storage
@@ -79,8 +83,45 @@ def noted(run: Run) -> set[str]:
     """The files that an interrupted gc was to delete, and that nobody has written since."""
     if _NOTE not in run.hidden_names:
         return set()
-    marks = set(decode(storage.read_small(run.path(_NOTE), _LARGEST_NOTE)).split("\0"))
-    return {name for name in run.names if _mark(run, name) in marks}
+    marks = set(_noted_marks(run))
+
+    def is_noted(name: str) -> bool:
+        if f"{name}/" in marks:  # a directory that is emptied where it lies
+            return marks.issuperset(_marks_under(run, name))
+        return _mark(run, name) in marks
+
+    return set(filter(is_noted, run.names))
+
+
+def _marks_under(run: Run, name: str) -> list[str]:
+    return [_mark(run, inner) for inner, status in walk(run.directory, name) if not status.is_directory]
+
+
+def may_delete(run: Run, step: Step) -> bool:
+    """Whether this user may delete all that is inside the step, and its own names if the run's directory is sticky."""
+    paths = [*map(run.path, step.save.files)]
+    if step.is_directory and not os.path.islink(run.path(step.name)):
+        paths += map(run.path, step.files)
+    for path in paths:
+        with suppress(FileNotFoundError):
+            parent = os.path.dirname(path)
+            status = os.stat(parent)
+            if parent != run.directory and not os.access(parent, os.W_OK | os.X_OK):
+                return False
+            if status.st_mode & stat.S_ISVTX and os.geteuid() not in (0, status.st_uid, os.lstat(path).st_uid):
+                return False
+    return True
+
+
+def trash(run: Run) -> list[str]:
+    """The hidden names of deleted steps' directories that are still there."""
+    return [name for name in sorted(storage.list_directory(run.directory)) if name.startswith(_TRASH)]
+
+
+def _empty_trash(path: str) -> None:
+    """What this user may not delete stays, and must not stop this gc or the next."""
+    with suppress(PermissionError):
+        disk.remove_tree(path)
 
 
 def half_deleted(run: Run) -> set[Step]:
@@ -97,7 +138,10 @@ def _remains(run: Run) -> list[str]:
 
 def bytes_freed(run: Run, steps: Iterable[Step]) -> int:
     """The space that deleting `steps` gives back. A file that has other names, as in a backup, frees nothing."""
-    entries = {*(name for step in steps for name in step.save.files), *_remains(run)}
+    return bytes_of(run, {*(name for step in steps for name in step.save.files), *_remains(run)})
+
+
+def bytes_of(run: Run, entries: Iterable[str]) -> int:
     names = [name for entry in entries if not os.path.islink(run.path(entry)) for name, _ in walk(run.directory, entry)]
     statuses = [os.lstat(path) for path in map(run.path, names) if os.path.isfile(path) and not os.path.islink(path)]
     links = Counter((status.st_ino, status.st_nlink, status.st_size) for status in statuses)
@@ -109,14 +153,27 @@ def begin(run: Run, steps: Sequence[Step]) -> None:
         disk.sync_path(run.directory)  # what a killed gc did may not be durable yet
     if remains := _remains(run):
         for path in map(run.path, remains):
-            (disk.remove_tree if os.path.isdir(path) and not os.path.islink(path) else disk.unlink)(path)
+            if not os.path.isdir(path) or os.path.islink(path):
+                disk.unlink(path)
+            else:
+                (_empty_trash if os.path.basename(path).startswith(_TRASH) else disk.remove_tree)(path)
         disk.sync_path(run.directory)
-    if marks := [_mark(run, name) for step in steps if not step.is_directory for name in step.save.files]:
-        disk.unlink(run.path(_NEW_NOTE))
-        with disk.create(run.path(_NEW_NOTE)) as sink:
-            sink.write(encode("\0".join(marks)))
-        disk.rename(run.path(_NEW_NOTE), run.path(_NOTE))
-        disk.sync_path(run.directory)
+    marks = [_mark(run, name) for step in steps if not step.is_directory for name in step.save.files]
+    if marks:
+        _note(run, [*_noted_marks(run), *marks])
+
+
+def _noted_marks(run: Run) -> list[str]:
+    path = run.path(_NOTE)
+    return decode(storage.read_small(path, _LARGEST_NOTE)).split("\0") if os.path.exists(path) else []
+
+
+def _note(run: Run, marks: list[str]) -> None:
+    disk.unlink(run.path(_NEW_NOTE))
+    with disk.create(run.path(_NEW_NOTE)) as sink:
+        sink.write(encode("\0".join(marks)))
+    disk.rename(run.path(_NEW_NOTE), run.path(_NOTE))
+    disk.sync_path(run.directory)
 
 
 def is_unchanged(run: Run, step: Step) -> bool:
@@ -128,13 +185,27 @@ def is_unchanged(run: Run, step: Step) -> bool:
 def remove(run: Run, step: Step) -> None:
     path = run.path(step.name)
     if step.is_directory and not os.path.islink(path):
-        trash = run.path(_TRASH + os.urandom(4).hex())
-        disk.rename(path, trash)
-        disk.sync_path(run.directory)
-        disk.remove_tree(trash)
+        hidden = run.path(_TRASH + os.urandom(4).hex())
+        try:
+            disk.rename(path, hidden)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            _remove_in_place(run, step)
+        else:
+            disk.sync_path(run.directory)
+            _empty_trash(hidden)
     else:
         for name in step.save.files:
             disk.unlink(run.path(name))
+
+
+def _remove_in_place(run: Run, step: Step) -> None:
+    _note(run, [*_noted_marks(run), f"{step.name}/", *_marks_under(run, step.name)])
+    if step.location:
+        disk.unlink(anchor := step.location.path(step.location.anchor))
+        disk.sync_path(os.path.dirname(anchor))
+    disk.remove_tree(run.path(step.name))
 
 
 def finish(run: Run) -> None:

@@ -2,6 +2,7 @@
 
 STATE_DIR/ID/lock       held shared to look, exclusively to edit; names the mount point while one holds it
 STATE_DIR/ID/stage.db   the journal
+STATE_DIR/ID/reserve    room for the journal, given up when the disk is full
 STATE_DIR/ID/blobs/     staged bytes
 STATE_DIR/ID/socket     commands for the mount, while there is one
 """
@@ -12,11 +13,13 @@ import os
 import time
 from contextlib import suppress
 
+from ckptfs import storage
 from ckptfs.errors import Busy, StorageError
 from ckptfs.storage import disk, progress
 from ckptfs.tensors.paths import decode, encode
 
 PRIVATE_PREFIX = "private-"
+CHOOSE_ANOTHER = "Set CKPTFS_STATE_DIR to a directory for staged edits"
 _PATIENCE = 10.0
 
 
@@ -29,7 +32,28 @@ def state_directory() -> str:
 
 
 def stage_directory(checkpoint: str) -> str:
-    return os.path.join(state_directory(), hashlib.sha256(encode(checkpoint)).hexdigest()[:16])
+    """It follows the bytes of a path, so it is the same in every locale."""
+    root = state_directory()
+
+    def named(name: bytes) -> str:
+        return os.path.join(root, hashlib.sha256(name).hexdigest()[:16])
+
+    if checkpoint.isascii() or storage.is_remote(checkpoint):
+        return named(encode(checkpoint))
+    import locale
+
+    # The first release went by the path as the locale read it.
+    path = os.fsencode(checkpoint)
+    former = named(encode(path.decode(locale.nl_langinfo(locale.CODESET), "surrogateescape")))
+    return former if os.path.isdir(former) else named(path)
+
+
+def _is_out_of_reach(root: str) -> bool:
+    """Whether this user can have no stages in `root`, as when HOME is someone else's."""
+    try:
+        return os.stat(root).st_uid != os.geteuid() and not os.access(root, os.X_OK)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return True
 
 
 def private_directory() -> str:
@@ -38,7 +62,7 @@ def private_directory() -> str:
 
 def stage_directories() -> list[str]:
     root = state_directory()
-    names = sorted(os.listdir(root)) if os.path.isdir(root) else []
+    names = sorted(os.listdir(root)) if os.path.isdir(root) and not _is_out_of_reach(root) else []
     return [os.path.join(root, name) for name in names if os.path.exists(os.path.join(root, name, "lock"))]
 
 
@@ -50,8 +74,11 @@ def mounted_at(directory: str) -> str | None:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 return decode(lock.read()) or None
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         pass
+    except PermissionError:
+        if not _is_out_of_reach(os.path.dirname(directory)):
+            raise
     return None
 
 
@@ -69,7 +96,7 @@ class Hold:
                 disk.make_directories(directory, 0o700)
                 hold = cls._take(directory, subject, fcntl.LOCK_EX, patience)
             except OSError as error:
-                raise StorageError.of(error, advice="Set CKPTFS_STATE_DIR to a directory for staged edits") from None
+                raise StorageError.of(error, advice=CHOOSE_ANOTHER) from None
             if hold:
                 os.ftruncate(hold._descriptor, 0)
                 return hold
@@ -77,6 +104,8 @@ class Hold:
     @classmethod
     def shared(cls, directory: str, subject: str) -> "Hold | None":
         """None if there is no such stage."""
+        if _is_out_of_reach(os.path.dirname(directory)):
+            return None
         return cls._take(directory, subject, fcntl.LOCK_SH, _PATIENCE)
 
     @classmethod

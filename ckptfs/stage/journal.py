@@ -5,16 +5,19 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from ckptfs.errors import FormatError, StorageError
 from ckptfs.messages import Message, phrase
+from ckptfs.stage.home import CHOOSE_ANOTHER
 from ckptfs.storage import disk
 
 # Version 2 has the tables of version 1, and more kinds of value in them.
 VERSION = 2
 FILE_NAME = "stage.db"
+# Enough for SQLite's shared memory and the log of a small transaction.
+_RESERVE = 256 << 10
 
 # Names are bytes. Nodes and contents are JSON (see nodes.py); a NULL node is an absent tensor.
 _SCHEMA = f"""
@@ -62,7 +65,27 @@ def _create(path: str) -> None:
         disk.sync_path(path + "-new")
         disk.rename(path + "-new", path)
     except OSError as error:
-        raise StorageError.of(error, path, "Set CKPTFS_STATE_DIR to a directory for staged edits") from None
+        raise StorageError.of(error, path, CHOOSE_ANOTHER) from None
+
+
+def _is_full(directory: str) -> bool:
+    with suppress(OSError):
+        return disk.free_space(directory) < _RESERVE
+    return False
+
+
+def _tend_reserve(path: str) -> None:
+    """Hold room beside the journal `path`, and give it up once the disk is full, so that edits can still be dropped."""
+    directory = os.path.dirname(path)
+    reserve = os.path.join(directory, "reserve")
+    with suppress(OSError):
+        size = _RESERVE + 2 * os.path.getsize(path)  # a discard logs each row's removal, and its undo step
+        free = disk.free_space(directory)
+        if free < size:
+            os.unlink(reserve)
+        elif free > 4 * size and hasattr(os, "posix_fallocate"):
+            with open(reserve, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                os.posix_fallocate(file.fileno(), 0, size)
 
 
 class Journal:
@@ -72,13 +95,17 @@ class Journal:
         """With no directory it is in memory. One that is not `writable` creates nothing."""
         self.path = os.path.join(directory, FILE_NAME) if directory else ":memory:"
         self.is_on_disk = directory is not None
-        self._depth = 0
+        self._depth, self._has_reserve = 0, bool(directory and writable)
         self._is_synced, self._unsynced_directory = False, directory
         with self._errors():
             if directory and writable and not os.path.exists(self.path):
                 _create(self.path)
+            if self._has_reserve:
+                _tend_reserve(self.path)
             if directory and os.path.exists(self.path):
                 self._connect(self.path)
+                if not writable and _is_full(directory):
+                    self._do_without_shared_memory()
             else:
                 self._connect(":memory:")
                 self._database.executescript(_SCHEMA)
@@ -101,6 +128,15 @@ class Journal:
     def _connect(self, path: str) -> None:
         self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
 
+    def _do_without_shared_memory(self) -> None:
+        """Reading needs a file of 32 KiB, unless the database is locked for this connection alone."""
+        try:
+            self._database.execute("PRAGMA user_version")
+        except sqlite3.OperationalError:
+            self._database.close()
+            self._connect(self.path)
+            self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
+
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
@@ -108,6 +144,9 @@ class Journal:
         except sqlite3.OperationalError as error:
             if str(error).startswith("no such "):
                 raise DamagedStage.of(error, self.path) from None
+            if _is_full(os.path.dirname(self.path)):
+                advice = "Staged edits are kept there. Make room"
+                raise StorageError(self.path, "its disk is full", advice, errno=errno.ENOSPC) from None
             code = errno.ENOSPC if "full" in str(error) else errno.EIO
             advice = "Staged edits are kept there. If its disk is full, make room"
             raise StorageError(self.path, error, advice, errno=code) from None
@@ -139,6 +178,10 @@ class Journal:
             try:
                 yield
                 self._database.execute("COMMIT")
+            except sqlite3.OperationalError:
+                if self._has_reserve:
+                    _tend_reserve(self.path)
+                raise
             finally:
                 self._depth = 0
                 if self._database.in_transaction:
@@ -183,3 +226,5 @@ class Journal:
 
     def close(self) -> None:
         self._database.close()
+        if self._has_reserve:
+            _tend_reserve(self.path)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ckptfs.storage import progress
+from ckptfs.storage import progress, rclone
 from ckptfs.storage.local import LocalFile
 from ckptfs.storage.source import CHUNK, Bytes, Sink, Source
 
@@ -187,6 +187,8 @@ def create(path: str, like: str | None = None) -> Iterator[FileSink]:
             with suppress(PermissionError):  # filesystems without modes
                 os.fchmod(sink.descriptor, model.st_mode & 0o777)
         yield sink
+    if rclone.holds(path):
+        rclone.fix_time(path, model)
 
 
 @contextmanager
@@ -215,7 +217,7 @@ def link_or_copy(source: str, target: str, follow: bool = True) -> None:
     try:
         link(source, target, follow)
     except OSError as error:
-        if error.errno not in _NO_HARD_LINKS:
+        if error.errno not in _NO_HARD_LINKS and not rclone.holds(os.path.dirname(target)):
             raise
         with create(target, like=source) as sink:
             sink.copy(LocalFile(source))

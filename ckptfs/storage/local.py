@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from ckptfs.errors import CkptfsError, Damaged, FormatError, NotFound, Stale, StorageError
+from ckptfs.storage import rclone
 from ckptfs.storage.source import File
 
 _WORTH_A_THREAD = 4 << 20
@@ -67,7 +68,8 @@ def _close(descriptor: int) -> None:
         if not status.st_nlink and status.st_size >= _WORTH_A_THREAD:
             _thread.start_new_thread(os.close, (descriptor,))  # `threading` takes locks, which a finalizer must not
             return
-    os.close(descriptor)
+    with suppress(OSError):  # rclone fails the close of a file that was replaced while open
+        os.close(descriptor)
 
 
 class Descriptor:
@@ -119,6 +121,7 @@ class LocalFile(File):
         status = os.fstat(descriptor.number)
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(path, "not a regular file")
+        rclone.keep_time(path, descriptor.number, status)
         self._size, self.mtime_ns = status.st_size, status.st_mtime_ns
         self._stamp: tuple[int, int, int] | None = _stamp(status)
         with _lock:
@@ -192,7 +195,7 @@ class LocalFile(File):
             status = os.lstat(self.path)
         except OSError:
             return False
-        alone = stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+        alone = stat.S_ISREG(status.st_mode) and status.st_nlink == 1 and not rclone.holds(self.path)
         return alone and bool(status.st_mode & stat.S_IWUSR) and os.access(self.path, os.W_OK)
 
 

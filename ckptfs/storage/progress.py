@@ -18,6 +18,7 @@ class Progress:
 
 
 _current: ContextVar[Progress | None] = ContextVar("progress", default=None)
+_written: ContextVar[list[str] | None] = ContextVar("written", default=None)
 
 
 @contextmanager
@@ -27,6 +28,21 @@ def watched_by(progress: Progress) -> Iterator[Progress]:
         yield progress
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def noting_written() -> Iterator[list[str]]:
+    """The checkpoints that pass their commit point within it, for the message of a command that is then cut short."""
+    token = _written.set(names := list[str]())
+    try:
+        yield names
+    finally:
+        _written.reset(token)
+
+
+def note_written(name: str) -> None:
+    if (names := _written.get()) is not None and name not in names:
+        names.append(name)
 
 
 def start(label: str, total: int, done: int = 0) -> None:

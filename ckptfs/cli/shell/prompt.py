@@ -17,7 +17,7 @@ from ckptfs.commands.table import VERBS, find_verb, verbs_with_target
 from ckptfs.commands.verb import TREE_PATH, Data
 from ckptfs.errors import CkptfsError
 from ckptfs.stage import home
-from ckptfs.storage import disk
+from ckptfs.storage import disk, progress
 from ckptfs.text import counted, printable, without_secrets
 
 _HISTORY_FILE = "shell_history"
@@ -43,12 +43,15 @@ def run(place: Target) -> int:
 
 def _take_line(name: str, interpreter: Interpreter) -> None:
     try:
-        for command in words.commands(input(printable(f"{name}:/{interpreter.scope}> "))):
-            interpreter.obey(command.words)
+        with progress.noting_written() as written:
+            for command in words.commands(input(printable(f"{name}:/{interpreter.scope}> "))):
+                interpreter.obey(command.words)
     except CkptfsError as error:
         terminal.complain(str(error))
     except KeyboardInterrupt:
         terminal.say("")
+        if written:
+            terminal.complain(terminal.despite("interrupted", written))
     except EOFError:
         terminal.say("")
         raise Leave from None

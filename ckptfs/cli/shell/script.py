@@ -22,8 +22,7 @@ def run(place: Target, text: str) -> int:
         pass
     except CkptfsError as error:
         place_in_script = f"line {line}: " if "\n" in text.strip() else ""
-        terminal.complain(f"{place_in_script}{error}")
-        transaction.roll_back()
+        transaction.roll_back(f"{place_in_script}{error}")
         return 2
     except BaseException:
         transaction.roll_back()
@@ -64,14 +63,24 @@ class _Transaction:
             self._savepoint = None
             self._send("release", name=self._name)
 
-    def roll_back(self) -> None:
-        if self._savepoint is None:
-            return
+    def roll_back(self, complaint: str | None = None) -> None:
+        """Take the script's edits back, and only then print the `complaint`, which may say where the edits are."""
+        from ckptfs.commit.in_place import STILL_STAGED, UNCHANGED
+
+        is_taken_back, failure = False, None
         try:
-            if self._send("rewind", **self._savepoint, own_steps=-1 if self._has_undone else self._own_steps):
-                terminal.notify("The script stopped there, and what it had staged was taken back.")
+            if self._savepoint is not None:
+                own_steps = -1 if self._has_undone else self._own_steps
+                is_taken_back = self._send("rewind", **self._savepoint, own_steps=own_steps)
         except CkptfsError as error:
-            terminal.complain(f"the script's edits are still staged ({error}). Take them back: restore {self._name}")
+            failure = error
+        finally:
+            if complaint:
+                terminal.complain(complaint.replace(STILL_STAGED, UNCHANGED) if is_taken_back else complaint)
+        if is_taken_back:
+            terminal.notify("The script stopped there, and what it had staged was taken back.")
+        elif failure:
+            terminal.complain(f"the script's edits are still staged ({failure}). Take them back: restore {self._name}")
 
     def _send(self, verb: str, **arguments: object) -> Data:
         return run_watched(self._place, Request(find_verb(verb, internal=True), arguments)).data

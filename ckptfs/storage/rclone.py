@@ -1,0 +1,63 @@
+"""Knowing an rclone mount, which looks like a disk and is not one.
+
+It has no hard links and cannot append. A file's inode number follows its name, and its time drifts unless it is set.
+A rename deletes its target first. With a write cache, files reach the store later and in any order, while deletions
+happen at once.
+"""
+
+import os
+import time
+from contextlib import suppress
+from functools import lru_cache
+
+
+def holds(path: str) -> bool:
+    """Whether `path` is a file or directory on an rclone mount."""
+    try:
+        device = os.stat(path).st_dev
+    except OSError:
+        return False
+    return os.major(device) == 0 and _is_rclone(device, path if os.path.isdir(path) else os.path.dirname(path))
+
+
+@lru_cache(maxsize=64)
+def _is_rclone(device: int, _directory: str) -> bool:
+    """The directory is in the cache's key because a later mount may get the same device number."""
+    number = f"0:{os.minor(device)}".encode()
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as table:
+        return any(line.split()[2] == number and b" - fuse.rclone " in line for line in table)
+    return False
+
+
+def inode(path: str) -> int:
+    """The file's inode number, or 0 where that would not survive a rename."""
+    return 0 if holds(path) else os.stat(path).st_ino
+
+
+def fix_time(path: str, replaced: os.stat_result | None) -> None:
+    """Give a new file a time that stays, that any store can keep, and that tells it from the file that it replaces."""
+    seconds = max(int(time.time()), int(replaced.st_mtime) + 1 if replaced else 0)
+    os.utime(path, (seconds, seconds))
+
+
+def keep_time(path: str, descriptor: int, status: os.stat_result) -> None:
+    """The first read of a file that waits in the write cache changes its time. Put back one that `fix_time` gave."""
+    if status.st_mtime_ns % 10**9 == 0 and holds(path):
+        with suppress(OSError):
+            os.pread(descriptor, 1, 0)
+            now = os.fstat(descriptor)
+            if now.st_mtime_ns != status.st_mtime_ns and now.st_size == status.st_size:
+                os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def uploads_later(probe: str) -> bool:
+    """Whether the mount has a write cache, without which it cannot resize a file. `probe` is an unused name on it."""
+    descriptor = os.open(probe, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        os.ftruncate(descriptor, 1)
+    except PermissionError:
+        return False
+    finally:
+        os.close(descriptor)
+        os.unlink(probe)
+    return True
