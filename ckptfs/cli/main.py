@@ -31,6 +31,12 @@ _OWN = {name: place for section in _OWN_SECTIONS.values() for name, place in sec
 
 
 class _Program(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:  # click's versions differ in whether this is an error
+            print(ctx.get_help(), file=sys.stderr)
+            ctx.exit(2)
+        return super().parse_args(ctx, args)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*_OWN, *table.VERBS]
 
@@ -101,8 +107,6 @@ def _run(words: Sequence[str], written: list[str]) -> int:
     try:
         status = program.main(list(words), prog_name="ckptfs", standalone_mode=False)
         sys.stdout.flush()
-    except click.exceptions.NoArgsIsHelpError as error:
-        print(error.format_message(), file=sys.stderr)
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
         terminal.complain(usage_problem(error, context.command_path if context else "ckptfs"))
