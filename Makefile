@@ -13,7 +13,7 @@ demo: $(VENV)/.runtime
 
 # Without the system packages, the tests that need them skip.
 test: $(VENV)/.test
-	-@scripts/system-packages.sh fuse3 libfuse2 rsync vim zsh fish
+	-@scripts/system-packages.sh fuse3 libfuse2 rsync vim zsh fish rclone exfat-fuse exfatprogs locales
 	@$(COMPILE)
 	$(BIN)/pytest -n 2 $(PYTEST_FLAGS)
 

@@ -8,6 +8,9 @@ is_present() {
   case $1 in
     fuse3) command -v fusermount3 >/dev/null && has_library libfuse3.so ;;
     libfuse2) has_library libfuse.so.2 ;;
+    exfat-fuse) PATH=$PATH:/sbin:/usr/sbin command -v mount.exfat-fuse >/dev/null ;;
+    exfatprogs) PATH=$PATH:/sbin:/usr/sbin command -v mkfs.exfat >/dev/null ;;
+    locales) [ -e /usr/share/i18n/locales/en_US ] ;;
     python3-venv) false ;;
     *) command -v "$1" >/dev/null ;;
   esac
@@ -26,6 +29,8 @@ if command -v apt-get >/dev/null; then
 elif command -v dnf >/dev/null; then
   names=" ${missing[*]}"
   names=${names/ fuse3/ fuse3 fuse3-libs}
+  names=${names/ exfat-fuse/}  # Fedora has none, so its test skips
+  names=${names/ locales/ glibc-locale-source}
   # shellcheck disable=SC2086
   "${as_root[@]}" dnf install -y -q ${names/ libfuse2/ fuse fuse-libs}
 else

@@ -14,7 +14,7 @@ from ckptfs.stage.values import kept_dtype
 from ckptfs.storage import Source, disk, progress
 from ckptfs.tensors import npy, patterns
 from ckptfs.tensors.dtypes import DType
-from ckptfs.tensors.paths import SUFFIX, is_tensor_file, join, leaf
+from ckptfs.tensors.paths import SUFFIX, decode, encode, is_tensor_file, join, leaf
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 from ckptfs.workspace import Workspace, selection
@@ -42,7 +42,10 @@ def _files_for(workspace: Workspace, name: str, source: str) -> Iterator[tuple[s
     """Each tensor's path, the name of its file, and the bytes."""
     files: dict[str, tuple[str, Source]]
     if os.path.isdir(source):
-        files = {os.path.relpath(path, source): (path, storage.open_file(path)) for path in _npy_files(source)}
+        files = {
+            decode(os.fsencode(os.path.relpath(path, source))): (path, storage.open_file(path))
+            for path in _npy_files(source)
+        }
     elif is_zip(file := storage.open_file(source)):
         members = Archive(file).members.items()
         files = {n: (f"{source}: {n}", member.data(n)) for n, member in members if is_tensor_file(n)}
@@ -110,7 +113,11 @@ def save(workspace: Workspace, name: str, dest: str, roles: Collection[str] = ()
     elif dest.endswith(SUFFIX):
         raise UsageError(name, "is not one tensor, so it cannot be one .npy file", "Name a directory or an .npz")
     else:
-        _write_files(workspace, {os.path.join(dest, inner): tensor for inner, tensor in files.items()}, overwrite)
+        _write_files(
+            workspace,
+            {os.path.join(dest, os.fsdecode(encode(inner))): tensor for inner, tensor in files.items()},
+            overwrite,
+        )
     return paths
 
 
