@@ -20,6 +20,11 @@ _FROM_ZERO = {"mu", "nu", "count", "trace", "v", "v_row", "v_col", "e_g", "e_x",
 _FROM_ZERO |= {"gradient_step", "notfinite_count", "total_notfinite", "grad_ema", "grad_sq_ema", "momentum"}
 
 
+def _is_moved(change: Change) -> bool:
+    """Whether it is more than a new value."""
+    return change.op != "modified" or bool(change.moved_from or change.moved_to)
+
+
 class OptaxStructure(Structure):
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
@@ -69,7 +74,10 @@ class OptaxStructure(Structure):
         """`changes`, with the state of each moved or removed weight going the same way. Also returns warnings."""
         by_origin = {change.origin: change for change in changes if change.origin is not None}
         taken = {*self._tensors, *(change.path for change in changes)}
-        unsure, misfits = [], []
+        shifted, unsure = self._shifted(by_origin, taken)
+        by_origin |= {change.origin: change for change in shifted if change.origin is not None}
+        taken.update(change.path for change in shifted)
+        misfits = []
         for path, (weights, ending) in self._slots.items() if changes else ():
             weight, own = next(filter(by_origin.__contains__, weights), None), by_origin.get(path)
             if weight is None or (own and own.op != "modified"):
@@ -90,7 +98,7 @@ class OptaxStructure(Structure):
                 taken.add(target)
             else:
                 by_origin[path] = Change("deleted", path, path, None, notes)
-        added = [change for change in changes if change.origin is None]
+        added = [change for change in (*changes, *shifted) if change.origin is None]
         doubts = {
             "this optimizer state cannot follow its weight, and stays": unsure,
             "this optimizer state keeps its weight's old shape": misfits,
@@ -99,6 +107,30 @@ class OptaxStructure(Structure):
         way_out = "To resume training, edit the state too"
         warnings: list[str] = [Message(some(paths), cause, way_out) for cause, paths in doubts.items() if paths]
         return [*by_origin.values(), *added], warnings
+
+    def _shifted(self, by_origin: Mapping[str, Change], taken: set[str]) -> tuple[list[Change], list[str]]:
+        """The changes of state where a weight takes another's name, as when layers move up. Also state that cannot."""
+        shifted, unsure = [], []
+        for path, (weights, ending) in self._slots.items() if by_origin else ():
+            change, own = next(filter(None, map(by_origin.get, weights)), None), by_origin.get(path)
+            if change is None or change.op != "modified" or (own and _is_moved(own)):
+                continue
+            outer, kind = change.path.removesuffix(ending), path.removesuffix(ending)
+            new = change.moved_to if len(weights) == 1 else None
+            if new and new.startswith(outer) and (target := kind + new.removeprefix(outer)) not in taken:
+                value = own.value if own else self._tensors[path]
+                shifted.append(Change("added", target, None, value, (f"follows {change.path}",)))
+            if (old := change.moved_from) is None:
+                continue
+            theirs = by_origin.get(source := kind + old.removeprefix(outer))
+            if theirs and theirs.moved_to == path:
+                continue  # it was moved, onto equal values
+            if len(weights) > 1 or source not in self._slots or (theirs and _is_moved(theirs)):
+                unsure += [] if own else [path]
+            else:
+                value = theirs.value if theirs else self._tensors[source]
+                shifted.append(Change("modified", path, path, value, (f"follows {old}",), source))
+        return shifted, unsure
 
     def _without_state(self, added: Sequence[str]) -> list[str]:
         """Those of the new paths that are among trained parameters, unless state is added too."""

@@ -162,6 +162,24 @@ def test_optax_state_has_its_role_follows_its_weight_and_is_reset_or_stripped(tm
     assert "opt_state" not in restore(path) and "params" in restore(path)
 
 
+@pytest.mark.parametrize(
+    ("commands", "kept"),
+    [
+        ("rm -r params/l0; mv params/l1 params/l0; mv params/l2 params/l1", {"l0": 1, "l1": 2}),
+        ("mv params/l2 params/l3; mv params/l1 params/l2", {"l0": 0, "l2": 1, "l3": 2}),
+        ("rm -r params/l0; mv params/l2 params/l0", {"l0": 2, "l1": 1}),
+    ],
+)
+def test_optax_state_follows_a_weight_that_takes_another_ones_name(tmp_path, commands, kept):
+    def state(numbers):
+        layers = [{name: {"kernel": np.full(2, n + start)} for name, n in numbers.items()} for start in (0.0, 10.0)]
+        return {"params": layers[0], "opt_state": {"mu": layers[1]}}
+
+    path = save_tree(tmp_path / "ck", state({"l0": 0, "l1": 1, "l2": 2}))
+    commit(path, *(command.split() for command in commands.split(";")))
+    np.testing.assert_equal(restore(path), state(kept))
+
+
 def test_a_gap_in_a_list_restores_and_a_clash_of_names_is_refused(tmp_path):
     path = save_tree(tmp_path / "ck", {"l": [np.ones(1), np.ones(2)], "a": {"b": np.ones(3)}})
     cli.ok("rm", path, "l/0")
