@@ -97,6 +97,6 @@ class LlamaCpp:
 
     def complete(self, path):
         """What the model goes on with, or None if it is refused."""
-        flags = ["-n", 12, "-c", 64, "-t", 1, "--temp", 0, "-no-cnv"]
-        result = self.run("llama-completion", "-m", path, "-p", "Once", *flags)
+        # llama-completion prints from a thread that it does not wait for, and so can lose its last words.
+        result = self.run("llama-simple", "-m", path, "-n", 12, "Once")
         return None if result.returncode else result.stdout
