@@ -207,7 +207,9 @@ class Fuse(Kernel):
     ) -> None:
         """Returns once unmounted. `space` is the directory whose disk statfs reports. Raises RuntimeError."""
         self._mount_point = mount_point
-        callbacks = Callbacks(filesystem, space, self._module.c_stat, filler_flags=(0,) if self._is_3 else ())
+        callbacks = Callbacks(
+            filesystem, mount_point, space, self._module.c_stat, filler_flags=(0,) if self._is_3 else ()
+        )
 
         def init(_connection: Any, config: Any = None) -> None:
             if config:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ckptfs.errors import CkptfsError, NotFound
 from ckptfs.mount.errnos import errno_of
+from ckptfs.mount.read_ahead import ReadAhead
 from ckptfs.tensors.paths import NAME_MAX, decode, encode
 from ckptfs.vfs.interface import Filesystem, Handle
 
@@ -30,11 +31,14 @@ def _name(path: bytes) -> str:
 
 
 class Callbacks:
-    def __init__(self, filesystem: Filesystem, space: str, stat_type: Any, filler_flags: tuple[int, ...]) -> None:
+    def __init__(
+        self, filesystem: Filesystem, mount_point: str, space: str, stat_type: Any, filler_flags: tuple[int, ...]
+    ) -> None:
         self._filesystem, self._space, self._stat_type, self._filler_flags = filesystem, space, stat_type, filler_flags
         self._handles: dict[int, Handle] = {}
         self._directories: dict[int, str] = {}
         self._numbers = itertools.count(1)
+        self._read_ahead = ReadAhead(mount_point)
         self._owner = os.getuid(), os.getgid()
 
     def guarded(self, call: Callable[..., int | None], *arguments: Any) -> int:
@@ -102,6 +106,8 @@ class Callbacks:
     def _keep(self, handle: Handle, info: Any) -> None:
         info.fh, info.direct_io, info.keep_cache = next(self._numbers), handle.direct_io, handle.keep_cache
         self._handles[info.fh] = handle
+        if handle.is_read_whole:
+            self._read_ahead.opened(info.fh)
 
     def read(self, _path: bytes | None, buffer: Any, size: int, offset: int, info: Any) -> int:
         return self._handles[info.contents.fh].read_into(offset, _memory_at(buffer, size, _WRITABLE_BUFFER))
@@ -126,6 +132,7 @@ class Callbacks:
         self._filesystem.sync()
 
     def release(self, _path: bytes | None, info: Any) -> None:
+        self._read_ahead.released(info.contents.fh)
         self._handles.pop(info.contents.fh).release()
 
     def unlink(self, path: bytes) -> None:

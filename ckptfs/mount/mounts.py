@@ -16,6 +16,8 @@ class Mount(NamedTuple):
     point: str
     # For a mount of ours, the directory with its socket. It travels as the mount's source.
     home: str | None
+    # As major:minor.
+    device: str = ""
 
     def is_dead(self) -> bool:
         try:
@@ -44,13 +46,19 @@ def mounts() -> list[Mount]:
     for line in lines:
         kind, source, *_ = line.partition(b" - ")[2].split(b" ")
         home = _unescaped(source, rb"%([0-9A-F]{2})", 16) if kind == f"fuse.{SUBTYPE}".encode() else None
-        found.append(Mount(_unescaped(line.split(b" ")[4], rb"\\([0-7]{3})", 8), home))
+        _, _, device, _, point, *_ = line.split(b" ")
+        found.append(Mount(_unescaped(point, rb"\\([0-7]{3})", 8), home, device.decode()))
     return found
 
 
 def mount_at(path: str) -> Mount | None:
     table = {mount.point: mount for mount in mounts()}
     return table.get(os.path.abspath(path)) or table.get(os.path.realpath(path))
+
+
+def device_at(point: str) -> str | None:
+    """Of our mount at this real path. It makes no call on the mount, so the daemon may ask."""
+    return next((mount.device for mount in mounts() if mount.point == point and mount.home), None)
 
 
 def helper_program() -> str | None:

@@ -38,6 +38,7 @@ class ViewFiles:
         # The file that a loader of the weights opens first, and all that hold or list weights.
         self.anchor = copy.target.anchor
         self.weights = {output.name for output in publication.outputs}
+        self.is_remote = storage.is_remote(fork.location.name)
         self._written: dict[str, File] = {}
         self._lock = threading.Lock()
 

@@ -1,6 +1,7 @@
 """For recipes that do arithmetic: reading a run of an input's values, and a tensor that is calculated in such runs."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -29,7 +30,7 @@ def calculated(
     """A tensor whose elements from `start` to `stop` are `values(start, stop)`, rounded once to `dtype`.
 
     Whatever is read, `start` is a multiple of `step` and `stop` is the next or the end, so the bits never depend on
-    the reader. `values` may be called by several threads. `inputs` are checked for damage when the result is.
+    the reader. One thread at a time calls `values`. `inputs` are checked for damage when the result is.
     """
     return Tensor(dtype, shape, _Calculated(dtype, math.prod(shape), values, inputs, step))
 
@@ -40,6 +41,8 @@ class _Calculated(Blocks):
     ) -> None:
         super().__init__(count * dtype.itemsize)
         self._dtype, self._values, self._inputs, self.block_size = dtype, values, inputs, step * dtype.itemsize
+        # The kernel reads ahead in several threads, each of which would repeat a recipe's first pass over the tensor.
+        self._lock = threading.Lock()
 
     def make(self, start: int, stop: int) -> bytes:
         return bytes(self._calculate(start, stop))
@@ -55,7 +58,7 @@ class _Calculated(Blocks):
             buffer, offset = buffer[len(part) :], stop
 
     def _calculate(self, start: int, stop: int) -> memoryview:
-        with np.errstate(all="ignore"):
+        with self._lock, np.errstate(all="ignore"):
             values = self._values(start // self._dtype.itemsize, stop // self._dtype.itemsize)
         return bytes_of(narrow_bytes(values.reshape(-1), self._dtype))
 

@@ -4,6 +4,7 @@ Plain ranges of local files are left to the kernel's page cache.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ SMALLEST_SIZE = 8 << 20
 _lock = threading.Lock()
 _size = DEFAULT_SIZE
 _blocks: "LRUCache[Hashable, bytes] | None" = None
+_making: "weakref.WeakValueDictionary[Hashable, threading.RLock]" = weakref.WeakValueDictionary()
 
 
 def resize(size: int) -> None:
@@ -46,7 +48,12 @@ def put(key: Hashable, block: bytes) -> None:
 
 
 def cached(key: Hashable, make: Callable[[], bytes]) -> bytes:
-    block = get(key)
-    if block is None:
-        put(key, block := make())
+    """Threads that want the same block wait for the one that makes it."""
+    if (block := get(key)) is not None:
+        return block
+    with _lock:
+        making = _making.setdefault(key, threading.RLock())
+    with making:
+        if (block := get(key)) is None:
+            put(key, block := make())
     return block

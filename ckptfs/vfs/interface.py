@@ -87,6 +87,8 @@ class Handle(ABC):
     # Whether calls bypass the page cache, and whether pages cached before this open are still good.
     direct_io = False
     keep_cache = False
+    # Whether it is likely to be read whole, so that the kernel should read far ahead.
+    is_read_whole = False
 
     @abstractmethod
     def attributes(self) -> Attributes: ...

@@ -1,6 +1,7 @@
 """One version of a view: a read-only directory that a framework loads the model from, and whose bytes never change."""
 
 import hashlib
+import heapq
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -56,7 +57,9 @@ class View(Filesystem):
         source = self.files.source(name)
         for other in filter(self.files.is_ready, estimated):
             self._on_written(other)
-        return FixedHandle(source, self.attributes(name))
+        # A remote file is fetched ahead by rules of its own.
+        is_local_weights = name in self.files.weights and not self.files.is_remote
+        return (_Weights if is_local_weights else FixedHandle)(source, self.attributes(name))
 
     def mark(self, name: str) -> object:
         """Equal in two versions only if the file is. Weights are never compared."""
@@ -79,11 +82,41 @@ def _digest(source: Source) -> bytes:
     return digest.digest()
 
 
+class _Weights(FixedHandle):
+    """The kernel reads far ahead in it, in many threads at once. They take turns, from the lowest offset up.
+
+    Out of order, a compressed tensor would be decoded from its start again and again.
+    """
+
+    is_read_whole = True
+
+    def __init__(self, source: Source, attributes: Attributes) -> None:
+        super().__init__(source, attributes)
+        self._lock, self._is_reading = threading.Lock(), False
+        self._waiting: list[tuple[int, int, threading.Event]] = []
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        with self._lock:
+            turn = threading.Event() if self._is_reading else None
+            if turn:
+                heapq.heappush(self._waiting, (offset, threading.get_ident(), turn))
+            self._is_reading = True
+        if turn:
+            turn.wait()
+        try:
+            return super().read_into(offset, buffer)
+        finally:
+            with self._lock:
+                self._is_reading = bool(self._waiting)
+                if self._waiting:
+                    heapq.heappop(self._waiting)[2].set()
+
+
 class Reader(Handle):
     """Another handle, and a call for when it is released."""
 
     def __init__(self, file: Handle, on_release: Callable[[], None]) -> None:
-        self._file, self._on_release = file, on_release
+        self._file, self._on_release, self.is_read_whole = file, on_release, file.is_read_whole
 
     def attributes(self) -> Attributes:
         return self._file.attributes()
@@ -101,6 +134,7 @@ class _Load:
 
     marks: dict[str, object] = field(default_factory=dict)
     rank: int = 0
+    latest: str = ""
     is_complete: bool = False
     # It has only side files that came after weights, such as fingerprint.pb, so it may be the last load's end.
     is_trailing: bool = False
@@ -133,7 +167,14 @@ class Loads:
             elif old and earlier.get(name) != mark:
                 self._loads.pop(loader, None)
                 raise Busy(name, f"the model changed after this program had opened {old[0]}", "Load it again")
-            load.marks, load.rank = earlier | {name: mark}, rank
+            elif load.is_complete and rank == 2 and name in view.files.weights and name != load.latest:
+                # Another pass over the shards, as after one for their headers, must also keep to one version.
+                earlier = {
+                    other: earlier[other]
+                    for other in earlier
+                    if view.rank(other) < 2 or other not in view.files.weights
+                }
+            load.marks, load.rank, load.latest = earlier | {name: mark}, rank, name
             load.is_trailing &= rank == 0
             load.is_complete = not old and view.files.weights <= load.marks.keys()
             self._loads[loader] = load
