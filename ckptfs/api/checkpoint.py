@@ -486,9 +486,8 @@ class Checkpoint(Scope):
             result = access.run(verb, **arguments)
             access.exported = workspace.stage.copy_edits()
             workspace.stage.collect_garbage()
-        if not result.get("in_place"):  # only a path is returned, and what a copy lacks must not go unsaid
-            for warning in result["warnings"]:
-                warnings.warn(warning, stacklevel=3)
+        for warning in result.get("warnings", ()):  # only a path is returned, and these must not go unsaid
+            warnings.warn(warning, stacklevel=3)
         return str(result["checkpoint"])
 
     def _refuse_in_guard(self, what: str) -> None:

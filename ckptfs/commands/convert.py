@@ -11,7 +11,7 @@ from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, ver
 from ckptfs.operations import commit
 from ckptfs.text import counted, format_size, natural_order, parse_size, some
 from ckptfs.workspace import Workspace
-from ckptfs.workspace.selection import left_out_by_role, select
+from ckptfs.workspace.selection import left_out_by_role, only_roles, select
 
 
 def _render(data: Data) -> Iterator[str]:
@@ -67,6 +67,7 @@ def convert(
         only=only,
         max_shard_size=shard_size,
         flat=True,
+        training_state=not only_roles(roles) or "optimizer" in roles,
     )
     outcome = commit.commit(workspace, options)
     data = outcome_data(outcome, dry_run) | {"tensors": outcome.tensors}

@@ -8,6 +8,7 @@ from ckptfs.commands.render import columns, signature, type_data, with_names
 from ckptfs.commands.renumbering import renumbering_rows
 from ckptfs.commands.verb import Data, verb
 from ckptfs.commit import wholeness
+from ckptfs.commit.other_weights import unreached_weights
 from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
 from ckptfs.commit.sides import SideChange
@@ -133,7 +134,7 @@ def status(workspace: Workspace, is_busy: bool = False) -> Data:
             warnings.append("a commit is running or was interrupted. To finish it or roll it back: commit")
         elif not workspace.is_current() and not workspace.stage.stale:
             warnings.append(changed_message(location.name))
-    warnings += [*workspace.orphan_notices(), *cache_warnings(location)]
+    warnings += [*workspace.orphan_notices(), *unreached_weights(location, plan), *cache_warnings(location)]
     if workspace.stage.stale:
         warnings, blockers = [*warnings, *blockers], []
     names = names_of(workspace, with_deleted=True).by_path if plan.changes and not workspace.stage.stale else {}

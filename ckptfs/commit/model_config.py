@@ -1,6 +1,7 @@
 """Whether a model's `config.json` fits its tensors as they are staged, and the commands that mend it."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +18,10 @@ from ckptfs.stage.stage import Stage
 from ckptfs.stage.values import StagedTensors
 from ckptfs.tensors.paths import SUFFIX, is_within, join, leaf, parent, scopes_of
 from ckptfs.tensors.tensor import Tensor
-from ckptfs.text import counted, some
+from ckptfs.text import counted, natural_order, some
+
+# A loader may do without these: it ties the head, and works out the frequencies.
+_SPARE = re.compile(r"(.*/)?(lm_head/weight|inv_freq)")
 
 
 def configurations(sides: Sides, tensors: Mapping[str, Tensor]) -> Iterator[Configuration]:
@@ -67,10 +71,8 @@ def disagreements(checkpoint: Checkpoint, stage: Stage) -> list[str]:
         before = next(stored, config)
         found += _of_layers(config, before, sides, stage)
         found += _of_sizes(config)
-        head, tie = join(parent(config.name), "lm_head/weight"), join(config.name, "tie_word_embeddings")
-        is_headless = head in before.shapes and before.shapes.keys() - {head} <= tensors.keys() and head not in tensors
-        if is_headless and sides.value(tie) is False:
-            found.append(Message(tie, f"is false, but {head} is gone", _mending({tie: True})))
+        found += _of_head(config, before, sides, stage)
+        found += _of_other_weights(config, before, sides)
         floats = {path: tensors[path].dtype.name for path in config.shapes if tensors[path].dtype.kind == "float"}
         stored_dtypes = {checkpoint.tensors[path].dtype.name for path in before.shapes if path in checkpoint.tensors}
         # Published models often name another dtype than they are stored in, so only an edit's doing is reported.
@@ -146,6 +148,41 @@ def _lost_tensors(config: Configuration, before: Configuration, stack: Stack, or
 
 def _within(config: Configuration, stack: Stack) -> list[str]:
     return [path for path in config.shapes if path.startswith(stack.layers[0].scope + "/")]
+
+
+def _of_head(config: Configuration, before: Configuration, sides: Sides, stage: Stage) -> Iterator[str]:
+    head, tie = join(parent(config.name), "lm_head/weight"), join(config.name, "tie_word_embeddings")
+    if before.shapes.keys() - config.shapes.keys() == {head} and sides.value(tie) is False:
+        yield Message(tie, f"is false, but {head} is gone", _mending({tie: True}))
+    elif head in config.shapes and head not in before.shapes and sides.value(tie) is True:
+        tensors = StagedTensors(stage)
+        embeddings = {size.tensor for size in config.sizes() if size.key == "vocab_size"} - {head}
+        if not any(tensors[head].same_as(tensors[path]) for path in embeddings):
+            yield Message(tie, f"is true, so a loader may ignore the new {head}", _mending({tie: False}))
+
+
+def _of_other_weights(config: Configuration, before: Configuration, sides: Sides) -> Iterator[str]:
+    """A loader builds the model from the configuration alone, so while that stays, so must the names and shapes."""
+    checkpoint = sides.checkpoint
+    kept = before.shapes.keys() & config.shapes.keys()
+    reshaped = {path for path in kept if before.shapes[path] != config.shapes[path]}
+    gone = before.shapes.keys() - kept
+    if not (reshaped or gone) or sides.document(config.name) != Sides(checkpoint).document(config.name):
+        return
+    if reshaped := reshaped - {size.tensor for size in config.sizes()}:
+        problem = f"is unchanged, so a loader expects the old shape of {some(sorted(reshaped, key=natural_order))}"
+        yield Message(config.name, problem, phrase("Set the new size with: `meta`"))
+    stacks = tuple(stack.prefix for stack in before.stacks)
+    spare = {path for tie in checkpoint.structure.ties() if not kept.isdisjoint(tie) for path in tie}
+    lost = [
+        path
+        for path in gone - spare
+        if checkpoint.tensors[path].dtype.kind == "float" and not path.startswith(stacks) and not _SPARE.fullmatch(path)
+    ]
+    # Loaders add or drop the base model's prefix, so a model that was renamed as a whole may well load.
+    if lost and len(kept) > len(gone):
+        problem = f"is gone, and a loader fills it at random if the model of {config.name} has it"
+        yield Message(some(sorted(lost, key=natural_order)), problem)
 
 
 def _of_sizes(config: Configuration) -> Iterator[str]:

@@ -32,6 +32,8 @@ class Plan:
     sides: SidePlan
     # Those of `warnings` that are about a graph beside the checkpoint.
     stale_graphs: Sequence[str] = ()
+    # Those that are about config.json, which hold in any format.
+    of_config: Sequence[str] = ()
 
     def require_clear(self, in_place: bool) -> None:
         drafts = [
@@ -71,7 +73,7 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
     cure = phrase("To carry renames and deletions into it, use: `commit --update-meta`")
     stale = [Message(name, _STALE_GRAPH, cure) for name in graphs]
     warnings = [*copies.warnings, *review.warnings, *of_config, *stale]
-    return Plan(review.changes, net, warnings, blockers, in_place, sides, stale)
+    return Plan(review.changes, net, warnings, blockers, in_place, sides, stale, of_config)
 
 
 def _in_order(changes: Sequence[Change]) -> list[Change]:

@@ -13,6 +13,8 @@ from ckptfs.commit.export import export, preview
 from ckptfs.commit.graphs import with_updated_graph, without_stale_graphs
 from ckptfs.commit.in_place import commit_in_place, require_writable
 from ckptfs.commit.latest import list_new_step, require_state_file
+from ckptfs.commit.model_config import disagreements
+from ckptfs.commit.other_weights import unreached_weights
 from ckptfs.commit.plan import Plan, make_plan, require_current, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
@@ -20,7 +22,7 @@ from ckptfs.commit.swaps import following_state
 from ckptfs.commit.wholeness import not_carried, refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
 from ckptfs.formats.discovery.hub_cache import cache_warnings
-from ckptfs.formats.discovery.side_files import PIPELINE_INDEX
+from ckptfs.formats.discovery.side_files import PIPELINE_INDEX, is_training_state
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.formats.metadata import LAYOUT
 from ckptfs.formats.publication import Publication
@@ -54,6 +56,8 @@ class CommitOptions:
     max_shard_size: int | None = None
     # Leave a PyTorch file's nesting behind, even if the new checkpoint is a PyTorch file too.
     flat: bool = False
+    # Whether a Trainer's optimizer.pt and the like go along into a model's directory.
+    training_state: bool = True
 
     def __post_init__(self) -> None:
         if self.keep_dtypes and self.new_dtypes:
@@ -130,7 +134,8 @@ def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -
     if compact and not plan.changes and (refusals := refusals_in_place(workspace.checkpoint, [])):
         raise Refused(refusals[0])
     require_writable(location)
-    plan = replace(plan, warnings=[*plan.warnings, *cache_warnings(location)])
+    others = unreached_weights(location, plan)
+    plan = replace(plan, warnings=[*plan.warnings, *others, *cache_warnings(location)])
     snapshots = list(stage.snapshot_times())
     if dry_run:
         return CommitResult(
@@ -235,7 +240,9 @@ def plan_copy(
     elif only is not None:
         changes, warnings = _without_the_rest(workspace, plan, set(only))
         plan = replace(plan, warnings=[*plan.warnings, *warnings])
-    if is_whole and plan.sides.stale:
+    # The optimizer numbers the weights, so its state does not fit a part of them.
+    has_state = options.training_state and only is None
+    if is_whole and has_state and plan.sides.stale:
         raise Refused(plan.sides.stale[0])
     is_unaltered = is_directory and only is None and not (converts or options.flat or options.latest)
     with_program = source.place_with_program(changes, target.directory) if is_unaltered else None
@@ -254,11 +261,20 @@ def plan_copy(
     inner = [path for path in plan.sides.inner if path != LAYOUT] if converts or flat_form else []
     if is_whole:
         files = model_directory.side_files_after(source, plan.sides.files)
+        if only is not None:
+            omissions += (
+                found for found in _disagreements_of(workspace, only) if converts or found not in plan.warnings
+            )
+        elif converts:
+            omissions += plan.of_config
+        if not has_state and (state := sorted(filter(is_training_state, files))):
+            files = {name: data for name, data in files.items() if name not in state}
+            omissions.append(f"not carried over: the training state ({some(state)})")
         omissions += [*sides.not_carried(inner), *model_directory.omissions(source, target, files)]
 
         def describe() -> Publication:
             model = model_directory.describe_model(source, changes, files, target, max_shard_size, options.format_name)
-            return sides.with_following(model, plan.sides.following)
+            return sides.with_following(model, plan.sides.following) if has_state else model
 
     else:
         names = sides.names_in_copy(plan.sides, target, options.overwrite)
@@ -268,6 +284,15 @@ def plan_copy(
     return Copy(
         target, is_directory, describe, replace(result, side_files=list(files) if is_whole else []), bool(with_program)
     )
+
+
+def _disagreements_of(workspace: Workspace, paths: Collection[str]) -> list[str]:
+    """Those between the configuration and a model that has only these tensors."""
+    edit, wanted = workspace.edit(), set(paths)
+    for path in workspace.tensors:
+        if path not in wanted:
+            edit.remove(path)
+    return disagreements(workspace.checkpoint, edit.preview())
 
 
 def _with_edited_sides(

@@ -8,6 +8,7 @@ from ckptfs.formats.transformers_config import OF_THE_STACK, Changes, Configurat
 from ckptfs.messages import phrase
 from ckptfs.operations.layers_following import Following
 from ckptfs.tensors.dtypes import DType
+from ckptfs.tensors.paths import leaf
 from ckptfs.tensors.tensor import Shape
 from ckptfs.text import some
 from ckptfs.workspace import Workspace
@@ -45,6 +46,12 @@ def follow_resize(workspace: Workspace, shapes: Mapping[str, Shape], axis: int) 
             keys = [f"{s.path}/{key}" for s in config.sections_of(path) for key in s.values if s.number(key) == length]
             if keys := [key for key in keys if key not in changes.values]:
                 changes.warnings.append(phrase("{}: is still {}. If it must follow, use: `meta`", some(keys), length))
+        is_cut = any(
+            size.key == "vocab_size" and size.tensor in shapes and shapes[size.tensor][size.axis] < size.value
+            for size in config.sizes()
+        )
+        if is_cut and any(leaf(name).startswith(("tokenizer", "vocab")) for name in workspace.sides().names()):
+            changes.warnings.append("the tokenizer is left as it is, and may give tokens past the end")
         _together([changes], following)
     return following
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ckptfs.commit.sides import SideChange, Sides, file_changes, value_changes
+from ckptfs.errors import Refused
 from ckptfs.formats.metadata import REMOVED
 from ckptfs.storage import File, Source
 from ckptfs.workspace import Workspace
@@ -26,6 +27,10 @@ def parse_value(sides: Sides, path: str, text: str) -> Any:
 
 def set_value(workspace: Workspace, path: str, value: Any) -> list[str]:
     """Stage a value, or with REMOVED its deletion. Returns warnings."""
+    name, _, inside = path.partition("/")
+    if inside and name.endswith((".pt", ".pth", ".bin")) and name in workspace.sides().names():
+        way_out = f"Open it as a checkpoint of its own, {workspace.location.path(name)}, where the path is {inside}"
+        raise Refused(name, "only the values of a JSON side file have paths in the model", way_out)
     old = workspace.sides().value(path)
     warnings = Batch(workspace, metadata={path: value}).stage(dry_run=False)
     before, after = _KINDS.get(type(old)), _KINDS.get(type(workspace.sides().value(path)))
