@@ -133,7 +133,7 @@ def test_listing_and_opening_say_that_a_file_holds_more(torch, tmp_path):
     with pytest.warns(UserWarning, match="outside its first saved object"):
         ckptfs.open(path).close()
     path.rename(tmp_path / "__0_0.distcp")
-    assert "dcp_to_torch" in cli.fails("ls", tmp_path)
+    assert "without its .metadata" in cli.fails("ls", tmp_path)
 
 
 def test_a_name_that_a_pickled_module_has_no_room_for_can_be_converted(torch, tmp_path):
