@@ -96,11 +96,16 @@ def theirs(peer: str, job: str, model: Path, other: Path, out: Path) -> Cost:
     return cost(command, ["sh", "-c", 'sync "$1"/* "$1"', "sh", out])
 
 
+def is_close(first: np.ndarray, second: np.ndarray) -> bool:
+    """Nearly all values are equal, and passing over those is much quicker."""
+    differs = first != second
+    return np.allclose(np.float32(first[differs]), np.float32(second[differs]), rtol=2**-7, atol=1e-7)
+
+
 def agree_to_rounding(what: str, first: Path, second: Path) -> None:
     with safe_open(first / "model.safetensors", "np") as a, safe_open(next(second.glob("*.safetensors")), "np") as b:
         agree(what, keys := a.keys(), b.keys())
-        pairs = ((np.float32(a.get_tensor(key)), np.float32(b.get_tensor(key))) for key in keys)
-        agree(what, all(np.allclose(*pair, rtol=2**-7, atol=1e-7) for pair in pairs), True)
+        agree(what, all(is_close(a.get_tensor(key), b.get_tensor(key)) for key in keys), True)
 
 
 def main() -> None:
