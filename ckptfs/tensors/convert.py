@@ -46,7 +46,7 @@ def _is_lacking(dtype: DType) -> bool:
 
 
 def _too_old(purpose: str) -> Unavailable:
-    return Unavailable(f"{purpose} needs ml_dtypes 0.5 or later", hint="Run: pip install --upgrade ml_dtypes")
+    return Unavailable(f"{purpose} needs ml_dtypes 0.5 or later", hint="Run: pip install 'ml_dtypes>=0.5'")
 
 
 @cache
