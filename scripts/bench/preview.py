@@ -75,6 +75,7 @@ def main() -> None:
         save_model(work / "model", 0, arguments.shrink)
         other = save_model(work / "other", 1, arguments.shrink)
         os.sync()
+        load_and_touch(work / "model")  # or whichever way goes first would pay for starting the loader
         print(f"{machine()}. Medians of {arguments.repeats}. The ratio is the commit's time over the preview's.")
         heading("Edit", "Preview", "`commit --to`", "Ratio", "Required", "Goal", "Written", "The daemon's peak")
         for job, edit in JOBS.items():
