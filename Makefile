@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 COMPILE := $(BIN)/python -m compileall -q ckptfs
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint check-install bench bench-preview bench-recipes bench-growth
+.PHONY: demo test lint check-install bench bench-preview bench-recipes bench-formats bench-growth
 
 demo: $(VENV)/.runtime
 	@scripts/system-packages.sh fuse3
@@ -40,6 +40,10 @@ bench-preview: $(VENV)/.test
 bench-recipes: $(VENV)/.test
 	@$(COMPILE)
 	$(BIN)/python -m scripts.bench.recipes $(BENCH_FLAGS)
+
+bench-formats: $(VENV)/.test
+	@$(COMPILE)
+	$(BIN)/python -m scripts.bench.formats $(BENCH_FLAGS)
 
 bench-growth: $(VENV)/.test
 	@scripts/system-packages.sh fuse3
