@@ -40,7 +40,28 @@ def review(checkpoint: Checkpoint, net: Net, changes: Sequence[Change]) -> Revie
     found = checkpoint.review(
         sorted([*changes, *following], key=lambda c: natural_order(c.path)) if following else changes
     )
-    return replace(found, warnings=[*found.warnings, *state.warnings], refusals=[*found.refusals, *state.refusals])
+    warnings = [*found.warnings, *state.warnings, *_parted(checkpoint, net)]
+    return replace(found, warnings=warnings, refusals=[*found.refusals, *state.refusals])
+
+
+def _parted(checkpoint: Checkpoint, net: Net) -> list[str]:
+    """A warning if named state has moved one way and its weight another, as after `layers` and then a swap by hand."""
+    tensors = checkpoint.tensors
+    moved = {path: old for path, old in net.moves.items() if path in tensors and _role(checkpoint, path) == "optimizer"}
+    if not moved:
+        return []
+    model = stored_model(checkpoint)
+    lists = {found.scope for found in state_lists(model)}
+    named = named_state(model, (path for path in {*moved, *moved.values()} if lists.isdisjoint(ancestors(path))))
+    owner = {path: min(owners) for path, (_, owners) in named.items() if len(owners) == 1}
+    pairs = ((owner[path], owner[old]) for path, old in moved.items() if path in owner and old in owner)
+    gone = {change.origin for change in net.changes if change.op != "modified"}
+    parted = {weight for weight, old in pairs if weight not in gone and net.moves.get(weight, weight) != old}
+    if not parted:
+        return []
+    cause = "the optimizer state has moved in another way, so these would resume with other weights' state"
+    hint = phrase("Move the state as the weights moved, or remove it with: `strip`")
+    return [Message(some(sorted(parted, key=natural_order)), cause, hint)]
 
 
 def stored_model(checkpoint: Checkpoint) -> Model:

@@ -180,6 +180,16 @@ def test_optax_state_follows_a_weight_that_takes_another_ones_name(tmp_path, com
     np.testing.assert_equal(restore(path), state(kept))
 
 
+def test_state_that_went_another_way_than_its_weight_is_warned_of(tmp_path):
+    layers = [{f"layers_{n}": {"kernel": np.full(2, n + start)} for n in range(3)} for start in (0.0, 10.0)]
+    path = save_tree(tmp_path / "ck", {"params": layers[0], "opt_state": {"mu": layers[1]}})
+    cli.ok("layers", path, "--drop", 0)
+    assert "warning" not in cli.ok("status", path)
+    for old, new in (("layers_0", "x"), ("layers_1", "layers_0"), ("x", "layers_1")):
+        cli.ok("mv", path, f"params/{old}", f"params/{new}")
+    assert "would resume with other weights' state" in cli.ok("status", path)
+
+
 def test_a_gap_in_a_list_restores_and_a_clash_of_names_is_refused(tmp_path):
     path = save_tree(tmp_path / "ck", {"l": [np.ones(1), np.ones(2)], "a": {"b": np.ones(3)}})
     cli.ok("rm", path, "l/0")
