@@ -53,8 +53,8 @@ def test_stages_on_exfat_work_but_a_mount_and_doctor_say_why_not(model, tmp_path
         monkeypatch.setenv("CKPTFS_STATE_DIR", str(stick / "state"))
         cli.ok("mv", model, "a", "b")
         assert "cannot hold the socket" in cli.fails("mount", model, tmp_path / "mnt")
-        doctor = cli.run("doctor")
-        assert doctor.status == 1 and "cannot hold the socket" in doctor.out
+        doctor = ckptfs("doctor")  # it sets variables of its process
+        assert doctor.returncode == 1 and b"cannot hold the socket" in doctor.stdout
         cli.ok("commit", model)
     assert "b" in load_file(model)
 
