@@ -57,7 +57,7 @@ def _is_stored_as(workspace: Workspace, path: str, name: str) -> bool:
     tensor, stored = workspace.tensors[path], workspace.checkpoint.tensors
     if tensor.packing:
         return tensor.packing.name == name
-    was_quantized = any(stored[old].quantization for old in (path, workspace.origin_of(path)) if old in stored)
+    was_quantized = any(stored[old].quantization for old in (path, workspace.origin_of(path) or path) if old in stored)
     return name == UNQUANTIZED and not was_quantized and {tensor.dtype, kept_dtype(workspace.stage, path)} == {FLOAT32}
 
 

@@ -92,7 +92,7 @@ class GgufCheckpoint(Checkpoint):
         return llama_cpp.why_float32(self._pairs, self._records[keyed.key_at(self, path)])
 
     def review(self, changes: Sequence[Change]) -> Review:
-        refusals, rounded = [], {}
+        refusals, rounded = [], dict[str, str]()
         for change in changes:
             try:
                 if change.value:
