@@ -8,8 +8,10 @@ To replace several files, all the new ones are first sent as unfinished uploads,
 checkpoint's anchor and files go, and the new ones appear. So old and new never stand together.
 """
 
-from collections.abc import Mapping
-from contextlib import suppress
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 
 from ckptfs.errors import AlreadyExists, Busy, Cancelled, CkptfsError, Stale, StorageError
 from ckptfs.formats.interface import Location
@@ -20,7 +22,7 @@ from ckptfs.storage.remote import lookup
 from ckptfs.storage.remote.calls import Denied
 from ckptfs.storage.remote.schemes import store_for
 from ckptfs.storage.remote.store import ANYTHING, Entry, is_same
-from ckptfs.storage.remote.upload import RemoteSink, remove
+from ckptfs.storage.remote.upload import INSISTING, RemoteSink, remove
 from ckptfs.text import some
 
 
@@ -36,6 +38,9 @@ def check_upload(target: Location, publication: Publication, overwrite: bool) ->
     old = {name: entry for name, entry in found.items() if entry and not entry.is_directory}
     if found.get(target.anchor) and not overwrite:
         raise AlreadyExists(target.name, "already exists", "Choose another name, or delete it first")
+    if old and not overwrite:  # with no anchor yet, they may be a save that another program is making
+        way_out = phrase("Choose another name, or if an interrupted upload left it, add `--overwrite`")
+        raise AlreadyExists(target.path(next(iter(old))), "already exists", way_out)
     if _holds_checkpoint(target, publication, old) and not _hides_uploads(target):
         cause = "already exists, and this store cannot replace several files safely"
         raise AlreadyExists(target.name, cause, "Choose another name, or delete it first")
@@ -61,9 +66,12 @@ def upload(target: Location, publication: Publication, overwrite: bool) -> None:
     progress.start("Uploading", publication.size)
     if len(outputs) > 1 and _holds_checkpoint(target, publication, old):
         in_turn = sorted(old, key=lambda name: (name != target.anchor, name in side_files))
-        _replace(target, outputs, {name: old[name] for name in in_turn})
+        with ExitStack() as last_phase:
+            _replace(target, outputs, {name: old[name] for name in in_turn}, last_phase)
+            progress.note_written(target.name)
         return
     _create(target, outputs, old)
+    progress.note_written(target.name)
     left = []
     for name in (name for name in (*publication.obsolete, *publication.obsolete_side_files) if name in old):
         try:
@@ -101,12 +109,14 @@ def _create(target: Location, outputs: list[Output], old: Mapping[str, Entry]) -
                 raise AlreadyExists(error.subject, cause, outcome or "Choose another name") from None
             if isinstance(error, CkptfsError) and outcome:
                 raise type(error)(error, hint=outcome) from None
+            if isinstance(error, KeyboardInterrupt) and outcome:
+                raise Cancelled("interrupted", hint=outcome) from None
             raise
         sent.append(sink)
 
 
-def _replace(target: Location, outputs: list[Output], old: Mapping[str, Entry]) -> None:
-    """`old` is in the order of deletion."""
+def _replace(target: Location, outputs: list[Output], old: Mapping[str, Entry], last_phase: ExitStack) -> None:
+    """`old` is in the order of deletion. From the first of those, Ctrl-C waits for the end of `last_phase`."""
     # GCS would test a condition already now, while the old files are there.
     sinks = [RemoteSink(target.path(output.name), output.size, ANYTHING) for output in outputs]
     finished, is_begun = 0, False
@@ -114,10 +124,11 @@ def _replace(target: Location, outputs: list[Output], old: Mapping[str, Entry]) 
         for output, sink in zip(outputs, sinks, strict=True):
             _send(output, sink)
         _require_unchanged(target, {**dict.fromkeys(output.name for output in outputs), **old})
+        last_phase.enter_context(_uninterrupted())
         for name, entry in old.items():
             was_begun, is_begun = is_begun, True
             try:
-                remove(target.path(name), entry)
+                remove(target.path(name), entry, INSISTING)
             except (Denied, Stale):
                 is_begun = was_begun
                 raise
@@ -139,6 +150,27 @@ def _replace(target: Location, outputs: list[Output], old: Mapping[str, Entry]) 
         if isinstance(error, KeyboardInterrupt) and is_begun:
             raise Cancelled("interrupted", hint=outcome) from None
         raise
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off cancelling, and a first Ctrl-C or SIGTERM, until the end. A failure is reported in their place."""
+    received: list[int] = []
+
+    def put_off(number: int, _frame: object) -> None:
+        received.append(number)
+        if len(received) > 1:
+            raise KeyboardInterrupt
+
+    with ExitStack() as stack:
+        stack.enter_context(progress.watched_by(progress.Progress()))
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                    stack.callback(signal.signal, number, signal.signal(number, put_off))
+        yield
+    if received:
+        signal.raise_signal(received[0])
 
 
 def _send(output: Output, sink: RemoteSink) -> None:

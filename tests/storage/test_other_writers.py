@@ -1,5 +1,8 @@
 """Buckets that other programs write to as well, and replacing a checkpoint of several files."""
 
+import signal
+import threading
+
 import numpy as np
 import pytest
 
@@ -123,6 +126,47 @@ def test_a_replacement_that_fails_midway_says_so_and_can_be_run_again(store, tmp
     store.server.heal()
     cli.ok(*words)
     assert SHARDS.bits(store.download(tmp_path / "got") / "run" / SHARDS.file_name) == tf_oracle.bits(NEW)
+
+
+def press_ctrl_c():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+@pytest.fixture
+def keyboard():
+    """A shell starts its background jobs deaf to Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_once_old_files_go_a_replacement_outlasts_ctrl_c_and_an_outage(gcs, tmp_path, keyboard):
+    SHARDS.save(tmp_path / "old", OLD)
+    target = f"{servers.put_all(gcs, tmp_path / 'old')}/{SHARDS.file_name}"
+    gcs.server.fail(press_ctrl_c, times=1, when=lambda exchange: exchange.method == "DELETE")
+    gcs.server.fail(503, times=7, when=lambda exchange: exchange.method == "DELETE")
+    gcs.server.fail(503, times=7, when=finishes("index"))
+    status, _, said = cli.run("convert", SHARDS.save(tmp_path / "new", NEW), target, "--overwrite")
+    assert (status, f"only after {target} had been written" in said) == (130, True)
+    assert SHARDS.bits(gcs.download(tmp_path / "got") / "run" / SHARDS.file_name) == tf_oracle.bits(NEW)
+
+
+def test_ctrl_c_while_a_file_gets_its_name_says_that_it_may_have_arrived(gcs, tmp_path, keyboard):
+    gcs.server.fail(press_ctrl_c, times=1, when=finishes())
+    assert "see whether it arrived" in cli.fails("convert", SAFETENSORS.save(tmp_path, OLD), f"{gcs.url}/model.npz")
+
+
+@pytest.mark.parametrize("name", [DATA, "model.ckpt.data-00001-of-00002"])
+def test_another_s_data_that_has_no_index_yet_is_left_alone(gcs, tmp_path, name):
+    gcs.put(name, b"theirs")
+    assert "already exists" in cli.fails("convert", SAFETENSORS.save(tmp_path, OLD), f"{gcs.url}/model.ckpt")
+    assert contents(gcs) == {name: b"theirs"}
+
+
+def test_an_empty_answer_is_not_taken_for_a_finished_upload(bucket):
+    bucket.server.fail((200, {}, b""), times=1, when=finishes())
+    ckptfs.create(f"{bucket.url}/model.safetensors", OLD)
+    assert bucket.names() == ["model.safetensors"]
 
 
 def test_files_that_are_replaced_while_they_are_opened_give_one_version(place, tmp_path):

@@ -53,7 +53,8 @@ def test_an_upload_that_cannot_be_taken_back_says_so_and_is_no_checkpoint(bucket
     assert f"may be left in {bucket.url}" in cli.fails("convert", source, target)
     bucket.server.heal()
     assert "model.ckpt.index: missing" in cli.fails("tensors", target)
-    cli.ok("convert", source, target)
+    assert "add --overwrite" in cli.fails("convert", source, target)
+    cli.ok("convert", source, target, "--overwrite")
     assert TF.bits(bucket.download(tmp_path / "got") / "model.ckpt") == tf_oracle.bits(SMALL)
 
 

@@ -204,7 +204,9 @@ class _Multipart(Upload):
         arguments = {"UploadId": self._identity, "MultipartUpload": {"Parts": parts}}
         self._finishes += 1
         try:
-            await self._owner.call_if(self._replaces, "complete_multipart_upload", self._name, **arguments)
+            answer = await self._owner.call_if(self._replaces, "complete_multipart_upload", self._name, **arguments)
+            if not answer.get("ETag"):  # the status is sent before the parts are joined, so 200 alone says nothing
+                raise Fault("passing", "the connection broke off")
         except exceptions.ClientError as error:
             if _code(error.response) != "NoSuchUpload" or self._finishes == 1:
                 raise

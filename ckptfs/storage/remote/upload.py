@@ -21,8 +21,10 @@ T = TypeVar("T")
 _SMALLEST_PART = 5 << 20
 _PLANNED_PARTS = 8000
 _TIDYING = Patience(3, 10.0)
+# For a step without which all that was sent is lost. Its pauses outlast an outage of a minute or so.
+INSISTING = Patience(10, 120.0)
 # Joining the parts can take a store many minutes. One that falls silent is still given up on.
-_FINISHING = Patience(6, 3600.0)
+_FINISHING = INSISTING._replace(seconds=3600.0)
 _LAST_PARTS_SECONDS = 5.0
 
 
@@ -105,11 +107,11 @@ class RemoteSink(Sink):
             self._under_way.popleft()
 
 
-def remove(name: str, entry: Entry) -> None:
+def remove(name: str, entry: Entry, patience: Patience = _TIDYING) -> None:
     """Delete that version of a file. Raises Stale if another has the name."""
     try:
         with suppress(NotFound):
-            _complete(name, partial(store_for(name).remove, name, entry), _TIDYING)
+            _complete(name, partial(store_for(name).remove, name, entry), patience)
     except Stale:
         if lookup.find(name):  # if not, an earlier try has deleted it
             raise
