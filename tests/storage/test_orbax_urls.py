@@ -1,9 +1,10 @@
 """Orbax directories behind URLs."""
 
+import numpy as np
 import pytest
 
 import ckptfs
-from tests.support import jax_oracle, servers, staging
+from tests.support import cli, jax_oracle, servers, staging
 from tests.support.tf_oracle import bits
 
 
@@ -22,3 +23,21 @@ def test_a_tree_is_read_from_a_web_server(web, tmp_path):
     jax_oracle.save_orbax(tmp_path / "ck", values := staging.values())
     with ckptfs.open(f"{servers.put_all(web, tmp_path)}/ck/_METADATA") as checkpoint:
         assert bits(dict(checkpoint)) == bits(values)
+
+
+def test_overwriting_leaves_nothing_of_the_old_tree(gcs, tmp_path):
+    new = {"a": np.arange(3.0, dtype=np.float32)}
+    jax_oracle.save_orbax(tmp_path / "old", {"a": -new["a"]}, use_ocdbt=True)
+    jax_oracle.save_orbax(tmp_path / "new", new, use_ocdbt=False)
+    target = servers.put_all(gcs, tmp_path / "old")
+    cli.ok("convert", tmp_path / "new", target, "--format", "orbax", "--overwrite")
+    assert bits(jax_oracle.load_orbax(gcs.download(tmp_path / "got") / "run")) == bits(new)
+    assert not [name for name in gcs.names() if "ocdbt" in name]
+
+
+def test_a_step_with_other_items_is_not_overwritten(gcs, tmp_path):
+    jax_oracle.save_orbax(tmp_path / "old/5/default", values := staging.values())
+    jax_oracle.save_orbax(tmp_path / "new", values)
+    target, before = servers.put_all(gcs, tmp_path / "old") + "/5", gcs.names()
+    assert "other items" in cli.fails("convert", tmp_path / "new", target, "--format", "orbax", "--overwrite")
+    assert gcs.names() == before

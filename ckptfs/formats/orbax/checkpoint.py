@@ -302,18 +302,24 @@ def at_target(target: Location, files: Mapping[str, Source], anchors: Mapping[st
         files[target.anchor] = json_file({"commit_timestamp_nsecs": time.time_ns()})
     if storage.is_remote(target.directory):  # where a directory cannot be renamed, Orbax goes by this
         files.setdefault(SUCCESS, Memory(b"Checkpoint commit was successful"))
-    elif names := storage.list_directory(target.directory):
+    obsolete: list[str] = []
+    if names := storage.list_directory(target.directory):
         if taken := items_of(target.directory):
             if taken != anchors:
                 raise Refused(
                     target.name, "has other items or another layout", "Choose another name, or delete it first"
                 )
             folder, new = Folder(target.directory), State.read(Folder(target.directory, files), anchors)
-            return switch(folder, _state_in(folder, new), new, files, "written")
-        if any(not name.startswith(".") and name not in {path.partition("/")[0] for path in files} for name in names):
+            old = _state_in(folder, new)
+            if not storage.is_remote(target.directory):
+                return switch(folder, old, new, files, "written")
+            # An old chunk would pass for one that a new array leaves out.
+            obsolete = sorted(old.own_files().difference(files)) if old else []
+        elif any(not name.startswith(".") and name not in {path.partition("/")[0] for path in files} for name in names):
             raise Refused(target.name, "is a directory with other files in it", "Name a new or empty directory")
     lists = {join(*pair) for pair in anchors.items()}
-    return Publication("written", outputs_of({name: files[name] for name in sorted(files, key=lists.__contains__)}))
+    outputs = outputs_of({name: files[name] for name in sorted(files, key=lists.__contains__)})
+    return Publication("written", outputs, obsolete=obsolete)
 
 
 def create(target: Location, contents: Contents) -> Publication:
