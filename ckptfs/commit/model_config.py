@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ckptfs.commit.sides import Sides
-from ckptfs.errors import CkptfsError
+from ckptfs.errors import CkptfsError, Unreachable
 from ckptfs.formats.discovery.side_files import model_name
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.formats.stacks import Stack
@@ -29,7 +29,11 @@ def configurations(sides: Sides, tensors: Mapping[str, Tensor]) -> Iterator[Conf
     name = model_name(sides.checkpoint.location.anchor)
     if sides.members or sides.checkpoint.naming.separator != "." or (name and name.stem.startswith("adapter")):
         return
-    for file in (file for file in sides.names() if leaf(file) == "config.json"):
+    try:
+        names = sides.names()
+    except Unreachable:  # status must answer while a server is down
+        return
+    for file in (file for file in names if leaf(file) == "config.json"):
         shapes = {path: tensor.shape for path, tensor in tensors.items() if is_within(path, parent(file))}
         document = None
         with suppress(CkptfsError):  # status tells of an invalid or blocked file

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfs import storage
-from ckptfs.errors import Damaged, FormatError, Refused
+from ckptfs.errors import Damaged, FormatError, Refused, Unreachable
 from ckptfs.formats import keyed
 from ckptfs.formats.dcp.data import DataFiles, places_by_file
 from ckptfs.formats.dcp.filenames import (
@@ -123,7 +123,12 @@ class DistributedCheckpoint(Checkpoint):
         in_place = list(self._undone_by_masters(changes))
         shapes = {path: tensor.shape for path, tensor in self.tensors.items()}
         reshaped = [c.path for c in changes if c.value and c.value.shape != shapes.get(c.path)]
-        if (moves or reshaped) and (optimizer := self._optimizer_beside()):
+        optimizer = None
+        try:
+            optimizer = self._optimizer_beside() if moves or reshaped else None
+        except Unreachable as error:  # status must answer while a server is down
+            warnings.append(Message(error.subject, "cannot be reached. If it is an optimizer's, that does not follow"))
+        if optimizer:
             # dcp.load asks by name, so it would take another weight's state without a word.
             taken = sorted(key for key in moves.values() if key in self._by_key)
             paths = [self.naming.path_of(key) for key in taken or moves] or reshaped
