@@ -49,7 +49,7 @@ def stored_sources(stage: Stage) -> dict[str, str | None]:
         node = stage.node(path + SUFFIX)
         read = set(node.value.paths_read) if node else set()
         source = read.pop() if len(read) == 1 else node.origin if node else None
-        sources[path] = source if source in stage.base else None
+        sources[path] = source if source is not None and stage.in_base(source + SUFFIX) else None
     return sources
 
 

@@ -21,8 +21,9 @@ from ckptfs.formats.interface import Checkpoint
 from ckptfs.formats.stacks import Stack, find_stacks, outermost
 from ckptfs.messages import Message, phrase
 from ckptfs.stage.computed import Computed
+from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
-from ckptfs.stage.values import StagedTensors
+from ckptfs.stage.values import StagedTensors, as_given
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import SUFFIX, leaf, parent
 from ckptfs.tensors.tensor import Shape, Tensor
@@ -125,7 +126,7 @@ def _kept(stage: Stage, path: str, stored: Shape) -> Shape:
     while isinstance(value, Computed) and value.inputs and value.label in ("resized", "cast"):
         shapes.append(value.shape)
         value = value.inputs[0]
-    start = value.tensor(stage.base).shape if value else None
+    start = as_given(stage, Node(value)).shape if value else None
     if start != stored:
         raise Refused(f"{path} got another shape, and not by resize")
     return tuple(map(min, zip(*shapes, strict=True)))
