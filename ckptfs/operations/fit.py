@@ -137,7 +137,7 @@ class Fitting:
         # A slot that was to follow its variable has to be there before it can be given a value.
         moves |= {self._followers[path]: path for path in writes if path in self._followers}
         recipes = {path: self._conversion(path) for path, value in conversions.items() if writes.get(path) is value}
-        values = {**writes, **recipes}
+        values: dict[str, Tensor | Value] = {**writes, **recipes}
         return Batch(self._workspace, removals, moves, writes=values, retype=True, metadata=self._config(remedies))
 
     def _config(self, remedies: Remedies) -> dict[str, Any]:

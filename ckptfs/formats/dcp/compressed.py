@@ -25,7 +25,7 @@ def decompressed(key: str, stored: Source, transforms: Sequence[str]) -> Source:
         cause = f"was saved through an extension that ckptfs does not know ({some(transforms)})"
         raise FormatError(key, cause, "Load it with PyTorch and save it without")
     if find_spec("zstandard") is None:
-        raise FormatError(key, "is compressed with Zstandard", "Run: pip install 'ckptfs[zstd]'")
+        raise FormatError(key, "is compressed with Zstandard", "Run: pip install zstandard")
     return _Decompressed(key, stored)
 
 
