@@ -9,6 +9,9 @@ from hypothesis import HealthCheck, settings
 from tests.support import mounting
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# JAX reads these when it is first imported, which TensorFlow or Flax may do before any test of Orbax.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 settings.register_profile(
     "ckptfs", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

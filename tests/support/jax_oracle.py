@@ -10,8 +10,6 @@ import numpy as np
 
 @cache
 def orbax():
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
     import orbax.checkpoint
 
     return orbax.checkpoint
