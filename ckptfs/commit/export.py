@@ -28,6 +28,13 @@ def check_target(target: Location, overwrite: bool) -> None:
         raise AlreadyExists(name, "already exists", phrase("Choose another name, or add `--overwrite`"))
 
 
+def _check_outputs(target: Location, publication: Publication, overwrite: bool) -> None:
+    """Data with no index may be a save that is under way, or all that is left of one."""
+    for output in () if overwrite else publication.outputs:
+        if os.path.lexists(path := target.path(output.name)):
+            raise AlreadyExists(path, "already exists", phrase("Choose another name, or add `--overwrite`"))
+
+
 def preview(target: Location, describe: Callable[[], Publication], overwrite: bool = False) -> Publication:
     """What `export` would publish, or its refusal."""
     check_target(target, overwrite)
@@ -36,6 +43,8 @@ def preview(target: Location, describe: Callable[[], Publication], overwrite: bo
         from ckptfs.commit.upload import check_upload
 
         check_upload(target, publication, overwrite)
+    else:
+        _check_outputs(target, publication, overwrite)
     return publication
 
 
@@ -68,6 +77,7 @@ def export(
             recover_locked(target)
             check_target(target, overwrite)
             publication = describe()
+            _check_outputs(target, publication, overwrite)
             publish(target, publication)
     except OSError as error:
         raise StorageError.of(error, target.name, "Writing the new checkpoint failed") from None

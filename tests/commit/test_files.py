@@ -125,3 +125,14 @@ def test_an_index_that_lists_a_shard_elsewhere_does_not_lead_a_commit_there(tmp_
         for words in [("discard",), ("zero", "a"), ("commit",)]:
             cli.run(words[0], index, *words[1:])
         assert staging.files_under(tmp_path / "elsewhere") == before
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_data_that_has_no_index_is_replaced_only_with_overwrite(tmp_path, flags):
+    source = KINDS["safetensors"].save(tmp_path / "source", OLD)
+    target, data = tmp_path / "new.ckpt", tmp_path / "new.ckpt.data-00000-of-00001"
+    data.write_bytes(b"a save that is under way")
+    assert "--overwrite" in cli.fails("convert", source, target, *flags)
+    assert data.read_bytes() == b"a save that is under way"
+    cli.ok("convert", source, target, "--overwrite")
+    assert KINDS["tensorflow"].bits(target) == bits(OLD)
