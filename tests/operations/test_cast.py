@@ -39,7 +39,7 @@ def test_a_dtype_that_the_format_lacks_is_refused_at_once(tmp_path):
     path = tf_oracle.save(tmp_path / "c", {"w": np.ones(2)})
     assert "cannot hold float6_e2m3fn" in cli.fails("cast", path, "w", "float6_e2m3fn")
     assert "only numbers" in cli.fails("cast", path, "w", "string")
-    assert "not a dtype" in cli.fails("cast", path, "w", "half")
+    assert "not a dtype" in cli.fails("cast", path, "w", "quarter")
     assert cli.changes(path) == set()
 
 
