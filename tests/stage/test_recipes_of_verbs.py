@@ -20,7 +20,9 @@ def path(tmp_path):
 
 
 def staged_bytes(path):
-    return sum(file.stat().st_size for file in Path(home.stage_directory(path)).rglob("*") if file.is_file())
+    """The journal and the blobs. The reserve holds nothing: it is room that is kept for a full disk."""
+    files = Path(home.stage_directory(path)).rglob("*")
+    return sum(file.stat().st_size for file in files if file.is_file() and file.name != "reserve")
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from ckptfs.commands.request import output_lines, parse
 from ckptfs.commands.verb import Place
-from ckptfs.errors import CkptfsError
+from ckptfs.errors import Busy, CkptfsError
 from ckptfs.vfs.mounted import MountedCheckpoint
 from tests.support import cli, mounting, staging
 from tests.support.tf_oracle import bits
@@ -426,12 +426,19 @@ class Model(RuleBasedStateMachine):
             name = f"{scope}/{child}"
             yield from self.preview(name) if is_directory else [(name[len(PREVIEW) + 1 :], self.driver.read(name))]
 
+    def load_preview(self):
+        """One process makes every load here, and one that ended on an index looks overtaken by the next edit."""
+        try:
+            return tuple(self.preview())
+        except Busy:
+            return tuple(self.preview())
+
     @invariant()
     def the_preview_is_the_model(self):
         self.driver.after_writing()
         status, values = self.status(), self.values(self.tensors)
         try:
-            files = tuple(self.preview())
+            files = self.load_preview()
         except self.driver.refusal:
             assert status["drafts"] or status["blockers"] or not values
             return
