@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import stat
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,20 @@ def skip_unless_ci(reason):
     if os.environ.get("CI"):
         pytest.fail(f"nothing may be skipped in CI: {reason}")
     pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def frozen_modules():
+    return set()
+
+
+@pytest.fixture(autouse=True)
+def freeze_imports(frozen_modules):
+    """Closing a checkpoint may collect garbage, which takes a second if it has to go through the frameworks."""
+    if len(sys.modules) > len(frozen_modules) + 100:
+        frozen_modules.update(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)
