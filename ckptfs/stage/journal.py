@@ -17,7 +17,7 @@ from ckptfs.storage import disk
 VERSION = 2
 FILE_NAME = "stage.db"
 # Enough for SQLite's shared memory and the log of a small transaction.
-_RESERVE = 256 << 10
+_RESERVE = 128 << 10
 
 # Names are bytes. Nodes and contents are JSON (see nodes.py); a NULL node is an absent tensor.
 _SCHEMA = f"""
