@@ -24,15 +24,18 @@ def check_target(target: Location, overwrite: bool) -> None:
     if anchor and anchor.is_directory:
         raise AlreadyExists(target.name, "is a directory", "Name a file in it")
     if not overwrite and (occupants := target.format.occupants(target)):
-        name = target.name if anchor else target.path(occupants[0])
-        raise AlreadyExists(name, "already exists", phrase("Choose another name, or add `--overwrite`"))
+        raise _already_exists(target.name if anchor else target.path(occupants[0]))
+
+
+def _already_exists(path: str) -> AlreadyExists:
+    return AlreadyExists(path, "already exists", phrase("Choose another name, or add `--overwrite`"))
 
 
 def _check_outputs(target: Location, publication: Publication, overwrite: bool) -> None:
     """Data with no index may be a save that is under way, or all that is left of one."""
     for output in () if overwrite else publication.outputs:
         if os.path.lexists(path := target.path(output.name)):
-            raise AlreadyExists(path, "already exists", phrase("Choose another name, or add `--overwrite`"))
+            raise _already_exists(path)
 
 
 def preview(target: Location, describe: Callable[[], Publication], overwrite: bool = False) -> Publication:
