@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 COMPILE := $(BIN)/python -m compileall -q ckptfs
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint check-install bench bench-preview bench-recipes bench-formats bench-growth
+.PHONY: demo test lint check-install bench bench-preview bench-recipes bench-formats bench-growth bench-many
 
 demo: $(VENV)/.runtime
 	@scripts/system-packages.sh fuse3
@@ -49,6 +49,11 @@ bench-growth: $(VENV)/.test
 	@scripts/system-packages.sh fuse3
 	@$(COMPILE)
 	$(BIN)/python -m scripts.bench.growth $(BENCH_FLAGS)
+
+bench-many: $(VENV)/.test
+	@scripts/system-packages.sh fuse3
+	@$(COMPILE)
+	$(BIN)/python -m scripts.bench.many $(BENCH_FLAGS)
 
 $(VENV)/.created:
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || scripts/system-packages.sh python3-venv

@@ -74,23 +74,20 @@ def with_data(work: Path, is_large: bool) -> Figures:
 
 
 def with_tensors(work: Path, count: int) -> Figures:
+    """The jobs on a mount that `many.py` leaves out. That one times listing, mounting, renaming and committing."""
     write(prefix := work / "model.ckpt", {f"net/block_{n // 100}/w{n % 100}": (4,) for n in range(count)})
-    listing = ckptfs("tensors", prefix)
-    yield "`ckptfs tensors`", listing.seconds
-    yield "memory of `ckptfs tensors`", listing.memory
     with Mount(prefix, work / "mnt") as mount:
         mnt = mount.point
 
         def one_edit(scope: str, number: int) -> float:
             return timed(lambda: np.save(mnt / f"{scope}/block_0/w{number}.npy", np.zeros(4, "float32")))
 
-        yield "mount until ready", mount.seconds
         yield "`ls -lR`", quietly("ls", "-lR", mnt)
         yield "one `np.save`, nothing else staged", median(one_edit("net", number) for number in range(50))
-        yield "rename the scope of all tensors", timed(lambda: os.rename(mnt / "net", mnt / "model"))
+        os.rename(mnt / "net", mnt / "model")
         yield "one `np.save`, all tensors staged", median(one_edit("model", number) for number in range(50, 100))
         yield "`status`", timed((mnt / ".ckptfs/status").read_text)
-        yield "`commit`", timed(lambda: mount.command("commit"))
+        mount.command("commit")
         yield "`rm -r` of all tensors", quietly("rm", "-r", mnt / "model")
         agree("removing", os.listdir(mnt), [])
         yield "memory of the daemon", mount.peak_memory()
