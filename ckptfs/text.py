@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from ckptfs.errors import UsageError
 
@@ -72,8 +73,12 @@ def format_shape(shape: Sequence[int]) -> str:
     return f"[{','.join(map(str, shape))}]"
 
 
-def natural_order(name: str) -> list[str | int]:
+def natural_order(name: str) -> str:
     """A sort key that puts layer_2 before layer_10, and keeps a scope's members together."""
-    parts: list[str | int] = list(_DIGITS.split(name.replace("/", "\0")))
-    parts[1::2] = map(int, parts[1::2])
-    return parts
+    return "\1".join(map(_with_sortable_numbers, name.split("/")))
+
+
+@lru_cache(maxsize=4096)
+def _with_sortable_numbers(component: str) -> str:
+    """A number comes before any character, and a shorter number before a longer."""
+    return _DIGITS.sub(lambda match: f"\0{chr(len(digits := match[0].lstrip('0')))}{digits}", component)

@@ -6,6 +6,7 @@ Names survive a conversion, so every framework's apply in every format. A name c
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from ckptfs.formats.roles import Role
@@ -49,18 +50,27 @@ _UNTRAINED = _any_of(r"""
 _MESH_SLOT = re.compile(r"(.+)(_slot_(?:m|v|vr|vc))")
 
 
+@lru_cache(maxsize=4096)
+def _role_of_component(name: str) -> Role | None:
+    """What it makes of a tensor wherever it stands in the path. A large model has few different components."""
+    if _AVERAGE.fullmatch(name):
+        return "ema"
+    return "optimizer" if _OPTIMIZER.fullmatch(name) else "other" if _BOOKKEEPING.fullmatch(name) else None
+
+
 def role_by_name(path: str, tensor: Tensor, is_in_model: bool = False) -> Role:
     """With `is_in_model`, the tensor is known not to be an optimizer's, whatever it is called."""
     names = path.split("/")
-    if any(map(_AVERAGE.fullmatch, names)) or (_GRAPH_SLOTS in names and is_plain_average(names[-1])):
+    named = set(map(_role_of_component, names))
+    if "ema" in named or (_GRAPH_SLOTS in names and is_plain_average(names[-1])):
         return "ema"
-    if not is_in_model and is_callback_score(path, tensor):
+    if not is_in_model and names[0] == "callbacks" and is_callback_score(path, tensor):
         return "other"
-    if not is_in_model and (any(map(_OPTIMIZER.fullmatch, names)) or _MESH_SLOT.fullmatch(path)):
+    if not is_in_model and ("optimizer" in named or ("_slot_" in path and _MESH_SLOT.fullmatch(path))):
         return "optimizer"
     if _PART_OF_WEIGHT.fullmatch(names[-1]):
         return "weight"
-    if not _may_hold_numbers(tensor) or any(map(_BOOKKEEPING.fullmatch, names)):
+    if not _may_hold_numbers(tensor) or "other" in named:
         return "other"
     if tensor.count == 1 and (_COUNTER.fullmatch(names[-1]) or (tensor.dtype.kind == "int" and not tensor.shape)):
         return "counter"

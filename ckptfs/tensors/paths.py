@@ -19,7 +19,7 @@ _EMPTY = "%"
 _SHORTENED = "%~"
 _ALWAYS_ESCAPED = re.compile("[%/\0\ud800-\udfff]")
 _ESCAPE = re.compile(b"%([0-9A-F]{2})")
-_ORDINARY_PATH = re.compile(r"(?:[\w:-]{1,250}/){0,64}[\w:-]{1,250}", re.ASCII)
+_ORDINARY_PATH = re.compile(r"[\w:/-]{1,250}", re.ASCII)
 
 
 def encode(name: str) -> bytes:
@@ -35,7 +35,7 @@ def decode(name: bytes) -> str:
 
 def is_tensor_file(name: str) -> bool:
     """Whether a file of this name is a tensor. Any other is scratch."""
-    return name.endswith(SUFFIX) and not name.startswith(".", name.rfind("/") + 1)
+    return name.endswith(SUFFIX) and name[name.rfind("/") + 1] != "."
 
 
 def parent(path: str) -> str:
@@ -52,7 +52,7 @@ def join(scope: str, name: str) -> str:
 
 def ancestors(path: str) -> Iterator[str]:
     """The scopes above `path`, nearest first, without the root."""
-    while path := parent(path):
+    while path := path.rpartition("/")[0]:
         yield path
 
 
@@ -60,7 +60,7 @@ def scopes_of(paths: Iterable[str]) -> set[str]:
     """Every scope above any of `paths`, without the root."""
     scopes: set[str] = set()
     for path in paths:
-        while (path := parent(path)) and path not in scopes:
+        while (path := path.rpartition("/")[0]) and path not in scopes:
             scopes.add(path)
     return scopes
 
@@ -68,6 +68,11 @@ def scopes_of(paths: Iterable[str]) -> set[str]:
 def is_within(path: str, scope: str) -> bool:
     """Whether `path` is `scope` or lies under it."""
     return not scope or path == scope or path.startswith(scope + "/")
+
+
+def _is_ordinary(path: str) -> bool:
+    """Whether it is spelled just as its components are, and is well within the limits. Nearly every path is."""
+    return _ORDINARY_PATH.fullmatch(path) is not None and "//" not in path and path[0] != "/" != path[-1]
 
 
 class Naming:
@@ -85,25 +90,30 @@ class Naming:
         return cls("/" if "/" in text and "." not in text else ".")
 
     def path_of(self, key: str) -> str:
-        if self.separator == "/" and _ORDINARY_PATH.fullmatch(key):
-            return key
+        separator = self.separator or "/"
+        if (separator == "/" or "/" not in key) and _is_ordinary(path := key.replace(separator, "/")):
+            return path
         limits.check(f"{key[:40]}...: the length of this key", len(key), limits.KEY_BYTES)
-        return self.path(key.split(self.separator or "/"))
+        return self.path(key.split(separator))
 
     def key_of(self, path: str) -> str:
-        return (self.separator or "/").join(self.components(path))
+        separator = self.separator or "/"
+        return separator.join(self.components(path)) if "%" in path else path.replace("/", separator)
 
     def path(self, components: Sequence[str]) -> str:
+        if _is_ordinary(path := "/".join(components)) and path.count("/") == len(components) - 1:
+            return path
         limits.check(f"{components[0][:40]}/...: the depth of this name", len(components), limits.DEPTH)
         *scopes, name = components
         return "/".join([*map(self._directory_name, scopes), self._file_stem(name)])
 
     def components(self, path: str) -> list[str]:
-        return [self._unescape(part) if "%" in part else part for part in path.split("/")]
+        parts = path.split("/")
+        return [self._unescape(part) if "%" in part else part for part in parts] if "%" in path else parts
 
     def check(self, path: str) -> None:
         """Refuse a new path unless the tensor would be found there again after a commit."""
-        if _ORDINARY_PATH.fullmatch(path):
+        if _is_ordinary(path):
             return
         key = self.key_of(path)
         if len(encode(key)) > limits.KEY_BYTES or key.count(self.separator or "/") >= limits.DEPTH:

@@ -14,6 +14,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ckptfs.errors import Corrupt, FormatError
@@ -27,6 +28,7 @@ METADATA_KEY = "__metadata__"
 ALIGNMENT = 8
 
 _LARGEST_ALIGNMENT = 1 << 21
+_NUMBERS = 1 << 64
 _FIELDS = ("dtype", "shape", "data_offsets")
 
 Metadata = Mapping[str, str] | None
@@ -76,8 +78,7 @@ def read_header(file: Source) -> Header:
     metadata = entries.pop(METADATA_KEY, None)
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
         raise Corrupt(f"its {METADATA_KEY} is not a map of strings")
-    for key, entry in entries.items():
-        _check(key, entry)
+    _check(entries)
     is_padded_further = text.endswith(" " * ALIGNMENT)
     alignment = min(size & -size, _LARGEST_ALIGNMENT) if is_padded_further else ALIGNMENT
     return Header(entries, metadata, size, max(alignment, ALIGNMENT), hashlib.sha256(text.encode()).digest())
@@ -93,28 +94,53 @@ def repeated_keys(file: Source, header: Header) -> list[str]:
 
 def _as_entry(fields: dict[str, Any]) -> object:
     """Called as the parser goes, so that it never holds a dict and two lists for every tensor."""
-    code, shape, offsets = map(fields.get, _FIELDS)
+    code, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
     if type(code) is not str or type(shape) is not list or type(offsets) is not list or len(offsets) != 2:
         return fields
-    if not all(type(number) is int and 0 <= number < 1 << 64 for number in (*shape, *offsets)):
+    begin, end = offsets
+    if type(begin) is not int or type(end) is not int or not (0 <= begin < _NUMBERS and 0 <= end < _NUMBERS):
+        return fields
+    try:
+        code, shape = _shared(code, *shape)
+    except TypeError:
         return fields
     extra = {name: value for name, value in fields.items() if name not in _FIELDS} if len(fields) > 3 else None
-    return Entry(code, tuple(shape), offsets[0], offsets[1], extra)
+    return Entry(code, shape, begin, end, extra)
 
 
-def _check(key: str, entry: object) -> None:
-    if not isinstance(entry, Entry) or entry.begin > entry.end:
-        raise Corrupt(f"the entry of {key[:200]} is not a dtype, a shape and two ascending offsets")
-    dtype, size = BY_CODE.get(entry.code), entry.end - entry.begin
-    limits.check_shape(key, entry.shape, dtype.itemsize if dtype else 1)
-    if size > limits.TENSOR_BYTES or (dtype and math.prod(entry.shape) * bits_of(dtype) != size * 8):
-        raise Corrupt(f"{key} has {size:,} bytes, which {entry.code}{format_shape(entry.shape)} does not")
+@lru_cache(maxsize=256, typed=True)
+def _shared(code: str, *shape: Any) -> tuple[str, Shape]:
+    """The same two objects for all the tensors that are alike. Raises TypeError if `shape` is none."""
+    if not all(type(length) is int and 0 <= length < _NUMBERS for length in shape):
+        raise TypeError("not a shape")
+    return code, shape
+
+
+def _check(entries: Mapping[str, object]) -> None:
+    passed = set()
+    for key, entry in entries.items():
+        if not isinstance(entry, Entry) or entry.begin > entry.end:
+            raise Corrupt(f"the entry of {key[:200]} is not a dtype, a shape and two ascending offsets")
+        size = entry.end - entry.begin
+        if (kind := (entry.code, entry.shape, size)) not in passed:
+            dtype = BY_CODE.get(entry.code)
+            limits.check_shape(key, entry.shape, dtype.itemsize if dtype else 1)
+            if size > limits.TENSOR_BYTES or (dtype and math.prod(entry.shape) * bits_of(dtype) != size * 8):
+                raise Corrupt(f"{key} has {size:,} bytes, which {entry.code}{format_shape(entry.shape)} does not")
+            passed.add(kind)
 
 
 def build_header(entries: Iterable[tuple[str, Entry]], metadata: Metadata, alignment: int) -> bytes:
     encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_fields_of).encode
     members = [] if metadata is None else [f"{encode(METADATA_KEY)}:{encode(metadata)}"]
-    members += (f"{encode(key)}:{encode(_fields_of(entry))}" for key, entry in entries)
+    # Spelled out, because a call of the encoder for each entry takes several times as long.
+    kind = lru_cache(maxsize=256)(lambda code, shape: f'"dtype":{encode(code)},"shape":{encode(shape)}')
+    for key, entry in entries:
+        if entry.extra:
+            members.append(f"{encode(key)}:{encode(entry)}")
+        else:
+            offsets = f'"data_offsets":[{entry.begin},{entry.end}]'
+            members.append(f"{encode(key)}:{{{kind(entry.code, entry.shape)},{offsets}}}")
     # Half a surrogate pair goes back as the escape that it came from.
     text = f"{{{','.join(members)}}}".encode(errors="backslashreplace")
     text += b" " * (-(8 + len(text)) % alignment)

@@ -27,13 +27,14 @@ class Shard:
         self.damage = self._find_damage()
 
     def is_lost(self, entry: Entry) -> bool:
-        return entry.end > max(self._data_size, entry.begin)
+        return entry.end > self._data_size and entry.end > entry.begin
 
     def stored(self, key: str) -> Source:
         entry = self.header.entries[key]
         if self.is_lost(entry):
             return Unreadable(entry.end - entry.begin, Damaged(key, self.damage))
-        return Range(self.file, self.header.size + min(entry.begin, self._data_size), entry.end - entry.begin)
+        start = entry.begin if entry.begin < self._data_size else self._data_size
+        return Range(self.file, self.header.size + start, entry.end - entry.begin)
 
     def tensor(self, key: str) -> Tensor:
         entry = self.header.entries[key]
@@ -58,11 +59,12 @@ class Shard:
 
     def _gaps(self) -> Iterator[int]:
         """The distance from each range to the next. An overlap is negative."""
-        reached = 0
+        reached, size = 0, self._data_size
         for begin, end in sorted((entry.begin, entry.end) for entry in self.header.entries.values()):
-            yield min(begin, self._data_size) - reached
-            reached = max(reached, min(end, self._data_size))
-        yield self._data_size - reached
+            yield (begin if begin < size else size) - reached
+            if end > reached:
+                reached = end if end < size else max(reached, size)
+        yield size - reached
 
     def _find_damage(self) -> str | None:
         ends = [entry.end for entry in self.header.entries.values() if self.is_lost(entry)]
