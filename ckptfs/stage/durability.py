@@ -30,7 +30,8 @@ def note_unsynced(journal: Journal, contents: Iterable[Content]) -> None:
     fresh = {blob for content in contents for blob in content.blobs if blob.is_fresh}
     for blob in fresh:
         blob.is_recorded = True
-    journal.change("INSERT OR IGNORE INTO unsynced VALUES (?, ?)", [(blob.name, boot_id()) for blob in fresh])
+    if fresh:
+        journal.change("INSERT OR IGNORE INTO unsynced VALUES (?, ?)", [(blob.name, boot_id()) for blob in fresh])
 
 
 def sync_blobs(journal: Journal, blobs: BlobStore) -> None:

@@ -10,10 +10,10 @@ from ckptfs.recipes.quantize import Unpack
 from ckptfs.stage.computed import Computed, is_too_deep
 from ckptfs.stage.content import Content, store
 from ckptfs.stage.net import same_values
-from ckptfs.stage.nodes import Node, Side, SideKind, Stored, Written, side_name
+from ckptfs.stage.nodes import Node, Side, SideKind, Stored, Written, side_name, unedited
 from ckptfs.stage.stage import Loose, Stage
 from ckptfs.stage.value import Value
-from ckptfs.stage.values import default_dtype, origin_on_leaving, own_dtype, value_of
+from ckptfs.stage.values import default_dtype, is_plain_move, origin_on_leaving, own_dtype, value_of
 from ckptfs.storage import progress
 from ckptfs.tensors import npy
 from ckptfs.tensors.dtypes import DTYPES, UNNAMED_BYTE, DType
@@ -64,15 +64,20 @@ class Edit:
     def move(self, moves: Mapping[str, str]) -> None:
         """Move all at once, so that swaps work. A tensor keeps its dtype wherever it goes."""
         moves = {source: target for source, target in moves.items() if source != target}
-        landed: dict[str, Node | None] = {}
-        for source, target in moves.items():
+        stage, landed = self._stage, dict[str, Node | None]()
+        left = [source + SUFFIX for source in moves]
+        for old_name, (source, target) in zip(left, moves.items(), strict=True):
             name = self._name(target)
             if name in landed:
                 raise AlreadyExists(target, "two tensors would get this name", "Give each its own")
+            if not self._nodes and is_plain_move(stage, old_name, name):
+                landed[name] = unedited(source)
+                continue
             if target not in moves:
                 self._require_free(target)
             landed[name] = self._placed(source, name, keep_origin=True)
-        self._nodes.update(dict.fromkeys(source + SUFFIX for source in moves) | landed)
+        self._nodes.update(dict.fromkeys(left))
+        self._nodes.update(landed)
 
     def copy(self, source: str, target: str) -> None:
         """No data is copied. Whatever was at `target` is replaced."""
@@ -88,25 +93,28 @@ class Edit:
     def apply(self, dry_run: bool = False) -> None:
         """With `dry_run`, only raise what applying would."""
         stage, loose = self._stage, self._loose_removed()
-        stage.check(self._nodes, loose)
+        new = {name: node for name, node in self._nodes.items() if node and type(node.value) is not Stored}
+        if new or dry_run:  # before any value is read. Applying checks again
+            stage.check(self._nodes, loose)
+        elif self._nodes:
+            stage.check_editable(self._nodes)
         if dry_run:
             return
         stage.check_writable()
         if self._pending:
             progress.start("Staging", self.size())
         written: dict[Value, Value] = {}
-        for name, node in self._nodes.items() if self._pending else ():
-            if node and isinstance(node.value, _Pending):
-                if node.value not in written:
-                    written[node.value] = self._written(self._pending[node.value])
-                self._nodes[name] = node._replace(value=written[node.value])
-        for name, node in self._nodes.items():
-            side = node and node.value
-            if isinstance(side, Side) and side.data is not None and not isinstance(side.data, Content):
-                self._nodes[name] = Node(replace(side, data=store(stage.blobs, side.data)))
-        for name, node in self._nodes.items():
-            if node and (path := self._stored_twin(name, node)) is not None:
-                self._nodes[name] = node._replace(value=Stored(path), as_written=True)
+        for name, node in new.items():
+            value = node.value
+            if isinstance(value, _Pending):
+                if value not in written:
+                    written[value] = self._written(self._pending[value])
+                node = node._replace(value=written[value])
+            elif isinstance(value, Side) and value.data is not None and not isinstance(value.data, Content):
+                node = Node(replace(value, data=store(stage.blobs, value.data)))
+            if (path := self._stored_twin(name, node)) is not None:
+                node = node._replace(value=Stored(path), as_written=True)
+            self._nodes[name] = node
         stage.apply(self._nodes, loose)
 
     def _written(self, tensor: Tensor) -> Value:
@@ -137,14 +145,17 @@ class Edit:
     def _loose_removed(self) -> Loose:
         """A scope that a command empties goes away, and a draft that it replaces too."""
         loose = self._stage.loose
-        markers = [scope + "/" for scope in scopes_of(self._nodes)] if loose else []
+        if not loose:
+            return {}
+        markers = [scope + "/" for scope in scopes_of(self._nodes)]
         return dict.fromkeys(name for name in (*self._nodes, *markers) if name in loose)
 
     def _name(self, path: str) -> str:
         if path not in self._stage.base:
             self._stage.naming.check(path)
-        assert is_tensor_file(path + SUFFIX)
-        return path + SUFFIX
+        name = path + SUFFIX
+        assert is_tensor_file(name)
+        return name
 
     def _node(self, name: str) -> Node | None:
         return self._nodes[name] if name in self._nodes else self._stage.node(name)

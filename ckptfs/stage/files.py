@@ -2,12 +2,12 @@
 
 from ckptfs.errors import CkptfsError, Refused
 from ckptfs.stage.content import EMPTY, Content, store
-from ckptfs.stage.nodes import Node, Stored, Written
+from ckptfs.stage.nodes import Node, Stored, Written, unedited
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.stage.value import Value
-from ckptfs.stage.values import file_of, origin_on_leaving, own_dtype, value_of
-from ckptfs.tensors.paths import is_tensor_file, parent
+from ckptfs.stage.values import file_of, is_plain_move, origin_on_leaving, own_dtype, value_of
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file, parent
 
 
 def write(stage: Stage, name: str, content: Content) -> None:
@@ -32,8 +32,11 @@ def rename(stage: Stage, old: str, new: str, exchange: bool = False) -> None:
     """Move a file or directory onto `new`, which is absent, a file or an empty directory; or swap the two."""
     moves = _moves(stage, old, new) | (_moves(stage, new, old) if exchange else {})
     tensors: dict[str, Node | None] = dict.fromkeys(moves)
-    loose: dict[str, Content | None] = {**dict.fromkeys(moves), new + "/": None}
+    loose: dict[str, Content | None] = {name: None for name in (*moves, new + "/") if name in stage.loose}
     for source, target in moves.items():
+        if is_plain_move(stage, source, target):
+            tensors[target] = unedited(source[: -len(SUFFIX)])
+            continue
         if is_marker(source):
             # Only an empty directory needs its marker. Any other would keep the directory after an undo.
             loose[target] = EMPTY if stage.tree.is_empty(source[:-1]) else None

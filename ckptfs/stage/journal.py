@@ -13,7 +13,7 @@ from ckptfs.messages import Message, phrase
 from ckptfs.stage.home import CHOOSE_ANOTHER
 from ckptfs.storage import disk
 
-# Version 2 has the tables of version 1, and more kinds of value in them.
+# Version 2 has the tables of version 1, with more kinds of value in them, and short forms for large moves.
 VERSION = 2
 FILE_NAME = "stage.db"
 # Enough for SQLite's shared memory and the log of a small transaction.
@@ -158,8 +158,11 @@ class Journal:
             return self._database.execute(query, parameters).fetchall()
 
     def change(self, statement: str, rows: Iterable[Sequence[object]] = ((),)) -> None:
-        with self.transaction():
+        if self._depth:
             self._database.executemany(statement, rows)
+        else:
+            with self.transaction():
+                self._database.executemany(statement, rows)
 
     def alter(self, statement: str) -> None:
         """Make or drop a table."""

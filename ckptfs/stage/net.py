@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ckptfs.errors import CkptfsError, InvalidArray
 from ckptfs.messages import Message, phrase
-from ckptfs.stage.nodes import Node
+from ckptfs.stage.nodes import Node, Stored, unedited_path
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.stage.values import UNKNOWN, as_given, own_dtype, unrounded, value_of
@@ -42,18 +42,22 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
     net = Net()
     with stage.lock:
         overlay, loose = dict(stage.overlay), dict(stage.loose)
+    base, is_stale = stage.base, bool(stage.stale)
     vacated = {name[: -len(SUFFIX)] for name, node in overlay.items() if node is None}
+    nodes = {name: node for name, node in overlay.items() if node}
+    tensors = sorted(filter(is_tensor_file, nodes))
     # Two can have one origin. The one that still has its value is the renamed tensor, whatever the order of edits.
-    for name, node in sorted(
-        overlay.items(), key=lambda item: (not item[1] or item[1].value.stored_path != (item[1].origin or ""), item[0])
-    ):
-        if node and is_tensor_file(name):
-            path = name[: -len(SUFFIX)]
-            origin = path if path in stage.base else node.origin if node.origin in vacated else None
-            vacated.discard(origin or "")
+    tensors.sort(key=lambda name: nodes[name].value.stored_path != (nodes[name].origin or ""))
+    for name in tensors:
+        path, node = name[: -len(SUFFIX)], nodes[name]
+        origin = path if path in base else node.origin if node.origin in vacated else None
+        vacated.discard(origin or "")
+        if origin != path and origin in base and origin == unedited_path(node) and not is_stale:
+            net.changes.append(Change("renamed", path, origin, base[origin]))
+        else:
             _add_change(net, stage, name, node, origin, dtypes, count_losses)
-    for name, node in overlay.items():
-        if node and node.parked_from and not stage.is_file(node.parked_from):
+    for name, node in nodes.items():
+        if node.parked_from and not stage.is_file(node.parked_from):
             vacated.discard(node.origin or "")
             net.parked.append(node.parked_from[: -len(SUFFIX)])
             net.blockers.append(
@@ -61,19 +65,20 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
                     net.parked[-1], f"was moved to the scratch name {name}", "Move it back, replace it or remove it"
                 )
             )
-    for link in dict.fromkeys(link for node in overlay.values() if node for link in node.value.links):
+    values = (node.value for node in nodes.values() if type(node.value) is not Stored)
+    for link in dict.fromkeys(link for value in values for link in value.links):
         try:
             link.tensors(look_now=True)
         except CkptfsError as error:
             net.blockers.append(Message(error))
     net.changes += [Change("deleted", path, path, None) for path in vacated]
-    net.moves = {} if stage.stale else _moves(stage, overlay)
+    net.moves = {} if is_stale else _moves(stage, overlay)
     net.changes = list(_with_moves(stage, net.changes, net.moves))
     for name, content in loose.items():
         if is_tensor_file(name):
             net.drafts[name[: -len(SUFFIX)]] = content.flaw or "it is incomplete"
-    files = {name for name in loose if not is_marker(name)} | {name for name, node in overlay.items() if node}
-    net.scratch = sorted(name for name in files if not is_tensor_file(name))
+    files = {name for name in loose if not (is_marker(name) or is_tensor_file(name))}
+    net.scratch = sorted(files | (nodes.keys() - tensors))
     return net
 
 
@@ -84,12 +89,13 @@ def source_of(stage: Stage, node: Node) -> str | None:
 
 
 def _moves(stage: Stage, overlay: Mapping[str, Node | None]) -> dict[str, str]:
-    sources = {name: source_of(stage, node) if node else None for name, node in overlay.items()}
-    return {
-        name[: -len(SUFFIX)]: source
-        for name, source in sources.items()
-        if source and is_tensor_file(name) and sources.get(source + SUFFIX, source) != source
-    }
+    moves = {}
+    for name, node in overlay.items():
+        if node and (source := source_of(stage, node)) and is_tensor_file(name) and source + SUFFIX in overlay:
+            successor = overlay[source + SUFFIX]
+            if successor is None or source_of(stage, successor) != source:
+                moves[name[: -len(SUFFIX)]] = source
+    return moves
 
 
 def _with_moves(stage: Stage, changes: list[Change], moves: Mapping[str, str]) -> Iterator[Change]:

@@ -130,8 +130,15 @@ def unedited(path: str) -> Node:
     return Node(Stored(path), path)
 
 
+def unedited_path(node: Node) -> str | None:
+    """The `path` that `unedited` gives this node for, if any. A tensor that was only moved has such a node."""
+    value, origin, dtype, as_written, parked_from = node
+    is_plain = type(value) is Stored and value.path == origin and as_written and dtype is None and parked_from is None
+    return origin if is_plain else None
+
+
 def contents_of(nodes: Iterable[Node | None]) -> list[Content]:
-    return [content for node in nodes if node for content in node.value.contents]
+    return [content for node in nodes if node and type(node.value) is not Stored for content in node.value.contents]
 
 
 def encode_content(content: Content) -> str:
@@ -139,10 +146,14 @@ def encode_content(content: Content) -> str:
 
 
 _compact = json.JSONEncoder(separators=(",", ":")).encode
+_parse = json.JSONDecoder().raw_decode
 
 
 def encode_node(node: Node | None) -> str | None:
-    return None if node is None else _compact([node.value.encode(), *node[1:]])
+    if node is None:
+        return None
+    path = unedited_path(node)
+    return _compact([node.value.encode(), *node[1:]] if path is None else path)
 
 
 def decode_content(text: str, blobs: BlobStore) -> Content:
@@ -152,6 +163,8 @@ def decode_content(text: str, blobs: BlobStore) -> Content:
 def decode_node(text: str | None, blobs: BlobStore) -> Node | None:
     if text is None:
         return None
+    if text.startswith('"'):
+        return unedited(_parse(text)[0])
     value, *rest = json.loads(text)
     return Node(_decode_value(value, blobs), *rest)
 

@@ -6,17 +6,18 @@ If the checkpoint's files are touched or replaced later, these notes tell whethe
 import json
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError
 from ckptfs.stage.journal import DamagedStage, Journal
-from ckptfs.stage.nodes import Nodes
+from ckptfs.stage.nodes import Nodes, unedited_path
 from ckptfs.storage import Source
 from ckptfs.tensors.paths import SUFFIX, decode, encode, is_tensor_file
 from ckptfs.tensors.ranges import Checked, Range
-from ckptfs.tensors.tensor import Tensor
+from ckptfs.tensors.tensor import Shape, Tensor
+from ckptfs.text import format_shape
 
 # A sample is this many bytes from the start, the middle and the end.
 _WINDOW = 4096
@@ -35,33 +36,42 @@ class Original(NamedTuple):
 def paths_used_by(*states: Nodes) -> dict[str, bool]:
     """Each path that these edits take or fill, and whether a written value replaces the one that it had."""
     paths: dict[str, bool] = {}
-    for name, node in (item for nodes in states for item in nodes.items()):
-        is_written = node is not None and node.value.file is not None
-        sources = (*node.value.paths_read, node.origin) if node else ()
-        for path in (name[: -len(SUFFIX)] if is_tensor_file(name) else None, *sources):
-            if path is not None:
-                paths[path] = paths.get(path, False) or is_written
+    for nodes in states:
+        for name, node in nodes.items():
+            own = name[: -len(SUFFIX)] if is_tensor_file(name) else None
+            if node is None or (moved := unedited_path(node)) is not None:
+                is_written, used = False, [own, moved] if node else [own]
+            else:
+                is_written, used = node.value.file is not None, [own, *node.value.paths_read, node.origin]
+            for path in used:
+                if path is not None and (is_written or path not in paths):
+                    paths[path] = is_written
     return paths
 
 
 def checksum_of(tensor: Tensor, method: Method) -> int | None:
     """None if it cannot be had that way."""
-    data, checksum = _as_stored(tensor), 0
+    return _checksum(_as_stored(tensor), method)
+
+
+def _checksum(data: Source, method: Method) -> int | None:
     if method in ("stored", "none"):
         return _stored_checksum(data) if method == "stored" else None
-    with suppress(CkptfsError):
-        if method == "all":
+    size, checksum = data.size, 0
+    try:
+        if method == "sample":
+            for offset in (0, size // 2, max(size - _WINDOW, 0)):
+                checksum = zlib.crc32(data.read(offset, _WINDOW), checksum)
+        else:
             for chunk in data.chunks():
                 checksum = zlib.crc32(chunk, checksum)
-        else:
-            for offset in (0, data.size // 2, max(data.size - _WINDOW, 0)):
-                checksum = zlib.crc32(data.read(offset, _WINDOW), checksum)
-        return checksum
-    return None
+    except CkptfsError:
+        return None
+    return checksum
 
 
 def _as_stored(tensor: Tensor) -> Source:
-    return tensor.packing.data if tensor.packing else tensor.data
+    return packing.data if (packing := tensor.packing) else tensor.data
 
 
 def _stored_checksum(data: Source) -> int | None:
@@ -70,17 +80,26 @@ def _stored_checksum(data: Source) -> int | None:
     return data.expected if isinstance(data, Checked) else None
 
 
-def _observe(tensor: Tensor, is_overwritten: bool, is_remote: bool) -> Original:
-    """Only a tensor that is overwritten is worth reading whole: moving or removing one must stay quick."""
+def _observe(tensor: Tensor, is_overwritten: bool, is_remote: bool) -> str:
+    """The JSON of its Original.
+
+    Only a tensor that is overwritten is worth reading whole: moving or removing one must stay quick.
+    """
     method: Method = "none"
+    data = _as_stored(tensor)
     if _stored_checksum(tensor.data) is not None:
         method = "stored"
     elif is_overwritten and not is_remote:
         method = "all"
-    elif not is_remote and tensor.dtype.itemsize and _as_stored(tensor).extent():
+    elif not is_remote and tensor.dtype.itemsize and data.extent():
         method = "all" if tensor.nbytes <= 3 * _WINDOW else "sample"
-    checksum = checksum_of(tensor, method)
-    return Original(tensor.describe(), "none" if checksum is None else method, checksum)
+    checksum, signature = _checksum(data, method), _signature(tensor.dtype.name, tensor.shape)
+    return f'[{signature},"none",null]' if checksum is None else f'[{signature},"{method}",{checksum}]'
+
+
+@lru_cache(maxsize=256)
+def _signature(dtype: str, shape: Shape) -> str:
+    return json.dumps(dtype + format_shape(shape))
 
 
 class Originals:
@@ -105,10 +124,13 @@ class Originals:
         """The rows that are lacking for `paths`, which are as `paths_used_by` gives them. It reads tensors."""
         rows = {}
         for path, is_overwritten in paths.items():
-            known = self.get(path)
-            if path in base and (known is None or (is_overwritten and known.method in ("sample", "none"))):
-                rows[path] = json.dumps(_observe(base[path], is_overwritten, self._is_remote))
+            if path in base and (path not in self._texts or (is_overwritten and self._is_partial(path))):
+                rows[path] = _observe(base[path], is_overwritten, self._is_remote)
         return rows
+
+    def _is_partial(self, path: str) -> bool:
+        known = self.get(path)
+        return known is None or known.method in ("sample", "none")
 
     def write(self, rows: Mapping[str, str]) -> None:
         """The journal's part of adding rows. Call `written` once its transaction has succeeded."""

@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from ckptfs.errors import Busy, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale, StorageError
@@ -40,10 +41,11 @@ from ckptfs.stage.nodes import (
     side_name,
     side_path,
     unedited,
+    unedited_path,
 )
 from ckptfs.stage.originals import Originals, paths_used_by
 from ckptfs.stage.tree import Tree, is_marker
-from ckptfs.tensors.paths import SUFFIX, Naming, ancestors, decode, encode, is_tensor_file
+from ckptfs.tensors.paths import SUFFIX, Naming, decode, encode, is_tensor_file
 from ckptfs.tensors.tensor import Tensor
 
 Loose = Mapping[str, Content | None]
@@ -85,9 +87,10 @@ class Stage:
 
     def _load(self) -> None:
         journal, blobs = self.journal, self.blobs
-        nodes = {decode(name): decode_node(text, blobs) for name, text in journal.rows("SELECT * FROM tensors")}
-        self.overlay = {name: node for name, node in nodes.items() if not is_side(name)}
-        self.sides = {name: node for name, node in nodes.items() if is_side(name)}
+        rows = journal.rows("SELECT * FROM tensors")
+        self.overlay = {decode(name): decode_node(text, blobs) for name, text in rows}
+        sides = journal.rows("SELECT name FROM tensors WHERE name < x'01'")  # see `side_name`
+        self.sides = {decode(name): self.overlay.pop(decode(name)) for (name,) in sides}
         self.loose = {decode(name): decode_content(text, blobs) for name, text in journal.rows("SELECT * FROM loose")}
         self._frozen = frozenset(decode(path) for (path,) in journal.rows("SELECT path FROM frozen"))
         self.history, self.snapshots = History(journal, blobs), Snapshots(journal, blobs)
@@ -211,10 +214,12 @@ class Stage:
 
     def in_base(self, name: str) -> Node | None:
         """The checkpoint's tensor whose file is `name`, if there is one."""
-        return unedited(name[: -len(SUFFIX)]) if self._is_in_base(name) else None
+        path = name.removesuffix(SUFFIX)
+        return unedited(path) if path in self.base and path != name else None
 
     def _is_in_base(self, name: str) -> bool:
-        return name.endswith(SUFFIX) and name[: -len(SUFFIX)] in self.base
+        path = name.removesuffix(SUFFIX)
+        return path in self.base and path != name
 
     def node(self, name: str) -> Node | None:
         return self.overlay[name] if name in self.overlay else self.in_base(name) or self.sides.get(name)
@@ -235,7 +240,7 @@ class Stage:
     def tree(self) -> Tree:
         with self.lock:
             if self._tree is None:
-                self._tree = Tree([*self.tensor_names(), *self.loose])
+                self._tree = Tree(chain(self.tensor_names(), self.loose))
             return self._tree
 
     def is_frozen(self, name: str) -> bool:
@@ -261,25 +266,30 @@ class Stage:
 
     def check(self, tensors: Nodes, loose: Loose) -> None:
         """Raise if this edit is not allowed."""
-        if names := [*tensors, *filter(is_tensor_file, loose)]:
-            self.check_editable(names)
+        if tensors or any(map(is_tensor_file, loose)):
+            self.check_editable(chain(tensors, filter(is_tensor_file, loose)))
 
         def is_file_after(name: str) -> bool:
             node = None if is_side(name) else tensors[name] if name in tensors else self.node(name)
             return node is not None or (loose[name] if name in loose else self.loose.get(name)) is not None
 
-        checked: set[str] = set()
-        for name in (name for name in (*tensors, *loose) if is_file_after(name) and not self.is_file(name)):
+        # Unless one of these has it, only a name that ends as a tensor's can be a file.
+        overlay, old_loose = self.overlay, self.loose
+        checked = {""}
+        arriving = (name for name, node in tensors.items() if node and not is_side(name))
+        for name in chain(arriving, filter(is_file_after, loose)):
+            if self.is_file(name):
+                continue
             if is_tensor_file(name):
-                if not self.in_base(name):
-                    self.naming.check(name[: -len(SUFFIX)])
+                if (path := name[: -len(SUFFIX)]) not in self.base:
+                    self.naming.check(path)
             elif self.tree.is_directory(name) and any(map(is_file_after, self.tree.files_under(name))):
                 raise IsADirectory(name, "a directory of that name is in the way", "Move or remove it")
-            for scope in ancestors(name):
-                if scope in checked:
-                    break
+            scope = name
+            while (scope := scope.rpartition("/")[0]) not in checked:
                 checked.add(scope)
-                if is_file_after(scope):
+                is_named = scope in tensors or scope in loose or scope in overlay or scope in old_loose
+                if (is_named or scope.endswith(SUFFIX)) and is_file_after(scope):
                     raise NotADirectory(name, f"the file {scope} is in the way", "Move or remove it")
 
     # Changing
@@ -291,7 +301,8 @@ class Stage:
         originals = self.originals.observe(self.base, paths_used_by(tensors)) if is_noted else {}
         with self.lock:
             before = {name: old for name, node in tensors.items() if (old := self.node(name)) != node}
-            tensors = {name: tensors[name] for name in before}
+            if len(before) < len(tensors):
+                tensors = {name: tensors[name] for name in before}
             loose = {name: content for name, content in loose.items() if content is not self.loose.get(name)}
             self.check_writable()
             self.check(tensors, loose)
@@ -316,11 +327,13 @@ class Stage:
                 self.history.stepped(before)
 
     def _unlike_base(self, tensors: Nodes) -> Nodes:
-        return {
-            name: node
-            for name, node in tensors.items()
-            if (node != self.in_base(name) if node else self._is_in_base(name))
-        }
+        unlike = dict(tensors)
+        for name, node in tensors.items():
+            if (node is None) != self._is_in_base(name) and (
+                node is None or unedited_path(node) == name[: -len(SUFFIX)]
+            ):
+                del unlike[name]
+        return unlike
 
     def working_copy(self, start: Content = EMPTY) -> WorkingCopy:
         """A file to write to, whose bytes go to the stage's directory."""
@@ -342,31 +355,46 @@ class Stage:
 
     def _write(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
         change = self.journal.change
-        gone = (name for name in tensors if name not in overlay)
-        change("DELETE FROM tensors WHERE name = ?", ((encode(name),) for name in gone))
-        change("REPLACE INTO tensors VALUES (?, ?)", ((encode(n), encode_node(node)) for n, node in overlay.items()))
+        if len(overlay) < len(tensors):
+            change("DELETE FROM tensors WHERE name = ?", ((encode(name),) for name in tensors if name not in overlay))
+        if overlay:
+            change(
+                "REPLACE INTO tensors VALUES (?, ?)",
+                zip(map(encode, overlay), map(encode_node, overlay.values()), strict=True),
+            )
         written = {name: content for name, content in loose.items() if content is not None}
-        change("DELETE FROM loose WHERE name = ?", ((encode(name),) for name in loose if name not in written))
-        change("REPLACE INTO loose VALUES (?, ?)", ((encode(n), encode_content(file)) for n, file in written.items()))
+        if len(written) < len(loose):
+            change("DELETE FROM loose WHERE name = ?", ((encode(name),) for name in loose if name not in written))
+        if written:
+            change(
+                "REPLACE INTO loose VALUES (?, ?)", ((encode(n), encode_content(file)) for n, file in written.items())
+            )
         durability.note_unsynced(self.journal, [*contents_of(overlay.values()), *written.values()])
 
     def _update(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
-        names = [name for name in {**tensors, **loose} if not is_side(name)]
+        sides = set(filter(is_side, tensors))
+        names = [*(name for name in tensors if name not in sides), *(name for name in loose if name not in tensors)]
         if self._on_change:
             self._on_change(names)
         for name in tensors:
-            (self.sides if is_side(name) else self.overlay).pop(name, None)
-        for name, node in overlay.items():
-            (self.sides if is_side(name) else self.overlay)[name] = node
+            layer = self.sides if name in sides else self.overlay
+            layer.pop(name, None)
+            if name in overlay:
+                layer[name] = overlay[name]
         for name, content in loose.items():
             if content is None:
                 del self.loose[name]
             else:
                 self.loose[name] = content
         if self._tree is not None:
-            present = {name: self.is_file(name) for name in names}
-            for name in sorted(names, key=present.__getitem__):  # removals first: a file may replace a directory
-                (self._tree.add if present[name] else self._tree.remove)(name)
+            present = []
+            for name in names:  # removals first: a file may replace a directory
+                if self.is_file(name):
+                    present.append(name)
+                else:
+                    self._tree.remove(name)
+            for name in present:
+                self._tree.add(name)
 
     def set_frozen(self, paths: Iterable[str], frozen: bool) -> None:
         with self.lock:

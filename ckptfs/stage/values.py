@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ckptfs.errors import CkptfsError, Stale
-from ckptfs.stage.nodes import Node
+from ckptfs.stage.nodes import Node, unedited_path
 from ckptfs.stage.stage import Stage
 from ckptfs.storage import Source
 from ckptfs.tensors import npy
@@ -55,6 +55,17 @@ def origin_on_leaving(stage: Stage, name: str, node: Node) -> str | None:
     """
     has_own_place = node.origin is not None and stage.node(node.origin + SUFFIX) is None
     return name[: -len(SUFFIX)] if not has_own_place and stage.in_base(name) else node.origin
+
+
+def is_plain_move(stage: Stage, old: str, new: str) -> bool:
+    """Whether the file `old` is an unedited tensor, and `new` a tensor's name that nothing has or had.
+
+    The tensor then keeps its node. Nearly all of a large move is of this kind, and skips the rules for the rest.
+    """
+    base, overlay, loose = stage.base, stage.overlay, stage.loose
+    if old in overlay or new in overlay or old in loose or new in loose or not old.endswith(SUFFIX):
+        return False
+    return old[: -len(SUFFIX)] in base and new[: -len(SUFFIX)] not in base and is_tensor_file(new)
 
 
 def value_of(stage: Stage, name: str, node: Node) -> Tensor:
@@ -140,11 +151,13 @@ class StagedTensors(Mapping[str, Tensor]):
         node = stage.overlay[name]
         if node is None or not is_tensor_file(name):
             raise KeyError(path)
+        if (moved := unedited_path(node)) in stage.base and path not in stage.base and not stage.stale:
+            return stage.base[moved]
         return known_value_of(stage, name, node)
 
     def __contains__(self, path: object) -> bool:
-        name = f"{path}{SUFFIX}"
-        return is_tensor_file(name) and self._stage.node(name) is not None
+        overlay, name = self._stage.overlay, f"{path}{SUFFIX}"
+        return overlay[name] is not None and is_tensor_file(name) if name in overlay else str(path) in self._stage.base
 
     def __iter__(self) -> Iterator[str]:
         with self._stage.lock:
