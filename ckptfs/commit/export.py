@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from ckptfs import storage
-from ckptfs.commit.publish import check_names, check_space, publish
+from ckptfs.commit.publish import check_names, check_space_for, publish
 from ckptfs.commit.record import temporary_prefix
 from ckptfs.commit.recover import clear, recover, recover_locked
 from ckptfs.errors import AlreadyExists, StorageError
@@ -101,7 +101,7 @@ def _export_directory(target: Location, describe: Callable[[], Publication]) -> 
         clear(beside)  # what an interrupted attempt left
         publication = describe()
         check_names(target, publication)
-        check_space(parent, publication.size)
+        check_space_for(parent, publication)
         progress.start("Writing", publication.size)
         try:
             for output in publication.final_outputs():

@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 from ckptfs.commit import record as records
 from ckptfs.commit.record import Record, file_mark
@@ -27,6 +28,7 @@ from ckptfs.formats.publication import BLOCKER, Output, Publication
 from ckptfs.messages import Message, phrase
 from ckptfs.storage import Sink, disk, progress, rclone
 from ckptfs.storage.local import own_append
+from ckptfs.storage.reflinks import Run, runs_in
 from ckptfs.tensors.paths import ancestors
 from ckptfs.text import format_size
 
@@ -41,7 +43,7 @@ def publish(location: Location, publication: Publication, before_switch: BeforeS
     `before_switch` gets the marks that `has_switched` looks for, and can still stop it all by raising.
     An OSError means that the old checkpoint stands.
     """
-    check_space(location.directory, publication.size)
+    check_space_for(location.directory, publication)
     check_names(location, publication)
     publication = _without_needless_steps(location, publication)
     _refuse_mixed_states(location, publication)
@@ -152,6 +154,23 @@ def _finish(location: Location) -> None:
         recover_locked(location)
     except OSError as error:
         raise StorageError.of(error, location.name, NOT_CLEARED) from None
+
+
+def shared_size(directory: str, publication: Publication) -> int:
+    """How many of its bytes will be shared with old files, not written, if it is published in `directory`."""
+    can_share, shared = cache(partial(disk.can_share, directory=directory)), 0
+    for output in (*publication.outputs, *publication.replacements):
+        position = 0
+        for part in runs_in(output.outline()):
+            if isinstance(part, Run) and (blocks := part.shareable(position)) and can_share(part.file):
+                shared += len(blocks)
+            position += part.size
+    return shared
+
+
+def check_space_for(directory: str, publication: Publication) -> None:
+    if disk.free_space(directory) < publication.size:
+        check_space(directory, publication.size - shared_size(directory, publication))
 
 
 def check_space(

@@ -25,17 +25,16 @@ class Output:
     # The bytes that `write` gives, to be read at any offset without writing them. A view serves it, or else has
     # to write the file in the stage. Its size is known without reading tensors, and damage fails its reads.
     source: Source | None = None
+    # Gives, without reading tensors, sources that have its large runs of old bytes at the places within a block where
+    # `write` puts them. The rest may be left out. It tells how much a filesystem with reflinks need not write.
+    outline: Callable[[], Sequence[Source]] = tuple
 
     @classmethod
     def of(cls, name: str, *parts: Source | bytes) -> "Output":
         """A file that is `parts`, end to end."""
         source = Concatenation([Memory(part) if isinstance(part, bytes) else part for part in parts])
-
-        def write(sink: Sink) -> None:
-            for part in source.parts:  # one by one, so that the kernel can copy those that are ranges of files
-                sink.copy(part)
-
-        return cls(name, source.size, write, source)
+        # The sink gets the parts, so that the kernel can share or copy those that are ranges of files.
+        return cls(name, source.size, lambda sink: sink.copy_all(source.parts), source, lambda: source.parts)
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,20 @@ import errno
 import fcntl
 import os
 import shutil
+import struct
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from ckptfs.storage import progress, rclone
 from ckptfs.storage.local import LocalFile
+from ckptfs.storage.reflinks import block_size, runs_in
 from ckptfs.storage.source import CHUNK, Bytes, Sink, Source
 
-_COPY_STEP = 32 << 20
+_COPY_STEP, _SHARE_STEP = 32 << 20, 1 << 30
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
-_FICLONE = 0x40049409  # fcntl has it only from Python 3.12
+_FICLONE, _FICLONERANGE = 0x40049409, 0x4020940D  # fcntl has them only from Python 3.12
 _NO_KERNEL_COPY = (errno.EXDEV, errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM)
 
 
@@ -40,8 +42,30 @@ def clone(descriptor: int, source: int) -> bool:
 
     Returns False where the filesystem cannot.
     """
+    return _reflink(descriptor, _FICLONE, source)
+
+
+def clone_at(descriptor: int, offset: int, source: int, source_offset: int, size: int) -> bool:
+    """As `clone`, for some whole blocks."""
+    return _reflink(descriptor, _FICLONERANGE, struct.pack("qQQQ", source, source_offset, size, offset))
+
+
+def can_share(file: LocalFile, directory: str) -> bool:
+    """Whether a new file in `directory` can share the blocks of `file`. It is tried, on a file with no name."""
     try:
-        fcntl.ioctl(descriptor, _FICLONE, source)
+        probe = os.open(directory, os.O_TMPFILE | os.O_WRONLY, 0o600)
+        try:
+            descriptor = file.descriptor()
+            return clone_at(probe, 0, descriptor.number, 0, block_size(file))
+        finally:
+            os.close(probe)
+    except OSError:
+        return False
+
+
+def _reflink(descriptor: int, request: int, argument: int | bytes) -> bool:
+    try:
+        fcntl.ioctl(descriptor, request, argument)
     except OSError as error:
         if error.errno not in (*_NO_KERNEL_COPY, errno.ENOTTY, errno.EBADF, errno.EAGAIN):
             raise
@@ -125,13 +149,47 @@ class FileSink(Sink):
             self._wrote(len(pending))
 
     def copy(self, source: Source) -> None:
-        file, start = source.extent() or (None, 0)
-        if source.size < CHUNK or not isinstance(file, LocalFile) or not self._copy(file, start, source.size):
-            super().copy(source)
+        self.copy_all([source])
 
-    def _copy(self, file: LocalFile, start: int, size: int) -> bool:
-        """Copy inside the kernel, where that is possible."""
-        if not self._kernel_copies or start + size > file.size:
+    def copy_all(self, sources: Iterable[Source]) -> None:
+        for part in runs_in(sources):
+            if isinstance(part, Source):
+                super().copy(part)
+                continue
+            file, start, size = part
+            done = 0
+            if shareable := part.shareable(self.position):
+                self._copy(file, start, shareable.start)
+                done = shareable.start + self._share(file, start + shareable.start, len(shareable))
+            self._copy(file, start + done, size - done)
+
+    def _share(self, file: LocalFile, start: int, size: int) -> int:
+        """Returns how many of the bytes the filesystem would share."""
+        self.flush()
+        done, descriptor = 0, file.descriptor()
+        while done < size:
+            step = min(_SHARE_STEP, size - done)
+            is_shared = clone_at(self.descriptor, self._written, descriptor.number, start + done, step)
+            file.check_unwritten(descriptor)
+            if not is_shared:
+                break
+            done += step
+            self.position = self._written = self._handed_over = self._written + step
+            progress.advance(step)
+        return done
+
+    def _copy(self, file: LocalFile, start: int, size: int) -> None:
+        if size >= CHUNK and self._copy_in_kernel(file, start, size):
+            return
+        buffer = memoryview(bytearray(min(CHUNK, size)))
+        for done in range(0, size, CHUNK):
+            file.read_into(start + done, chunk := buffer[: size - done])
+            self.write(chunk)
+            progress.advance(len(chunk))
+
+    def _copy_in_kernel(self, file: LocalFile, start: int, size: int) -> bool:
+        """Returns False where that is not possible."""
+        if not self._kernel_copies:
             return False
         self.flush()
         done, descriptor = 0, file.descriptor()

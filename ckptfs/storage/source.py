@@ -1,7 +1,7 @@
 """The two ends of every copy: a Source of bytes and a Sink for them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ckptfs.storage import progress
@@ -106,3 +106,7 @@ class Sink(ABC):
         for chunk in source.chunks():
             self.write(chunk)
             progress.advance(len(chunk))
+
+    def copy_all(self, sources: Iterable[Source]) -> None:
+        for source in sources:
+            self.copy(source)

@@ -26,7 +26,7 @@ from ckptfs.stage import durability, journal
 from ckptfs.storage import disk
 
 _CALLS = (
-    *("open_new", "write_at", "copy_at", "truncate", "sync", "sync_path"),
+    *("open_new", "write_at", "copy_at", "clone_at", "truncate", "sync", "sync_path"),
     *("rename", "link", "unlink", "make_directory", "remove_directory", "remove_tree"),
 )
 # SQLite makes its transactions atomic, so its files are seen as one: the rows.

@@ -1,7 +1,9 @@
 """Real filesystems of other kinds, mounted for one test."""
 
+import fcntl
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import time
@@ -60,6 +62,35 @@ def exfat(point):
     subprocess.run(["mkfs.exfat", image], check=True, capture_output=True, timeout=60)
     with mounted(point, "-t", "exfat-fuse", "-o", "loop", image):
         yield point
+
+
+@contextmanager
+def xfs(point, size=300 << 20, options=()):
+    """It has reflinks. 300 MiB is the least that mkfs takes."""
+    require("mkfs.xfs")
+    with open(image := point.with_suffix(".img"), "wb") as file:
+        file.truncate(size)
+    subprocess.run(["mkfs.xfs", "-q", *options, image], check=True, capture_output=True, timeout=60)
+    try:
+        with mounted(point, "-o", "loop", image):
+            yield point
+    finally:
+        image.unlink()
+
+
+def blocks_of(paths):
+    """The numbers of the 4 KiB blocks of the disk that hold these files, by FIEMAP."""
+    blocks, most = set(), 1024
+    for path in paths:
+        request = bytearray(struct.pack("QQIIII", 0, os.path.getsize(path) or 1, 1, 0, most, 0) + bytes(56 * most))
+        with open(path, "rb") as file:
+            fcntl.ioctl(file, 0xC020660B, request)
+        (count,) = struct.unpack_from("I", request, 20)
+        assert count < most
+        for offset, start, size in struct.iter_unpack("QQQ32x", request[32 : 32 + 56 * count]):
+            used = min(size, os.path.getsize(path) - offset)  # XFS sets blocks aside past the end of a growing file
+            blocks.update(range(start >> 12, (start + used + 4095) >> 12))
+    return blocks
 
 
 def ckptfs(*words, before=(), **variables):

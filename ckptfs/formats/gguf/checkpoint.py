@@ -13,6 +13,7 @@ from ckptfs.formats.gguf import llama_cpp, pairs
 from ckptfs.formats.gguf.file import (
     ALIGNMENT,
     CODES,
+    PADDING,
     PART_COUNT,
     PART_NUMBER,
     SPLIT_KEYS,
@@ -78,7 +79,7 @@ class GgufCheckpoint(Checkpoint):
         for path, value in changes.items():
             if "/" in path:
                 raise Refused(path, "GGUF metadata has no scopes", "Its keys have dots, as in general.name")
-            if (key := keys_of(path)[0]) in (ALIGNMENT, *SPLIT_KEYS):
+            if (key := keys_of(path)[0]) in (ALIGNMENT, PADDING, *SPLIT_KEYS):
                 raise Refused(key, "describes how the files are laid out, and cannot be edited")
             if not 0 < len(encode(key)) < limits.KEY_BYTES:
                 raise Refused(path[:40], "this key is empty or too long")
@@ -153,7 +154,7 @@ class GgufCheckpoint(Checkpoint):
             layout[home].append(self._record(path, value, self._type_to_make(change) if change else None))
         return layout
 
-    def merged(self, name: str, changes: Sequence[Change]) -> Output:
+    def merged(self, name: str, changes: Sequence[Change], compact: bool = False) -> Output:
         """The whole model as one file."""
         records, values = [record for part in self._layout(changes) for record in part], dict(self._pairs)
         if self._parts[1:]:
@@ -162,14 +163,15 @@ class GgufCheckpoint(Checkpoint):
             values = {key: value for key, value in (values | later | values).items() if key not in SPLIT_KEYS}
         elif TENSOR_COUNT in values:
             values[TENSOR_COUNT] = pairs.number(pairs.INT32, len(records))
-        return file_output(name, self._parts[0].version, values, records)
+        return file_output(name, self._parts[0].version, values, records, compact)
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         location, method = target or self.location, "written" if target else "rewritten"
         names = parts_named_like(location.anchor) if target or self._parts[1:] else [location.anchor]
+        compact = compact and not target  # every copy is asked to be, and should still share blocks
         if len(names) == 1:
-            return Publication(method, [self.merged(location.anchor, changes)])
-        outputs = list(self._part_outputs(names, changes, only_changed=not (target or compact)))
+            return Publication(method, [self.merged(location.anchor, changes, compact)])
+        outputs = list(self._part_outputs(names, changes, compact, only_changed=not (target or compact)))
         if len(outputs) == 1:
             return Publication(method, outputs, commit_point=None if outputs[0].name == names[0] else outputs[0].name)
         if storage.is_remote(location.name) or not storage.stat(location.name):
@@ -178,7 +180,9 @@ class GgufCheckpoint(Checkpoint):
         # one's name, and stands in while the others are replaced.
         return Publication(method, [self.merged(location.anchor, changes)], after=outputs[::-1])
 
-    def _part_outputs(self, names: Sequence[str], changes: Sequence[Change], only_changed: bool) -> Iterator[Output]:
+    def _part_outputs(
+        self, names: Sequence[str], changes: Sequence[Change], compact: bool, only_changed: bool
+    ) -> Iterator[Output]:
         """Unless just one other part changes, the first is among them."""
         layout = self._layout(changes)
         records = [record for part in layout for record in part]
@@ -195,7 +199,7 @@ class GgufCheckpoint(Checkpoint):
         if only_changed:
             numbers = [n for n, part in enumerate(self._parts) if (part.pairs, part.records) != (values[n], layout[n])]
         for number in numbers if len(numbers) == 1 else sorted({0, *numbers}):
-            yield file_output(names[number], self._parts[0].version, values[number], layout[number])
+            yield file_output(names[number], self._parts[0].version, values[number], layout[number], compact)
 
     def left_behind(self, target: Location | None) -> list[str]:
         keys = [key for key in self._pairs if key not in SPLIT_KEYS]

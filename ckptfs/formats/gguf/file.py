@@ -15,6 +15,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ckptfs.errors import Corrupt, Damaged, FormatError, Refused
+from ckptfs.formats import gapless
 from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.gguf import pairs
 from ckptfs.formats.gguf.filenames import MAGIC
@@ -30,6 +31,8 @@ from ckptfs.tensors.tensor import Packing, Shape, Tensor
 from ckptfs.text import counted
 
 ALIGNMENT = "general.alignment"
+# The data follows the header at once, so only a key can pad that. It holds spaces, and is no part of the metadata.
+PADDING = "ckptfs.padding"
 PART_NUMBER, PART_COUNT, TENSOR_COUNT = SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 _PLAIN = {
     0: "float32",
@@ -44,6 +47,7 @@ _PLAIN = {
 CODES = {DTYPES[name]: code for code, name in _PLAIN.items()}
 _QUANTIZED = {kind.code: name for name, kind in BLOCK_TYPES.items() if kind.code not in _PLAIN}
 _USUAL_ALIGNMENT = 32
+_COUNTS = struct.Struct("<IQQ")
 
 
 class Record(NamedTuple):
@@ -77,6 +81,7 @@ class GgufFile:
             if (key := cursor.name()) in self.pairs:
                 raise Corrupt(file.path, f"its metadata has the key {key} twice")
             self.pairs[key] = cursor.value()
+        self.pairs.pop(PADDING, None)
         entries = [self._entry(cursor) for _ in range(tensor_count)]
         self.digest = hashlib.sha256(memoryview(cursor.buffer)[: cursor.position]).digest()
         self._spans = [(0, cursor.position)]
@@ -151,10 +156,13 @@ def alignment_of(values: Pairs) -> int:
     return pairs.integer(values[ALIGNMENT]) or 0 if ALIGNMENT in values else _USUAL_ALIGNMENT
 
 
-def file_output(name: str, version: int, values: Pairs, records: Sequence[Record]) -> Output:
-    """The data is in the order of the records and has no gaps, as llama.cpp requires."""
-    header = [MAGIC, struct.pack("<IQQ", version, len(records), len(values))]
-    header += [part for key, value in values.items() for part in (pairs.string(key), value)]
+def file_output(name: str, version: int, values: Pairs, records: Sequence[Record], compact: bool) -> Output:
+    """The data is in the order of the records and has no gaps, as llama.cpp requires.
+
+    Unless it is `compact`, the header gets the length at which most of the old file's blocks can be shared.
+    """
+    header = [part for key, value in values.items() for part in (pairs.string(key), value)]
+    first_record = len(header)
     alignment, offset = alignment_of(values), 0
     data: list[Source] = []
     for key, shape, code, stored in records:
@@ -164,7 +172,14 @@ def file_output(name: str, version: int, values: Pairs, records: Sequence[Record
         padding = -stored.size % alignment
         data += [part for part in (stored, Zeros(padding)) if part.size]
         offset += stored.size + padding
-    text = b"".join(header)
+    size, count = len(MAGIC) + _COUNTS.size + sum(map(len, header)), len(values)
+    start = None if compact else gapless.best_start(data, alignment)
+    if start and (size + -size % alignment - start.offset) % start.block:
+        before = pairs.string(PADDING) + struct.pack("<I", pairs.STRING)
+        spaces = (start.offset - size - len(before) - len(pairs.string(""))) % start.block
+        header.insert(first_record, before + pairs.string(" " * spaces))
+        count += 1
+    text = b"".join([MAGIC, _COUNTS.pack(version, len(records), count), *header])
     if len(text) > limits.GGUF_HEADER_BYTES:
         raise Refused(name, "its metadata would be too large to read again", "Shorten it")
     return Output.of(name, text + bytes(-len(text) % alignment), *data)

@@ -29,6 +29,7 @@ ALIGNMENT = 8
 
 _LARGEST_ALIGNMENT = 1 << 21
 _NUMBERS = 1 << 64
+_LEAST_ROOM, _MOST_ROOM = 4 << 10, 1 << 20
 _FIELDS = ("dtype", "shape", "data_offsets")
 
 Metadata = Mapping[str, str] | None
@@ -130,7 +131,10 @@ def _check(entries: Mapping[str, object]) -> None:
             passed.add(kind)
 
 
-def build_header(entries: Iterable[tuple[str, Entry]], metadata: Metadata, alignment: int) -> bytes:
+def build_header(
+    entries: Iterable[tuple[str, Entry]], metadata: Metadata, alignment: int, offset: int = 0, has_room: bool = False
+) -> bytes:
+    """Its size is `offset` more than a multiple of `alignment`. With room, longer names can later be patched in."""
     encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_fields_of).encode
     members = [] if metadata is None else [f"{encode(METADATA_KEY)}:{encode(metadata)}"]
     # Spelled out, because a call of the encoder for each entry takes several times as long.
@@ -143,7 +147,10 @@ def build_header(entries: Iterable[tuple[str, Entry]], metadata: Metadata, align
             members.append(f"{encode(key)}:{{{kind(entry.code, entry.shape)},{offsets}}}")
     # Half a surrogate pair goes back as the escape that it came from.
     text = f"{{{','.join(members)}}}".encode(errors="backslashreplace")
-    text += b" " * (-(8 + len(text)) % alignment)
+    room = min(_LEAST_ROOM + len(text) // 4, _MOST_ROOM) if has_room else 0
+    if len(text) + room + alignment > limits.SAFETENSORS_HEADER_BYTES:
+        room = 0
+    text += b" " * (room + (offset - 8 - len(text) - room) % alignment)
     return len(text).to_bytes(8, "little") + text
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ckptfs import storage
 from ckptfs.errors import Refused
+from ckptfs.formats import gapless
 from ckptfs.formats.interface import Contents, Location
 from ckptfs.formats.keyed import by_key, lacks_dtype
 from ckptfs.formats.publication import Output, Publication
@@ -20,6 +21,8 @@ from ckptfs.tensors.tensor import Tensor
 # Older versions of transformers refuse a file without it.
 NEW_METADATA = {"format": "pt"}
 _USUAL_SHARD_SIZE = 5_000_000_000
+# A smaller file is rewritten as soon as patched, so its header gets no room and is as the library writes it.
+_WORTH_ROOM = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,10 +130,16 @@ def write_set(
 def file_output(location: Location, name: str, plan: FileContents) -> Output:
     # Wider types come first, which aligns every tensor without the gaps that the format forbids.
     items = sorted(plan.items, key=lambda item: -_width(item))
-    header = build_header(_placed(items), plan.metadata, plan.alignment)
+    sources = [item.stored for item in items]
+    items = [items[n] for n in gapless.best_order(sources, list(map(_width, items)), ALIGNMENT)]
+    sources = [item.stored for item in items]
+    # Tensors that keep their places within a block are as well aligned as they were.
+    offset, block, _ = gapless.best_start(sources, ALIGNMENT) or (0, 0, 0)
+    has_room = sum(source.size for source in sources) >= _WORTH_ROOM
+    header = build_header(_placed(items), plan.metadata, max(plan.alignment, block), offset, has_room)
     if len(header) - 8 > limits.SAFETENSORS_HEADER_BYTES:
         raise Refused(location.path(name), "too many tensors for one header", phrase("Use: `convert --max-shard-size`"))
-    return Output.of(name, header, *(item.stored for item in items))
+    return Output.of(name, header, *sources)
 
 
 def _width(item: Item) -> int:

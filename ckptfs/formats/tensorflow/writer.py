@@ -18,9 +18,10 @@ from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_
 from ckptfs.formats.tensorflow.slices import slice_key
 from ckptfs.messages import phrase
 from ckptfs.storage import Sink, Source, progress
+from ckptfs.storage.reflinks import padding_for
 from ckptfs.tensors.dtypes import STRING, VARIANT
 from ckptfs.tensors.paths import decode, encode
-from ckptfs.tensors.ranges import Collector, Concatenation, Deferred, Guarded, Memory, Range, checksum_of
+from ckptfs.tensors.ranges import Collector, Concatenation, Deferred, Guarded, Memory, Range, Zeros, checksum_of
 from ckptfs.tensors.tensor import Tensor
 
 _MOST_DEAD = 0.25
@@ -55,9 +56,11 @@ class _Part:
         return self.content.size if isinstance(self.content, Entry) else self.content.nbytes
 
 
-def write_new(target: Location, items: Iterable[Item], source: Bundle | None = None) -> Publication:
-    """One compact shard at `target`, over whatever bundle is there. `source` is where any old tensors are."""
-    writer = _Writer(target, source, items)
+def write_new(
+    target: Location, items: Iterable[Item], source: Bundle | None = None, compact: bool = False
+) -> Publication:
+    """One shard at `target`, over whatever bundle is there. `source` is where any old tensors are."""
+    writer = _Writer(target, source, items, compact)
     for part in writer.parts:
         part.shard = 0
         if source and isinstance(part.content, Entry):
@@ -77,10 +80,10 @@ def write_in_place(
     location: Location, bundle: Bundle, items: Sequence[Item], erase: bool, compact: bool
 ) -> Publication:
     """With `erase`, as after a deletion, the bytes of dropped entries must not stay recoverable."""
-    writer, shard_count = _Writer(location, bundle, items), len(bundle.shards)
+    writer, shard_count = _Writer(location, bundle, items, compact), len(bundle.shards)
     before = bundle.by_shard()
     if not shard_count or len(writer.parts) < sum(map(bool, before)) > 1:
-        return replace(write_new(location, items, bundle), method="rewritten")
+        return replace(write_new(location, items, bundle, compact), method="rewritten")
     after = _distribute(bundle, writer.parts, before)
     outputs, appends = [], []
     for shard, parts in enumerate(after):
@@ -161,8 +164,9 @@ def _distribute(bundle: Bundle, parts: list[_Part], before: list[list[Entry]]) -
 
 
 class _Writer:
-    def __init__(self, location: Location, source: Bundle | None, items: Iterable[Item]) -> None:
-        self.location, self.source = location, source
+    def __init__(self, location: Location, source: Bundle | None, items: Iterable[Item], compact: bool) -> None:
+        """Unless it is `compact`, a shard has zeros before old bytes where that lets it share their blocks."""
+        self.location, self.source, self.compact = location, source, compact
         self.prefix = location.anchor.removesuffix(INDEX_SUFFIX)
         self.header = source.header if source else NEW_HEADER
         # Old entries as they are, until writing their bytes gives them a new place.
@@ -188,7 +192,19 @@ class _Writer:
 
     def output(self, shard: int, shard_count: int, parts: list[_Part]) -> Output:
         size = sum(part.size for part in parts)
-        return Output(shard_name(self.prefix, shard, shard_count), size, partial(self._write_parts, parts))
+        return Output(
+            shard_name(self.prefix, shard, shard_count),
+            size,
+            partial(self._write_parts, parts),
+            outline=partial(self._outline, parts),
+        )
+
+    def _outline(self, parts: list[_Part]) -> list[Source]:
+        twin, sink = copy.copy(self), Collector()
+        twin.encoded = {}
+        if self.source:
+            twin._copy_old(self.source, parts, sink)
+        return sink.parts
 
     def publication(
         self,
@@ -231,7 +247,11 @@ class _Writer:
         pieces: list[Source] = []
         end = 0
         for entry, part in sorted(old, key=lambda pair: (pair[0].shard, pair[0].offset)):
-            if (shared := end - Entry.parse(self.encoded[part.name]).offset) < entry.size:
+            offset = Entry.parse(self.encoded[part.name]).offset
+            if offset > end:
+                pieces.append(Zeros(offset - end))
+                end = offset
+            if (shared := end - offset) < entry.size:
                 pieces.append(Guarded(Range(source.stored(entry), shared, entry.size - shared), part.value.data))
                 end += entry.size - shared
         return pieces
@@ -261,22 +281,21 @@ class _Writer:
     def _copy_old(self, source: Bundle, parts: list[_Part], sink: Sink) -> None:
         """Old bytes keep their old checksum, so damage stays visible. Neighbours are copied as one run."""
         old = [(part.content, part) for part in parts if isinstance(part.content, Entry)]
-        runs: list[list[int]] = []
-        end = sink.position
-        for entry, part in sorted(old, key=lambda pair: (pair[0].shard, pair[0].offset)):
-            if not entry.size:
-                self.encoded[part.name] = entry.moved(part.shard, end)
+        old.sort(key=lambda pair: (pair[0].shard, pair[0].offset))
+        for run, stop in _runs(old):
+            first = run[0][0]
+            if not first.size:
+                self.encoded |= {part.name: entry.moved(part.shard, sink.position) for entry, part in run}
                 continue
-            if not runs or runs[-1][0] != entry.shard or runs[-1][2] < entry.offset:
-                runs.append([entry.shard, entry.offset, entry.offset])
-            run = runs[-1]
-            self.encoded[part.name] = entry.moved(part.shard, end - (run[2] - entry.offset))
-            growth = max(entry.offset + entry.size - run[2], 0)
-            run[2], end = run[2] + growth, end + growth
-        for shard, start, stop in runs:
-            file = source.shards[shard]
+            file = source.shards[first.shard]
             assert file is not None
-            sink.copy(Range(file, start, stop - start))
+            data = Range(file, first.offset, stop - first.offset)
+            if not self.compact and (padding := padding_for(data, sink.position)):
+                sink.write(bytes(padding))
+            shift = sink.position - first.offset
+            for entry, part in run:
+                self.encoded[part.name] = entry.moved(part.shard, entry.offset + shift)
+            sink.copy(data)
 
     def _write_value(self, name: bytes, tensor: Tensor, sink: Sink) -> int:
         if tensor.dtype is STRING:
@@ -297,6 +316,20 @@ class _Writer:
         from ckptfs.tensors.layout import byte_swapped
 
         return byte_swapped(tensor.data, tensor.dtype)
+
+
+def _runs(old: Iterable[tuple[Entry, _Part]]) -> Iterator[tuple[list[tuple[Entry, _Part]], int]]:
+    """Sorted entries in groups that touch or overlap, each with its end. An empty one starts no larger group."""
+    run: list[tuple[Entry, _Part]] = []
+    stop = 0
+    for entry, part in old:
+        if run and (not run[0][0].size or run[0][0].shard != entry.shard or stop < entry.offset):
+            yield run, stop
+            run, stop = [], 0
+        run.append((entry, part))
+        stop = max(stop, entry.offset + entry.size)
+    if run:
+        yield run, stop
 
 
 def _variant_crc(name: bytes, data: Source) -> int:

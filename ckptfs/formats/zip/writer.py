@@ -26,6 +26,7 @@ from ckptfs.formats.zip.member import (
     extend_crc,
 )
 from ckptfs.storage import Sink, Source, progress
+from ckptfs.storage.reflinks import block_size, padding_for
 from ckptfs.tensors.ranges import Collector, Concatenation, Deferred, Guarded, Memory, checksum_of
 
 _DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
@@ -39,6 +40,7 @@ _ZIP64_FIELD, _PADDING_FIELD = b"\1\0", b"FB"
 _ALL_ONES, _MOST_IN_16_BITS = 0xFFFFFFFF, 0xFFFF
 # Well under 32 bits: deflating can make data a little larger, after its header has been written.
 _LARGE = 1 << 31
+_MOST_PADDING = 1 << 15
 _EARLIEST = (1980, 1, 1, 0, 0, 0)
 
 
@@ -125,7 +127,7 @@ class ZipWriter:
         encoded = _encode(member.name if name is None else name)
         entry = _Entry(encoded, self._sink.position, 0, member.is_deflated, member.modified, member.size)
         entry.stored_size, entry.crc, entry.comment = member.stored_size, member.crc, member.comment
-        self._write_header(entry)
+        self._write_header(entry, member.stored(tensor) if block_size(member.file) else None)
         self._sink.copy(self._stored(member, tensor, checked))
         self._list(entry)
 
@@ -147,15 +149,24 @@ class ZipWriter:
         size, start = min(size, _ALL_ONES), min(start, _ALL_ONES)
         sink.write(_END.pack(END_MAGIC, 0, 0, count, count, size, start, len(comment)) + comment)
 
-    def _write_header(self, entry: _Entry) -> None:
+    def _write_header(self, entry: _Entry, old: Source | None = None) -> None:
+        """`old` is the member's bytes in another archive, whose blocks the new one may be able to share."""
         sizes, extra = (0, 0) if entry.flags & HAS_DESCRIPTOR else (entry.stored_size, entry.size), b""
         if entry.is_large:
             sizes, extra = (_ALL_ONES, _ALL_ONES), _zip64_field(sizes[::-1])
         end = entry.offset + LOCAL_HEADER.size + len(entry.name) + len(extra)
-        if end % self._alignment:
-            extra += _field(_PADDING_FIELD, bytes(-(end + 4) % self._alignment))
+        if size := self._padding(end, old):
+            extra += _field(_PADDING_FIELD, bytes(size - 4))
         header = LOCAL_HEADER.pack(LOCAL_MAGIC, *entry.common_fields(), entry.crc, *sizes, len(entry.name), len(extra))
         self._sink.write(header + entry.name + extra)
+
+    def _padding(self, end: int, old: Source | None) -> int:
+        """The size of the padding field, of at least 4 bytes, for a header that would otherwise stop at `end`."""
+        if old is not None and padding_for(old, end):
+            size = 4 + padding_for(old, end + 4)
+            if size <= _MOST_PADDING and not (end + size) % self._alignment:
+                return size
+        return 4 + -(end + 4) % self._alignment if end % self._alignment else 0
 
     def _list(self, entry: _Entry) -> None:
         numbers = (entry.size, entry.stored_size, entry.offset)
@@ -209,6 +220,13 @@ class _Layout(ZipWriter):
         self._sink.copy(Deferred(len(directory), with_checksums))
 
 
+class _Outline(ZipWriter):
+    """Leaves the new members out. Padding still brings the old ones to their places within a block."""
+
+    def add(self, name: str, data: Source, deflate: bool = False) -> None:
+        pass
+
+
 def archive_output(
     name: str, size: int, fill: Callable[[ZipWriter], None], alignment: int = 1, deflates: bool = False
 ) -> Output:
@@ -221,8 +239,12 @@ def archive_output(
         fill(_Layout(sink := Collector(), alignment))
         return Concatenation(sink.parts)
 
+    def outline() -> list[Source]:
+        fill(_Outline(sink := Collector(), alignment))
+        return sink.parts
+
     source = None if deflates else Deferred(None, lay_out)
-    return Output(name, size, lambda sink: fill(ZipWriter(sink, alignment)), source)
+    return Output(name, size, lambda sink: fill(ZipWriter(sink, alignment)), source, outline)
 
 
 def unfit_name(name: str) -> str | None:
