@@ -5,7 +5,7 @@ BIN := $(abspath $(VENV))/bin
 COMPILE := $(BIN)/python -m compileall -q ckptfs
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint check-install bench bench-preview bench-recipes bench-formats bench-growth bench-many
+.PHONY: demo test lint check-install bench bench-preview bench-recipes bench-formats bench-growth bench-many bench-edits
 
 demo: $(VENV)/.runtime
 	@scripts/system-packages.sh fuse3
@@ -13,7 +13,7 @@ demo: $(VENV)/.runtime
 
 # Without the system packages, the tests that need them skip.
 test: $(VENV)/.test
-	-@scripts/system-packages.sh fuse3 libfuse2 rsync vim zsh fish rclone exfat-fuse exfatprogs locales
+	-@scripts/system-packages.sh fuse3 libfuse2 rsync vim zsh fish rclone exfat-fuse exfatprogs xfsprogs locales
 	@$(COMPILE)
 	$(BIN)/pytest -n 2 $(PYTEST_FLAGS)
 
@@ -40,6 +40,11 @@ bench-preview: $(VENV)/.test
 bench-recipes: $(VENV)/.test
 	@$(COMPILE)
 	$(BIN)/python -m scripts.bench.recipes $(BENCH_FLAGS)
+
+bench-edits: $(VENV)/.test
+	-@scripts/system-packages.sh xfsprogs
+	@$(COMPILE)
+	$(BIN)/python -m scripts.bench.edits $(BENCH_FLAGS)
 
 bench-formats: $(VENV)/.test
 	@$(COMPILE)
