@@ -7,7 +7,7 @@ from itertools import chain
 import click
 
 from ckptfs.commands.options import pattern_argument, role_option
-from ckptfs.commands.render import columns, remarks, with_warnings
+from ckptfs.commands.render import columns, differing_scopes, remarks, with_warnings
 from ckptfs.commands.verb import DISK_PATH, TREE_PATH, Data, dry_run_option, unless_dry_run, verb
 from ckptfs.errors import UsageError
 from ckptfs.messages import phrase
@@ -29,14 +29,17 @@ def _rows(pairs: Sequence[Data]) -> Iterator[tuple[str, str]]:
     """One row for the tensors whose paths changed alike. It names the deepest scope that holds them all."""
     groups: dict[tuple[str, ...], list[Data]] = {}
     for pair in pairs:
-        old, new = pair["from"].split("/"), pair["path"].split("/")
-        while old and new and old[-1] == new[-1]:
-            del old[-1], new[-1]
-        groups.setdefault(("/".join(old), "/".join(new)), []).append(pair)
+        groups.setdefault(differing_scopes(pair["from"], pair["path"]), []).append(pair)
     for group in groups.values():
-        source, dest = (posixpath.commonpath([pair[side] for pair in group]) for side in ("from", "path"))
+        source, dest = (_common_scope([pair[side] for pair in group]) for side in ("from", "path"))
         slash = "" if any(pair["from"] == source for pair in group) else "/"
         yield f"{source}{slash} -> {dest}{slash}", counted(len(group), "tensor") if len(group) > 1 else ""
+
+
+def _common_scope(paths: Sequence[str]) -> str:
+    """What all paths have in common, the first and the last in sorted order have."""
+    ends = [path + "/" for path in paths]
+    return posixpath.commonpath([min(ends), max(ends)])
 
 
 def _render_pairs(field: str) -> Callable[[Data], Iterator[str]]:

@@ -75,8 +75,18 @@ def share(value: float | None) -> str:
 
 
 def type_data(tensor: Tensor) -> dict[str, Data]:
-    stored = {"stored_type": tensor.quantization} if tensor.quantization else {}
-    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), **stored}
+    data: dict[str, Data] = {"dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+    if stored := tensor.quantization:
+        data["stored_type"] = stored
+    return data
+
+
+def differing_scopes(old: str, new: str) -> tuple[str, str]:
+    """Two paths, less the components that both end in."""
+    first, second = old.split("/"), new.split("/")
+    while first and second and first[-1] == second[-1]:
+        del first[-1], second[-1]
+    return "/".join(first), "/".join(second)
 
 
 def with_names(rows: Iterable[Data], names: Mapping[str, str]) -> list[Data]:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from ckptfs.commands.render import columns, signature, type_data, with_names
+from ckptfs.commands.render import columns, differing_scopes, signature, type_data, with_names
 from ckptfs.commands.renumbering import renumbering_rows
 from ckptfs.commands.verb import Data, verb
 from ckptfs.commit import wholeness
@@ -15,7 +15,7 @@ from ckptfs.commit.sides import SideChange
 from ckptfs.formats.discovery.hub_cache import cache_warnings
 from ckptfs.formats.metadata import REMOVED, for_json
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import is_within, parent
+from ckptfs.tensors.paths import is_within, leaf, parent
 from ckptfs.text import counted, format_size
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.selection import names_of
@@ -35,7 +35,8 @@ def change_data(change: Change) -> Data:
         data["moved_to"] = change.moved_to
     if change.value:
         data |= type_data(change.value)
-    return data | {"notes": list(change.notes)}
+    data["notes"] = list(change.notes)
+    return data
 
 
 def change_rows(changes: Sequence[Data]) -> Iterator[tuple[str, str, str]]:
@@ -95,12 +96,8 @@ def brief(value: object) -> str:
 
 
 def _moved_scopes(change: Data) -> object:
-    old, new = change["from"].split("/"), change["path"].split("/")
-    if old[-1] != new[-1]:
-        return id(change)
-    while old and new and old[-1] == new[-1]:
-        del old[-1], new[-1]
-    return "/".join(old), "/".join(new)
+    old, new = change["from"], change["path"]
+    return differing_scopes(old, new) if leaf(old) == leaf(new) else id(change)
 
 
 def _render(data: Data) -> Iterator[str]:

@@ -16,7 +16,7 @@ from ckptfs.formats.transformers_config import OF_THE_STACK, Changes, Configurat
 from ckptfs.messages import Message, phrase
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.values import StagedTensors
-from ckptfs.tensors.paths import SUFFIX, is_within, join, leaf, parent, scopes_of
+from ckptfs.tensors.paths import SUFFIX, is_within, join, leaf, parent
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, natural_order, some
 
@@ -34,7 +34,8 @@ def configurations(sides: Sides, tensors: Mapping[str, Tensor]) -> Iterator[Conf
     except Unreachable:  # status must answer while a server is down
         return
     for file in (file for file in names if leaf(file) == "config.json"):
-        shapes = {path: tensor.shape for path, tensor in tensors.items() if is_within(path, parent(file))}
+        scope = parent(file)
+        shapes = {path: tensor.shape for path, tensor in tensors.items() if not scope or is_within(path, scope)}
         document = None
         with suppress(CkptfsError):  # status tells of an invalid or blocked file
             document = sides.document(file)
@@ -47,19 +48,20 @@ def stored_sources(stage: Stage) -> dict[str, str | None]:
     sources = {}
     for path in StagedTensors(stage):
         node = stage.node(path + SUFFIX)
-        read = set(node.value.paths_read) if node else set()
-        source = read.pop() if len(read) == 1 else node.origin if node else None
-        sources[path] = source if source is not None and stage.in_base(source + SUFFIX) else None
+        read = node.value.paths_read if node else ()
+        source = read[0] if len(read) == 1 else node.origin if node else None
+        sources[path] = source if source is not None and stage.is_in_base(source + SUFFIX) else None
     return sources
 
 
 def layer_order(stack: Stack, sources: Mapping[str, str | None]) -> list[int] | None:
     """The stored number of each layer that is now in `stack`. None if there is a gap, or a layer is new or mixed."""
     found: dict[str, set[str]] = {}
+    prefix = stack.prefix
     for path, source in sources.items():
-        if path.startswith(stack.prefix):
-            old = source.removeprefix(stack.prefix) if source and source.startswith(stack.prefix) else ""
-            found.setdefault(path.removeprefix(stack.prefix).partition("/")[0], set()).add(old.partition("/")[0])
+        if path.startswith(prefix):
+            old = source.removeprefix(prefix) if source and source.startswith(prefix) else ""
+            found.setdefault(path.removeprefix(prefix).partition("/")[0], set()).add(old.partition("/")[0])
     olds = [found.get(str(number), set()) for number in range(len(found))]
     if not olds or not all(len(old) == 1 and min(old).isdecimal() for old in olds):
         return None
@@ -77,7 +79,8 @@ def disagreements(checkpoint: Checkpoint, stage: Stage) -> list[str]:
         found += _of_sizes(config)
         found += _of_head(config, before, sides, stage)
         found += _of_other_weights(config, before, sides)
-        floats = {path: tensors[path].dtype.name for path in config.shapes if tensors[path].dtype.kind == "float"}
+        dtypes = ((path, tensors[path].dtype) for path in config.shapes)
+        floats = {path: dtype.name for path, dtype in dtypes if dtype.kind == "float"}
         stored_dtypes = {checkpoint.tensors[path].dtype.name for path in before.shapes if path in checkpoint.tensors}
         # Published models often name another dtype than they are stored in, so only an edit's doing is reported.
         if not stored_dtypes.issuperset(floats.values()) and (values := config.with_dtypes(floats).values):
@@ -97,7 +100,7 @@ def _mending(values: Mapping[str, Any]) -> str:
 
 
 def _of_layers(config: Configuration, before: Configuration, sides: Sides, stage: Stage) -> Iterator[str]:
-    filled, sources, stored = scopes_of(config.shapes), stored_sources(stage), Sides(sides.checkpoint)
+    filled, sources, stored = config.outer_scopes, stored_sources(stage), Sides(sides.checkpoint)
     for stack in config.stacks:
         old = next((old for old in before.stacks if old.prefix == stack.prefix), stack)
         known = {count.path for count in before.own_counts(old)}
@@ -134,13 +137,15 @@ def _of_layers(config: Configuration, before: Configuration, sides: Sides, stage
             problem = f"has {counted(len(kinds), 'item')} for {counted(count.value, 'layer')}"
             yield Message(join(count.section.path, "layer_types"), problem, phrase("Set it with: `meta`"))
     for old in before.stacks:
-        if old.scope not in filled and not any(source in sources.values() for source in _within(before, old)):
+        if old.scope not in filled and set(_within(before, old)).isdisjoint(sources.values()):
             for count in (count for count in before.own_counts(old) if sides.value(count.path) == count.value):
                 yield Message(count.path, f"is {count.value}, but {old.scope} is gone")
 
 
 def _lost_tensors(config: Configuration, before: Configuration, stack: Stack, order: Sequence[int]) -> list[str]:
     """Those that a layer has lost, while other layers still have theirs."""
+    if not order or (list(order) == list(range(len(order))) and before.shapes.keys() <= config.shapes.keys()):
+        return []
     now = {path.removeprefix(stack.prefix).partition("/")[2] for path in config.shapes if path.startswith(stack.prefix)}
     had: dict[str, list[str]] = {}
     for path in (path for path in before.shapes if path.startswith(stack.prefix) and not path.endswith(OF_THE_STACK)):
@@ -151,7 +156,8 @@ def _lost_tensors(config: Configuration, before: Configuration, stack: Stack, or
 
 
 def _within(config: Configuration, stack: Stack) -> list[str]:
-    return [path for path in config.shapes if path.startswith(stack.layers[0].scope + "/")]
+    first = stack.layers[0].scope + "/"
+    return [path for path in config.shapes if path.startswith(first)]
 
 
 def _of_head(config: Configuration, before: Configuration, sides: Sides, stage: Stage) -> Iterator[str]:

@@ -77,6 +77,17 @@ def role_by_name(path: str, tensor: Tensor, is_in_model: bool = False) -> Role:
     return "weight"
 
 
+def may_be_state(path: str) -> bool:
+    """Whether any tensor at this path could be optimizer state or an average by its name. It is quick to rule out."""
+    names = path.split("/")
+    return any(map(_role_of_component, names)) or "_slot_" in path or _is_plain_state(names[-1])
+
+
+@lru_cache(maxsize=256)
+def _is_plain_state(name: str) -> bool:
+    return is_plain_slot(name) or is_plain_average(name)
+
+
 def is_callback_score(path: str, tensor: Tensor) -> bool:
     """Whether it is a score that a Lightning callback keeps. A callback may also hold a whole averaged model."""
     names = path.split("/")

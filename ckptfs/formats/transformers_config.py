@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from ckptfs.formats import metadata
 from ckptfs.formats.stacks import Stack, find_stacks, outermost
-from ckptfs.tensors.paths import join, leaf
+from ckptfs.tensors.paths import join, leaf, scopes_of
 from ckptfs.tensors.tensor import Shape
 
 _STACKS = ("layers", "layer", "h", "block", "blocks", "transformer_blocks")
+_UP_TO_LAYER = re.compile(rf"(?:[^/]*/)*?(?:{'|'.join(_STACKS)})/[0-9]{{1,4}}/")
 _COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _COUNTS_OF_HALF = {
     half: (f"{half}_layers", f"num_{half}_layers", f"{half}_num_hidden_layers") for half in ("encoder", "decoder")
@@ -133,8 +134,24 @@ class Configuration:
         return [self._root, *(s for s in self._nested if s.path in (join(self._root.path, t) for t in _TEXT_SECTIONS))]
 
     @cached_property
+    def _outline(self) -> set[str]:
+        """The paths, cut short after any layer's scope. What is inside, such as its experts, is no stack here."""
+        outline, layer = set(), "\0"
+        for path in self.shapes:
+            if not path.startswith(layer):
+                match = _UP_TO_LAYER.match(path)
+                layer = match[0] if match else layer
+                outline.add(layer if match else path)
+        return outline
+
+    @cached_property
+    def outer_scopes(self) -> set[str]:
+        """The scopes that have tensors, down to those of layers."""
+        return scopes_of(self._outline)
+
+    @cached_property
     def stacks(self) -> list[Stack]:
-        found = outermost(find_stacks(self.shapes))
+        found = outermost(find_stacks(self._outline))
         return [stack for stack in found if stack.prefix.endswith("/") and leaf(stack.scope) in _STACKS]
 
     def counts_of(self, stack: Stack) -> list[Count]:

@@ -217,7 +217,7 @@ class Stage:
         path = name.removesuffix(SUFFIX)
         return unedited(path) if path in self.base and path != name else None
 
-    def _is_in_base(self, name: str) -> bool:
+    def is_in_base(self, name: str) -> bool:
         path = name.removesuffix(SUFFIX)
         return path in self.base and path != name
 
@@ -229,7 +229,7 @@ class Stage:
         return self.loose.get(name)
 
     def is_file(self, name: str) -> bool:
-        return name in self.loose or (bool(self.overlay[name]) if name in self.overlay else self._is_in_base(name))
+        return name in self.loose or (bool(self.overlay[name]) if name in self.overlay else self.is_in_base(name))
 
     def tensor_names(self) -> Iterator[str]:
         """The file names of all tensors, including those that were moved to scratch names."""
@@ -329,7 +329,7 @@ class Stage:
     def _unlike_base(self, tensors: Nodes) -> Nodes:
         unlike = dict(tensors)
         for name, node in tensors.items():
-            if (node is None) != self._is_in_base(name) and (
+            if (node is None) != self.is_in_base(name) and (
                 node is None or unedited_path(node) == name[: -len(SUFFIX)]
             ):
                 del unlike[name]

@@ -10,6 +10,7 @@ from ckptfs.formats.role_names import (
     is_plain_average,
     is_plain_slot,
     is_trained,
+    may_be_state,
     possible_slots,
     role_by_name,
 )
@@ -18,6 +19,7 @@ from ckptfs.tensors.paths import ancestors, leaf, parent
 from ckptfs.workspace import Workspace
 
 ROLES: tuple[Role, ...] = get_args(Role)
+_STATE = ("optimizer", "ema")
 
 
 class Roles:
@@ -94,7 +96,7 @@ class Roles:
         return role
 
     def _is_variable(self, path: str) -> bool:
-        return path in self._tensors and self._own_role(path) not in ("optimizer", "ema")
+        return path in self._tensors and self._own_role(path) not in _STATE
 
     def _slot(self, path: str) -> Slot | None:
         if self._is_variable(path):
@@ -104,7 +106,13 @@ class Roles:
     @cached_property
     def _slots(self) -> dict[str, list[Slot]]:
         slots: dict[str, list[Slot]] = {}
-        for slot in filter(None, map(self._slot, self._tensors)):
+        origin_of, role = self._workspace.origin_of, self._workspace.checkpoint.structure.role
+        state = (
+            path
+            for path in self._tensors
+            if may_be_state(path) or ((origin := origin_of(path)) is not None and role(origin) in _STATE)
+        )
+        for slot in filter(None, map(self._slot, state)):
             slots.setdefault(slot.variable, []).append(slot)
         return slots
 
