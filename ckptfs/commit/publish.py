@@ -27,7 +27,7 @@ from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import BLOCKER, Output, Publication
 from ckptfs.messages import Message, phrase
 from ckptfs.storage import Sink, disk, progress, rclone
-from ckptfs.storage.local import own_append
+from ckptfs.storage.local import closed_for_replacing, own_append
 from ckptfs.storage.reflinks import Run, runs_in
 from ckptfs.tensors.paths import ancestors
 from ckptfs.text import format_size
@@ -222,11 +222,20 @@ class _Publisher:
             self._require_unchanged(self.old_marks)
             self._prepare(self._save_record(versions))
         self._require_unchanged([self.point])
-        disk.rename(location.path(versions[0]), location.path(self.point))
+        self._switch(location.path(versions[0]), location.path(self.point))
         self._has_renamed = True
         progress.note_written(location.name)
         go_forward(location, self.record)
         clear(location)
+
+    def _switch(self, new: str, path: str) -> None:
+        if not rclone.holds(path):
+            disk.rename(new, path)
+            return
+        status = os.stat(new)
+        with closed_for_replacing(path):
+            disk.rename(new, path)
+        rclone.note_committed(path, status, self.record.new[0])
 
     def has_switched(self) -> bool:
         return self._has_renamed or has_switched(self.location, self.marks)

@@ -65,6 +65,7 @@ def record_name(location: Location) -> str:
 
 def file_mark(path: str) -> str | None:
     """Tells one file from any other, and survives its renaming."""
+    rclone.restore_time(path)
     try:
         status, inode = os.stat(path), rclone.inode(path)
     except OSError:

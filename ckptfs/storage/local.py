@@ -12,6 +12,7 @@ import resource
 import stat
 import sys
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +27,8 @@ _WORTH_A_THREAD = 4 << 20
 _MOST_KEPT = 1024
 _MOST_LAZY = 64
 _FS_IOC_GETVERSION = 0x80087601
+# The kernel tells a FUSE filesystem of a close only after that has returned.
+_RELEASE_SECONDS = 0.05
 
 _open_files: "weakref.WeakSet[LocalFile]" = weakref.WeakSet()
 _lazy_files: "deque[weakref.ref[LocalFile]]" = deque()
@@ -110,6 +113,7 @@ class LocalFile(File):
 
     def __init__(self, path: str, among: int = 1) -> None:
         self.path = path
+        rclone.restore_time(path)
         try:
             descriptor = Descriptor(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -117,7 +121,7 @@ class LocalFile(File):
         except OSError as error:
             raise StorageError.of(error, path) from None
         self._descriptor: Descriptor | None = descriptor
-        self._is_closed = False
+        self._is_closed = self._is_replaced = False
         status = os.fstat(descriptor.number)
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(path, "not a regular file")
@@ -137,7 +141,7 @@ class LocalFile(File):
         if self._is_closed:
             raise StorageError(self.path, "is closed")
         try:
-            descriptor = Descriptor(self.path)
+            descriptor = None if self._is_replaced else Descriptor(self.path)
         except (FileNotFoundError, NotADirectoryError):
             descriptor = None
         except OSError as error:
@@ -174,14 +178,17 @@ class LocalFile(File):
     def check_unwritten(self, descriptor: Descriptor) -> None:
         stamp = self._stamp
         # The stamp is read twice because our own append may begin in between.
-        if stamp and stamp != _stamp(os.fstat(descriptor.number)) and stamp is self._stamp:
+        if stamp and not self._has(stamp, descriptor.number) and stamp is self._stamp:
             raise Stale(self.path, "another program overwrote it", "Open the checkpoint again")
 
     def is_current(self) -> bool:
         try:
-            return self._stamp in (None, _stamp(os.stat(self.path)))
+            return (stamp := self._stamp) is None or self._has(stamp, self.path)
         except OSError:
             return False
+
+    def _has(self, stamp: tuple[int, int, int], file: int | str) -> bool:
+        return stamp == _stamp(os.stat(file)) or (rclone.restore_time(self.path) and stamp == _stamp(os.stat(file)))
 
     def close(self) -> None:
         # It takes no lock, since finalizers call it.
@@ -215,6 +222,25 @@ def closing_dropped_files(in_use: Callable[[], Iterable[File]] = tuple) -> Itera
             has_leftovers = any(file._descriptor for file in set(_open_files).difference(others, in_use()))
         if has_leftovers:
             gc.collect()
+
+
+@contextmanager
+def closed_for_replacing(path: str) -> Iterator[None]:
+    """Our readers let go of a file before it is replaced. If that fails, they open it again when they need it."""
+    with _lock:
+        readers = [file for file in _open_files if file.path == path and not file._is_replaced]
+    for file in readers:
+        if file._descriptor:
+            file._identity = _identity(file._descriptor.number)
+        file._is_replaced, file._descriptor = True, None
+    if readers:
+        time.sleep(_RELEASE_SECONDS)
+    try:
+        yield
+    except BaseException:
+        for file in readers:
+            file._is_replaced = not file.is_current()
+        raise
 
 
 @contextmanager

@@ -2,13 +2,17 @@
 
 It has no hard links and cannot append. A file's inode number follows its name, and its time drifts unless it is set.
 A rename deletes its target first. With a write cache, files reach the store later and in any order, while deletions
-happen at once.
+happen at once. That cache knows files by name, so closing a file that was replaced gives its time to the new one.
 """
 
 import os
 import time
 from contextlib import suppress
 from functools import lru_cache
+
+_BLOCK = 1 << 20
+# The status and SHA-256 of the files that this process has committed, by path.
+_committed: dict[str, tuple[os.stat_result, str]] = {}
 
 
 def holds(path: str) -> bool:
@@ -48,6 +52,36 @@ def keep_time(path: str, descriptor: int, status: os.stat_result) -> None:
             now = os.fstat(descriptor)
             if now.st_mtime_ns != status.st_mtime_ns and now.st_size == status.st_size:
                 os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def note_committed(path: str, status: os.stat_result, digest: str) -> None:
+    """Let `restore_time` know the file that a commit has put at `path`."""
+    _committed[path] = status, digest
+
+
+def restore_time(path: str) -> bool:
+    """If rclone has changed the time of a file that we committed, put that back. Whether it has its time again.
+
+    Only its bytes can tell that from a write by another program, so they are all read.
+    """
+    if (known := _committed.get(path)) is None:
+        return False
+    import hashlib
+
+    (status, digest), hasher = known, hashlib.sha256()
+    with suppress(OSError):
+        now = os.stat(path)
+        if now.st_size != status.st_size or now.st_mtime_ns == status.st_mtime_ns:
+            return now.st_size == status.st_size
+        with open(path, "rb") as file:
+            while block := file.read(_BLOCK):
+                hasher.update(block)
+        if hasher.hexdigest() != digest:
+            _committed.pop(path, None)
+            return False
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        return True
+    return False
 
 
 def uploads_later(probe: str) -> bool:

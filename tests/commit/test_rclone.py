@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import ckptfs
+from ckptfs.errors import Stale
 from ckptfs.storage import disk
-from tests.support import cli
+from tests.support import cli, mounting
 from tests.support.filesystems import eventually, rclone
 
 ONES = np.ones(4, np.float32)
@@ -54,6 +56,33 @@ def test_one_file_is_committed_again_and_again_and_rolled_back(store, mode):
         cli.ok("rollback", file)
         eventually(lambda: sums(store / file.name) == {"a": 4, "b": 4})
         assert not list(point.glob(".*"))
+
+
+@pytest.mark.parametrize("mode", ["off", "writes", "full"])
+def test_one_mount_commits_again_and_again(store, tmp_path, mode):
+    with rclone(store, mode) as point, mounting.Mounts(tmp_path) as mount:
+        mounted = mount(point / "one.safetensors")
+        for number in range(2, 6):
+            np.save(mounted / "a.npy", ONES * number)
+            cli.ok("commit", mounted)
+            assert [np.load(mounted / name).sum() for name in ("a.npy", "b.npy")] == [4 * number, 4]
+        eventually(lambda: sums(store / "one.safetensors") == {"a": 20, "b": 4})
+
+
+def test_a_changed_time_is_a_change_only_with_other_bytes(store):
+    with rclone(store, "writes") as point, ckptfs.open(file := point / "one.safetensors") as checkpoint:
+        for number in (2, 3, 4):
+            before = file.stat().st_mtime_ns
+            checkpoint["a"] = ONES * number
+            checkpoint.commit()
+            os.utime(file, ns=(before, before))  # as rclone does when another program closes the replaced file
+            assert checkpoint["a"].sum() == 4 * number
+        checkpoint["b"] = ONES * 5
+        file.write_bytes(theirs := file.read_bytes()[:-4] + bytes(4))
+        with pytest.raises(Stale):
+            checkpoint.commit()
+        assert file.read_bytes() == theirs
+        checkpoint.discard()
 
 
 @both_modes
