@@ -60,8 +60,10 @@ def export(
     """
     if storage.is_remote(target.name):
         from ckptfs.commit.upload import upload
+        from ckptfs.storage.remote.overwrite import settle
 
         storage.look_afresh(target.name)
+        settle(target.directory, target.anchor)
         check_target(target, overwrite)
         upload(target, publication := describe(), overwrite)
         return publication

@@ -4,10 +4,12 @@ A store has no rename, but each file appears whole or not at all. The anchor is 
 finds a checkpoint. Each write is on the condition that its name is still as it was found, and taking an upload back
 deletes only the files that it made.
 
-To replace several files, all the new ones are first sent as unfinished uploads, which nobody sees. Then the old
-checkpoint's anchor and files go, and the new ones appear. So old and new never stand together.
+To replace several files, all the new ones are first sent as unfinished uploads, which nobody sees, and the store
+copies the old ones aside. Then the old checkpoint's anchor and files go, and the new ones appear. So old and new never
+stand together, and `storage/remote/overwrite.py` can put the old one back.
 """
 
+import secrets
 import signal
 import threading
 from collections.abc import Iterator, Mapping
@@ -20,6 +22,7 @@ from ckptfs.messages import phrase
 from ckptfs.storage import progress, require_writable
 from ckptfs.storage.remote import lookup
 from ckptfs.storage.remote.calls import Denied
+from ckptfs.storage.remote.overwrite import Overwrite
 from ckptfs.storage.remote.schemes import store_for
 from ckptfs.storage.remote.store import ANYTHING, Entry, is_same
 from ckptfs.storage.remote.upload import INSISTING, RemoteSink, remove
@@ -53,7 +56,7 @@ def _holds_checkpoint(target: Location, publication: Publication, old: Mapping[s
 
 
 def _hides_uploads(target: Location) -> bool:
-    return store_for(target.name).upload(target.name, None).is_hidden
+    return store_for(target.name).can_copy
 
 
 def upload(target: Location, publication: Publication, overwrite: bool) -> None:
@@ -68,7 +71,6 @@ def upload(target: Location, publication: Publication, overwrite: bool) -> None:
         in_turn = sorted(old, key=lambda name: (name != target.anchor, name in side_files))
         with ExitStack() as last_phase:
             _replace(target, outputs, {name: old[name] for name in in_turn}, last_phase)
-            progress.note_written(target.name)
         return
     _create(target, outputs, old)
     progress.note_written(target.name)
@@ -115,41 +117,62 @@ def _create(target: Location, outputs: list[Output], old: Mapping[str, Entry]) -
         sent.append(sink)
 
 
-def _replace(target: Location, outputs: list[Output], old: Mapping[str, Entry], last_phase: ExitStack) -> None:
+def _replace(target: Location, outputs: list[Output], old: dict[str, Entry], last_phase: ExitStack) -> None:
     """`old` is in the order of deletion. From the first of those, Ctrl-C waits for the end of `last_phase`."""
+    called = target.name.removeprefix(target.directory).lstrip("/")
+    versions = {name: entry.version for name, entry in old.items()}
+    overwrite = Overwrite(target.directory, called, target.anchor, versions, {}, secrets.token_hex(16))
     # GCS would test a condition already now, while the old files are there.
-    sinks = [RemoteSink(target.path(output.name), output.size, ANYTHING) for output in outputs]
+    sinks = [RemoteSink(target.path(output.name), output.size, ANYTHING, overwrite.mark) for output in outputs]
     finished, is_begun = 0, False
     try:
         for output, sink in zip(outputs, sinks, strict=True):
             _send(output, sink)
-        _require_unchanged(target, {**dict.fromkeys(output.name for output in outputs), **old})
+            overwrite.new[output.name] = sink.identity
+        overwrite.keep(old)
+        _require_unchanged(target, {**dict.fromkeys(overwrite.new), **old})
         last_phase.enter_context(_uninterrupted())
         for name, entry in old.items():
-            was_begun, is_begun = is_begun, True
-            try:
-                remove(target.path(name), entry, INSISTING)
-            except (Denied, Stale):
-                is_begun = was_begun
-                raise
+            overwrite.require_ours(INSISTING)
+            is_begun = True
+            remove(target.path(name), entry, INSISTING)
         for sink in sinks:
             if sink is sinks[-1]:
                 _require_ours(sinks[:-1])
+            overwrite.require_ours(INSISTING)
             sink.finish()
             finished += 1
     except BaseException as error:
         for sink in sinks[finished:]:
             sink.abort()
-        outcome = "The old checkpoint is as it was"
-        if is_begun:
-            outcome = f"{target.name} may now be neither the old checkpoint nor the new one. Run the same command again"
+        is_hurried = is_begun and isinstance(error, KeyboardInterrupt)  # it is the second Ctrl-C
+        outcome = overwrite.way_out if is_hurried else _give_up(overwrite, is_begun)
         if isinstance(error, CkptfsError) and _is_about(error, sinks):
             raise Busy(error.subject, "another program wrote it during the upload", outcome) from None
         if isinstance(error, CkptfsError):
             raise type(error)(error, hint=outcome) from None
-        if isinstance(error, KeyboardInterrupt) and is_begun:
+        if is_hurried:
             raise Cancelled("interrupted", hint=outcome) from None
         raise
+    progress.note_written(target.name)
+    try:
+        overwrite.clear()
+    except CkptfsError:
+        cause = "was written, but the copy of what it replaces could not be deleted"
+        raise StorageError(target.name, cause, f"Delete {overwrite.copies} and {overwrite.record}") from None
+
+
+def _give_up(overwrite: Overwrite, is_begun: bool) -> str:
+    """Try to leave things as they were found. Returns what to tell of the outcome."""
+    with suppress(CkptfsError), progress.watched_by(progress.Progress()):
+        if overwrite.settle():
+            return "The old checkpoint was put back"
+        if is_begun and overwrite.has_changed():
+            return phrase("See whether the new one arrived: `ckptfs check {}`", overwrite.checkpoint)
+        return "The old checkpoint is as it was"
+    if is_begun:
+        return overwrite.way_out
+    return f"The old checkpoint is as it was. The next overwrite deletes what may be left at {overwrite.copies}*"
 
 
 @contextmanager

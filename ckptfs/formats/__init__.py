@@ -22,6 +22,10 @@ def locate(path: str) -> Location:
     absolute = storage.absolute(path)
     storage.look_afresh(absolute)
     with storage.listed_once(absolute):
+        if storage.is_remote(absolute):
+            from ckptfs.storage.remote.overwrite import refuse_unsettled
+
+            refuse_unsettled(absolute)
         return _locate(path)
 
 

@@ -9,6 +9,7 @@ import pytest
 import ckptfs
 from ckptfs.errors import Cancelled, Stale
 from ckptfs.storage import progress
+from ckptfs.storage.remote import overwrite
 from tests.support import cli, servers, tf_oracle
 from tests.support.kinds import KINDS, kinds
 
@@ -20,9 +21,10 @@ DATA = "model.ckpt.data-00000-of-00001"
 
 
 def finishes(name=""):
-    """Picks the requests that give an upload its name."""
+    """Picks the requests that give an upload its name, but for what an overwrite keeps aside."""
     return lambda exchange: (
         name in exchange.target
+        and overwrite.DIRECTORY not in exchange.target
         and (
             exchange.is_completion
             or (exchange.method == "PUT" and exchange.headers.get("Content-Range", "*")[-1] != "*")
@@ -36,6 +38,14 @@ def is_data(exchange):
 
 def contents(store):
     return {name: store.get(name) for name in store.names()}
+
+
+def visible(store):
+    return {name: data for name, data in contents(store).items() if overwrite.DIRECTORY not in name}
+
+
+def deletes_old(exchange):
+    return exchange.method == "DELETE" and overwrite.DIRECTORY not in exchange.target
 
 
 def test_a_large_file_arrives_through_passing_faults(gcs, tmp_path):
@@ -90,7 +100,7 @@ def test_a_server_that_takes_no_conditions_is_written_to(bucket, tmp_path):
 def test_while_several_files_are_replaced_a_loader_gets_old_new_or_an_error(kind, store, tmp_path):
     kind.save(tmp_path / "old", OLD)
     target, states = f"{servers.put_all(store, tmp_path / 'old')}/{kind.file_name}", []
-    store.server.fail(lambda: states.append(contents(store)), when=lambda e: e.method == "DELETE" or finishes()(e))
+    store.server.fail(lambda: states.append(visible(store)), when=lambda e: deletes_old(e) or finishes()(e))
     cli.ok("convert", kind.save(tmp_path / "new", NEW), target, "--overwrite")
     loaded = []
     for number, state in enumerate([*states, contents(store)]):
@@ -107,7 +117,7 @@ def test_while_several_files_are_replaced_a_loader_gets_old_new_or_an_error(kind
 
 
 @pytest.mark.parametrize(
-    "failing", [lambda e: e.method == "POST" and "index" in e.target, lambda e: e.method == "DELETE"]
+    "failing", [lambda e: e.method == "POST" and "index" in e.target, lambda e: e.method == "DELETE", deletes_old]
 )
 def test_a_replacement_that_cannot_be_sent_or_may_not_delete_leaves_the_old_files(store, tmp_path, failing):
     SHARDS.save(tmp_path / "old", OLD)
@@ -122,7 +132,8 @@ def test_a_replacement_that_fails_midway_says_so_and_can_be_run_again(store, tmp
     target = f"{servers.put_all(store, tmp_path / 'old')}/{SHARDS.file_name}"
     words = "convert", SHARDS.save(tmp_path / "new", NEW), target, "--overwrite"
     store.server.fail(500, when=finishes("index"))
-    assert "Run the same command again" in cli.fails(*words)
+    # On S3 the way back needs the very request that fails.
+    assert ("Run the overwrite again" if store.url.startswith("s3") else "was put back") in cli.fails(*words)
     store.server.heal()
     cli.ok(*words)
     assert SHARDS.bits(store.download(tmp_path / "got") / "run" / SHARDS.file_name) == tf_oracle.bits(NEW)
@@ -143,8 +154,8 @@ def keyboard():
 def test_once_old_files_go_a_replacement_outlasts_ctrl_c_and_an_outage(gcs, tmp_path, keyboard):
     SHARDS.save(tmp_path / "old", OLD)
     target = f"{servers.put_all(gcs, tmp_path / 'old')}/{SHARDS.file_name}"
-    gcs.server.fail(press_ctrl_c, times=1, when=lambda exchange: exchange.method == "DELETE")
-    gcs.server.fail(503, times=7, when=lambda exchange: exchange.method == "DELETE")
+    gcs.server.fail(press_ctrl_c, times=1, when=deletes_old)
+    gcs.server.fail(503, times=7, when=deletes_old)
     gcs.server.fail(503, times=7, when=finishes("index"))
     status, _, said = cli.run("convert", SHARDS.save(tmp_path / "new", NEW), target, "--overwrite")
     assert (status, f"only after {target} had been written" in said) == (130, True)
@@ -192,7 +203,7 @@ def test_a_model_s_weights_and_configuration_are_never_of_two_versions(gcs, tmp_
         (tmp_path / name / "config.json").write_text(f'{{"model_type": "{name}"}}')
     target, states = servers.put_all(gcs, tmp_path / "old") + "/", []
     old = contents(gcs)
-    gcs.server.fail(lambda: states.append(contents(gcs)))
+    gcs.server.fail(lambda: states.append(visible(gcs)))
     cli.ok("convert", tmp_path / "new", target, "--overwrite")
     new = contents(gcs)
     assert b"new" in new["run/config.json"]

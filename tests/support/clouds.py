@@ -40,8 +40,8 @@ class Gcs:
     def __exit__(self, *_):
         self.server.__exit__()
 
-    def put(self, name, data):
-        self._objects[name] = bytes(data), str(next(self._numbers))
+    def put(self, name, data, settings=b""):
+        self._objects[name] = bytes(data), str(next(self._numbers)), json.loads(settings or "{}")
         return f"{self.url}/{name}"
 
     def get(self, name):
@@ -57,8 +57,9 @@ class Gcs:
         return [session for session in self._sessions.values() if "made" not in session]
 
     def _item(self, name):
-        data, generation = self._objects[name]
-        return {"name": name, "size": str(len(data)), "generation": generation, "updated": "2026-01-02T03:04:05.678Z"}
+        data, generation, settings = self._objects[name]
+        facts = {"name": name, "size": str(len(data)), "generation": generation, "updated": "2026-01-02T03:04:05.678Z"}
+        return settings | facts
 
     def _fails(self, name, query):
         return query.get("ifGenerationMatch") not in (None, self._objects.get(name, (b"", "0"))[1])
@@ -70,7 +71,8 @@ class Gcs:
             return self._continue(exchange, url.path, body)
         if exchange.headers.get("authorization", exchange.headers.get("Authorization")) != f"Bearer {TOKEN}":
             return gcs_error(401, "Anonymous caller does not have access")
-        api, bucket, name = re.fullmatch(r"/(?:(\w+)/)?storage/v1/b/([^/]+)/o/?([^/]*)", url.path).groups()
+        path, _, copy = url.path.partition("/rewriteTo/b/models/o/")
+        api, bucket, name = re.fullmatch(r"/(?:(\w+)/)?storage/v1/b/([^/]+)/o/?([^/]*)", path).groups()
         name = query.get("name", unquote(name))
         if bucket != "models":
             return gcs_error(404, "The specified bucket does not exist.")
@@ -78,11 +80,18 @@ class Gcs:
             return self._list(query)
         if api != "upload" and name not in self._objects:
             return gcs_error(404, "No such object")
-        if self._fails(name, query):
+        if self._fails(unquote(copy) or name, query) or (
+            copy and query["ifSourceGenerationMatch"] != self._objects[name][1]
+        ):
             return gcs_error(412, "At least one of the pre-conditions you specified did not hold.")
+        if copy and "rewriteToken" not in query:
+            return _json({"done": False, "rewriteToken": "more", "totalBytesRewritten": "0"})
+        if copy:
+            self.put(unquote(copy), self.get(name), body)
+            return _json({"done": True, "resource": self._item(unquote(copy))})
         if api == "upload":
             path = f"/session/{next(self._numbers)}/{quote(name)}"
-            self._sessions[path] = {"query": query, "data": bytearray()}
+            self._sessions[path] = {"query": query, "data": bytearray(), "settings": body}
             return 200, {"Location": self.server.url + path}, b""
         if api == "download":
             return _range(exchange, self.get(name), {"X-Goog-Generation": self._objects[name][1]})
@@ -119,7 +128,7 @@ class Gcs:
             return 308, {"Range": f"bytes=0-{len(data) - 1}"} if data else {}, b""
         if self._fails(name, session["query"]):
             return gcs_error(412, "At least one of the pre-conditions you specified did not hold.")
-        self.put(name, data)
+        self.put(name, data, session["settings"])
         session["made"] = self._item(name)
         return _json(session["made"])
 
@@ -166,6 +175,8 @@ class Hub:
                 child, slash, _ = name[len(prefix) :].partition("/")
                 facts = {"size": len(data), "oid": hashlib.sha1(data).hexdigest(), "path": prefix + child}
                 items[child] = {"type": "directory" if slash else "file", **facts}
+                if slash and "recursive=true" in exchange.target.lower():
+                    items[name] = {"type": "file", **facts, "path": name}
         return _json(list(items.values())) if items else (404, {"X-Error-Code": "EntryNotFound"}, b"")
 
     def _serve(self, exchange, _body):

@@ -18,17 +18,19 @@ from google.auth.exceptions import TransportError
 
 from ckptfs.storage.remote import calls, store
 from ckptfs.storage.remote.http import AiohttpStore, range_headers, read_range
-from ckptfs.storage.remote.store import ANYTHING, DIRECTORY, Entry, Fault, Listing, Upload
+from ckptfs.storage.remote.store import ANYTHING, DIRECTORY, MARK, Copy, Entry, Fault, Listing, Upload
 
 _CREDENTIALS = "Check the URL and your Google credentials; for a public bucket, set FSSPEC_GS_TOKEN=anon"
 # Every piece of an upload but the last is a multiple of this.
 _PIECE = 256 << 10
+# What one request copies, where the server has to move the bytes, before its silence is taken for a fault.
+_COPIED_PIECE = 64 << 20
 _UNFINISHED = 308
 _CANCELLED = 499
 
 
 class GcsStore(AiohttpStore):
-    lists_in_pages = True
+    lists_in_pages = can_copy = True
 
     def __init__(self) -> None:
         super().__init__(apply_config(GCSFileSystem, {}).get("session_kwargs"))
@@ -47,7 +49,13 @@ class GcsStore(AiohttpStore):
         return headers
 
     async def call(
-        self, method: str, api: str, name: str, query: Mapping[str, Any], headers: Mapping[str, str] | None = None
+        self,
+        method: str,
+        api: str,
+        name: str,
+        query: Mapping[str, Any],
+        headers: Mapping[str, str] | None = None,
+        mark: str = "",
     ) -> aiohttp.ClientResponse:
         """A successful answer. `api` is the URL's path, with {bucket} and {key} for the parts of `name`."""
         authorization = await calls.in_thread(self._authorization)
@@ -56,7 +64,8 @@ class GcsStore(AiohttpStore):
         bucket, key = _split(name)
         path = api.format(bucket=quote(bucket, ""), key=quote(key, ""))
         url = f"{self._client.base.removesuffix('storage/v1/')}{path}?{urlencode(query, quote_via=quote)}"
-        return await _checked(await self.request(method, url, headers={**authorization, **(headers or {})}))
+        body = {"metadata": {MARK: mark}} if mark else None
+        return await _checked(await self.request(method, url, headers={**authorization, **(headers or {})}, json=body))
 
     async def find(self, name: str) -> Entry | None:
         try:
@@ -99,6 +108,10 @@ class GcsStore(AiohttpStore):
     def upload(self, name: str, replaces: Entry | None) -> Upload:
         return _Resumable(self, name, replaces)
 
+    def copy(self, source: str, entry: Entry, name: str, replaces: Entry | None, mark: str) -> Copy:
+        query = {"ifSourceGenerationMatch": entry.token, "maxBytesRewrittenPerCall": _COPIED_PIECE}
+        return _Rewrite(self, source, name, query | _condition(replaces), mark)
+
     async def remove(self, name: str, entry: Entry) -> None:
         (await self.call("DELETE", "storage/v1/b/{bucket}/o/{key}", name, _condition(entry))).release()
 
@@ -117,7 +130,8 @@ def _entry(item: Mapping[str, Any]) -> Entry:
     seconds = 0.0
     with suppress(ValueError):
         seconds = datetime.fromisoformat(item.get("updated", "").replace("Z", "+00:00")).timestamp()
-    return Entry(int(item["size"]), int(seconds * 10**9), str(item["generation"]))
+    mark = item.get("metadata", {}).get(MARK, "")
+    return Entry(int(item["size"]), int(seconds * 10**9), str(item["generation"]), mark=mark)
 
 
 async def _json(response: aiohttp.ClientResponse) -> Any:
@@ -141,10 +155,23 @@ async def _checked(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
     raise store.fault_of_status(response.status, response.headers, _CREDENTIALS)
 
 
+class _Rewrite(Copy):
+    def __init__(self, owner: GcsStore, source: str, name: str, query: dict[str, Any], mark: str) -> None:
+        self._owner, self._source, self._query, self._mark = owner, source, query, mark
+        self._api = "storage/v1/b/{bucket}/o/{key}/rewriteTo/b/{bucket}/o/" + quote(_split(name)[1], "")
+
+    async def step(self) -> int | None:
+        answer = await _json(await self._owner.call("POST", self._api, self._source, self._query, mark=self._mark))
+        if answer["done"]:
+            return None
+        self._query["rewriteToken"] = answer["rewriteToken"]
+        return int(answer["totalBytesRewritten"])
+
+
 class _Resumable(Upload):
     """The piece that states the size gives the file its name, so the last bytes wait here for `finish`."""
 
-    can_retry, is_hidden = True, True
+    can_retry = True
 
     def __init__(self, owner: GcsStore, name: str, replaces: Entry | None) -> None:
         self._owner, self._name, self._replaces = owner, name, replaces
@@ -153,7 +180,8 @@ class _Resumable(Upload):
 
     async def begin(self) -> None:
         query = {"uploadType": "resumable", "name": _split(self._name)[1], **_condition(self._replaces)}
-        async with await self._owner.call("POST", "upload/storage/v1/b/{bucket}/o", self._name, query) as response:
+        api = "upload/storage/v1/b/{bucket}/o"
+        async with await self._owner.call("POST", api, self._name, query, mark=self.mark) as response:
             self._session = response.headers["Location"]
 
     async def _put(self, data: bytes, total: int | str) -> int:

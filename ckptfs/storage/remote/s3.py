@@ -3,7 +3,7 @@
 Single calls are used because its `cat_file` sends no If-Match, and its files upload one part at a time.
 """
 
-import secrets
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,14 +13,14 @@ from fsspec.config import apply_config
 from s3fs import S3FileSystem
 
 from ckptfs.storage.remote import store
-from ckptfs.storage.remote.store import DIRECTORY, Entry, Fault, FaultKind, Listing, Store, Upload
+from ckptfs.storage.remote.store import DIRECTORY, MARK, Copy, Entry, Fault, FaultKind, Listing, Store, Upload
 
 _CREDENTIALS = "Set AWS_PROFILE or the AWS keys; for a public bucket, FSSPEC_S3_ANON=true"
 _REQUESTER_PAYS = "set FSSPEC_S3_REQUESTER_PAYS=true"
 # While it joins the parts of an upload, a server sends a space only now and then.
 _JOINING_SILENCE_SECONDS = 120.0
-# The metadata by which an upload knows its own object. An ETag would not tell it from a copy.
-_MARK = "ckptfs-upload"
+_SLOW_METHODS = ("complete_multipart_upload", "upload_part_copy")
+_COPIED_PART, _MOST_PARTS, _COPIES_AT_ONCE = 128 << 20, 10_000, 8
 _PASSING_CODES = ("RequestTimeout", "InternalError", "SlowDown", "BadDigest", "IncompleteBody")
 _BROKEN_OFF = (
     exceptions.HTTPClientError,
@@ -31,7 +31,7 @@ _BROKEN_OFF = (
 
 
 class S3Store(Store):
-    lists_in_pages = True
+    lists_in_pages = can_copy = True
 
     def __init__(self) -> None:
         self._filesystem = _connect(store.SILENCE_SECONDS)
@@ -43,7 +43,7 @@ class S3Store(Store):
 
     async def call(self, method: str, name: str, **arguments: Any) -> Any:
         """With those of `arguments` and of the user's settings that botocore knows for `method`."""
-        filesystem = self._patient if method == "complete_multipart_upload" else self._filesystem
+        filesystem = self._patient if method in _SLOW_METHODS else self._filesystem
         bucket, key = self._split(name)
         await filesystem.set_session()
         client = await filesystem.get_s3(bucket)
@@ -109,6 +109,19 @@ class S3Store(Store):
 
     def upload(self, name: str, replaces: Entry | None) -> Upload:
         return _Multipart(self, name, replaces)
+
+    def copy(self, source: str, entry: Entry, name: str, replaces: Entry | None, mark: str) -> Copy:
+        upload = _Multipart(self, name, replaces)
+        upload.mark = mark
+        bucket, key = self._split(source)
+        return _PartsCopied({"Bucket": bucket, "Key": key}, entry, upload)
+
+    async def abandon(self, name: str, identity: str) -> None:
+        try:
+            await self.call("abort_multipart_upload", name, UploadId=identity)
+        except exceptions.ClientError as error:
+            if _code(error.response) != "NoSuchUpload":
+                raise
 
     async def remove(self, name: str, entry: Entry) -> None:
         await self.call_if(entry, "delete_object", name)
@@ -177,31 +190,37 @@ def _token(answer: Mapping[str, Any]) -> str:
 
 def _entry(answer: Mapping[str, Any], size: int) -> Entry:
     modified = answer.get("LastModified")
-    return Entry(size, int(modified.timestamp()) * 10**9 if modified else 0, _token(answer))
+    mark = {name.lower(): value for name, value in answer.get("Metadata", {}).items()}.get(MARK, "")
+    return Entry(size, int(modified.timestamp()) * 10**9 if modified else 0, _token(answer), mark=mark)
 
 
 class _Multipart(Upload):
-    lanes, can_retry, is_hidden = 3, True, True
+    lanes, can_retry = 3, True
 
     def __init__(self, owner: S3Store, name: str, replaces: Entry | None) -> None:
         self._owner, self._name, self._replaces = owner, name, replaces
-        self._identity, self._mark = "", secrets.token_hex(16)
         self._finishes = 0
         self._tags: dict[int, str] = {}
 
     async def _call(self, method: str, **arguments: Any) -> Any:
-        return await self._owner.call(method, self._name, UploadId=self._identity, **arguments)
+        return await self._owner.call(method, self._name, UploadId=self.identity, **arguments)
 
     async def begin(self) -> None:
-        answer = await self._owner.call("create_multipart_upload", self._name, Metadata={_MARK: self._mark})
-        self._identity = answer["UploadId"]
+        answer = await self._owner.call("create_multipart_upload", self._name, Metadata={MARK: self.mark})
+        self.identity = answer["UploadId"]
 
     async def send(self, number: int, part: bytearray) -> None:
         self._tags[number] = (await self._call("upload_part", PartNumber=number, Body=part))["ETag"]
 
+    async def copy(self, number: int, **source: Any) -> None:
+        answer = await self._call("upload_part_copy", PartNumber=number, **source)
+        if not (tag := answer.get("CopyPartResult", {}).get("ETag")):
+            raise Fault("passing", "the connection broke off")
+        self._tags[number] = tag
+
     async def finish(self) -> None:
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
-        arguments = {"UploadId": self._identity, "MultipartUpload": {"Parts": parts}}
+        arguments = {"UploadId": self.identity, "MultipartUpload": {"Parts": parts}}
         self._finishes += 1
         try:
             answer = await self._owner.call_if(self._replaces, "complete_multipart_upload", self._name, **arguments)
@@ -214,14 +233,40 @@ class _Multipart(Upload):
                 raise Fault("passing", "the server has dropped the upload, or has yet to finish it") from None
 
     async def arrived(self) -> Entry | None:
-        answer = await self._owner.head(self._name) or {}
-        marks = {name.lower(): value for name, value in answer.get("Metadata", {}).items()}
-        return _entry(answer, answer["ContentLength"]) if marks.get(_MARK) == self._mark else None
+        answer = await self._owner.head(self._name)
+        entry = _entry(answer, answer["ContentLength"]) if answer else None
+        return entry if entry and entry.mark == self.mark else None
 
     async def abort(self) -> None:
-        try:
-            if self._identity:
-                await self._call("abort_multipart_upload")
-        except exceptions.ClientError as error:
-            if _code(error.response) != "NoSuchUpload":
-                raise
+        if self.identity:
+            await self._owner.abandon(self._name, self.identity)
+
+
+class _PartsCopied(Copy):
+    """CopyObject would stop at 5 GB."""
+
+    def __init__(self, source: dict[str, str], entry: Entry, upload: _Multipart) -> None:
+        self._source = {"CopySource": source} | {f"CopySource{key}": tag for key, tag in _if_match(entry).items()}
+        self._size, self._upload, self._done = entry.size, upload, 0
+        self._part_size = max(_COPIED_PART, -(-entry.size // _MOST_PARTS))
+
+    async def step(self) -> int | None:
+        if not self._upload.identity:
+            await self._upload.begin()
+        if starts := range(self._done, self._size, self._part_size)[:_COPIES_AT_ONCE]:
+            await asyncio.gather(*map(self._copy_part, starts))
+            self._done = min(starts[-1] + self._part_size, self._size)
+            return self._done
+        if not self._size:
+            await self._upload.send(1, bytearray())
+        await self._upload.finish()
+        return None
+
+    async def _copy_part(self, start: int) -> None:
+        last = min(start + self._part_size, self._size) - 1
+        # S3 takes no range of a small file.
+        span = {"CopySourceRange": f"bytes={start}-{last}"} if self._size > self._part_size else {}
+        await self._upload.copy(start // self._part_size + 1, **self._source, **span)
+
+    async def abort(self) -> None:
+        await self._upload.abort()

@@ -17,6 +17,9 @@ PAGE = 32 << 10
 # How long a server may say nothing.
 SILENCE_SECONDS = 10.0
 
+# The metadata by which an upload knows its own object. An ETag would not tell it from a copy.
+MARK = "ckptfs-upload"
+
 FaultKind = Literal["passing", "lasting", "denied", "missing", "changed"]
 
 
@@ -38,6 +41,8 @@ class Entry:
     # The ETag, or whatever else the server changes along with the bytes.
     token: str = ""
     is_directory: bool = False
+    # What an upload of ours has left under `MARK`. A listing may not tell.
+    mark: str = ""
 
     @property
     def version(self) -> str:
@@ -62,8 +67,10 @@ class Upload(ABC):
     # How many parts may be under way at once.
     lanes: ClassVar[int] = 1
     can_retry: ClassVar[bool] = False
-    # Whether it is certain not to show before `finish`.
-    is_hidden: ClassVar[bool] = False
+    # For the file's metadata, in a store that can copy. It is set before `begin`.
+    mark = ""
+    # What `Store.abandon` takes, where that is no secret. It is set by `begin`.
+    identity = ""
 
     @abstractmethod
     async def begin(self) -> None: ...
@@ -84,11 +91,24 @@ class Upload(ABC):
     async def abort(self) -> None: ...
 
 
+class Copy(ABC):
+    """A file that the server copies by itself, and that appears whole."""
+
+    @abstractmethod
+    async def step(self) -> int | None:
+        """Copy some more. Returns how many bytes are done, or None once the file has its name."""
+
+    async def abort(self) -> None:  # noqa: B027
+        """Drop what the server holds of an unfinished one."""
+
+
 class Store(ABC):
     """Its methods take names of URLs."""
 
     # Whether the first page of a listing is about as cheap as asking for one file.
     lists_in_pages: ClassVar[bool] = False
+    # Whether it has `copy`, keeps marks, and is certain not to show an upload before its `finish`.
+    can_copy: ClassVar[bool] = False
 
     @abstractmethod
     async def describe(self, name: str) -> Entry: ...
@@ -110,6 +130,13 @@ class Store(ABC):
     def upload(self, name: str, replaces: Entry | None) -> Upload:
         """No request is made yet. `replaces` is what must have the name at the end: for None, nothing."""
         raise Refused(name, "a web server cannot be written to", "Name a local path, or a bucket such as s3://")
+
+    def copy(self, source: str, entry: Entry, name: str, replaces: Entry | None, mark: str) -> Copy:
+        """Of that version of `source`. The rest is as for `upload`."""
+        raise Refused(name, "this store cannot copy a file")
+
+    async def abandon(self, name: str, identity: str) -> None:  # noqa: B027
+        """Abort an upload, whichever process began it."""
 
     async def remove(self, name: str, entry: Entry) -> None:
         """Delete that version of the file. If another has the name, the fault is "changed"."""

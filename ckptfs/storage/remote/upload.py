@@ -1,6 +1,7 @@
 """Writing a file behind a URL, a few parts at a time."""
 
 import concurrent.futures
+import secrets
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -9,6 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from ckptfs.errors import CkptfsError, NotFound, Stale
+from ckptfs.storage import progress
 from ckptfs.storage.remote import calls, lookup
 from ckptfs.storage.remote.calls import Patience
 from ckptfs.storage.remote.schemes import store_for
@@ -31,13 +33,19 @@ _LAST_PARTS_SECONDS = 5.0
 class RemoteSink(Sink):
     """Write, `flush`, `finish`. After a failure in any of them, call `abort`."""
 
-    def __init__(self, name: str, size: int, replaces: Entry | None) -> None:
+    def __init__(self, name: str, size: int, replaces: Entry | None, mark: str = "") -> None:
         """It raises Stale unless `replaces` still has the name at the end, or for None nothing."""
         self.name, self._store = name, store_for(name)
         self._upload = self._store.upload(name, replaces)
+        self._upload.mark = mark or secrets.token_hex(16)
         self._part_size = max(_SMALLEST_PART, size // _PLANNED_PARTS)
         self._part, self._count = bytearray(), 0
         self._under_way: deque[Future[None]] = deque()
+
+    @property
+    def identity(self) -> str:
+        """What another process can `abandon` it by, if anything."""
+        return self._upload.identity
 
     def write(self, data: Bytes) -> None:
         rest = memoryview(data)
@@ -117,9 +125,43 @@ def remove(name: str, entry: Entry, patience: Patience = _TIDYING) -> None:
             raise
 
 
-def write_small(name: str, data: bytes, replaces: Entry | None) -> None:
+def describe(name: str, patience: Patience = calls.USUAL) -> Entry | None:
+    """The file as it is now, with its mark."""
+    with suppress(NotFound):
+        entry = _complete(name, partial(store_for(name).describe, name), patience)
+        return None if entry.is_directory else entry
+    return None
+
+
+def abandon(name: str, identity: str) -> None:
+    """Abort an upload, whichever process began it."""
+    with suppress(NotFound, calls.Denied):
+        if identity:
+            _complete(name, partial(store_for(name).abandon, name, identity), calls.USUAL)
+
+
+def copy(source: str, entry: Entry, name: str, replaces: Entry | None, mark: str) -> None:
+    """Have the server copy that version of `source`. `replaces` is as for `RemoteSink`."""
+    store, done = store_for(name), 0
+    work, patience = store.copy(source, entry, name, replaces, mark), calls.USUAL._replace(seconds=_FINISHING.seconds)
+    try:
+        while (now := calls.run(calls.persist(store, source, work.step, patience=patience))) is not None:
+            progress.advance(now - done)
+            done = now
+    except BaseException as error:
+        with suppress(CkptfsError):
+            _complete(name, work.abort, _TIDYING)
+        # A retry fails its own condition if only the answer to the try before was lost.
+        if not (isinstance(error, Stale) and (found := describe(name)) and found.mark == mark):
+            raise
+    finally:
+        lookup.forget()
+    progress.advance(entry.size - done)
+
+
+def write_small(name: str, data: bytes, replaces: Entry | None, mark: str = "") -> None:
     """Raises Stale unless `replaces` still has the name, or for None nothing."""
-    sink = RemoteSink(name, len(data), replaces)
+    sink = RemoteSink(name, len(data), replaces, mark)
     try:
         sink.write(data)
         sink.flush()
