@@ -10,6 +10,7 @@ is_present() {
     libfuse2) has_library libfuse.so.2 ;;
     exfat-fuse) PATH=$PATH:/sbin:/usr/sbin command -v mount.exfat-fuse >/dev/null ;;
     exfatprogs) PATH=$PATH:/sbin:/usr/sbin command -v mkfs.exfat >/dev/null ;;
+    xfsprogs) PATH=$PATH:/sbin:/usr/sbin command -v mkfs.xfs >/dev/null ;;
     locales) [ -e /usr/share/i18n/locales/en_US ] ;;
     python3-venv) false ;;
     *) command -v "$1" >/dev/null ;;
