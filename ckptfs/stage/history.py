@@ -1,8 +1,6 @@
 """Earlier states of the staged tensors: undo steps and snapshots. They refer to staged bytes and copy none."""
 
-import json
 import time
-import zlib
 from collections.abc import Iterable, Iterator
 
 from ckptfs.errors import NotFound
@@ -10,35 +8,23 @@ from ckptfs.messages import phrase
 from ckptfs.stage.blobs import Blob, BlobStore
 from ckptfs.stage.content import Content
 from ckptfs.stage.journal import DamagedStage, Journal
-from ckptfs.stage.nodes import Node, Nodes, contents_of, decode_node, encode_node, unedited, unedited_path
-from ckptfs.tensors.paths import SUFFIX, decode, encode
+from ckptfs.stage.nodes import Node, Nodes, contents_of, decode_node
+from ckptfs.stage.rows import nodes_in, rows_of
+from ckptfs.tensors.paths import decode, encode
 
 # Beyond this many bytes of replaced values, the oldest steps are forgotten. The newest never is.
 MOST_UNDO_BYTES = 8_000_000_000
-# A step of more names than this has one row, under a name that no file has, for all that were absent or unedited.
-_MOST_ROWS, _PACKED = 1_000, b""
 
 
 def blobs_of(contents: Iterable[Content]) -> set[Blob]:
     return {blob for content in contents for blob in content.blobs}
 
 
-def _pack(nodes: Nodes) -> tuple[bytes, Nodes]:
-    """The names at which there was nothing or the checkpoint's own tensor, compressed, and the other nodes."""
-    absent, stored, others = [], [], {}
-    for name, node in nodes.items():
-        if node is None:
-            absent.append(name)
-        elif (path := unedited_path(node)) is not None and path + SUFFIX == name:
-            stored.append(path)
-        else:
-            others[name] = node
-    return zlib.compress(json.dumps([absent, stored]).encode(), 1), others
-
-
-def _unpack(packed: bytes) -> dict[str, Node | None]:
-    absent, stored = json.loads(zlib.decompress(packed))
-    return {**dict.fromkeys(absent), **{path + SUFFIX: unedited(path) for path in stored}}
+def _read(journal: Journal, blobs: BlobStore, query: str, key: object) -> Nodes:
+    try:
+        return nodes_in(journal.rows(query, key), blobs)
+    except (ValueError, TypeError, KeyError) as error:
+        raise DamagedStage.of(error, journal.path) from None
 
 
 class History:
@@ -55,11 +41,8 @@ class History:
 
     def write_step(self, before: Nodes) -> None:
         """The journal's part of a new step. Call `stepped` once its transaction has succeeded."""
-        step, insert = self.newest + 1, "INSERT INTO history VALUES (?, ?, ?)"
-        if len(before) > _MOST_ROWS:
-            packed, before = _pack(before)
-            self._journal.change(insert, [(step, _PACKED, packed)])
-        self._journal.change(insert, ((step, encode(name), encode_node(node)) for name, node in before.items()))
+        step = self.newest + 1
+        self._journal.change("INSERT INTO history VALUES (?, ?, ?)", ((step, *row) for row in rows_of(before)))
 
     def stepped(self, before: Nodes) -> None:
         self.newest += 1
@@ -70,13 +53,7 @@ class History:
 
     def before(self, step: int) -> Nodes:
         """Empty if that step is forgotten."""
-        rows = dict(self._journal.rows("SELECT name, node FROM history WHERE step = ?", step))
-        try:
-            nodes = _unpack(rows.pop(_PACKED)) if _PACKED in rows else {}
-            nodes.update((decode(name), decode_node(text, self._blobs)) for name, text in rows.items())
-        except (ValueError, TypeError, KeyError, zlib.error) as error:
-            raise DamagedStage.of(error, self._journal.path) from None
-        return nodes
+        return _read(self._journal, self._blobs, "SELECT name, node FROM history WHERE step = ?", step)
 
     def steps(self) -> Iterator[Nodes]:
         """What stood before each step that is remembered, oldest first."""
@@ -119,14 +96,14 @@ class Snapshots:
         with self._journal.transaction():
             self._delete(key)
             self._journal.change("INSERT INTO snapshots VALUES (?, ?)", [(key, created)])
-            rows = ((key, encode(name), encode_node(node)) for name, node in overlay.items())
+            rows = ((key, *row) for row in rows_of(overlay))
             self._journal.change("INSERT INTO snapshot_tensors VALUES (?, ?, ?)", rows)
         self.created[snapshot], self._held[snapshot] = created, contents_of(overlay.values())
 
     def load(self, snapshot: str) -> Nodes:
         self._require(snapshot)
-        rows = self._journal.rows("SELECT name, node FROM snapshot_tensors WHERE snapshot = ?", encode(snapshot))
-        return {decode(name): decode_node(text, self._blobs) for name, text in rows}
+        query = "SELECT name, node FROM snapshot_tensors WHERE snapshot = ?"
+        return _read(self._journal, self._blobs, query, encode(snapshot))
 
     def drop(self, snapshot: str) -> None:
         self._require(snapshot)

@@ -12,6 +12,7 @@ from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.history import blobs_of
 from ckptfs.stage.journal import Journal, NewerStage
 from ckptfs.stage.nodes import is_side
+from ckptfs.stage.rows import count_edits
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.stage.value import Value
@@ -89,7 +90,7 @@ def summaries() -> Iterator[StageSummary]:
 def summarise(directory: str) -> StageSummary:
     try:
         with closing(Journal(directory, writable=False)) as journal:
-            entries = journal.rows("SELECT count(*) FROM tensors")[0][0]
+            entries = count_edits(journal)
             entries += sum(is_tensor_file(decode(name)) for (name,) in journal.rows("SELECT name FROM loose"))
             return StageSummary(
                 directory,

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from json.encoder import encode_basestring_ascii
 from typing import Any, Literal, NamedTuple
 
 from ckptfs.errors import Stale
@@ -146,14 +147,13 @@ def encode_content(content: Content) -> str:
 
 
 _compact = json.JSONEncoder(separators=(",", ":")).encode
-_parse = json.JSONDecoder().raw_decode
 
 
 def encode_node(node: Node | None) -> str | None:
     if node is None:
         return None
     path = unedited_path(node)
-    return _compact([node.value.encode(), *node[1:]] if path is None else path)
+    return _compact([node.value.encode(), *node[1:]]) if path is None else encode_basestring_ascii(path)
 
 
 def decode_content(text: str, blobs: BlobStore) -> Content:
@@ -164,7 +164,7 @@ def decode_node(text: str | None, blobs: BlobStore) -> Node | None:
     if text is None:
         return None
     if text.startswith('"'):
-        return unedited(_parse(text)[0])
+        return unedited(json.loads(text) if "\\" in text else text[1:-1])
     value, *rest = json.loads(text)
     return Node(_decode_value(value, blobs), *rest)
 

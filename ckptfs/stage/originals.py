@@ -13,8 +13,9 @@ from ckptfs import storage
 from ckptfs.errors import CkptfsError
 from ckptfs.stage.journal import DamagedStage, Journal
 from ckptfs.stage.nodes import Nodes, unedited_path
-from ckptfs.storage import Source
-from ckptfs.tensors.paths import SUFFIX, decode, encode, is_tensor_file
+from ckptfs.stage.rows import MOST_ROWS, packed, texts_in
+from ckptfs.storage import File, Source
+from ckptfs.tensors.paths import SUFFIX, encode, is_tensor_file
 from ckptfs.tensors.ranges import Checked, Range
 from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import format_shape
@@ -80,21 +81,40 @@ def _stored_checksum(data: Source) -> int | None:
     return data.expected if isinstance(data, Checked) else None
 
 
-def _observe(tensor: Tensor, is_overwritten: bool, is_remote: bool) -> str:
-    """The JSON of its Original.
+class _Observer:
+    """Small tensors that lie side by side, as the scales of a quantized model do, are read together."""
 
-    Only a tensor that is overwritten is worth reading whole: moving or removing one must stay quick.
-    """
-    method: Method = "none"
-    data = _as_stored(tensor)
-    if _stored_checksum(tensor.data) is not None:
-        method = "stored"
-    elif is_overwritten and not is_remote:
-        method = "all"
-    elif not is_remote and tensor.dtype.itemsize and data.extent():
-        method = "all" if tensor.nbytes <= 3 * _WINDOW else "sample"
-    checksum, signature = _checksum(data, method), _signature(tensor.dtype.name, tensor.shape)
-    return f'[{signature},"none",null]' if checksum is None else f'[{signature},"{method}",{checksum}]'
+    def __init__(self, is_remote: bool) -> None:
+        self._is_remote = is_remote
+        # The last read.
+        self._file: File | None = None
+        self._start, self._bytes = 0, b""
+
+    def observe(self, tensor: Tensor, is_overwritten: bool) -> str:
+        """The JSON of its Original.
+
+        Only a tensor that is overwritten is worth reading whole: moving or removing one must stay quick.
+        """
+        method: Method = "none"
+        data, checksum = _as_stored(tensor), _stored_checksum(tensor.data)
+        if checksum is not None:
+            method, checksum = "stored", _stored_checksum(data)
+        elif is_overwritten and not self._is_remote:
+            method, checksum = "all", _checksum(data, "all")
+        elif not self._is_remote and tensor.dtype.itemsize and (extent := data.extent()):
+            method, size = "all" if tensor.nbytes <= 3 * _WINDOW else "sample", data.size
+            checksum = self._of_run(*extent, size) if method == "all" and size < _WINDOW else _checksum(data, method)
+        signature = _signature(tensor.dtype.name, tensor.shape)
+        return f'[{signature},"none",null]' if checksum is None else f'[{signature},"{method}",{checksum}]'
+
+    def _of_run(self, file: File, start: int, size: int) -> int | None:
+        if file is not self._file or not 0 <= start - self._start <= len(self._bytes) - size:
+            try:
+                self._file, self._start, self._bytes = file, start, file.read(start, _WINDOW)
+            except CkptfsError:
+                return None
+        run = self._bytes[start - self._start : start - self._start + size]
+        return zlib.crc32(run) if len(run) == size else None
 
 
 @lru_cache(maxsize=256)
@@ -111,8 +131,11 @@ class Originals:
         self._fingerprint = journal.setting("fingerprint")
         # An older release may have started the stage over on another checkpoint, and left the table behind.
         self._is_started = self._fingerprint is not None and journal.setting("originals_of") == self._fingerprint
-        rows = journal.rows("SELECT path, original FROM originals") if self._is_started else []
-        self._texts: dict[str, str] = {decode(path): text for path, text in rows}
+        try:
+            rows = journal.rows("SELECT path, original FROM originals") if self._is_started else []
+            self._texts: dict[str, str] = dict(texts_in(rows))
+        except (ValueError, TypeError) as error:
+            raise DamagedStage.of(error, journal.path) from None
 
     def get(self, path: str) -> Original | None:
         try:
@@ -122,10 +145,10 @@ class Originals:
 
     def observe(self, base: Mapping[str, Tensor], paths: Mapping[str, bool]) -> dict[str, str]:
         """The rows that are lacking for `paths`, which are as `paths_used_by` gives them. It reads tensors."""
-        rows = {}
+        rows, observer, known = {}, _Observer(self._is_remote), self._texts
         for path, is_overwritten in paths.items():
-            if path in base and (path not in self._texts or (is_overwritten and self._is_partial(path))):
-                rows[path] = _observe(base[path], is_overwritten, self._is_remote)
+            if path in base and (path not in known or (is_overwritten and self._is_partial(path))):
+                rows[path] = observer.observe(base[path], is_overwritten)
         return rows
 
     def _is_partial(self, path: str) -> bool:
@@ -138,7 +161,11 @@ class Originals:
             self._journal.alter("DROP TABLE IF EXISTS originals")
             self._journal.alter("CREATE TABLE originals (path BLOB PRIMARY KEY, original TEXT) WITHOUT ROWID")
             self._journal.set(originals_of=self._fingerprint)
-        self._journal.change("REPLACE INTO originals VALUES (?, ?)", ((encode(p), rows[p]) for p in rows))
+        if len(rows) > max(MOST_ROWS, len(self._texts) // 8):
+            self._journal.change("DELETE FROM originals")
+            self._journal.change("INSERT INTO originals VALUES (?, ?)", packed({**self._texts, **rows}.items()))
+        else:
+            self._journal.change("REPLACE INTO originals VALUES (?, ?)", ((encode(p), rows[p]) for p in rows))
 
     def written(self, rows: Mapping[str, str]) -> None:
         self._texts.update(rows)

@@ -22,7 +22,7 @@ from typing import Any
 
 from ckptfs.errors import Busy, Frozen, IsADirectory, NotADirectory, ReadOnly, Stale, StorageError
 from ckptfs.messages import phrase
-from ckptfs.stage import durability
+from ckptfs.stage import durability, rows
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import EMPTY, Content, WorkingCopy
 from ckptfs.stage.history import History, Snapshots
@@ -34,9 +34,7 @@ from ckptfs.stage.nodes import (
     SideKind,
     contents_of,
     decode_content,
-    decode_node,
     encode_content,
-    encode_node,
     is_side,
     side_name,
     side_path,
@@ -87,10 +85,8 @@ class Stage:
 
     def _load(self) -> None:
         journal, blobs = self.journal, self.blobs
-        rows = journal.rows("SELECT * FROM tensors")
-        self.overlay = {decode(name): decode_node(text, blobs) for name, text in rows}
-        sides = journal.rows("SELECT name FROM tensors WHERE name < x'01'")  # see `side_name`
-        self.sides = {decode(name): self.overlay.pop(decode(name)) for (name,) in sides}
+        self.overlay = rows.nodes_in(journal.rows("SELECT * FROM tensors"), blobs)
+        self.sides = {name: self.overlay.pop(name) for name in list(filter(is_side, self.overlay))}
         self.loose = {decode(name): decode_content(text, blobs) for name, text in journal.rows("SELECT * FROM loose")}
         self._frozen = frozenset(decode(path) for (path,) in journal.rows("SELECT path FROM frozen"))
         self.history, self.snapshots = History(journal, blobs), Snapshots(journal, blobs)
@@ -270,12 +266,16 @@ class Stage:
             self.check_editable(chain(tensors, filter(is_tensor_file, loose)))
 
         def is_file_after(name: str) -> bool:
+            if not (name in tensors or name in loose):
+                return self.is_file(name)
             node = None if is_side(name) else tensors[name] if name in tensors else self.node(name)
             return node is not None or (loose[name] if name in loose else self.loose.get(name)) is not None
 
-        # Unless one of these has it, only a name that ends as a tensor's can be a file.
-        overlay, old_loose = self.overlay, self.loose
-        checked = {""}
+        # A file is seldom named like a directory. For a large edit, that is quicker to rule out than to look for.
+        is_large = len(tensors) > max(rows.MOST_ROWS, len(self.overlay))
+        names = chain(tensors, loose, self.overlay, self.loose)
+        has_scratch = not is_large or not all(name.endswith((SUFFIX, "/")) for name in names)
+        checked, inside_file = {""}, SUFFIX + "/"
         arriving = (name for name, node in tensors.items() if node and not is_side(name))
         for name in chain(arriving, filter(is_file_after, loose)):
             if self.is_file(name):
@@ -285,11 +285,10 @@ class Stage:
                     self.naming.check(path)
             elif self.tree.is_directory(name) and any(map(is_file_after, self.tree.files_under(name))):
                 raise IsADirectory(name, "a directory of that name is in the way", "Move or remove it")
-            scope = name
+            scope = name if has_scratch or inside_file in name else ""
             while (scope := scope.rpartition("/")[0]) not in checked:
                 checked.add(scope)
-                is_named = scope in tensors or scope in loose or scope in overlay or scope in old_loose
-                if (is_named or scope.endswith(SUFFIX)) and is_file_after(scope):
+                if is_file_after(scope):
                     raise NotADirectory(name, f"the file {scope} is in the way", "Move or remove it")
 
     # Changing
@@ -300,13 +299,17 @@ class Stage:
         is_noted = bool(tensors) and self.journal.is_on_disk and not self._stale
         originals = self.originals.observe(self.base, paths_used_by(tensors)) if is_noted else {}
         with self.lock:
-            before = {name: old for name, node in tensors.items() if (old := self.node(name)) != node}
+            before = self._replaced_by(tensors)
             if len(before) < len(tensors):
                 tensors = {name: tensors[name] for name in before}
             loose = {name: content for name, content in loose.items() if content is not self.loose.get(name)}
             self.check_writable()
             self.check(tensors, loose)
-            overlay = self._unlike_base(tensors)
+            # What differs from an unedited name differs from the checkpoint.
+            is_first_edit = self.overlay.keys().isdisjoint(tensors.keys()) and self.sides.keys().isdisjoint(
+                tensors.keys()
+            )
+            overlay = tensors if is_first_edit else self._unlike_base(tensors)
             now = time.time_ns()
             with self.journal.transaction():
                 self._write(tensors, overlay, {**self._unrecorded, **loose})
@@ -318,13 +321,27 @@ class Stage:
                 elif before:
                     self.history.write_step(before)
             self._changed_ns, self._unrecorded = now, {}
-            if originals:
+            if len(originals) > rows.MOST_ROWS:
+                del self.originals  # they take much memory, and are read again if there is another edit
+            elif originals:
                 self.originals.written(originals)
             self._update(tensors, overlay, loose)
             if rewind_to is not None:
                 self.history.rewound(rewind_to)
             elif before:
                 self.history.stepped(before)
+
+    def _replaced_by(self, tensors: Nodes) -> Nodes:
+        """What is now at those names that `tensors` would change."""
+        overlay, base, before = self.overlay, self.base, {}
+        for name, node in tensors.items():
+            if name in overlay or (path := name.removesuffix(SUFFIX)) == name:
+                old = self.node(name)
+            else:
+                old = unedited(path) if path in base else None
+            if old != node:
+                before[name] = old
+        return before
 
     def _unlike_base(self, tensors: Nodes) -> Nodes:
         unlike = dict(tensors)
@@ -355,13 +372,13 @@ class Stage:
 
     def _write(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
         change = self.journal.change
-        if len(overlay) < len(tensors):
-            change("DELETE FROM tensors WHERE name = ?", ((encode(name),) for name in tensors if name not in overlay))
-        if overlay:
-            change(
-                "REPLACE INTO tensors VALUES (?, ?)",
-                zip(map(encode, overlay), map(encode_node, overlay.values()), strict=True),
-            )
+        if len(tensors) > max(rows.MOST_ROWS, self.count_edits() // 8):
+            kept = {name: node for name, node in self.copy_edits().items() if name not in tensors}
+            rows.write_all_edits(self.journal, {**kept, **overlay} if kept else overlay)
+        elif tensors:
+            replaced = sum(name in self.overlay or name in self.sides for name in tensors)
+            taken_back = [name for name in tensors if name not in overlay]
+            rows.write_edits(self.journal, overlay, taken_back, self.count_edits() - replaced + len(overlay))
         written = {name: content for name, content in loose.items() if content is not None}
         if len(written) < len(loose):
             change("DELETE FROM loose WHERE name = ?", ((encode(name),) for name in loose if name not in written))
@@ -373,14 +390,13 @@ class Stage:
 
     def _update(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
         sides = set(filter(is_side, tensors))
-        names = [*(name for name in tensors if name not in sides), *(name for name in loose if name not in tensors)]
+        names = [name for name in tensors if name not in sides] + [name for name in loose if name not in tensors]
         if self._on_change:
             self._on_change(names)
-        for name in tensors:
-            layer = self.sides if name in sides else self.overlay
-            layer.pop(name, None)
-            if name in overlay:
-                layer[name] = overlay[name]
+        for name in tensors if self.overlay or self.sides else ():
+            (self.sides if name in sides else self.overlay).pop(name, None)
+        self.overlay.update({name: overlay[name] for name in overlay if name not in sides} if sides else overlay)
+        self.sides.update((name, overlay[name]) for name in sides if name in overlay)
         for name, content in loose.items():
             if content is None:
                 del self.loose[name]
@@ -408,6 +424,7 @@ class Stage:
         with self.lock:
             self.journal.set(committing=marks)
             self._committing = marks
+            self.__dict__.pop("originals", None)  # to make room for the new checkpoint
             self.journal.sync()
 
     def start_over(self, base: Mapping[str, Tensor], naming: Naming, **settings: object) -> None:

@@ -1,14 +1,18 @@
 """Edits of thousands of tensors, which take short cuts in the stage and have short forms in its journal."""
 
+import os
 import sqlite3
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from ckptfs.cli.main import run
+from ckptfs.errors import NotADirectory
 from ckptfs.operations import mv_cp_rm
 from ckptfs.operations.commit import commit
-from ckptfs.stage import revert
+from ckptfs.stage import files, inventory, revert
+from ckptfs.stage.content import EMPTY
 from ckptfs.stage.journal import DamagedStage
 from ckptfs.workspace import Workspace, locate
 
@@ -44,10 +48,56 @@ def test_a_large_step_is_undone_with_the_edits_that_it_moved(path):
         mv_cp_rm.copy(workspace, KEYS[1], KEYS[2], overwrite=True)
         before = workspace.stage.copy_edits()
         mv_cp_rm.move(workspace, "model", "net")
-        assert workspace.stage.journal.rows("SELECT count(*) FROM history WHERE step = 3") == [(3,)]
+        assert workspace.stage.journal.rows("SELECT count(*) FROM history WHERE step = 3") == [(1,)]
     with editing(path) as workspace:
         assert len(revert.undo(workspace.stage)) == 2 * len(KEYS)
         assert workspace.stage.copy_edits() == before
+
+
+def test_small_edits_after_a_large_one_are_kept_and_counted(path):
+    with editing(path) as workspace:
+        mv_cp_rm.move(workspace, "model", "net")
+        mv_cp_rm.move(workspace, "net/layers/0/mlp/experts/0", "model/layers/0/mlp/experts/0")
+        mv_cp_rm.remove(workspace, ["net/layers/0/mlp/experts/1"], recursive=True)
+        edits, directory = workspace.stage.copy_edits(), workspace.directory
+    assert inventory.summarise(directory).entries == len(edits) == 2 * len(KEYS) - 3
+    with editing(path) as workspace:
+        assert workspace.stage.copy_edits() == edits
+        commit(workspace)
+    assert firsts(path) == {KEYS[0]: 0} | {key.replace("model", "net"): n for n, key in enumerate(KEYS) if n > 1}
+
+
+def test_written_values_among_many_edits_keep_their_bytes_for_undo_and_snapshots(path):
+    with editing(path) as workspace:
+        edit = workspace.edit()
+        edit.write("model/new", workspace.tensors[workspace.resolve(KEYS[7])])
+        edit.apply()
+        mv_cp_rm.move(workspace, "model", "net")
+        workspace.stage.save_snapshot("moved")
+        revert.restore(workspace.stage, {})
+    with editing(path) as workspace:
+        assert not workspace.has_edits()
+    with editing(path) as workspace:
+        revert.restore(workspace.stage, workspace.stage.load_snapshot("moved"))
+        commit(workspace)
+    assert firsts(path) == {"net.new": 7} | {key.replace("model", "net"): n for n, key in enumerate(KEYS)}
+
+
+def test_a_large_move_is_refused_where_a_scratch_file_is_in_the_way(path):
+    with editing(path) as workspace:
+        files.write(workspace.stage, "net", EMPTY)
+        with pytest.raises(NotADirectory):
+            mv_cp_rm.move(workspace, "model", "net")
+
+
+@pytest.mark.parametrize("changed", [None, KEYS[300]])
+def test_rebase_compares_each_tensor_of_a_large_move(path, changed, capsys):
+    with editing(path) as workspace:
+        mv_cp_rm.move(workspace, "model", "net")
+    save_file({key: array + (key == changed) for key, array in load_file(path).items()}, path + "2")
+    os.replace(path + "2", path)
+    assert run(["stages", "--rebase", path]) == (2 if changed else 0)
+    assert ("experts/100/up_proj/weight: has changed" in capsys.readouterr().err) == bool(changed)
 
 
 def test_a_damaged_large_step_is_reported(path):
