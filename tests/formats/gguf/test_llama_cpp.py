@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.conftest import skip_unless_ci
-from tests.support import cli
+from tests.support import cli, filesystems
 from tests.support import gguf_oracle as oracle
 
 
@@ -56,3 +56,12 @@ def test_a_model_that_llama_cpp_split_is_edited_and_put_back(llama, model, tmp_p
     cli.ok("commit", first, "--to", tmp_path / "whole.gguf")
     shutil.copy(tmp_path / "whole.gguf", first)
     assert llama.complete(first) == said
+
+
+def test_a_model_whose_header_is_padded_for_reflinks_runs(llama, model, tmp_path):
+    with filesystems.xfs(tmp_path / "xfs") as point:
+        cli.ok("meta", copy := shutil.copy(model, point), "tokenizer.chat_template", "{{ messages[-1].content }}" * 3)
+        cli.ok("commit", copy)
+        assert "ckptfs.padding" in oracle.metadata(copy)
+        said = llama.complete(model)
+        assert said and llama.complete(copy) == said
