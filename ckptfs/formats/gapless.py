@@ -33,49 +33,38 @@ class _Piece(NamedTuple):
 
 def best_start(sources: Sequence[Source], unit: int) -> Start | None:
     """For `sources` in this order, from a multiple of `unit` on. None if too little can be shared."""
-    block = _block(sources)
-    return _best_start(_pieces(sources), block, unit) if block else None
+    block, pieces = _pieces(sources)
+    return _best_start(pieces, block, unit)
 
 
-def best_order(sources: Sequence[Source], widths: Sequence[int], unit: int) -> Sequence[int]:
-    """The order, as indices, that shares most and starts each source at a multiple of its width, a factor of `unit`.
+def best_order(sources: Sequence[Source], widths: Sequence[int], unit: int) -> tuple[Sequence[int], Start | None]:
+    """The order, as indices, that shares most and starts each source at a multiple of its width, and its `best_start`.
 
-    The given order must do the latter. It is kept unless another is clearly better.
+    Widths are factors of `unit`. The given order must be aligned, and is kept unless another is clearly better.
     """
-    if not (block := _block(sources)):
-        return range(len(sources))
-
-    def kept(order: Sequence[_Piece]) -> int:
-        start = _best_start(order, block, unit)
-        return start.kept if start else 0
-
-    best = pieces = _pieces(sources)
-    most, possible = kept(best), sum(piece.size for piece in pieces if piece.file)
-    for order in _orders(pieces, block, unit) if most + WORTH_SHARING <= possible else ():
-        if (found := kept(order)) >= most + WORTH_SHARING and _is_aligned(order, widths):
-            best, most = order, found
-    return [piece.number for piece in best]
+    block, pieces = _pieces(sources)
+    if not pieces:
+        return range(len(sources)), None
+    best, start = pieces, _best_start(pieces, block, unit)
+    to_beat = WORTH_SHARING + (start.kept if start else 0)
+    for order in _orders(pieces, block, unit) if to_beat <= _size([piece for piece in pieces if piece.file]) else ():
+        if (found := _best_start(order, block, unit)) and found.kept >= to_beat and _is_aligned(order, widths):
+            best, start, to_beat = order, found, WORTH_SHARING + found.kept
+    return [piece.number for piece in best], start
 
 
-def _file_of(source: Source) -> File | None:
-    # Not `extent`: that changes once a checksum has been verified, and a layout must come out the same every time.
-    return source.source if isinstance(source, Range) and isinstance(source.source, File) else None
-
-
-def _block(sources: Sequence[Source]) -> int:
-    if sum(source.size for source in sources) < WORTH_SHARING:
-        return 0
-    return max((block_size(file) for file in set(map(_file_of, sources)) if file), default=0)
-
-
-def _pieces(sources: Sequence[Source]) -> list[_Piece]:
+def _pieces(sources: Sequence[Source]) -> tuple[int, list[_Piece]]:
+    """The size of a block, and a piece for each source. There are none if no source can be shared."""
+    # Not by `extent`: that changes once a checksum has been verified, and a layout must come out the same every time.
+    wholes = {source.source for source in sources if isinstance(source, Range)}
+    files: dict[Source, File] = {whole: whole for whole in wholes if isinstance(whole, File) and block_size(whole)}
+    if not files:
+        return 0, []
     pieces = []
     for number, source in enumerate(sources):
-        if isinstance(source, Range) and (file := _file_of(source)) and block_size(file):
-            pieces.append(_Piece(number, source.size, file, source.start))
-        else:
-            pieces.append(_Piece(number, source.size, None, 0))
-    return pieces
+        file, start = (files.get(source.source), source.start) if isinstance(source, Range) else (None, 0)
+        pieces.append(_Piece(number, source.size, file, start))
+    return max(map(block_size, files.values())), pieces
 
 
 def _best_start(order: Sequence[_Piece], block: int, unit: int) -> Start | None:

@@ -130,11 +130,11 @@ def write_set(
 def file_output(location: Location, name: str, plan: FileContents) -> Output:
     # Wider types come first, which aligns every tensor without the gaps that the format forbids.
     items = sorted(plan.items, key=lambda item: -_width(item))
-    sources = [item.stored for item in items]
-    items = [items[n] for n in gapless.best_order(sources, list(map(_width, items)), ALIGNMENT)]
+    order, start = gapless.best_order([item.stored for item in items], list(map(_width, items)), ALIGNMENT)
+    items = [items[number] for number in order]
     sources = [item.stored for item in items]
     # Tensors that keep their places within a block are as well aligned as they were.
-    offset, block, _ = gapless.best_start(sources, ALIGNMENT) or (0, 0, 0)
+    offset, block, _ = start or (0, 0, 0)
     has_room = sum(source.size for source in sources) >= _WORTH_ROOM
     header = build_header(_placed(items), plan.metadata, max(plan.alignment, block), offset, has_room)
     if len(header) - 8 > limits.SAFETENSORS_HEADER_BYTES:
