@@ -6,9 +6,11 @@ dataclass under `Recipe`, and a line in `_MODULES`.
 
 import importlib
 import json
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from ckptfs.tensors.tensor import Tensor
@@ -50,11 +52,11 @@ class Recipe(ABC):
 def encode(recipe: Recipe) -> str:
     """JSON: its name, and then its fields in order. So a later field of a released recipe needs a default."""
     assert type(recipe).__name__ in _MODULES
-    return json.dumps(
-        [type(recipe).__name__, *(getattr(recipe, field.name) for field in fields(recipe))], separators=(",", ":")
-    )
+    described = [type(recipe).__name__, *(getattr(recipe, field.name) for field in fields(recipe))]
+    return sys.intern(json.dumps(described, separators=(",", ":")))
 
 
+@lru_cache(maxsize=16)
 def decode(text: str) -> Recipe:
     """Raises ValueError, TypeError or KeyError if `text` is no recipe."""
     name, *arguments = _with_tuples(json.loads(text))

@@ -2,17 +2,19 @@
 
 import json
 import math
+import sys
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import lru_cache
+from typing import Any, cast
 
 from ckptfs import recipes
 from ckptfs.errors import Damaged
 from ckptfs.stage.content import Content
 from ckptfs.stage.links import Link
 from ckptfs.stage.value import Value
-from ckptfs.storage import File, Source
+from ckptfs.storage import CHUNK, File, Source
 from ckptfs.tensors.dtypes import DTYPES, DType
 from ckptfs.tensors.quantized import BLOCK_TYPES
 from ckptfs.tensors.ranges import Sized
@@ -24,12 +26,12 @@ MOST_PARTS = 4096
 
 
 class _Deferred(Sized):
-    """The bytes of the source that `find` gives, which is not asked until they are read."""
+    """The bytes of the source that `_find` gives, which is not asked until they are read."""
 
-    __slots__ = ("_find", "packing")
+    __slots__ = ()
 
-    def __init__(self, size: int, find: Callable[[], Source], packing: Packing | None = None) -> None:
-        self._size, self._find, self.packing = size, find, packing
+    @abstractmethod
+    def _find(self) -> Source: ...
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._find().read_into(offset, buffer)
@@ -47,15 +49,78 @@ class _Deferred(Sized):
         return self._find().extent()
 
 
-def _deferred(dtype: DType, shape: Shape, block_type: str, find: Callable[[], Tensor]) -> Tensor:
-    def blocks() -> Source:
-        if (found := find().packing) is None or found.name != block_type:
-            raise Damaged(f"its value is no longer in {block_type}", hint="Discard that edit")
+class _Values(_Deferred):
+    """Those of the tensor that `found` gives. There may be one for each of 100,000 tensors, so it has no closures."""
+
+    __slots__ = ("_block_type", "_dtype", "_shape")
+
+    def __init__(self, dtype: DType, shape: Shape, block_type: str) -> None:
+        self._size, self._dtype, self._shape = math.prod(shape) * dtype.itemsize, dtype, shape
+        self._block_type = block_type
+
+    @abstractmethod
+    def found(self) -> Tensor: ...
+
+    def _find(self) -> Source:
+        return self.found().data
+
+    @property
+    def packing(self) -> Packing | None:
+        name = self._block_type
+        return Packing(name, _Blocks(self, name, math.prod(self._shape))) if name else None
+
+    def as_tensor(self) -> Tensor:
+        return Tensor(self._dtype, self._shape, self)
+
+
+class _Blocks(_Deferred):
+    __slots__ = ("_name", "_values")
+
+    def __init__(self, values: _Values, name: str, count: int) -> None:
+        self._size, self._values, self._name = BLOCK_TYPES[name].bytes_for(count), values, name
+
+    def _find(self) -> Source:
+        if (found := self._values.found().packing) is None or found.name != self._name:
+            raise Damaged(f"its value is no longer in {self._name}", hint="Discard that edit")
         return found.data
 
-    count = math.prod(shape)
-    packing = Packing(block_type, _Deferred(BLOCK_TYPES[block_type].bytes_for(count), blocks)) if block_type else None
-    return Tensor(dtype, shape, _Deferred(count * dtype.itemsize, lambda: find().data, packing))
+
+class _LinkedValues(_Values):
+    __slots__ = ("_link", "_path")
+
+    def __init__(self, value: "Linked") -> None:
+        super().__init__(value.dtype, value.shape, value.block_type)
+        self._link, self._path = value.link, value.path
+
+    def found(self) -> Tensor:
+        return self._link.tensors()[self._path]
+
+
+class _ComputedValues(_Values):
+    """It does not refer to its value: such a cycle would keep blobs on disk until a garbage collection."""
+
+    __slots__ = ("_inputs", "_recipe", "_result", "base")
+
+    def __init__(self, value: "Computed", base: Mapping[str, Tensor]) -> None:
+        super().__init__(value.dtype, value.shape, value.block_type)
+        self._recipe, self._inputs, self.base = value.recipe, value.inputs, base
+        self._result: Tensor | None = None
+
+    def found(self) -> Tensor:
+        """It is kept with what it has worked out, such as a norm or a block, unless it is small and quickly made."""
+        if self._result is not None:
+            return self._result
+        tensors = [value.tensor(self.base) for value in self._inputs]
+        try:
+            result = (recipe := recipes.decode(self._recipe)).tensor(tensors)
+        except (ValueError, TypeError, LookupError):
+            result = None
+        if result is None or result.dtype is not self._dtype or result.shape != self._shape:
+            advice = "Upgrade ckptfs, or discard that edit"
+            raise Damaged(f"its recipe {self._recipe[:60]} cannot be followed", hint=advice)
+        if self._size > CHUNK or not recipe.is_quick:
+            self._result = result
+        return result
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,11 +138,10 @@ class Linked(Value):
     is_compared = False
 
     def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
-        link, path = self.link, self.path
         if not self.dtype.itemsize:
-            found = link.tensors()[path]
+            found = self.link.tensors()[self.path]
             return Tensor(found.dtype, found.shape, found.data, stored_size=found.stored_size)
-        return _deferred(self.dtype, self.shape, self.block_type, lambda: link.tensors()[path])
+        return _LinkedValues(self).as_tensor()
 
     def encode(self) -> dict[str, Any]:
         link = [self.link.name, self.link.pin, self.link.raw]
@@ -87,7 +151,7 @@ class Linked(Value):
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> "Linked":
         link, path, dtype, shape, label = fields["is"]
-        return cls(Link.named(*link), path, DTYPES[dtype], tuple(shape), label, fields.get("blocks", ""))
+        return cls(Link.named(*link), path, DTYPES[dtype], _shared(*shape), sys.intern(label), fields.get("blocks", ""))
 
     @property
     def links(self) -> tuple[Link, ...]:
@@ -116,17 +180,15 @@ class Computed(Value):
     # The name of the result's `packing`, if it has one.
     block_type: str = ""
     _memo: dict[Any, Any] = field(default_factory=dict, compare=False, init=False)
+    _tensor: Tensor | None = field(default=None, compare=False, init=False, repr=False)
     is_compared = False
 
     def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
-        # Every reader gets one source, so what that has worked out, such as a norm or a block, is kept.
-        known: tuple[object, Tensor] | None = self._memo.get("tensor")
-        if known is None or known[0] is not base:
-            # Not a method: a cycle through this object would keep its blobs on disk until a garbage collection.
-            find = _Once(partial(_result, self.recipe, self.inputs, base, self.dtype, self.shape))
-            tensor = _deferred(self.dtype, self.shape, self.block_type, find)
-            known = self._memo["tensor"] = base, tensor
-        return known[1]
+        known = self._tensor
+        if known is None or cast(_ComputedValues, known.data).base is not base:
+            # Every reader gets one source, so what that has worked out is kept.
+            object.__setattr__(self, "_tensor", known := _ComputedValues(self, base).as_tensor())
+        return known
 
     def encode(self) -> dict[str, Any]:
         inputs = [value.encode() for value in self.inputs]
@@ -137,10 +199,13 @@ class Computed(Value):
     def decode(cls, fields: dict[str, Any], decode_input: Callable[[Any], Value]) -> "Computed":
         recipe, inputs, dtype, shape, label = fields["is"]
         values = tuple(map(decode_input, inputs))
-        return cls(_compact(recipe), values, DTYPES[dtype], tuple(shape), label, fields.get("blocks", ""))
+        recipe, label = sys.intern(_compact(recipe)), sys.intern(label)
+        return cls(recipe, values, DTYPES[dtype], _shared(*shape), label, fields.get("blocks", ""))
 
     @property
     def paths_read(self) -> tuple[str, ...]:
+        if len(self.inputs) == 1:
+            return self.inputs[0].paths_read
         return tuple(dict.fromkeys(path for value in self.inputs for path in value.paths_read))
 
     @property
@@ -168,28 +233,10 @@ def _optional(block_type: str) -> dict[str, str]:
     return {"blocks": block_type} if block_type else {}
 
 
-class _Once:
-    __slots__ = ("_make", "_tensor")
-
-    def __init__(self, make: Callable[[], Tensor]) -> None:
-        self._make = make
-        self._tensor: Tensor | None = None
-
-    def __call__(self) -> Tensor:
-        if self._tensor is None:
-            self._tensor = self._make()
-        return self._tensor
-
-
-def _result(recipe: str, inputs: tuple[Value, ...], base: Mapping[str, Tensor], dtype: DType, shape: Shape) -> Tensor:
-    tensors = [value.tensor(base) for value in inputs]
-    try:
-        result = recipes.decode(recipe).tensor(tensors)
-    except (ValueError, TypeError, LookupError):
-        result = None
-    if result is None or result.dtype is not dtype or result.shape != shape:
-        raise Damaged(f"its recipe {recipe[:60]} cannot be followed", hint="Upgrade ckptfs, or discard that edit")
-    return result
+@lru_cache(maxsize=256)
+def _shared(*shape: int) -> Shape:
+    """One object for all the values that have this shape."""
+    return shape
 
 
 def is_too_deep(value: Value) -> bool:

@@ -198,9 +198,11 @@ def _add_change(
 
 
 def _is_unchanged(stage: Stage, node: Node, value: Tensor, origin: str) -> bool:
+    if not node.value.is_compared:
+        return False
     memo = node.value.memo
     if (question := ("same", value.dtype, origin)) not in memo:
-        memo[question] = node.value.is_compared and not stage.stale and same_values(value, stage.base[origin])
+        memo[question] = not stage.stale and same_values(value, stage.base[origin])
     return bool(memo[question])
 
 

@@ -1,5 +1,6 @@
 """From one dtype to another: exact widening for display, and rounding that counts what it loses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -166,15 +167,19 @@ def converted(tensor: Tensor, dtype: DType) -> Tensor:
     old = tensor.dtype
     if old is dtype:
         return tensor
+    return Tensor(dtype, tensor.shape, Translated(tensor.data, old.itemsize, dtype.itemsize, _translation(old, dtype)))
 
+
+@cache
+def _translation(old: DType, new: DType) -> Callable[[Array], Array]:
     def translate(stored: Array) -> Array:
         values = widen(stored, old)
-        return values if dtype is old.shown else narrow_bytes(values, dtype)
+        return values if new is old.shown else narrow_bytes(values, new)
 
-    return Tensor(dtype, tensor.shape, Translated(tensor.data, old.itemsize, dtype.itemsize, translate))
+    return translate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Loss:
     # Floats that move to a neighbouring value.
     rounded: int = 0

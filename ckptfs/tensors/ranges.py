@@ -187,6 +187,9 @@ class Blocks(Sized):
         return cache.cached((self._cache_key, start), lambda: self.make(start, stop))
 
 
+_making_lock = threading.Lock()
+
+
 class Checked(Source):
     """Bytes that must match their checksum before any of them is served.
 
@@ -204,7 +207,8 @@ class Checked(Source):
     ) -> None:
         self.unchecked, self._extend, self._expected, self._failure = source, extend, expected, failure
         self._passed: bool | None = None
-        self._lock = threading.Lock()
+        # Most tensors of a large model are never read, so it is made when it is needed.
+        self._lock: threading.Lock | None = None
 
     @property
     def size(self) -> int:
@@ -231,7 +235,9 @@ class Checked(Source):
         return self._checking_chunks()
 
     def verify(self) -> None:
-        with self._lock:
+        with _making_lock:
+            lock = self._lock = self._lock or threading.Lock()
+        with lock:
             if self._passed is None:
                 checksum = 0
                 for chunk in self.unchecked.chunks():

@@ -31,6 +31,7 @@ from ckptfs.formats.safetensors.writer import (
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.paths import Naming
+from ckptfs.tensors.ranges import Range
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
 
@@ -56,7 +57,10 @@ class SafetensorsCheckpoint(Checkpoint):
         self._damage |= {name: shard.damage for name, shard in self._shards.items() if shard.damage}
         # Loaders take all that a listed shard holds, whether the index names it or not.
         self._homes = {key: name for name, shard in self._shards.items() for key in shard.header.entries}
-        self._homes |= self._index.weight_map if self._index else {}
+        if self._index and self._index.weight_map == self._homes:
+            self._index.document["weight_map"] = self._homes  # which spares a second copy of every key
+        elif self._index:
+            self._homes |= self._index.weight_map
         self._by_key = {key: self._tensor(key) for key in self._homes}
         self.naming = Naming("/") if raw else Naming.for_dotted(self._by_key)
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
@@ -143,12 +147,18 @@ class SafetensorsCheckpoint(Checkpoint):
         return unfit_key(key)
 
     def _is_lost(self, value: Tensor) -> bool:
-        if value.key is None or not keyed.is_own(self._by_key, value):
+        if not self._damage or value.key is None or not keyed.is_own(self._by_key, value):
             return False
         shard = self._shard_of(value.key)
         return shard is None or shard.is_lost(shard.header.entries[value.key])
 
     def _naming_warnings(self, changes: Sequence[Change]) -> Iterator[str]:
+        if (
+            self.naming.separator == "."
+            and "/" not in "".join(self._by_key)
+            and not any("%" in c.path for c in changes)
+        ):
+            return  # no key has or gets a slash
         if not self._raw and any(change.op != "modified" for change in changes):
             separator = Naming.for_dotted(keys := keyed.after(self, changes)).separator
             if separator != self.naming.separator and any("/" in key for key in keys):
@@ -231,8 +241,8 @@ class SafetensorsCheckpoint(Checkpoint):
     def _item(self, key: str, value: Tensor) -> Item:
         if self._is_lost(value):
             value.data.verify()  # a loss must show before anything is written
-        if value.key is not None and keyed.is_own(self._by_key, value) and (shard := self._shard_of(value.key)):
-            return Item(key, shard.header.entries[value.key], shard.stored(value.key))
+        if (old := value.key) is not None and self._by_key.get(old) is value and (shard := self._shard_of(old)):
+            return Item(key, shard.header.entries[old], value.data if type(value.data) is Range else shard.stored(old))
         return Item.new(key, value)
 
     def _parameters(self, changes: Sequence[Change]) -> dict[str, int]:

@@ -37,11 +37,11 @@ class SafetensorsFormat(DiscoverableFormat):
     def _in_directory(self, directory: str) -> Location | None:
         paths = files_in(directory, (SUFFIX, ".json"))
         indexes = [path for path in paths if _is_index(path)]
-        listed = {posixpath.join(directory, name) for index in indexes for name in _shards_in(index)}
         stems = {stem_of(index) for index in indexes}
-        lone = [
-            path for path in paths if path.endswith(SUFFIX) and path not in listed and shard_stem(path) not in stems
-        ]
+        lone = [path for path in paths if path.endswith(SUFFIX) and shard_stem(path) not in stems]
+        for index in indexes if lone else ():
+            listed = {posixpath.join(directory, name) for name in _shards_in(index)}
+            lone = [path for path in lone if path not in listed]
         found = only_one(directory, map(self._at, (*indexes, *lone)))
         return found if found and stem_of(found.anchor) in _MODEL_STEMS else None
 

@@ -13,7 +13,7 @@ from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Detour
 from ckptfs.formats.safetensors.filenames import alias
-from ckptfs.storage import File
+from ckptfs.storage import File, Sink
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.ranges import Unreadable
@@ -49,16 +49,28 @@ class Index:
             document["metadata"] = {name: totals.get(name, value) for name, value in metadata.items()}
         if self.text and document == self.document:
             return self.text
-        document["weight_map"] = dict(sorted(weight_map.items()))
-        return json.dumps(document, indent=2).encode() + b"\n"
+        members = (
+            f"{json.dumps(name)}: {_map_text(value) if name == 'weight_map' else json.dumps(value, indent=2)}"
+            for name, value in document.items()
+        )
+        return b"{\n  %b\n}\n" % ",\n".join(members).encode().replace(b"\n", b"\n  ")
 
     def detour(
         self, location: Location, shards: Iterable[str], weight_map: Mapping[str, str], totals: Mapping[str, int]
     ) -> Detour:
         """An index that lists `shards` under unused aliases."""
         aliases = {name: _unused_alias(location, name) for name in shards}
-        interim = self.updated({key: aliases.get(name, name) for key, name in weight_map.items()}, totals)
-        return Detour({other: name for name, other in aliases.items()}, lambda sink: sink.write(interim))
+
+        def write(sink: Sink) -> None:
+            sink.write(self.updated({key: aliases.get(name, name) for key, name in weight_map.items()}, totals))
+
+        return Detour({other: name for name, other in aliases.items()}, write)
+
+
+def _map_text(weight_map: Mapping[str, str]) -> str:
+    """Sorted, and as with `indent=2`, for which the library has only its slow encoder."""
+    text = json.dumps({key: weight_map[key] for key in sorted(weight_map)}, separators=(",\n  ", ": "))
+    return f"{{\n  {text[1:-1]}\n}}" if weight_map else text
 
 
 def _unused_alias(location: Location, name: str) -> str:
@@ -87,12 +99,13 @@ def _parse(file: File) -> Index:
     except (ValueError, RecursionError):
         raise Corrupt("truncated, or not valid JSON") from None
     weight_map = document.get("weight_map") if isinstance(document, dict) else None
-    if not isinstance(weight_map, dict) or not all(type(name) is str for name in weight_map.values()):
+    if not isinstance(weight_map, dict) or not {str}.issuperset(map(type, weight_map.values())):
         raise FormatError("has no weight_map from tensors to files")
     limits.check("the number of tensors", len(weight_map), limits.TENSORS)
     plain = {name: _plain_name(name) for name in set(weight_map.values())}
     limits.check("the number of shards", len(plain), limits.SHARDS)
-    document["weight_map"] = {key: plain[name] for key, name in weight_map.items()}
+    for key, name in weight_map.items():
+        weight_map[key] = plain[name]
     return Index(document, text)
 
 

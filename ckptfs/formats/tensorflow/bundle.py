@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections.abc import Iterable
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 
 from ckptfs import storage
 from ckptfs.errors import Corrupt, Damaged, FormatError, NotFound
@@ -20,7 +21,7 @@ from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import STRING, VARIANT, DType
 from ckptfs.tensors.paths import decode, encode
 from ckptfs.tensors.ranges import Checked, Range, Sized
-from ckptfs.tensors.tensor import Tensor
+from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import counted
 
 GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -32,6 +33,8 @@ _LARGEST_PLACEHOLDER = 1 << 20
 class Bundle:
     def __init__(self, prefix: str, verify: bool = True) -> None:
         self.prefix, self._verify = prefix, verify
+        # The shapes and item sizes that have been found within the limits.
+        self._possible: set[tuple[Shape, int]] = set()
         self.index_file = storage.open_file(prefix + INDEX_SUFFIX)
         try:
             self._read()
@@ -51,9 +54,9 @@ class Bundle:
         self.has_graph = encode(GRAPH_KEY) in self.entries
         # All but the graph, which most commands have no need to see as a tensor.
         self.tensors = {
-            (key := decode(name)): self._tensor(key, entry)
+            key: self._tensor(key, entry)
             for name, entry in self.entries.items()
-            if name not in pieces and decode(name) != GRAPH_KEY
+            if name not in pieces and (key := decode(name)) != GRAPH_KEY
         }
 
     @cached_property
@@ -71,7 +74,7 @@ class Bundle:
         crc = checksum.extend(0, (length % 2**32).to_bytes(4, "big" if self.header.big_endian else "little"))
         crc = checksum.mask(checksum.extend(crc, memoryview(stored)[start:]))
         if length != len(stored) - start - 4 or (self._verify and crc != entry.masked_crc):
-            raise _checksum_failure(GRAPH_KEY, self.shards[entry.shard])
+            raise _ChecksumFailure(GRAPH_KEY, self.shards[entry.shard])()
         return stored[start + 4 :]
 
     @property
@@ -152,7 +155,9 @@ class Bundle:
 
     def _tensor(self, key: str, entry: Entry) -> Tensor:
         dtype = dtype_numbered(entry.dtype)
-        limits.check_shape(key, entry.shape, dtype.itemsize)
+        if (kind := (entry.shape, dtype.itemsize)) not in self._possible:
+            limits.check_shape(key, *kind)
+            self._possible.add(kind)
         if not entry.slices:
             return self._whole(key, dtype, entry)
         pieces = [self.entries.get(name) for name in self.slice_keys(encode(key))]
@@ -170,7 +175,7 @@ class Bundle:
     def _data(self, key: str, dtype: DType, entry: Entry) -> Source:
         data, count = self.stored(entry), math.prod(entry.shape)
         crc = checksum.unmask(entry.masked_crc) if self._verify else None
-        failure = partial(_checksum_failure, key, self.shards[entry.shard])
+        failure = _ChecksumFailure(key, self.shards[entry.shard])
         if dtype is STRING:
             from ckptfs.formats.tensorflow.strings import StoredStrings
 
@@ -188,13 +193,20 @@ class Bundle:
         return data
 
 
-def _checksum_failure(key: str, shard: File | None) -> Damaged:
-    return Damaged(
-        key,
-        "fails its checksum",
-        f"{shard and shard.path} is damaged, or is from another step than its index. Copy the checkpoint again, or "
-        "replace or remove this tensor",
-    )
+@dataclass(slots=True)
+class _ChecksumFailure:
+    """Calling it gives the error. Every tensor has one, and a `partial` is four times the size."""
+
+    key: str
+    shard: File | None
+
+    def __call__(self) -> Damaged:
+        return Damaged(
+            self.key,
+            "fails its checksum",
+            f"{self.shard and self.shard.path} is damaged, or is from another step than its index. Copy the checkpoint "
+            "again, or replace or remove this tensor",
+        )
 
 
 def variant_crc(stored: Source) -> int | None:

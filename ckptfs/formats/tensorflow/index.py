@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.tensorflow import protos
@@ -48,7 +49,7 @@ class Entry:
     @classmethod
     def parse(cls, encoded: bytes) -> "Entry":
         entry = protos.parse(_Entry, encoded, "an entry")
-        shape = tuple([dimension.size for dimension in entry.shape.dim])
+        shape = _shape(entry.shape.SerializeToString())
         slices = tuple(map(extents_of, entry.slices)) if entry.slices else ()
         return cls(encoded, entry.dtype, shape, entry.shard_id, entry.offset, entry.size, entry.crc32c, slices)
 
@@ -57,6 +58,12 @@ class Entry:
         if (shard, offset) == (self.shard, self.offset):
             return self.encoded
         return _encode(_Entry.FromString(self.encoded), shard_id=shard, offset=offset)
+
+
+@lru_cache(maxsize=256)
+def _shape(encoded: bytes) -> Shape:
+    """One object for all the tensors that have it. Going by its bytes is quicker than walking its message."""
+    return tuple(dimension.size for dimension in _CLASSES["Shape"].FromString(encoded).dim)
 
 
 def extents_of(slice_message: Message) -> tuple[tuple[int, int], ...]:
