@@ -28,8 +28,8 @@ def _pairs(moves: Mapping[str, str]) -> Data:
 def _rows(pairs: Sequence[Data]) -> Iterator[tuple[str, str]]:
     """One row for the tensors whose paths changed alike. It names the deepest scope that holds them all."""
     groups: dict[tuple[str, ...], list[Data]] = {}
-    for pair in pairs:
-        groups.setdefault(differing_scopes(pair["from"], pair["path"]), []).append(pair)
+    for pair, scopes in zip(pairs, differing_scopes((pair["from"], pair["path"]) for pair in pairs), strict=True):
+        groups.setdefault(scopes, []).append(pair)
     for group in groups.values():
         source, dest = (_common_scope([pair[side] for pair in group]) for side in ("from", "path"))
         slash = "" if any(pair["from"] == source for pair in group) else "/"

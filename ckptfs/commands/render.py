@@ -81,12 +81,18 @@ def type_data(tensor: Tensor) -> dict[str, Data]:
     return data
 
 
-def differing_scopes(old: str, new: str) -> tuple[str, str]:
-    """Two paths, less the components that both end in."""
-    first, second = old.split("/"), new.split("/")
-    while first and second and first[-1] == second[-1]:
-        del first[-1], second[-1]
-    return "/".join(first), "/".join(second)
+def differing_scopes(moves: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Each pair of paths, less the components that both end in."""
+    scopes, before, after = ("", ""), "\0", "\0"
+    for old, new in moves:
+        # Most moved just as the one before them.
+        if not (old.startswith(before) and new == after + old[len(before) :]):
+            first, second = old.split("/"), new.split("/")
+            while first and second and first[-1] == second[-1]:
+                del first[-1], second[-1]
+            scopes = "/".join(first), "/".join(second)
+            before, after = scopes[0] + "/", scopes[1] + "/"
+        yield scopes
 
 
 def with_names(rows: Iterable[Data], names: Mapping[str, str]) -> list[Data]:

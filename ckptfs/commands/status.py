@@ -15,7 +15,7 @@ from ckptfs.commit.sides import SideChange
 from ckptfs.formats.discovery.hub_cache import cache_warnings
 from ckptfs.formats.metadata import REMOVED, for_json
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import is_within, leaf, parent
+from ckptfs.tensors.paths import is_within, parent
 from ckptfs.text import counted, format_size
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.selection import names_of
@@ -44,9 +44,10 @@ def change_rows(changes: Sequence[Data]) -> Iterator[tuple[str, str, str]]:
     rows, changes = renumbering_rows(changes)
     yield from rows
     groups: dict[object, list[Data]] = {}
-    for change in changes:
-        is_plain_move = change["op"] == "renamed" and not change["notes"]
-        groups.setdefault(_moved_scopes(change) if is_plain_move else id(change), []).append(change)
+    moves = ((change.get("from", change["path"]), change["path"]) for change in changes)
+    for change, differing in zip(changes, differing_scopes(moves), strict=True):
+        is_plain_move = change["op"] == "renamed" and not change["notes"] and differing[0] != change["from"]
+        groups.setdefault(differing if is_plain_move else id(change), []).append(change)
     for scopes, (change, *others) in groups.items():
         if others and isinstance(scopes, tuple):
             is_one_variable = all(is_within(other["from"], change["from"]) for other in others)
@@ -93,11 +94,6 @@ def brief(value: object) -> str:
     """A value of metadata as JSON, cut short for a table."""
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
-
-
-def _moved_scopes(change: Data) -> object:
-    old, new = change["from"], change["path"]
-    return differing_scopes(old, new) if leaf(old) == leaf(new) else id(change)
 
 
 def _render(data: Data) -> Iterator[str]:

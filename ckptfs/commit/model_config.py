@@ -15,8 +15,8 @@ from ckptfs.formats.stacks import Stack
 from ckptfs.formats.transformers_config import OF_THE_STACK, Changes, Configuration, Size, per_layer_lists, set_size
 from ckptfs.messages import Message, phrase
 from ckptfs.stage.stage import Stage
-from ckptfs.stage.values import StagedTensors
-from ckptfs.tensors.paths import SUFFIX, is_within, join, leaf, parent
+from ckptfs.stage.values import StagedTensors, stored_sources
+from ckptfs.tensors.paths import is_within, join, leaf, parent
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, natural_order, some
 
@@ -41,17 +41,6 @@ def configurations(sides: Sides, tensors: Mapping[str, Tensor]) -> Iterator[Conf
             document = sides.document(file)
         if shapes and isinstance(document, dict):
             yield Configuration(file, document, shapes)
-
-
-def stored_sources(stage: Stage) -> dict[str, str | None]:
-    """For each staged tensor, the stored one that it is, or was made from."""
-    sources = {}
-    for path in StagedTensors(stage):
-        node = stage.node(path + SUFFIX)
-        read = node.value.paths_read if node else ()
-        source = read[0] if len(read) == 1 else node.origin if node else None
-        sources[path] = source if source is not None and stage.is_in_base(source + SUFFIX) else None
-    return sources
 
 
 def layer_order(stack: Stack, sources: Mapping[str, str | None]) -> list[int] | None:
@@ -79,8 +68,9 @@ def disagreements(checkpoint: Checkpoint, stage: Stage) -> list[str]:
         found += _of_sizes(config)
         found += _of_head(config, before, sides, stage)
         found += _of_other_weights(config, before, sides)
-        dtypes = ((path, tensors[path].dtype) for path in config.shapes)
-        floats = {path: dtype.name for path, dtype in dtypes if dtype.kind == "float"}
+        floats = {
+            path: t.dtype.name for path, t in tensors.items() if t.dtype.kind == "float" and path in config.shapes
+        }
         stored_dtypes = {checkpoint.tensors[path].dtype.name for path in before.shapes if path in checkpoint.tensors}
         # Published models often name another dtype than they are stored in, so only an edit's doing is reported.
         if not stored_dtypes.issuperset(floats.values()) and (values := config.with_dtypes(floats).values):
@@ -179,7 +169,7 @@ def _of_other_weights(config: Configuration, before: Configuration, sides: Sides
     gone = before.shapes.keys() - kept
     if not (reshaped or gone) or sides.document(config.name) != Sides(checkpoint).document(config.name):
         return
-    if reshaped := reshaped - {size.tensor for size in config.sizes()}:
+    if reshaped and (reshaped := reshaped - {size.tensor for size in config.sizes()}):
         problem = f"is unchanged, so a loader expects the old shape of {some(sorted(reshaped, key=natural_order))}"
         yield Message(config.name, problem, phrase("Set the new size with: `meta`"))
     stacks = tuple(stack.prefix for stack in before.stacks)
@@ -187,7 +177,7 @@ def _of_other_weights(config: Configuration, before: Configuration, sides: Sides
     lost = [
         path
         for path in gone - spare
-        if checkpoint.tensors[path].dtype.kind == "float" and not path.startswith(stacks) and not _SPARE.fullmatch(path)
+        if not path.startswith(stacks) and checkpoint.tensors[path].dtype.kind == "float" and not _SPARE.fullmatch(path)
     ]
     # Loaders add or drop the base model's prefix, so a model that was renamed as a whole may well load.
     if lost and len(kept) > len(gone):

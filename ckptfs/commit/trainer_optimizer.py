@@ -13,7 +13,7 @@ from itertools import chain, count
 from typing import Any
 
 from ckptfs import formats
-from ckptfs.commit.model_config import layer_order, stored_sources
+from ckptfs.commit.model_config import layer_order
 from ckptfs.commit.sides import SideChange, SidePlan, Sides
 from ckptfs.errors import CkptfsError, Refused
 from ckptfs.formats.discovery.side_files import is_model_directory
@@ -23,7 +23,7 @@ from ckptfs.messages import Message, phrase
 from ckptfs.stage.computed import Computed
 from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
-from ckptfs.stage.values import StagedTensors, as_given
+from ckptfs.stage.values import StagedTensors, as_given, stored_sources
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import SUFFIX, leaf, parent
 from ckptfs.tensors.tensor import Shape, Tensor

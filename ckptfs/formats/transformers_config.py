@@ -55,6 +55,7 @@ _OWN_VOCABULARY = re.compile(
 _OWN_COUNT = re.compile(r"efficientnet|mask2?former|dory")
 _LABEL_AXES = re.compile(r"(?:classifier|score|(?:classifier|classification_head)/out_proj)/(?:weight|bias)")
 _POSITIONS = re.compile(r"(?:.*/)?(?:wpe|position_embeddings)/weight")
+_SIZED = re.compile("|".join(axes.pattern for axes in (_TOKEN_AXES, _POSITIONS, _LABEL_AXES)))
 # T5 keeps one table of position biases for the whole stack, in its first block.
 OF_THE_STACK = "/relative_attention_bias/weight"
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -202,12 +203,18 @@ class Configuration:
         changes.warnings = list(dict.fromkeys(changes.warnings))
         return changes
 
+    @cached_property
+    def _sized(self) -> list[str]:
+        """The few tensors that `sizes` may speak of."""
+        start = len(self._scope)
+        return [path for path in self.shapes if _SIZED.fullmatch(path, start)]
+
     def sizes(self, with_positions: bool = False) -> Iterator[Size]:
         """Some models have more rows for positions than the configuration says, so those are no test of it."""
         architectures, labels = self._root.values.get("architectures"), self._root.values.get("id2label")
         has_labels = isinstance(architectures, list) and any(str(a).endswith("Classification") for a in architectures)
-        for path, shape in self.shapes.items():
-            own = path.removeprefix(self._scope)
+        for path in self._sized:
+            own, shape = path.removeprefix(self._scope), self.shapes[path]
             keys: Sequence[str] = ()
             axis = 0
             if match := _TOKEN_AXES.fullmatch(own):

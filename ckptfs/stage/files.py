@@ -97,8 +97,8 @@ def _dtype_left_by(stage: Stage, name: str, previous: Node | None, value: Value)
 
 def keep_parked_files(stage: Stage) -> None:
     """Copy into the stage each tensor that was moved to a scratch name, before a commit drops its bytes."""
-    for name, node in list(stage.overlay.items()):
-        if node and not is_tensor_file(name) and name not in stage.loose and (file := file_of(stage, name)):
+    for name in [name for name, node in stage.overlay.items() if node and not is_tensor_file(name)]:
+        if name not in stage.loose and (file := file_of(stage, name)):
             try:
                 stage.apply({}, {name: store(stage.blobs, file)})
             except CkptfsError as error:

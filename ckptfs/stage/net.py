@@ -47,7 +47,8 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
     nodes = {name: node for name, node in overlay.items() if node}
     tensors = sorted(filter(is_tensor_file, nodes))
     # Two can have one origin. The one that still has its value is the renamed tensor, whatever the order of edits.
-    tensors.sort(key=lambda name: nodes[name].value.stored_path != (nodes[name].origin or ""))
+    if changed := {name for name, node in nodes.items() if node.value.stored_path != (node.origin or "")}:
+        tensors.sort(key=changed.__contains__)
     for name in tensors:
         path, node = name[: -len(SUFFIX)], nodes[name]
         origin = path if path in base else node.origin if node.origin in vacated else None
@@ -78,7 +79,7 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
         if is_tensor_file(name):
             net.drafts[name[: -len(SUFFIX)]] = content.flaw or "it is incomplete"
     files = {name for name in loose if not (is_marker(name) or is_tensor_file(name))}
-    net.scratch = sorted(files | (nodes.keys() - tensors))
+    net.scratch = sorted(files.union(nodes.keys() - tensors) if len(tensors) < len(nodes) else files)
     return net
 
 

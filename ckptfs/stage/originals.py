@@ -39,14 +39,17 @@ def paths_used_by(*states: Nodes) -> dict[str, bool]:
     paths: dict[str, bool] = {}
     for nodes in states:
         for name, node in nodes.items():
-            own = name[: -len(SUFFIX)] if is_tensor_file(name) else None
-            if node is None or (moved := unedited_path(node)) is not None:
-                is_written, used = False, [own, moved] if node else [own]
-            else:
-                is_written, used = node.value.file is not None, [own, *node.value.paths_read, node.origin]
-            for path in used:
-                if path is not None and (is_written or path not in paths):
-                    paths[path] = is_written
+            is_written = False
+            if node and (moved := unedited_path(node)) is not None:
+                paths.setdefault(moved, False)
+            elif node:
+                is_written = node.value.file is not None
+                for path in (*node.value.paths_read, node.origin):
+                    if path is not None:
+                        paths[path] = is_written or paths.get(path, False)
+            if is_tensor_file(name):
+                path = name[: -len(SUFFIX)]
+                paths[path] = is_written or paths.get(path, False)
     return paths
 
 

@@ -1,6 +1,6 @@
 """Reading staged tensors: the dtype that each will be stored in, its value in that dtype, and its file's bytes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 
 from ckptfs.errors import CkptfsError, Stale
 from ckptfs.stage.nodes import Node, unedited_path
@@ -138,6 +138,27 @@ def origins(stage: Stage) -> dict[str, str]:
     return {path: path for path in stage.base if path not in gone} | moved
 
 
+def _unedited(stage: Stage) -> dict[str, Tensor]:
+    overlay = stage.overlay
+    return {path: tensor for path, tensor in stage.base.items() if path + SUFFIX not in overlay}
+
+
+def _edited(stage: Stage) -> dict[str, Node]:
+    """By file name, without those under scratch names."""
+    return {name: node for name, node in stage.overlay.items() if node and is_tensor_file(name)}
+
+
+def stored_sources(stage: Stage) -> dict[str, str | None]:
+    """For each staged tensor, the stored one that it is, or was made from."""
+    with stage.lock:
+        sources: dict[str, str | None] = {path: path for path in _unedited(stage)}
+        for name, node in _edited(stage).items():
+            read = node.value.paths_read
+            source = read[0] if len(read) == 1 else node.origin
+            sources[name[: -len(SUFFIX)]] = source if source in stage.base else None
+    return sources
+
+
 class StagedTensors(Mapping[str, Tensor]):
     """The staged state by path, as it changes. A draft leaves its last whole value here."""
 
@@ -151,9 +172,24 @@ class StagedTensors(Mapping[str, Tensor]):
         node = stage.overlay[name]
         if node is None or not is_tensor_file(name):
             raise KeyError(path)
-        if (moved := unedited_path(node)) in stage.base and path not in stage.base and not stage.stale:
-            return stage.base[moved]
+        return self._value(path, name, node)
+
+    def _value(self, path: str, name: str, node: Node) -> Tensor:
+        stage, moved = self._stage, unedited_path(node)
+        if moved is not None and path not in stage.base and (tensor := stage.base.get(moved)) and not stage.stale:
+            return tensor
         return known_value_of(stage, name, node)
+
+    def items(self) -> ItemsView[str, Tensor]:
+        """As they now are. It is several times quicker than looking each path up."""
+        with self._stage.lock:
+            if not self._stage.overlay:
+                return self._stage.base.items()
+            tensors, edited = _unedited(self._stage), _edited(self._stage)
+        for name, node in edited.items():
+            path = name[: -len(SUFFIX)]
+            tensors[path] = self._value(path, name, node)
+        return tensors.items()
 
     def __contains__(self, path: object) -> bool:
         overlay, name = self._stage.overlay, f"{path}{SUFFIX}"

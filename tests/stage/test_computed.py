@@ -82,7 +82,7 @@ def test_an_input_may_be_a_url_and_a_signed_one_is_warned_of(target, tmp_path, w
 
 
 def test_status_and_undo_work_nothing_out(target, other, monkeypatch):
-    monkeypatch.setattr(computed_values, "_result", lambda *_: pytest.fail("a recipe was followed"))
+    monkeypatch.setattr(computed_values._ComputedValues, "found", lambda *_: pytest.fail("a recipe was followed"))
     with staging.workspace(target) as workspace:
         assert workspace.has_edits()
         assert len(workspace.plan().changes) == 2
