@@ -1,4 +1,4 @@
-"""A Source as the file object that other libraries read."""
+"""A Source as the file object that other libraries read, and as a window for a parser's many small reads."""
 
 import errno
 import io
@@ -29,3 +29,19 @@ class Stream(io.RawIOBase):
             self._source.read_into(self._position, part)
         self._position += len(part)
         return len(part)
+
+
+class Window:
+    """Reads at least `size` bytes at a time, and serves the reads that follow from them. It is for one thread."""
+
+    def __init__(self, source: Source, size: int = 4096) -> None:
+        self._source, self._size = source, size
+        self._data, self._start = b"", 0
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes; fewer at the end."""
+        at = offset - self._start
+        if at < 0 or at + size > len(self._data):
+            self._data = self._source.read(offset, max(size, self._size)) if offset < self._source.size else b""
+            self._start, at = offset, 0
+        return self._data[at : at + size]

@@ -236,7 +236,7 @@ def write_index(index: Index) -> Source:
     if type(fields.get(_MEGATRON_NOTES)) is Dict:
         notes = ((key, entry.note) for key, entry in index.entries.items())
         fields[_MEGATRON_NOTES] = Dict.of(pair for pair in notes if pair[1] is not None)
-    return write_pickle(Document(make("Metadata", **fields), 4, shared), lambda external: None)
+    return write_pickle(Document(make("Metadata", **fields), 4, shared), lambda external: ())
 
 
 def _properties(dtype: DType, index: Index) -> Call:

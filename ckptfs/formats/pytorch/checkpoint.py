@@ -19,6 +19,7 @@ from ckptfs.formats.pytorch.edit import Edit
 from ckptfs.formats.pytorch.flat import KEPT_WHOLE, flat_document
 from ckptfs.formats.pytorch.legacy import read_legacy
 from ckptfs.formats.pytorch.metadata import PickleMetadata
+from ckptfs.formats.pytorch.nodes import Document
 from ckptfs.formats.pytorch.optimizer_state import optimizer_state
 from ckptfs.formats.pytorch.rebuild import layers
 from ckptfs.formats.pytorch.sharing import Sharing, cut_down
@@ -57,7 +58,7 @@ class _PickleStructure(Structure):
 
     def ties(self) -> list[list[str]]:
         groups: dict[object, list[str]] = {}
-        for path, view in self._contents.views.items():
+        for path, view in self._contents.views.items() if self._contents.shares_storages else ():
             if count := self._contents.tensors[path].count:
                 groups.setdefault((view.storage, view.span, count), []).append(path)
         return [paths for paths in groups.values() if len(paths) > 1]
@@ -73,6 +74,8 @@ class TorchCheckpoint(Checkpoint):
         # Of a copy with other metadata: the contents that `tensors` are from, and what to warn of.
         self._stored: Contents | None = None
         self._metadata_warnings: list[str] = []
+        # The last changes that were reviewed, if they only rename, and their result, which a write would make again.
+        self._renamed: tuple[Sequence[Change], Document] | None = None
         try:
             self._saved = self._read()
             self._contents = Contents(self._saved.document, options.raw, options.first_listing)
@@ -104,7 +107,7 @@ class TorchCheckpoint(Checkpoint):
             others = {path: value for path, value in changes.items() if path != LAYOUT}
             return (self.with_metadata(others) if others else self).flat_form() or self
         changed, tree = copy(self), self._contents.tree
-        changed._saved, changed._stored = self._read(), self._contents
+        changed._saved, changed._stored, changed._renamed = self._read(), self._contents, None
         changed._metadata_warnings = PickleMetadata(changed._saved.document, tree.is_tensor).change(changes)
         changed._contents = Contents(changed._saved.document, tree.raw, tree.first_listing)
         if changed._contents.tensors.keys() != self.tensors.keys():
@@ -122,9 +125,7 @@ class TorchCheckpoint(Checkpoint):
         ]
 
     def review(self, changes: Sequence[Change]) -> Review:
-        review = self._review(own := self._own(changes))
-        given = dict(zip(map(id, own), changes, strict=True))
-        changes = [given.get(id(change), change) for change in review.changes]
+        review = self._review(self._own(changes))
         return replace(review, changes=changes, warnings=[*review.warnings, *self._metadata_warnings])
 
     def _review(self, changes: Sequence[Change]) -> Review:
@@ -134,7 +135,10 @@ class TorchCheckpoint(Checkpoint):
         sharing = Sharing(self._contents, changes, compact=False, may_read=False)
         if self._is_flat:  # no container has to find room for a name
             return Review(changes, [*sharing.warnings(), *self.findings()])
+        self._renamed = None
         edit = Edit(self._contents, changes, sharing)
+        if sharing.only_moves and not edit.refusals:
+            self._renamed = list(changes), edit.document
         try:
             edit.check_paths()
         except FormatError as error:
@@ -149,6 +153,8 @@ class TorchCheckpoint(Checkpoint):
         document, changes = self._saved.document, self._own(changes)
         if self._is_flat:
             document = flat_document(self._contents, changes)
+        elif (renamed := self._renamed) and not compact and renamed[0] == changes:
+            document = renamed[1]
         elif changes or compact:
             edit = Edit(self._contents, changes, Sharing(self._contents, changes, compact, may_read=True))
             if edit.refusals:
@@ -212,7 +218,7 @@ class TorchCheckpoint(Checkpoint):
 
     def _unstorable(self, changes: Sequence[Change]) -> Iterator[str]:
         for change in changes:
-            if change.value is None:
+            if change.value is None or self._contents.is_moved(change):
                 continue
             is_new = self._contents.path_of(change.value) is None
             reason = unstorable(change.value) if is_new else None

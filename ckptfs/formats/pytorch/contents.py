@@ -14,6 +14,7 @@ from ckptfs.formats.pytorch.views import View
 from ckptfs.formats.zip.member import Member
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
+from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.ranges import Concatenation
 from ckptfs.tensors.tensor import Shape, Tensor
@@ -52,29 +53,47 @@ class Contents:
         self.tree = Tree(document, raw, first_listing)
         # Opaque tensors have none.
         self.views: dict[str, View] = {}
-        # The paths of the tensors that have bytes in each storage.
-        self.users: dict[Storage, list[str]] = defaultdict(list)
         self._described = 0
         opaque = {}
+        self._opaque_storages: dict[str, list[Storage]] = {}
         # By id. A NumPy array that is shown twice has one storage.
         interpreted: dict[int, View | tuple[DType, Shape]] = {}
+        sound: set[tuple[int, ...]] = set()
         for path, leaf in self.tree.leaves.items():
-            found = interpreted[id(leaf.value)] = interpreted.get(id(leaf.value)) or interpret(leaf.value, path)
+            identity = id(leaf.value)
+            found = interpreted[identity] = interpreted.get(identity) or interpret(leaf.value, path, sound)
             if isinstance(found, View):
                 self.views[path] = found
-                self.users[found.storage].append(path)
             else:
-                opaque[path] = found, self._describe(path, leaf.value)
-        for storage, paths in self.users.items():
-            storage.users = some(paths)
+                description, self._opaque_storages[path] = self._describe(leaf.value)
+                opaque[path] = found, description
+        del interpreted
+        # Whether any storage has several tensors.
+        self.shares_storages = False
+        for storage, paths in self._find_users().items():
+            storage.users = some(paths) if len(paths) > 1 else paths[0]
+            self.shares_storages |= len(paths) > 1
         self.tensors: dict[str, Tensor] = {}
         for path, leaf in self.tree.leaves.items():
             if view := self.views.get(path):
                 self.tensors[path] = Tensor(view.dtype, view.shape, view.values(path), leaf.key)
             else:
-                (dtype, shape), (description, storages) = opaque[path]
-                data = Concatenation([description, *(storage.data() for storage in storages)])
+                (dtype, shape), description = opaque[path]
+                data = Concatenation([description, *(storage.data() for storage in self._opaque_storages[path])])
                 self.tensors[path] = Tensor(dtype, shape, data, leaf.key)
+
+    @cached_property
+    def users(self) -> dict[Storage, list[str]]:
+        """The paths of the tensors that have bytes in each storage. Listing and renaming do not need it kept."""
+        return self._find_users()
+
+    def _find_users(self) -> dict[Storage, list[str]]:
+        users = defaultdict(list)
+        for path in self.tree.leaves:
+            view = self.views.get(path)
+            for storage in (view.storage,) if view else self._opaque_storages[path]:
+                users[storage].append(path)
+        return users
 
     @cached_property
     def pinned(self) -> set[Storage]:
@@ -102,13 +121,15 @@ class Contents:
         path = None if tensor.key is None else self.tree.naming.path_of(tensor.key)
         return path if path is not None and self.tensors.get(path) is tensor else None
 
-    def _describe(self, path: str, value: Value) -> tuple[Source, list[Storage]]:
+    def is_moved(self, change: Change) -> bool:
+        """Whether the change only gives a tensor another name."""
+        return change.op == "renamed" and change.value is self.tensors[change.origin or ""]
+
+    def _describe(self, value: Value) -> tuple[Source, list[Storage]]:
         """An opaque tensor's bytes are its own pickle, which has such things as a scale, and then its storages."""
         description, storages = pickled(Document(value), _LARGEST_DESCRIPTION)
         self._described += min(description.size, _LARGEST_DESCRIPTION)
         limits.check("the size of its opaque tensors' pickles", self._described, limits.BLOCK_BYTES)
-        for storage in storages:
-            self.users[storage].append(path)
         return description, storages
 
 

@@ -6,8 +6,8 @@ from pickle import REDUCE
 
 from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Value
 from ckptfs.formats.pytorch.rebuild import in_agreement
-from ckptfs.formats.pytorch.styles import METADATA, Style
-from ckptfs.formats.pytorch.tree import ITEMS, LONE, PAIRS, Branch, Mode, Tree, entries, label_of, lineage
+from ckptfs.formats.pytorch.styles import Style
+from ckptfs.formats.pytorch.tree import ITEMS, LONE, METADATA, PAIRS, Branch, Mode, Tree, entries, label_of, lineage
 
 VACANT = object()
 
@@ -27,6 +27,8 @@ class Draft:
         if self.kind is not Call:
             for index, key in enumerate(self.keys):
                 self.by_label.setdefault(label_of(key, index), index)
+        # Whether any entry is or was a container. If not, no key leads further in.
+        self.has_containers = bool(branch and Branch in map(type, branch.children.values()))
         # The versions of a state dict's modules, if they have changed.
         self.metadata: dict[str, Value] | None = None
         # Whether a vacant entry goes, even though this is a part of an object.
@@ -50,6 +52,7 @@ class Draft:
     def put(self, label: str, value: Value, instead_of: int | None = None) -> None:
         """Under a free label: in that label's old entry, else in the vacant one `instead_of`, else at the end."""
         index = self.by_label.get(label)
+        self.has_containers |= type(value) is Draft
         if index is None and self.kind is not Dict:
             for number in range(len(self.keys), int(label) + 1):
                 index = self._append(str(number), number)
@@ -103,10 +106,13 @@ class Drafts:
         self.tree = tree
         self.root = Draft(tree.root, Style(tree.root, tree.separator))
         self.made = {tree.root: self.root}
+        self._parts: dict[Draft, list[Draft]] = {}
 
     def of(self, branch: Branch) -> Draft:
+        if branch in self.made:
+            return self.made[branch]
         missing = []
-        for ancestor in (branch, *lineage(branch)) if branch not in self.made else ():
+        for ancestor in (branch, *lineage(branch)):
             if ancestor in self.made:
                 break
             missing.append(ancestor)
@@ -123,8 +129,13 @@ class Drafts:
             return value
         return self.of(child) if isinstance(child, Branch) and child not in self.made and value is not VACANT else None
 
-    def parts(self, draft: Draft) -> Iterator[Draft]:
+    def parts(self, draft: Draft) -> list[Draft]:
         """`draft` and the parts of it that add nothing to keys, the entries of a dict or list first."""
+        if draft not in self._parts:
+            self._parts[draft] = list(self._find_parts(draft))
+        return self._parts[draft]
+
+    def _find_parts(self, draft: Draft) -> Iterator[Draft]:
         if draft.kind is not Call:
             yield draft
         if draft.branch and (draft.kind is Call or draft.mode is not Mode.FREE):

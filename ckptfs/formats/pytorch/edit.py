@@ -31,6 +31,8 @@ class Edit:
         self._drafts = Drafts(self._tree)
         self._placer = Placer(self._drafts)
         self._calls = {change.path: sharing.call_for(change) for change in changes if change.value}
+        # The key of each tensor that comes to a new path.
+        self._arrivals = {c.path: self._tree.naming.key_of(c.path) for c in changes if c.op in ("added", "renamed")}
         self._moves: list[tuple[Leaf | Branch, Spot]] = []
         # The tensors that leave their entries, and how many leave each branch.
         self._leaving = {c.origin: c for c in changes if c.origin is not None and c.op != "modified"}
@@ -50,8 +52,10 @@ class Edit:
             self.warnings += follow_modules(self._drafts, self._moves)
             self._drop_emptied()
             self._check_gaps()
-        self.document = self._drafts.document([*self._calls.values(), *displaced.values()])
+        calls = [] if sharing.only_moves else [*self._calls.values(), *displaced.values()]
+        self.document = self._drafts.document(calls)
         self.document.replaced |= sharing.successors(self._calls)
+        del self._drafts, self._placer, self._moves, self._calls  # `check_paths` needs as much memory again
 
     def check_paths(self) -> None:
         """Name the result as the next reader will: the separator, for one, depends on all the keys."""
@@ -60,17 +64,16 @@ class Edit:
         if self._tree.is_lone:
             self.warnings.append("the file holds a bare tensor now, and will hold a dict")
         after = Tree(self.document, self._tree.raw, self._tree.first_listing).leaves
-        arrivals = [change.path for change in self._changes if change.op in ("added", "renamed")]
         self.refusals += [
             Message(path, "among this file's other keys, its key would be read as another path", "Choose another name")
-            for path in arrivals
+            for path in self._arrivals
             if path not in after
         ]
         shifted = [path for path in self._tree.leaves if path not in after and path not in self._leaving]
         if shifted and not self.refusals:
             self.warnings.append(f"{some(shifted)}: will keep the same key, but be shown at another path")
-        known = {*self._tree.leaves, *arrivals}
-        if self._dropped_objects and not shifted and (kept := [path for path in after if path not in known]):
+        unknown = (path for path in after if path not in self._tree.leaves and path not in self._arrivals)
+        if self._dropped_objects and not shifted and (kept := list(unknown)):
             self.warnings.append(f"{some(kept)}: will appear, because the file refers to a removed object there too")
 
     def _set(self, place: Leaf | Branch, value: Value) -> None:
@@ -82,8 +85,8 @@ class Edit:
             if change.origin is not None:
                 leaf = self._tree.leaves[change.origin]
                 self._set(leaf, self._calls[change.path] if change.op == "modified" else VACANT)
-                if change.op != "modified":
-                    self._losses.update(lineage(leaf))
+        for parent, count in Counter(self._tree.leaves[path].parent for path in self._leaving).items():
+            self._losses.update(dict.fromkeys((parent, *lineage(parent)), count))
 
     def _move_containers(self) -> None:
         """A renamed directory takes along all that is not a tensor: an optimizer's param_groups, say."""
@@ -94,13 +97,13 @@ class Edit:
     def _container_moves(self) -> Iterator[tuple[Branch, str]]:
         separator = self._tree.separator
         votes: dict[Branch, Counter[str]] = defaultdict(Counter)
-        for origin, change in self._leaving.items():
+        emptied = {branch for branch, lost in self._losses.items() if branch.label is not None and lost == branch.count}
+        for origin, change in self._leaving.items() if emptied else ():
             if change.op != "renamed":
                 continue
-            leaf, key = self._tree.leaves[origin], self._tree.naming.key_of(change.path)
+            leaf, key = self._tree.leaves[origin], self._arrivals[change.path]
             for branch in lineage(leaf):
-                ending = separator + leaf.key[len(branch.prefix) :]
-                if branch.label is not None and self._losses[branch] == branch.count and key.endswith(ending):
+                if branch in emptied and key.endswith(ending := separator + leaf.key[len(branch.prefix) :]):
                     votes[branch][key.removesuffix(ending)] += 1
         for branch, keys in votes.items():
             key = keys.most_common(1)[0][0]
@@ -123,8 +126,7 @@ class Edit:
     @cached_property
     def _wanted(self) -> set[str]:
         """The prefixes of the containers that tensors arrive in."""
-        arrivals = (change.path for change in self._changes if change.op in ("added", "renamed"))
-        return {self._tree.naming.key_of(scope) + self._tree.separator for scope in scopes_of(arrivals)}
+        return {self._tree.naming.key_of(scope) + self._tree.separator for scope in scopes_of(self._arrivals)}
 
     def _prefix_after(self, branch: Branch) -> str:
         moved = next((up for up in (branch, *lineage(branch)) if up in self._new_keys), None)
@@ -155,15 +157,16 @@ class Edit:
 
     def _drop_emptied(self) -> None:
         """Remove the containers that the edit leaves with no purpose."""
-        wanted = self._wanted
-        moved = {origin for origin, _ in self._moves}
+        moved = self._new_keys.keys()
         for draft in reversed(self._drafts.reachable()):
-            for index, inner in enumerate(draft.values):
+            for index, inner in enumerate(draft.values if draft.has_containers else ()):
                 branch = inner.branch if isinstance(inner, Draft) else None
-                if not branch or branch.label is None or draft.mode is not Mode.FREE or branch.prefix in wanted:
+                if not branch or branch.label is None or draft.mode is not Mode.FREE:
                     continue
                 is_bereft = 0 < branch.count == self._losses[branch]
-                if is_bereft and moved.isdisjoint((branch, *lineage(branch))) and self._is_spent(branch, inner):
+                if not is_bereft or not moved.isdisjoint((branch, *lineage(branch))) or branch.prefix in self._wanted:
+                    continue
+                if self._is_spent(branch, inner):
                     draft.values[index] = VACANT
 
     def _is_spent(self, branch: Branch, draft: Draft) -> bool:
@@ -172,7 +175,7 @@ class Edit:
             return False  # an optimizer loads an empty state, but not a missing one
         if branch.parent and is_optimizer_state(branch.parent):
             return True  # nor one that has only a step count left
-        parts = list(self._drafts.parts(draft))
+        parts = self._drafts.parts(draft)
         if any(part.mode is Mode.SEALED for part in parts):
             return True
         if (draft.kind is Call and body(branch) is branch) or any(up.mode is Mode.FIXED for up in lineage(branch)):
@@ -185,7 +188,7 @@ class Edit:
             if change.op in ("added", "renamed") and change.value:
                 source = self._contents.path_of(change.value) if change.origin is None else change.origin
                 origin = None if source is None else self._tree.leaves[source]
-                arrivals.append((change, key := self._tree.naming.key_of(change.path), origin))
+                arrivals.append((change, key := self._arrivals[change.path], origin))
                 if origin:
                     self._placer.expect(key, origin)
         for change, key, origin in arrivals:

@@ -4,7 +4,7 @@ That is its version, in `_metadata`, and entries such as `encoder._extra_state`.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
 from ckptfs.formats.pytorch.nodes import Call, Dict, Value
@@ -19,11 +19,13 @@ def follow_modules(drafts: Drafts, moves: Iterable[tuple[Leaf | Branch, Spot]]) 
     return _Follower(drafts, moves).warnings if drafts.tree.separator == "." else []
 
 
-def _modules(name: str) -> Iterator[str]:
-    """`a.b.c` is in `a.b`, in `a` and in the root module, whose name is empty."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield name
+def _all_modules(names: Iterable[str]) -> set[str]:
+    """The modules above any of `names`. `a.b.c` is in `a.b`, in `a` and in the root module, whose name is empty."""
+    found: set[str] = set()
+    for name in names:
+        while name and (name := name.rpartition(".")[0]) not in found:
+            found.add(name)
+    return found
 
 
 def _join(module: str, rest: str) -> str:
@@ -59,28 +61,33 @@ class _Follower:
 
     def _note(self, origin: Leaf | Branch, spot: Spot) -> None:
         """Modules correspond from the tensor upward, as far as the first whose own name differs."""
-        for old, new in zip(_modules(origin.label or ""), _modules(spot.label), strict=False):
-            self._targets[origin.parent].setdefault(old, Spot(spot.draft, new))
+        targets, draft, old, new = self._targets[origin.parent], spot.draft, origin.label or "", spot.label
+        while old and new:
+            old, new = old.rpartition(".")[0], new.rpartition(".")[0]
+            if old not in targets:
+                targets[old] = Spot(draft, new)
+            elif targets[old] == (draft, new):
+                break  # and so it went on from here
             if old.rpartition(".")[2] != new.rpartition(".")[2]:
                 break
 
     def _modules_before(self, draft: Draft) -> set[str]:
         if draft not in self._before:
             filled = filter(holds_tensors, draft.branch.children.values()) if draft.branch else ()
-            self._before[draft] = {module for child in filled for module in _modules(child.label or "")}
+            self._before[draft] = _all_modules(child.label or "" for child in filled)
         return self._before[draft]
 
     def _follow(self, branch: Branch, draft: Draft) -> None:
-        inhabited, others = {""}, []
+        filled, others = [], []
         for label, index in draft.by_label.items():
             value, child = draft.values[index], branch.children.get(index)
             if value is VACANT:
                 continue
             if isinstance(value, Draft) or (child and holds_tensors(child)) or self._tree.is_tensor(value):
-                inhabited.update(_modules(label))
+                filled.append(label)
             else:
                 others.append(label)
-        vacated, versions = self._modules_before(draft) - inhabited, _versions(branch)
+        vacated, versions = self._modules_before(draft) - _all_modules(filled) - {""}, _versions(branch)
         if versions is not None:
             self._carry_versions(draft, vacated, versions)
         dropped = [label for label in others if not self._carry_entry(draft, vacated, label)]
@@ -112,7 +119,9 @@ class _Follower:
     def _owner(self, draft: Draft, name: str) -> str:
         """The innermost module at or above `name` that had tensors before the edit."""
         before = self._modules_before(draft)
-        return next((module for module in (name, *_modules(name)) if module in before), "")
+        while name and name not in before:
+            name = name.rpartition(".")[0]
+        return name
 
     def _destination(self, draft: Draft, vacated: set[str], name: str) -> Spot | None:
         owner = self._owner(draft, name)

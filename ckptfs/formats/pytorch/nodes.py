@@ -5,6 +5,7 @@ None, bool, int, float, str, bytes, tuple and list stand for themselves. Nothing
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from pickle import REDUCE
 from typing import Any
 
@@ -20,6 +21,8 @@ class Global:
 
 
 ORDERED_DICT = Global("collections", "OrderedDict")
+# What makes nearly every tensor. The reader gives this very object for it, so a test of identity finds the usual case.
+TENSOR_V2 = Global("torch._utils", "_rebuild_tensor_v2")
 
 
 class OldString(str):
@@ -51,11 +54,15 @@ class Dict(list[Value]):
 
     @classmethod
     def of(cls, pairs: Iterable[Iterable[Value]]) -> "Dict":
-        return cls(part for pair in pairs for part in pair)
+        return cls(chain.from_iterable(pairs))
 
     def pairs(self) -> list[tuple[Value, Value]]:
         """The (key, value) pairs. Of two equal keys the later counts, as in a dict."""
-        return list({_identity(pair[0]): pair for pair in zip(self[::2], self[1::2], strict=True)}.values())
+        keys = self[::2]
+        pairs = list(zip(keys, self[1::2], strict=True))
+        if set(map(type, keys)) <= {str, int} and len(set(keys)) == len(keys):
+            return pairs
+        return list({_identity(pair[0]): pair for pair in pairs}.values())
 
     def get(self, key: str) -> Value:
         return next((value for found, value in self.pairs() if found == key), None)

@@ -1,12 +1,23 @@
 """Interpreting a pickle's opcodes into inert nodes. Only the opcodes' names come from the `pickle` module."""
 
 import pickle as op
+import re
 import struct
 from collections.abc import Callable
 from functools import partial
 
 from ckptfs.errors import Corrupt
-from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Global, OldString, Value, Verbatim
+from ckptfs.formats.pytorch.nodes import (
+    ORDERED_DICT,
+    TENSOR_V2,
+    Call,
+    Dict,
+    Document,
+    Global,
+    OldString,
+    Value,
+    Verbatim,
+)
 from ckptfs.storage import CHUNK, Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import decode
@@ -17,6 +28,24 @@ _LONGEST_ARGUMENT = limits.KEY_BYTES
 _LOOKAHEAD = 2 * _LONGEST_ARGUMENT + 16
 _NEWEST_PROTOCOL = 5
 _UNSET = object()
+_KNOWN_GLOBALS = {known: known for known in (ORDERED_DICT, TENSOR_V2)}
+_FOUR_BYTES = struct.Struct("<I")
+
+# The 30 opcodes that call TENSOR_V2 with ((tag, class, key, device, count), offset, shape, strides, learns, hooks).
+# They are most of a large pickle, so they are matched at once. Any other spelling is interpreted one by one.
+_INTEGER, _GET = rb"(?:K.|M..|J....)", rb"(?:h.|j....)"
+_SHAPE = rb"(?:%(n)b\x85|%(n)b{2}\x86|%(n)b{3}\x87|\(%(n)b{4,8}t)" % {b"n": _INTEGER}
+_TENSOR = (
+    rb"\((%(get)b|X\x07\0\0\0storage)(%(get)b)X(.)\0\0\0([0-9]+)%(put)b(%(get)b)(%(integer)b)t%(put)bQ"
+    rb"(%(integer)b)(%(shape)b)%(put)b(%(shape)b)%(put)b([\x88\x89])(%(get)b)\)R%(put)bt%(put)bR%(put)b"
+)
+# PyTorch puts each of the seven objects in the memo, and ckptfs none.
+_TENSORS = [
+    re.compile(_TENSOR % {b"get": _GET, b"integer": _INTEGER, b"shape": _SHAPE, b"put": put}, re.DOTALL)
+    for put in (rb"r(....)", rb"()")
+]
+_PUTS, _PUT_GROUPS = struct.Struct("<7I"), (5, 8, 11, 13, 16, 17, 18)
+_FORM_GROUPS = (1, 2, 6, 7, 9, 10, 12, 14, 15)
 
 Resolve = Callable[[Value], Value]
 
@@ -42,6 +71,8 @@ class _Reader:
         self.marked: list[list[Value]] = []
         self.memo: list[Value] = []
         self.document = Document(None)
+        # By their opcodes, the parts of a tensor that others repeat: all but the key of its storage.
+        self.forms: dict[tuple[bytes, ...], tuple[Value, ...]] = {}
 
     @property
     def position(self) -> int:
@@ -50,10 +81,10 @@ class _Reader:
     def run(self) -> Document:
         stop, refill_at = op.STOP[0], -1
         while True:
-            if self.at > refill_at:
-                refill_at = self._refill()
-            code = self.data[self.at]
-            self.at += 1
+            if (at := self.at) > refill_at:
+                refill_at, at = self._refill(), 0
+            code = self.data[at]
+            self.at = at + 1
             if code == stop:
                 self.document.root = self.stack.pop()
                 self.document.effects += [left for left in self.stack if type(left) is Call]
@@ -78,6 +109,15 @@ class _Reader:
     def number(self, width: int) -> int:
         return int.from_bytes(self.take(width), "little")
 
+    def byte(self) -> int:
+        self.at += 1
+        return self.data[self.at - 1]
+
+    def four_bytes(self) -> int:
+        self.at += 4
+        number: int = _FOUR_BYTES.unpack_from(self.data, self.at - 4)[0]
+        return number
+
     def line(self) -> bytes:
         return self.take(self.data.index(b"\n", self.at, self.at + _LONGEST_ARGUMENT) + 1 - self.at)[:-1]
 
@@ -89,8 +129,48 @@ class _Reader:
         return values
 
     def mark(self) -> None:
+        if self.stack and self.stack[-1] is TENSOR_V2 and self.whole_tensor():
+            return
         self.marked.append(self.stack)
         self.stack = []
+
+    def whole_tensor(self) -> bool:
+        """Interpret all of a tensor's call, if it is spelled in the usual way."""
+        found = _TENSORS[0].match(self.data, self.at) or _TENSORS[1].match(self.data, self.at)
+        if not found or self.resolve is None or found[3][0] != len(found[4]):
+            return False
+        first, puts, spelling = len(self.memo), b"".join(found.group(*_PUT_GROUPS)), found.group(*_FORM_GROUPS)
+        form = self.forms.get(spelling) or self.form(spelling)
+        if not form or (puts and puts != _PUTS.pack(*range(first, first + 7))):
+            return False
+        tag, kind, device, count, offset, shape, strides, learns, no_hooks = form
+        identifier, hooks = (tag, kind, found[4].decode(), device, count), Call(op.REDUCE, no_hooks)
+        arguments = self.resolve(identifier), offset, shape, strides, learns, hooks
+        self.stack[-1] = tensor = Call(op.REDUCE, (TENSOR_V2, arguments))
+        if puts:
+            self.memo += identifier[2], identifier, shape, strides, hooks, arguments, tensor
+        self.at = found.end()
+        return True
+
+    def form(self, spelling: tuple[bytes, ...]) -> tuple[Value, ...]:
+        """The values that `spelling` stands for. Nothing, unless the memo has all that it gets."""
+        tag, kind, device, count, offset, shape, strides, learns, hooks = spelling
+        places = [int.from_bytes(get[1:], "little") for get in (tag, kind, device, hooks) if get[:1] != op.BINUNICODE]
+        if any(place >= len(self.memo) or self.memo[place] is _UNSET for place in places):
+            return ()
+        got = [self.memo[place] for place in places]
+        self.document.shared.update((id(value), value) for value in got)
+        *names, function = ["storage", *got][-4:]
+        numbers = *_integers(count + offset), _integers(shape), _integers(strides)
+        self.forms[spelling] = form = *names, *numbers, learns == op.NEWTRUE, (function, ())
+        return form
+
+    def text(self) -> None:
+        """As `sized`, with fewer calls, since there is a key for each tensor."""
+        if (size := self.four_bytes()) > _LONGEST_ARGUMENT:
+            self.verbatim(self.at - 5, size)
+        else:
+            self.stack.append(self.take(size).decode("utf-8", "surrogatepass"))
 
     def pop_marked(self) -> list[Value]:
         values, self.stack = self.stack, self.marked.pop()
@@ -120,6 +200,7 @@ class _Reader:
         limits.check("an index in its pickle's memo", index, self.interpreted + len(self.data))
         memo += [_UNSET] * (index + 1 - len(memo))
         memo[index] = self.stack[-1]
+        self.forms.clear()  # they may have got what was there
 
     def again(self, value: Value) -> None:
         if value is _UNSET:
@@ -130,7 +211,8 @@ class _Reader:
     def name(self, module: Value, name: Value) -> None:
         if type(module) is not str or type(name) is not str:
             raise ValueError
-        self.stack.append(Global(module, name))
+        found = Global(module, name)
+        self.stack.append(_KNOWN_GLOBALS.get(found, found))
 
     def reduce(self) -> None:
         node = Call(op.REDUCE, self.pop_many(2))
@@ -213,6 +295,11 @@ def _signed(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
 
 
+def _integers(opcodes: bytes) -> tuple[int, ...]:
+    each = re.findall(_INTEGER, opcodes, re.DOTALL)
+    return tuple(int.from_bytes(found[1:], "little", signed=found[:1] == op.BININT) for found in each)
+
+
 def _decimal(line: bytes) -> int:
     return line == b"01" if line in (b"00", b"01") else int(line.removesuffix(b"L"))
 
@@ -236,23 +323,23 @@ _BY_OPCODE: dict[bytes, Callable[[_Reader], object]] = {
     op.POP_MARK: lambda r: r.discard(r.pop_marked()),
     op.DUP: lambda r: r.again(r.stack[-1]),
     op.BINPUT: lambda r: r.put(r.number(1)),
-    op.LONG_BINPUT: lambda r: r.put(r.number(4)),
+    op.LONG_BINPUT: lambda r: r.put(r.four_bytes()),
     op.MEMOIZE: lambda r: r.put(len(r.memo)),
-    op.BINGET: lambda r: r.again(r.memo[r.take(1)[0]]),
-    op.LONG_BINGET: lambda r: r.again(r.memo[r.number(4)]),
+    op.BINGET: lambda r: r.again(r.memo[r.byte()]),
+    op.LONG_BINGET: lambda r: r.again(r.memo[r.four_bytes()]),
     op.NONE: lambda r: r.stack.append(None),
     op.NEWTRUE: lambda r: r.stack.append(True),
     op.NEWFALSE: lambda r: r.stack.append(False),
     op.INT: lambda r: r.stack.append(_decimal(r.line())),
     op.LONG: lambda r: r.stack.append(_decimal(r.line())),
     op.BININT: lambda r: r.stack.append(_signed(r.take(4))),
-    op.BININT1: lambda r: r.stack.append(r.take(1)[0]),
+    op.BININT1: lambda r: r.stack.append(r.byte()),
     op.BININT2: lambda r: r.stack.append(r.number(2)),
     op.LONG1: lambda r: r.sized(1, _signed),
     op.LONG4: lambda r: r.sized(4, None),
     op.BINFLOAT: lambda r: r.stack.extend(struct.unpack(">d", r.take(8))),
     op.SHORT_BINUNICODE: lambda r: r.sized(1, _text),
-    op.BINUNICODE: lambda r: r.sized(4, _text),
+    op.BINUNICODE: _Reader.text,
     op.BINUNICODE8: lambda r: r.sized(8, _text),
     op.SHORT_BINSTRING: lambda r: r.sized(1, _old_string),
     op.BINSTRING: lambda r: r.sized(4, _old_string),
@@ -271,7 +358,7 @@ _BY_OPCODE: dict[bytes, Callable[[_Reader], object]] = {
     op.APPENDS: lambda r: r.append(r.pop_marked()),
     op.EMPTY_DICT: lambda r: r.stack.append(Dict()),
     op.DICT: lambda r: r.collect(_pairs),
-    op.SETITEM: lambda r: r.set_items(list(r.pop_many(2))),
+    op.SETITEM: lambda r: r.set_items([r.stack.pop(-2), r.stack.pop()]),
     op.SETITEMS: lambda r: r.set_items(r.pop_marked()),
     op.EMPTY_SET: lambda r: r.stack.append(Call(op.EMPTY_SET, ())),
     op.ADDITEMS: lambda r: r.append(r.pop_marked()),

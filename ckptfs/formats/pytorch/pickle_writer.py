@@ -5,7 +5,19 @@ import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from ckptfs.formats.pytorch.latin1 import as_text
-from ckptfs.formats.pytorch.nodes import Call, Dict, Document, External, Global, OldString, Payload, Value, Verbatim
+from ckptfs.formats.pytorch.nodes import (
+    ORDERED_DICT,
+    TENSOR_V2,
+    Call,
+    Dict,
+    Document,
+    External,
+    Global,
+    OldString,
+    Payload,
+    Value,
+    Verbatim,
+)
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import encode
@@ -15,7 +27,8 @@ _CONSTANTS = {None: op.NONE, True: op.NEWTRUE, False: op.NEWFALSE}
 _SHORT_TUPLES = {0: op.EMPTY_TUPLE, 1: op.TUPLE1, 2: op.TUPLE2, 3: op.TUPLE3}
 _TAKE_A_MARK = (op.TUPLE, op.OBJ, op.FROZENSET)
 
-Identify = Callable[[Value], Value]
+# Gives a tuple of four or more strings, numbers and globals.
+Identify = Callable[[Value], tuple[Value, ...]]
 
 
 def write_pickle(document: Document, identify: Identify, limit: int = limits.INDEX_BYTES) -> Source:
@@ -42,6 +55,8 @@ class _Writer:
         self.out, self.flushed = bytearray(), 0
         # The opcode that fetches each value that has been remembered.
         self.memo: dict[Hashable, bytes] = {}
+        # The opcodes for a tensor's offset, shape, strides and flag, by the ids of these.
+        self.forms: dict[tuple[int, ...], bytes] = {}
 
     def whole(self) -> Iterator[Value]:
         self.out += op.PROTO + bytes([self.document.protocol])
@@ -52,14 +67,19 @@ class _Writer:
     def write(self, value: Value) -> Iterator[Value] | None:
         """Write `value`, or return what will."""
         kind = type(value)
-        if kind is int:
+        if kind is str and id(value) not in self.document.shared:
+            self.out += _text(value)
+        elif kind is int:
             self.out += _integer(value)
         elif kind is bool or value is None:
             self.out += _CONSTANTS[value]
         elif kind is float:
             self.out += op.BINFLOAT + struct.pack(">d", value)
         elif isinstance(value, External):
-            return self._steps([(op.BINPERSID, self.identify(value))])
+            self.out += op.MARK
+            for part in self.identify(value):
+                self.write(part)
+            self.out += op.TUPLE + op.BINPERSID
         else:
             return self._write_object(self.document.replaced.get(id(value), value))
         return None
@@ -69,7 +89,7 @@ class _Writer:
         if fetch := self.memo.get(value if kind is Global else id(value)):
             self.out += fetch
         elif kind is Call:
-            return self._make(value, value.operands, value.opcode)
+            return None if self._write_tensor(value) else self._make(value, value.operands, value.opcode)
         elif kind is tuple:
             return self._make(value, value, _SHORT_TUPLES.get(len(value), op.TUPLE))
         elif kind is list or kind is Dict:
@@ -83,6 +103,30 @@ class _Writer:
             self._literal(_spelled(value) if kind is Payload else value)
             self._remember_if_shared(value)
         return None
+
+    def _write_tensor(self, node: Call) -> bool:
+        """Write an ordinary tensor at once, if `node` is one. Those are most of a large pickle."""
+        if not _is_bare(node, TENSOR_V2, 6):
+            return False
+        arguments, shared = node.operands[1], self.document.shared
+        storage, offset, shape, strides, learns, hooks = arguments
+        if not (isinstance(storage, External) and _is_bare(hooks, ORDERED_DICT, 0)):
+            return False
+        if id(arguments) in shared or id(hooks) in shared:
+            return False
+        identities = id(offset), id(shape), id(strides), id(learns)
+        if (form := self.forms.get(identities)) is None:
+            form = self.forms[identities] = _form(offset, shape, strides, learns)
+        if not form:
+            return False
+        self._write_object(TENSOR_V2)
+        self.out += op.MARK
+        self.write(storage)
+        self.out += form
+        self._write_object(ORDERED_DICT)
+        self.out += op.EMPTY_TUPLE + op.REDUCE + op.TUPLE + op.REDUCE
+        self._remember_if_shared(node)
+        return True
 
     def _literal(self, value: str | bytes | Verbatim) -> None:
         if isinstance(value, Verbatim):
@@ -137,6 +181,26 @@ class _Writer:
         self.memo[key] = get + index.to_bytes(width, "little")
 
 
+def _is_bare(node: Value, function: Global, count: int) -> bool:
+    """Whether it calls `function` with `count` arguments, and nothing is done to the result."""
+    if type(node) is not Call or node.function is not function or len(node.operands[1]) != count:
+        return False
+    return node.state is None and not (node.items or node.pairs or node.later)
+
+
+def _form(offset: Value, shape: Value, strides: Value, learns: Value) -> bytes:
+    """The opcodes for these arguments of a tensor; none unless they are of the usual types."""
+    if (type(offset), type(shape), type(strides), type(learns)) != (int, tuple, tuple, bool):
+        return b""
+    if len(shape) + len(strides) > 2 * limits.RANK or any(type(number) is not int for number in shape + strides):
+        return b""
+    tuples = (
+        op.MARK * (len(numbers) > 3) + b"".join(map(_integer, numbers)) + _SHORT_TUPLES.get(len(numbers), op.TUPLE)
+        for numbers in (shape, strides)
+    )
+    return _integer(offset) + b"".join(tuples) + _CONSTANTS[learns]
+
+
 def _spelled(payload: Payload) -> Verbatim:
     body, width = (as_text(payload.data), 4) if payload.opcode == op.BINUNICODE else (payload.data, 8)
     return Verbatim(payload.opcode + body.size.to_bytes(width, "little"), body)
@@ -151,7 +215,8 @@ def _integer(value: int) -> bytes:
 
 
 def _text(value: str) -> bytes:
-    return _sized(op.BINUNICODE, value.encode("utf-8", "surrogatepass"))
+    data = value.encode("utf-8", "surrogatepass")
+    return op.BINUNICODE + len(data).to_bytes(4, "little") + data
 
 
 def _name(value: Global, protocol: int) -> bytes:

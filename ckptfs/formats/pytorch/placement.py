@@ -34,10 +34,11 @@ class Placer:
     def expect(self, key: str, origin: Leaf) -> None:
         """A dotted key that only loses a prefix, and so rises to an outer dict, makes a state dict of that one."""
         draft, rest = self._trail(key.split(self._separator))[-1]
-        if len(rest) > 1 and self._is_end_of_key(rest, origin) and any(up is draft.branch for up in lineage(origin)):
-            part = next(self._drafts.parts(draft), None)
-            if part and part.is_open_dict:
-                part.style.flatten()
+        part = next(iter(self._drafts.parts(draft)), None) if len(rest) > 1 else None
+        if not part or not part.is_open_dict or part.style.is_flat:
+            return
+        if self._is_end_of_key(rest, origin) and any(up is draft.branch for up in lineage(origin)):
+            part.style.flatten()
 
     def _is_end_of_key(self, names: Sequence[str], origin: Leaf | Branch | None) -> bool:
         return isinstance(origin, Leaf) and origin.label.split(self._separator)[-len(names) :] == list(names)
@@ -49,7 +50,7 @@ class Placer:
             return self._put(*deepest, value, origin)
         except Unplaceable:
             for draft, rest in reversed(outer):
-                part, label = next(self._drafts.parts(draft)), self._separator.join(rest)
+                part, label = self._drafts.parts(draft)[0], self._separator.join(rest)
                 if isinstance(origin, Branch) or not (part.is_open_dict and part.style.is_flat):
                     continue
                 if part.is_free(label):
@@ -62,6 +63,9 @@ class Placer:
         trail = [(self._drafts.root, names)]
         while True:
             draft, rest = trail[-1]
+            parts = self._drafts.parts(draft) if len(rest) > 1 else ()
+            if len(parts) == 1 and not parts[0].has_containers:
+                return trail
             for length in range(1, len(rest)):
                 if child := self._child(draft, self._separator.join(rest[:length])):
                     trail.append((child, rest[length:]))
@@ -76,7 +80,7 @@ class Placer:
         return None
 
     def _put(self, container: Draft, rest: Sequence[str], value: Value, origin: Leaf | Branch | None) -> Spot:
-        parts, label = list(self._drafts.parts(container)), self._separator.join(rest)
+        parts, label = self._drafts.parts(container), self._separator.join(rest)
         home = self._drafts.made.get(origin.parent) if origin and origin.parent else None
         for part in parts:
             # Even an object has room under a name that it has, and a field of it can be renamed.
@@ -109,7 +113,7 @@ class Placer:
     def _check_fits_flat(self, origin: Leaf | Branch | None) -> None:
         """A dict that moves into a state dict must dissolve into keys, unless it was a value in one before."""
         if isinstance(origin, Branch) and origin.parent and not self._drafts.of(origin.parent).style.is_flat:
-            part = next(self._drafts.parts(self._drafts.of(origin)), None)
+            part = next(iter(self._drafts.parts(self._drafts.of(origin))), None)
             if part and part.is_open_dict:
                 raise Unplaceable
 

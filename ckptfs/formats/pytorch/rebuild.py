@@ -14,7 +14,7 @@ from pickle import NEWOBJ, REDUCE
 
 from ckptfs.errors import FormatError
 from ckptfs.formats.pytorch import dtensors, dtypes
-from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Global, Value, call
+from ckptfs.formats.pytorch.nodes import ORDERED_DICT, TENSOR_V2, Call, Dict, Global, Value, call
 from ckptfs.formats.pytorch.numpy_arrays import array_view, is_array, rebuilt_array
 from ckptfs.formats.pytorch.storages import Storage, is_count, is_shape
 from ckptfs.formats.pytorch.views import FLAGS, View
@@ -50,6 +50,8 @@ def _name(value: Value) -> str | None:
 
 def layers(value: Value) -> list[Call]:
     """The wrappers of a tensor and then its own call; none if `value` is not a tensor."""
+    if type(value) is Call and value.function is TENSOR_V2:
+        return [value]
     found: list[Call] = []
     while len(found) < _MOST_LAYERS and type(value) is Call:
         found.append(value)
@@ -97,12 +99,17 @@ def attributes(tensor: list[Call]) -> list[Value]:
     return [extra for extra in extras if extra is not None]
 
 
-def interpret(value: Call | Storage, name: str) -> View | tuple[DType, Shape]:
-    """A tensor as a view, or else the type and shape that it is shown with as an opaque value."""
+def interpret(
+    value: Call | Storage, name: str, sound: set[tuple[int, ...]] | None = None
+) -> View | tuple[DType, Shape]:
+    """A tensor as a view, or else the type and shape that it is shown with as an opaque value.
+
+    `sound` remembers, for one pickle, the shapes and strides that have passed: its tensors repeat a few.
+    """
     if isinstance(value, Storage):
         return dtypes.opaque("storage"), (value.count,)
     core = layers(value)[-1]
-    if is_array(core):
+    if core.operands[0] is not TENSOR_V2 and is_array(core):
         return array_view(core, name)
     function, arguments = core.operands[0].name, core.operands[1]
     if function in _OPAQUE:
@@ -112,10 +119,14 @@ def interpret(value: Call | Storage, name: str) -> View | tuple[DType, Shape]:
         return dtypes.opaque(kind), shape
     match arguments:
         case (Storage() as storage, offset, shape, strides, *rest) if is_count(offset):
-            if is_shape(shape) and is_shape(strides) and len(shape) == len(strides):
-                limits.check_shape(name, shape, storage.element.itemsize)
-                view = View(storage, storage.element, shape, offset, strides)
-                return _refine(view, rest[2:], function == _V3) if rest[2:] else view
+            element = storage.element
+            form, sound = (id(shape), id(strides), element.itemsize), set() if sound is None else sound
+            if form not in sound and is_shape(shape) and is_shape(strides) and len(shape) == len(strides):
+                limits.check_shape(name, shape, element.itemsize)
+                sound.add(form)
+            if form in sound:
+                view = View(storage, element, shape, offset, strides)
+                return _refine(view, rest[2:], function == _V3) if len(rest) > 2 else view
     raise FormatError(f"{name} is not a well-formed tensor")
 
 
@@ -154,7 +165,7 @@ def rebuilt(view: View, like: Value = None) -> Call:
         arguments.append(dtype)
     if view.flags:
         arguments.append(Dict.of((flag, True) for flag in view.flags))
-    node = call(Global("torch._utils", _V2 if is_typed else _V3), *arguments)
+    node = call(TENSOR_V2 if is_typed else Global("torch._utils", _V3), *arguments)
     for wrapper in reversed(old[:-1]):
         node = _rewrapped(wrapper, node, dtype, can_learn)
     return node

@@ -27,6 +27,10 @@ class Sharing:
 
     def __init__(self, contents: Contents, changes: Sequence[Change], compact: bool, may_read: bool) -> None:
         self._contents, self._may_read = contents, may_read
+        # New names alone leave every storage and call as it is, so there is nothing to work out.
+        self.only_moves = not compact and all(map(contents.is_moved, changes))
+        if self.only_moves:
+            changes = ()
         self._changes = {change.origin: change for change in changes if change.origin is not None}
         # For each touched tensor whose bytes stay in use as they are, the path that has them afterwards.
         self._heirs = self._find_heirs(changes)
@@ -44,13 +48,15 @@ class Sharing:
         """What stands for a changed tensor in the pickle. It keeps its class, unless it is to be a `plain` tensor."""
         contents, value = self._contents, change.value
         assert value is not None
+        if self.only_moves and not plain:
+            return contents.tree.leaves[change.origin or ""].value
         source = contents.path_of(value)
         if source is not None and source not in contents.views:
             return contents.tree.leaves[source].value
         model = source if change.origin is None else change.origin
         if source is None:
             view = self._new_view(value, None if model is None else contents.views.get(model))
-        elif self._heirs.get(source) == change.path:
+        elif self.only_moves or self._heirs.get(source) == change.path:
             view = self._cut.get(contents.views[source], contents.views[source])
         else:
             view = _copy(contents.views[source], value)

@@ -36,7 +36,7 @@ class Storage(External):
 
     @property
     def size(self) -> int:
-        return self.count * self.element.itemsize
+        return self.count * ELEMENTS[self.kind.name].itemsize
 
     def data(self) -> Source:
         """Little-endian and checked. All its tensors share it, so that it is checked once."""
@@ -80,11 +80,11 @@ class StorageTable:
     def resolve(self, identifier: Value) -> Storage:
         match identifier:
             case ("storage", Global() as kind, str(key), str(device), count) if is_count(count):
-                if kind.name not in ELEMENTS:
+                if (element := ELEMENTS.get(kind.name)) is None:
                     raise FormatError(f"it has a storage of the unknown class {kind.name[:80]}")
                 limits.check("the length of a device's name", len(device), _LONGEST_DEVICE)
                 storage = Storage(kind, device, count, self._missing if count else Zeros(0))
-                limits.check("the size of a storage", storage.size, limits.TENSOR_BYTES)
+                limits.check("the size of a storage", count * element.itemsize, limits.TENSOR_BYTES)
                 first = self.by_key.setdefault(key, storage)
                 # Only an empty storage can be of several types.
                 return first if count else storage
@@ -95,7 +95,7 @@ def pickled(document: Document, limit: int = limits.INDEX_BYTES) -> tuple[Source
     """The pickle, and the storages that it refers to. The key of each is its place in the list."""
     keys: dict[Storage, int] = {}
 
-    def identify(storage: Storage) -> Value:
+    def identify(storage: Storage) -> tuple[Value, ...]:
         return "storage", storage.kind, str(keys.setdefault(storage, len(keys))), storage.device, storage.count
 
     return write_pickle(document, identify, limit), list(keys)

@@ -4,9 +4,8 @@ import re
 from functools import cached_property
 
 from ckptfs.formats.pytorch.nodes import Call, Dict, Value
-from ckptfs.formats.pytorch.tree import ITEMS, PAIRS, Branch, entries, holds_tensors
+from ckptfs.formats.pytorch.tree import ITEMS, METADATA, PAIRS, Branch, entries, holds_tensors
 
-METADATA = "_metadata"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,29}")
 
 

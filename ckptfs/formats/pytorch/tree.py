@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import takewhile
+from itertools import chain, takewhile
 from pickle import NEWOBJ, REDUCE
 
-from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Global, Value, parts
+from ckptfs.formats.pytorch.nodes import ORDERED_DICT, TENSOR_V2, Call, Dict, Document, Global, Value, parts
 from ckptfs.formats.pytorch.numpy_arrays import is_array
 from ckptfs.formats.pytorch.rebuild import attributes, layers, was_unrecognised
 from ckptfs.formats.pytorch.storages import Storage
@@ -21,6 +21,8 @@ from ckptfs.tensors.paths import Naming, decode
 
 # The label of a tensor that is all there is in its file.
 LONE = "tensor"
+# The attribute in which a state dict has the version of each module.
+METADATA = "_metadata"
 # The parts of a Call, in the order of `entries`.
 ARGUMENTS, ITEMS, PAIRS, STATE = range(4)
 
@@ -126,7 +128,7 @@ class Tree:
 
     def _layers(self, value: Value) -> list[Call]:
         tensor = layers(value)
-        if tensor and was_unrecognised(tensor):
+        if tensor and value.operands[0] is not TENSOR_V2 and was_unrecognised(tensor):
             self.has_two_listings = True
             return [] if self.first_listing else tensor
         return tensor
@@ -135,6 +137,8 @@ class Tree:
         seen: set[Branch] = set()
         for leaf in [leaf for leaf in self._found if leaf not in self._arrays] or self._found:
             yield leaf.label
+            if leaf.parent in seen:
+                continue
             for branch in takewhile(lambda branch: branch not in seen, lineage(leaf)):
                 seen.add(branch)
                 yield branch.label or ""
@@ -182,13 +186,28 @@ class Tree:
             value = self.document.replaced.get(id(value), value)
             if (tensor := self._layers(value)) or type(value) is Storage:
                 self._add_leaf(Leaf(value, branch, index, label_of(key, index)), tensor)
+            elif key == METADATA and branch.mode is Mode.FIXED and not is_repeat and self._only_has_versions(value):
+                self._allowance += _REPEATS_PER_ENTRY * len(value.pairs)
             elif self._admit(value):
                 yield Branch(value, branch, index, *_label_and_mode(branch, index, key, value))
+
+    def _only_has_versions(self, value: Value) -> bool:
+        """Whether it is an OrderedDict of dicts of plain values, as a state dict's is. A walk would find nothing."""
+        if type(value) is not Call or value.operands != (ORDERED_DICT, ()) or not value.pairs:
+            return False
+        keys, versions = value.pairs[::2], value.pairs[1::2]
+        return (
+            (value.items, value.state, value.later) == (None, None, None)
+            and set(map(type, versions)) == {Dict}
+            and _WALKED.isdisjoint(map(type, chain(keys, chain.from_iterable(versions))))
+            and self.document.shared.keys().isdisjoint(map(id, chain([value], versions)))
+        )
 
     def _add_leaf(self, leaf: Leaf, tensor: list[Call]) -> None:
         self._found.append(leaf)
         limits.check("the number of its tensors", len(self._found), limits.TENSORS)
-        self._unshown += attributes(tensor)
+        if len(tensor) > 1 or (tensor and tensor[0].state is not None):
+            self._unshown += attributes(tensor)
         leaf.parent.children[leaf.index] = leaf
         leaf.parent.count += 1
 
@@ -237,7 +256,7 @@ class Tree:
             else:
                 place.prefix = name if place.label is None else name + self.separator
         taken, uses = {leaf.key for leaf in self._found}, Counter[str]()
-        for leaf in sorted(self._found, key=self._arrays.__contains__):
+        for leaf in sorted(self._found, key=self._arrays.__contains__) if len(taken) < len(self._found) else ():
             key = leaf.key
             uses[key] += 1
             if uses[key] > 1:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from ckptfs.errors import Damaged
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 FLAGS = ("conj", "neg")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)  # never changed, but a frozen one takes four times as long to make
 class View:
     storage: Storage
     dtype: DType
@@ -41,8 +42,8 @@ class View:
         """From its first byte in the storage to just after its last."""
         if 0 in self.shape:
             return 0, 0
-        reach = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
-        return self.offset * self.dtype.itemsize, (self.offset + reach + 1) * self.dtype.itemsize
+        itemsize = self.dtype.itemsize
+        return self.offset * itemsize, (self.offset + _reach(self.shape, self.strides) + 1) * itemsize
 
     @property
     def has_gaps(self) -> bool:
@@ -88,6 +89,13 @@ class View:
         return stored
 
 
+@lru_cache(maxsize=256)
+def _reach(shape: Shape, strides: Shape) -> int:
+    """How many elements the last one is after the first."""
+    return sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
+@lru_cache(maxsize=256)
 def packed_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for length in reversed(shape):

@@ -21,16 +21,21 @@ class Archive:
 
     def __init__(self, file: File, verify: bool = True) -> None:
         self.file = file
-        entries, _, self.comment = _read_directory(file)
-        self.members = {entry.filename: _member(file, entry, verify) for entry in entries}
+        entries, self._directory_start, self.comment = _read_directory(file)
+        self._listed: list[Member] = []
+        entries.reverse()
+        times: dict[tuple[int, ...], tuple[int, ...]] = {}
+        while entries:  # each is let go at once: it takes three times the memory of a member
+            entry = entries.pop()
+            self._listed.append(_member(file, entry, times.setdefault(entry.date_time, entry.date_time), verify))
+        self.members = {member.name: member for member in self._listed}
         if sum(member.stored_size for member in self.members.values()) > file.size:
             raise Corrupt(file.path, "the members of this zip archive overlap", "Copy or download it again")
 
     @cached_property
     def unaccounted(self) -> list[str]:
-        """What the file holds besides `members`. This reads the directory again, and every member's header."""
-        entries, start, _ = _read_directory(self.file)
-        return accounting.unaccounted(self.file, entries, start)
+        """What the file holds besides `members`. This reads every member's header."""
+        return accounting.unaccounted(self.file, self._listed, self._directory_start)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -54,7 +59,7 @@ def _read_directory(file: File) -> tuple[list[zipfile.ZipInfo], int, bytes]:
         ) from None
 
 
-def _member(file: File, entry: zipfile.ZipInfo, verify: bool) -> Member:
+def _member(file: File, entry: zipfile.ZipInfo, modified: tuple[int, ...], verify: bool) -> Member:
     name, size, stored_size = entry.filename, entry.file_size, entry.compress_size
     if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (STORED, DEFLATED):
         raise FormatError(
@@ -70,13 +75,15 @@ def _member(file: File, entry: zipfile.ZipInfo, verify: bool) -> Member:
         file,
         name,
         size,
-        stored_size,
+        stored_size if is_deflated else size,
         entry.CRC,
         is_deflated,
         entry.header_offset,
-        entry.date_time,
+        modified,
         verify,
         entry.comment,
+        entry.flag_bits,
+        entry.orig_filename,
     )
 
 

@@ -20,7 +20,7 @@ HAS_DESCRIPTOR, UTF8_NAME = 1 << 3, 1 << 11
 DESCRIPTOR_MAGIC = b"PK\7\x08"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Member:
     file: File
     name: str
@@ -32,7 +32,12 @@ class Member:
     # Year, month, day, hour, minute, second.
     modified: tuple[int, ...]
     verify: bool
-    comment: bytes = b""
+    comment: bytes
+    flags: int
+    # As the directory spells it. `name` stops at a NUL.
+    whole_name: str
+    # Of its bytes, once its local header has been read.
+    start: int | None = None
 
     @property
     def has_crc(self) -> bool:
@@ -41,10 +46,11 @@ class Member:
 
     def data(self, tensor: str | None = None) -> Source:
         """The contents, checked before they are first served. `tensor` is whose they are, for the error."""
-        contents = self.unchecked(tensor)
+        stored = _Stored(self, tensor)
+        contents = self.unchecked(tensor) if self.is_deflated else stored
         if not (self.verify and self.has_crc):
             return contents
-        return Checked(contents, extend_crc, self.crc, partial(self.damage, "fails its checksum", tensor))
+        return Checked(contents, extend_crc, self.crc, stored.bad_checksum)
 
     def unchecked(self, tensor: str | None = None) -> Source:
         """The contents, for reading a header without a pass over all that follows it."""
@@ -56,6 +62,13 @@ class Member:
     def stored(self, tensor: str | None = None) -> Source:
         """The bytes as they lie in the archive."""
         return _Stored(self, tensor)
+
+    def note_start(self, header: bytes) -> None:
+        """Learn `start` from the bytes at `header_offset`, if they are a local header and the member fits after it."""
+        fields = LOCAL_HEADER.unpack_from(header)
+        start = self.header_offset + LOCAL_HEADER.size + fields[-2] + fields[-1]
+        if fields[0] == LOCAL_MAGIC and start + self.stored_size <= self.file.size:
+            self.start = start
 
     def damage(self, cause: str, tensor: str | None) -> Damaged:
         if tensor is None:
@@ -70,11 +83,13 @@ def extend_crc(crc: int, data: memoryview) -> int:
 class _Stored(Sized):
     """The local header is read on first use, so that opening an archive reads only its directory."""
 
-    __slots__ = ("_member", "_start", "_tensor")
+    __slots__ = ("_member", "_tensor")
 
     def __init__(self, member: Member, tensor: str | None) -> None:
         self._member, self._tensor, self._size = member, tensor, member.stored_size
-        self._start: int | None = None
+
+    def bad_checksum(self) -> Damaged:
+        return self._member.damage("fails its checksum", self._tensor)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.read_part(offset, buffer, self._size)
@@ -88,12 +103,8 @@ class _Stored(Sized):
 
     def extent(self) -> tuple[File, int]:
         member = self._member
-        if self._start is None:
-            magic, *_, name_size, extra_size = LOCAL_HEADER.unpack(
-                member.file.read(member.header_offset, LOCAL_HEADER.size)
-            )
-            start = member.header_offset + LOCAL_HEADER.size + name_size + extra_size
-            if magic != LOCAL_MAGIC or start + self._size > member.file.size:
-                raise member.damage("is not where the zip directory says", self._tensor)
-            self._start = start
-        return member.file, self._start
+        if member.start is None:
+            member.note_start(member.file.read(member.header_offset, LOCAL_HEADER.size))
+        if member.start is None:
+            raise member.damage("is not where the zip directory says", self._tensor)
+        return member.file, member.start
