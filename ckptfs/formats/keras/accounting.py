@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.keras import SIGNATURE
 from ckptfs.storage import Source
+from ckptfs.storage.stream import Window
 from ckptfs.text import some
 
 _FIRST_USER_BLOCK = 512
@@ -33,7 +34,7 @@ def unaccounted(name: str, file: Source, groups: Mapping[str, int]) -> list[str]
 
 class _Structure:
     def __init__(self, file: Source) -> None:
-        self._file, self._start = file, 0
+        self._file, self._start = Window(file), 0
         while self._start < file.size and self._read(0, len(SIGNATURE)) != SIGNATURE:
             self._start = max(2 * self._start, _FIRST_USER_BLOCK)
         version = self._number(8, 1)
@@ -45,7 +46,7 @@ class _Structure:
         self.end = self._pointer(first + 2 * self._address) - self._pointer(first) + self._start
 
     def _read(self, at: int, size: int) -> bytes:
-        return self._file.read(self._start + at, size) if self._start + at < self._file.size else b""
+        return self._file.read(self._start + at, size)
 
     def _number(self, at: int, size: int) -> int:
         return int.from_bytes(self._read(at, size), "little")

@@ -21,6 +21,7 @@ from ckptfs.formats.keras.hdf5 import Names
 from ckptfs.formats.keras.layer_names import LayerNames, attributes_of
 from ckptfs.formats.keras.metadata import as_attributes, read_metadata
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
+from ckptfs.formats.keras.relink import links_to_move, relinked
 from ckptfs.formats.keras.ties import tied_embeddings
 from ckptfs.formats.keras.weight_map import INDEX_SUFFIX
 from ckptfs.formats.keras.weights import Weights
@@ -30,8 +31,8 @@ from ckptfs.formats.zip.writer import ZipWriter
 from ckptfs.messages import Message
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.changes import Change, apply
-from ckptfs.tensors.paths import Naming, ancestors, decode, join, leaf, parent, scopes_of
-from ckptfs.tensors.ranges import Concatenation, Range
+from ckptfs.tensors.paths import Naming, decode, join, leaf, parent, scopes_of
+from ckptfs.tensors.ranges import Concatenation, Range, Unreadable
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
@@ -154,7 +155,8 @@ class KerasCheckpoint(Checkpoint):
     def review(self, changes: Sequence[Change]) -> Review:
         refusals = keyed.refusals(self, changes, self._unstorable)
         for change in changes:
-            if change.value and any(name in ("", ".") or {"/", "\0"} & set(name) for name in self._names(change)):
+            is_odd = change.value and ("%" in change.path or "." in change.path)
+            if is_odd and any(name in ("", ".") or {"/", "\0"} & set(name) for name in self._names(change)):
                 refusals.append(
                     Message(change.path, "a name in HDF5 is not empty or a dot, and has no / or NUL", "Rename it")
                 )
@@ -231,7 +233,7 @@ class KerasCheckpoint(Checkpoint):
 
     def _collisions(self, changes: Sequence[Change]) -> Iterator[str]:
         items = self._items(changes)
-        keys, places = {item.key for item in items}, self._places(items)
+        keys, places = {item.key for item in items}, self._places(items) if self._hdf5.names.others else {}
         links = {places[other] for other in self._hdf5.names.others}
         scopes = scopes_of((*keys, *links))
         for key in sorted(keys & scopes):
@@ -262,7 +264,7 @@ class KerasCheckpoint(Checkpoint):
 
         def write(sink: Sink) -> None:
             self.weights.verify()
-            with self._new_weights(changes, patches, location.directory) as weights:
+            with self._new_weights(changes, patches, location.directory, compact) as weights:
                 if archive:
                     _write_archive(sink, archive, {**self._new_members, WEIGHTS_MEMBER: weights})
                 else:
@@ -303,14 +305,29 @@ class KerasCheckpoint(Checkpoint):
         return patches
 
     def _new_weights(
-        self, changes: Sequence[Change], patches: list[Patch] | None, directory: str
+        self, changes: Sequence[Change], patches: list[Patch] | None, directory: str, compact: bool
     ) -> AbstractContextManager[Concatenation]:
         if patches is not None:
             return nullcontext(patched(self.weights.contents, patches))
         while not (storage.is_remote(directory) or storage.stat(directory)):  # a new directory appears last
             directory = posixpath.dirname(directory)
         items = self._items(changes)
-        return rebuilt(self.weights, items, self._places(items), directory, self._new_attributes)
+        places = self._places(items)
+        if not compact and self._only_renames(changes):
+            with self._hdf5.reading():
+                moves = links_to_move(self._hdf5, places, {item.replaces or "": item.key for item in items})
+            if moves:
+                self.metadata()  # raises if the root's attributes are damaged, as laying the file out would
+                return nullcontext(relinked(self._hdf5, self.weights.contents, moves))
+        return rebuilt(self.weights, items, places, directory, self._new_attributes)
+
+    def _only_renames(self, changes: Sequence[Change]) -> bool:
+        """Whether the changes only give new names, in a whole file that has no lists of them."""
+        if self._new_attributes or self._dialect.is_legacy:
+            return False
+        if not all(c.op == "renamed" and c.value is self.tensors[c.origin or ""] for c in changes):
+            return False
+        return not (self.unaccounted() or any(isinstance(tensor.data, Unreadable) for tensor in self.tensors.values()))
 
 
 def _member(archive: Archive | None, name: str) -> bytes:
@@ -357,11 +374,14 @@ def regroup(names: Names, fates: Mapping[str, str | None], keys: Collection[str]
 def _destinations(fates: Mapping[str, str | None]) -> dict[str, set[str]]:
     """For each group that had tensors: the groups that are as far above those tensors now."""
     destinations: dict[str, set[str]] = {}
-    for old, new in fates.items():
-        for group in ancestors(old):
+    for group, new in fates.items():
+        while group := parent(group):
+            new, found = None if new is None else parent(new), destinations.get(group)
+            if found is not None and (new is None or new in found):
+                break  # another tensor has gone on from here
             found = destinations.setdefault(group, set())
             if new is not None:
-                found.add(new := parent(new))
+                found.add(new)
     return destinations
 
 

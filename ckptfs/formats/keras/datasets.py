@@ -1,6 +1,7 @@
 """Datasets as tensors. A contiguous one of an ordinary type is a range of the file; h5py decodes any other."""
 
 import math
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from h5py import h5d, h5s, h5t
 
 from ckptfs.errors import Damaged
 from ckptfs.formats.keras.hdf5 import Hdf5File
+from ckptfs.formats.keras.plain_objects import Contiguous
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import BY_DESCR, DTYPES, STRING, DType
@@ -33,8 +35,25 @@ def file_type(dtype: DType) -> Any:
     return h5t.py_create(stored_as(dtype), logical=True)
 
 
-def tensor_of(hdf5: Hdf5File, contents: Source, key: str, dataset: Any) -> Tensor:
-    """`contents` are the bytes of the file, checked if it has a checksum."""
+def read_tensors(hdf5: Hdf5File, contents: Source) -> dict[str, Tensor]:
+    """Every dataset, by key. `contents` are the bytes of the file, checked if it has a checksum."""
+    tensors: dict[str, Tensor] = {}
+    # The library judges the first dataset of each form. If that is a plain range, so are the others.
+    ranges: dict[Hashable, Tensor] = {}
+    for key, found in hdf5.datasets():
+        if not isinstance(found, Contiguous):
+            tensors[key] = _tensor_of(hdf5, contents, key, found)
+        elif like := ranges.get(found.form):
+            tensors[key] = Tensor(like.dtype, like.shape, Range(contents, found.start, like.data.size), key)
+        else:
+            tensors[key] = tensor = _tensor_of(hdf5, contents, key, hdf5.open(key))
+            is_range = isinstance(tensor.data, Range) and tensor.data.start == found.start
+            if is_range and hdf5.names.overlong[-1:] != [key]:
+                ranges[found.form] = tensor
+    return tensors
+
+
+def _tensor_of(hdf5: Hdf5File, contents: Source, key: str, dataset: Any) -> Tensor:
     settings = dataset.get_create_plist()
     layout = settings.get_layout()
     if layout == h5d.VIRTUAL or settings.get_external_count():  # even asking for its shape may open those files

@@ -14,6 +14,7 @@ from h5py import h5, h5g, h5l, h5o
 from h5py._objects import phil
 
 from ckptfs.errors import CkptfsError, Corrupt
+from ckptfs.formats.keras.plain_objects import Contiguous, Links, PlainObjects
 from ckptfs.messages import Message
 from ckptfs.storage import Source
 from ckptfs.storage.stream import Stream
@@ -48,11 +49,14 @@ class Names:
     overlong: list[str] = field(default_factory=list)
     # Where each group's header is.
     addresses: dict[str, int] = field(default_factory=dict)
+    # The same, without the groups that `PlainObjects` has read, and so found whole.
+    unchecked: dict[str, int] = field(default_factory=dict)
 
 
 class Hdf5File:
     def __init__(self, source: Source, path: str, probes: bool) -> None:
         self.path, self.names, self._probes = path, Names(), probes
+        self._source = source
         with self.reading():
             self.file = h5py.File(Stream(source), "r")
             # Left to the library's own clean-up, it would call our stream after the interpreter has gone.
@@ -92,11 +96,13 @@ class Hdf5File:
         return h5o.open(self.file.id, absolute(key))
 
     def datasets(self) -> Iterator[tuple[str, Any]]:
-        """Each dataset's key and identifier, depth first. It fills in `names` on the way."""
-        names, root = self.names, self.open("")
-        names.addresses[""] = h5o.get_info(root).addr
+        """Each dataset's key, and its identifier or else a `Contiguous`, depth first. It also fills in `names`."""
+        names, root, plain = self.names, self.open(""), PlainObjects(self._source)
+        names.addresses[""] = names.unchecked[""] = h5o.get_info(root).addr
         seen = {names.addresses[""]: ""}
-        stack = [("", root, iter(_links_in(root)))]
+        # A plain group is not opened, and has None for its identifier.
+        stack: list[tuple[str, Any, Iterator[tuple[bytes, int | None]]]] = [("", root, iter(_links_in(root)))]
+        long_name, many = f"{self.path}: the length of a name", f"{self.path}: the number of objects"
         while stack:
             prefix, group, links = stack[-1]
             name, address = next(links, (None, None))
@@ -106,20 +112,27 @@ class Hdf5File:
             key = prefix + decode(name)
             if name in (b"", b".") or b"/" in name:  # opening it would follow links
                 raise ValueError(f"the impossible name {key!r}")
-            limits.check(f"{self.path}: the length of a name", len(key), limits.KEY_BYTES)
-            limits.check(f"{self.path}: the number of objects", len(seen), limits.TENSORS)
-            found = None if address is None else h5o.open(group, name)
-            if address is not None and seen.setdefault(address, key) != key:
+            limits.check(long_name, len(key), limits.KEY_BYTES)
+            limits.check(many, len(seen), limits.TENSORS)
+            if address is None:
+                names.others.append(key)
+                names.links.append(key)
+                continue
+            found: Any = plain.at(address) or (self.open(key) if group is None else h5o.open(group, name))
+            if seen.setdefault(address, key) != key:
                 names.first_names[key] = seen[address]
-            if isinstance(found, h5py.h5d.DatasetID):
+            if isinstance(found, (Contiguous, h5py.h5d.DatasetID)):
                 yield key, found
-            elif isinstance(found, h5g.GroupID) and key not in names.first_names:
+            elif isinstance(found, (list, h5g.GroupID)) and key not in names.first_names:
                 names.groups.append(key)
-                names.addresses[key] = address or 0
-                stack.append((key + "/", found, iter(_links_in(found))))
+                names.addresses[key] = address
+                if isinstance(found, list):
+                    stack.append((key + "/", None, iter(found)))
+                else:
+                    names.unchecked[key] = address
+                    stack.append((key + "/", found, iter(_links_in(found))))
             else:
                 names.others.append(key)
-                names.links += [key] if found is None else []
 
 
 def absolute(key: str) -> bytes:
@@ -137,9 +150,8 @@ def tracks_order(group: Any) -> bool:
     return bool(group.get_create_plist().get_link_creation_order())
 
 
-def _links_in(group: Any) -> list[tuple[bytes, int | None]]:
-    """Each name, with its object's address if it is a hard link."""
-    links: list[tuple[bytes, int | None]] = []
+def _links_in(group: Any) -> Links:
+    links: Links = []
     group.links.iterate(
         lambda name, info: links.append((name, info.u if info.type == h5l.TYPE_HARD else None)),
         info=True,

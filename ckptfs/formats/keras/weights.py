@@ -5,7 +5,7 @@ from functools import cached_property
 
 from ckptfs.errors import FormatError
 from ckptfs.formats.keras import WEIGHTS_MEMBER, accounting
-from ckptfs.formats.keras.datasets import tensor_of
+from ckptfs.formats.keras.datasets import read_tensors
 from ckptfs.formats.keras.hdf5 import Hdf5File
 from ckptfs.formats.zip import is_zip
 from ckptfs.formats.zip.archive import Archive
@@ -24,7 +24,7 @@ class Weights:
         try:
             self.hdf5 = hdf5 = Hdf5File(self._unchecked, file.path, probes)
             with hdf5.reading():
-                self.tensors = {key: tensor_of(hdf5, self.contents, key, found) for key, found in hdf5.datasets()}
+                self.tensors = read_tensors(hdf5, self.contents)
         except FormatError:
             self.contents.verify()
             raise
@@ -38,7 +38,9 @@ class Weights:
     def unaccounted(self) -> list[str]:
         name = f"{self.hdf5.path}: {WEIGHTS_MEMBER} in it" if self.archive else self.hdf5.path
         # An archive's checksum covers its groups, and a rewrite verifies that.
-        found = accounting.unaccounted(name, self._unchecked, {} if self.archive else self.hdf5.names.addresses)
+        found = accounting.unaccounted(name, self._unchecked, {} if self.archive else self.hdf5.names.unchecked)
+        if found and not self.archive:  # a node that seems lost may be one of the other groups'
+            found = accounting.unaccounted(name, self._unchecked, self.hdf5.names.addresses)
         if overlong := self.hdf5.names.overlong:
             found.append(f"{name}: has more bytes than the shape uses in {some(overlong)}")
         return [*(self.archive.unaccounted if self.archive else ()), *found]
