@@ -6,7 +6,9 @@ An array of over 1 GiB is a map of its shape and of flat pieces.
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ckptfs.errors import Corrupt, FormatError, Refused
@@ -14,17 +16,18 @@ from ckptfs.formats.flax.pytree import DEPTH, Keys, Leaf, PyTree
 from ckptfs.formats.keyed import lacks_dtype
 from ckptfs.formats.metadata import Unshown, path_of
 from ckptfs.storage import Source
+from ckptfs.storage.stream import Window
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import DTYPES, DType
 from ckptfs.tensors.paths import decode, encode
 from ckptfs.tensors.ranges import Concatenation, Memory, Range
-from ckptfs.tensors.tensor import Tensor
+from ckptfs.tensors.tensor import Shape, Tensor
 
 _ARRAY, _SCALAR = 1, 3
 _CHUNKED = "__msgpack_chunked_array__"
 LARGEST_PIECE = 1 << 30
 _LONGEST_TEXT = 16 << 20
-_WINDOW = 4 << 10
+_LONGEST_REPEATED = 128
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
 # The first byte of what has a length: its kind, and how that length is stored.
@@ -42,12 +45,14 @@ _SIZED = {
 _FIRST_BYTES = {form: first for first, form in _SIZED.items()}
 # Those whose first byte holds a short length: that byte for length 0, and the first length that is too long.
 _SHORT = {"map": (0x80, 16), "list": (0x90, 16), "text": (0xA0, 32)}
+_SHORT_FORMS = {zero + length: (kind, length) for kind, (zero, end) in _SHORT.items() for length in range(end)}
 
 
 class _Item(NamedTuple):
     # A dict or list of items, a Tensor, a Source for bytes, or a plain value.
     value: Any
-    packed: Source
+    start: int
+    stop: int
 
 
 def jax_dtype(name: object) -> DType | None:
@@ -58,32 +63,36 @@ def jax_dtype(name: object) -> DType | None:
 class _Parser:
     def __init__(self, source: Source, path: str) -> None:
         self.source, self.path, self.position, self.count = source, path, 0, 0
-        self._start, self._window = 0, b""
+        self._window, self._size = Window(source), source.size
+        # By the length of an array's extension: the bytes before its values, and what those said. A few are repeated.
+        self._arrays: dict[int, tuple[bytes, DType, Shape]] = {}
+
+    def _advance(self, size: int) -> int:
+        """Returns where the bytes that it passes start."""
+        if (start := self.position) + size > self._size:
+            raise Corrupt(self.path, f"ends early, at byte {self._size:,}", "Copy or download it again")
+        self.position = start + size
+        return start
 
     def _skip(self, size: int) -> Range:
-        if self.position + size > self.source.size:
-            raise Corrupt(self.path, f"ends early, at byte {self.source.size:,}", "Copy or download it again")
-        self.position += size
-        return Range(self.source, self.position - size, size)
+        return Range(self.source, self._advance(size), size)
 
     def _take(self, size: int) -> bytes:
-        start = self._skip(size).start
-        if not self._start <= start <= self._start + len(self._window) - size:
-            self._start, self._window = start, self.source.read(start, max(size, _WINDOW))
-        return self._window[start - self._start : start - self._start + size]
+        return self._window.read(self._advance(size), size)
 
     def _number(self, code: str) -> Any:
         return struct.unpack(">" + code, self._take(struct.calcsize(">" + code)))[0]
 
     def item(self, depth: int = 0) -> _Item:
         start = self.position
-        self.count += 1
-        limits.check(f"{self.path}: the number of values", self.count, limits.GRAPH_NODES)
-        limits.check(f"{self.path}: the depth of nesting", depth, DEPTH + 4)
-        value = self._value(self._take(1)[0], depth + 1)
-        return _Item(value, Range(self.source, start, self.position - start))
+        return _Item(self._value(depth + 1), start, self.position)
 
-    def _value(self, first: int, depth: int) -> Any:
+    def _value(self, depth: int) -> Any:
+        self.count += 1
+        if self.count > limits.GRAPH_NODES or depth > DEPTH:
+            limits.check(f"{self.path}: the number of values", self.count, limits.GRAPH_NODES)
+            limits.check(f"{self.path}: the depth of nesting", depth - 1, DEPTH + 4)
+        first = self._window.read(self._advance(1), 1)[0]
         if first < 0x80 or first >= 0xE0:
             return first if first < 0x80 else first - 0x100
         if first in _CONSTANTS:
@@ -91,7 +100,7 @@ class _Parser:
         if first in _NUMBERS:
             return self._number(_NUMBERS[first])
         if first < 0xC0:
-            kind, length = next((k, first - zero) for k, (zero, end) in _SHORT.items() if first < zero + end)
+            kind, length = _SHORT_FORMS[first]
         elif first in _SIZED:
             kind, length = _SIZED[first][0], self._number(_SIZED[first][1])
         elif 0xD4 <= first <= 0xD8:
@@ -112,7 +121,9 @@ class _Parser:
     def _map(self, length: int, depth: int) -> Any:
         items: dict[Any, _Item] = {}
         for _ in range(length):
-            key = self.item(depth).value
+            key = self._value(depth + 1)
+            if type(key) is str:
+                key = sys.intern(key)
             if type(key) not in (str, int) or (items and type(key) is not type(next(iter(items)))):
                 raise FormatError(self.path, "has a map whose keys are neither all text nor all integers")
             if key in items:
@@ -132,14 +143,21 @@ class _Parser:
         if code not in (_ARRAY, _SCALAR):
             self._skip(length)
             return Unshown("complex" if code == 2 else f"msgpack extension {code}")
-        fields = self.item(depth).value
+        start, like = self.position, self._arrays.get(length)
+        if like and self._window.read(start, len(like[0])) == like[0]:
+            self._advance(len(like[0]))
+            return Tensor(like[1], like[2], self._skip(length - len(like[0])))
+        fields = self._value(depth + 1)
         if self.position != end or not isinstance(fields, list) or len(fields) != 3:
             raise self._malformed("a malformed array")
         shape, name, data = (field.value for field in fields)
         if not (isinstance(shape, list) and isinstance(data, Source)):
             raise self._malformed("a malformed array")
         if dtype := jax_dtype(name):
-            return self._tensor(dtype, [length.value for length in shape], data)
+            tensor = self._tensor(dtype, [axis.value for axis in shape], data)
+            if length - data.size <= _LONGEST_REPEATED:
+                self._arrays[length] = self._window.read(start, length - data.size), dtype, tensor.shape
+            return tensor
         return Unshown(f"array of {name}" if isinstance(name, str) else "array")
 
     def _tensor(self, dtype: DType, shape: list[Any], data: Source) -> Tensor:
@@ -159,21 +177,24 @@ def read_tree(source: Source, path: str) -> tuple[PyTree[Leaf], int]:
         raise FormatError(path, "holds one value, not a tree")
 
     def add(keys: Keys, item: _Item) -> None:
-        value = item.value
+        value, start, stop = item
         if isinstance(value, Tensor):
-            tree.leaves[keys] = Leaf(Tensor(value.dtype, value.shape, value.data, "/".join(keys)), packed=item.packed)
+            tensor = Tensor(value.dtype, value.shape, value.data, "/".join(keys))
+            tree.leaves[keys] = Leaf(tensor, None, Range(source, start, stop - start))
         elif isinstance(value, dict) and (value or not keys):
             if any(isinstance(key, int) for key in value):
                 tree.containers[keys] = "numbered"
             for key, inner in value.items():
                 add((*keys, str(key)), inner)
+            value.clear()  # so that the leaves can have its memory
         elif isinstance(value, list) and not (keys and all(map(_is_plain, value))):
             tree.containers[keys] = "list"
             for index, inner in enumerate(value):
                 add((*keys, str(index)), inner)
         else:
             plain = [inner.value for inner in value] if isinstance(value, list) else value
-            tree.leaves[keys] = Leaf(None, Unshown("bytes") if isinstance(plain, Source) else plain, item.packed)
+            shown = Unshown("bytes") if isinstance(plain, Source) else plain
+            tree.leaves[keys] = Leaf(None, shown, Range(source, start, stop - start))
 
     add((), root)
     return tree, parser.position
@@ -207,24 +228,44 @@ def value_bytes(keys: Keys, value: Any) -> Source:
 
 
 def tree_bytes(tree: PyTree[Any]) -> Concatenation:
-    def scope(keys: Keys, items: dict[str, Any]) -> Iterator[Source | bytes]:
+    parts: list[Source | bytes] = []
+    name = lru_cache(maxsize=4096)(_text)
+
+    def add(keys: Keys, items: dict[str, Any]) -> None:
         container = tree.containers.get(keys)
-        yield _header("list" if container == "list" else "map", len(items))
+        parts.append(_header("list" if container == "list" else "map", len(items)))
         for key, item in items.items():
             if container != "list":
-                yield from _pack(int(key) if container else key)
+                parts.extend(_pack(int(key)) if container else [name(key)])
             if isinstance(item, dict):
-                yield from scope((*keys, key), item)
+                add((*keys, key), item)
             else:
-                yield from [item.packed] if item.packed else _pack(item.tensor or item.value)
+                parts.extend([item.packed] if item.packed else _pack(item.tensor or item.value))
 
-    return _joined(scope((), tree.nested()))
+    add((), tree.nested())
+    return _joined(parts)
 
 
-def _joined(parts: Iterator[Source | bytes]) -> Concatenation:
+def _joined(parts: Iterable[Source | bytes]) -> Concatenation:
     """One flat run of parts, so that the kernel can copy those that are ranges of files."""
-    sources = (Memory(part) if isinstance(part, bytes) else part for part in parts)
-    return Concatenation([part for source in sources for part in parts_of(source)])
+    sources: list[Source] = []
+    run: list[bytes] = []
+    # The names between two arrays are mostly those between two others.
+    held = lru_cache(maxsize=4096)(Memory)
+    for part in parts:
+        if isinstance(part, bytes):
+            run.append(part)
+            continue
+        if run:
+            sources.append(held(b"".join(run)))
+            run.clear()
+        sources += parts_of(part)
+    return Concatenation([*sources, Memory(b"".join(run))] if run else sources)
+
+
+def _text(value: str) -> bytes:
+    encoded = encode(value)
+    return _header("text", len(encoded)) + encoded
 
 
 def parts_of(source: Source) -> Sequence[Source]:
@@ -247,7 +288,7 @@ def _pack(value: Any) -> Iterator[Source | bytes]:
         for item in (part for pair in value.items() for part in pair) if isinstance(value, dict) else value:
             yield from _pack(item)
     elif isinstance(value, str):
-        yield _header("text", len(encode(value))) + encode(value)
+        yield _text(value)
     elif value is None or isinstance(value, bool):
         yield bytes(first for first, constant in _CONSTANTS.items() if constant is value)
     elif isinstance(value, float):

@@ -54,6 +54,8 @@ class OptaxStructure(Structure):
     @cached_property
     def _slots(self) -> dict[str, tuple[list[str], str]]:
         """For each piece of state, the weights whose paths end most like its own, and that ending."""
+        if not any(map(_STATE.match, self._tensors)):
+            return {}
         endings: dict[str, list[str]] = {}
         for path in self._tensors:
             if not self.role(path) and not _STATISTICS.match(path):

@@ -1,6 +1,7 @@
 """A JAX tree of dicts and lists, held flat, and what it becomes when its tensors are moved, added or removed."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -21,7 +22,7 @@ DEPTH = 128
 _LONGEST_GAP = 10_000
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Leaf:
     """A tensor, or else a plain `value`. None and empty containers are plain values."""
 
@@ -70,7 +71,7 @@ class PyTree(Generic[L]):
             for key in keys[:-1]:
                 scope = scope.setdefault(key, {})
             scope[keys[-1]] = leaf
-        return self._in_order((), root)
+        return self._in_order((), root) if "list" in self.containers.values() else root
 
     def _in_order(self, at: Keys, scope: dict[str, Any]) -> dict[str, Any]:
         keys = sorted(scope, key=int) if self.containers.get(at) == "list" else scope
@@ -99,7 +100,7 @@ def edited(
     """`make` gives the leaf for a new value, in the manner of the one it replaces. With no value, a leaf of None."""
 
     def keys_of(path: str) -> Keys:
-        return tuple(naming.components(path))
+        return tuple(map(sys.intern, naming.components(path)))
 
     own = {id(leaf.tensor): leaf for leaf in tree.leaves.values() if leaf.tensor}
 
@@ -109,24 +110,25 @@ def edited(
     by_origin = {keys_of(change.origin): change for change in changes if change.origin is not None}
     moves: dict[Keys, Keys | None] = {keys: keys for keys, leaf in tree.leaves.items() if leaf.tensor}
     moves |= {keys: keys_of(change.path) if change.value else None for keys, change in by_origin.items()}
-    scopes = _scope_moves(moves)
+    scopes = _scope_moves(moves, _scopes_of(keys for keys, leaf in tree.leaves.items() if not leaf.tensor))
     placed: list[tuple[Keys, L]] = []
     for keys, leaf in tree.leaves.items():
         if change := by_origin.get(keys):
-            placed += [(keys_of(change.path), leaf_for(change.value, leaf))] if change.value else []
+            placed += [(moves[keys] or (), leaf_for(change.value, leaf))] if change.value else []
         elif new := (keys if leaf.tensor else _place_of_value(keys, leaf, scopes)):
             placed.append((new, leaf))
     added = [(keys_of(change.path), change.value) for change in changes if change.origin is None and change.value]
     placed += [(keys, leaf_for(value, None)) for keys, value in added]
-    origins = {id(leaf.tensor): keys for keys, leaf in tree.leaves.items()}
+    origins = {id(leaf.tensor): keys for keys, leaf in tree.leaves.items()} if added else {}
     copies = [(origins[id(value)], keys) for keys, value in added if id(value) in own]
     containers = dict(tree.containers)
-    stored_scopes = _scopes_of(tree.leaves)
-    for source, target in (*moves.items(), *copies):
+    stored_scopes = _scopes_of(tree.leaves) if containers else set()
+    for source, target in (*moves.items(), *copies) if containers else ():
         for count in range(1, min(len(source), len(target)) if target and target != source else 0):
             assert target
             if target[:-count] not in stored_scopes and (kind := tree.containers.get(source[:-count])):
                 containers[target[:-count]] = kind
+    del by_origin, moves, stored_scopes  # settling needs as much memory again
     return settled(placed, containers, naming, make(None, None))
 
 
@@ -147,7 +149,7 @@ def settled(
         else:
             leaves[keys] = leaf
     children: dict[Keys, set[str]] = {}
-    for keys in (*leaves, *scopes):
+    for keys in (*leaves, *scopes) if containers else ():
         if keys and keys[:-1] in containers:
             children.setdefault(keys[:-1], set()).add(keys[-1])
     for scope, names in children.items():
@@ -165,14 +167,20 @@ def settled(
 
 
 def _scopes_of(keys: Iterable[Keys]) -> set[Keys]:
-    return {found[:length] for found in keys for length in range(len(found))}
+    scopes: set[Keys] = set()
+    for found in keys:
+        while found and (found := found[:-1]) not in scopes:
+            scopes.add(found)
+    return scopes
 
 
-def _scope_moves(moves: Mapping[Keys, Keys | None]) -> dict[Keys, set[Keys | None]]:
-    """For each scope with tensors, the scopes that those are now in. None stands for the ones that are removed."""
+def _scope_moves(moves: Mapping[Keys, Keys | None], wanted: Collection[Keys]) -> dict[Keys, set[Keys | None]]:
+    """For each wanted scope with tensors, the scopes that they are now in. None stands for those that are removed."""
     scopes: dict[Keys, set[Keys | None]] = {}
     for source, target in moves.items():
         for length in range(1, len(source)):
+            if source[:length] not in wanted:
+                break
             rest = source[length:]
             place = target and (target[: -len(rest)] if target[-len(rest) :] == rest else source[:length])
             scopes.setdefault(source[:length], set()).add(place)
