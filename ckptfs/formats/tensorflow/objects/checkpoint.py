@@ -30,7 +30,7 @@ class ObjectCheckpoint(BundleCheckpoint):
     def __init__(self, location: Location, bundle: Bundle) -> None:
         naming, self._graph_damage = ObjectNaming(), None
         try:
-            self._layout = Layout(Graph.parse(bundle.read_graph()), bundle.tensors, naming)
+            self._layout = Layout(Graph.parse(bundle.read_graph(), bundle.tensors), bundle.tensors, naming)
         except (Damaged, FormatError) as error:
             # The other tensors stay readable, where their keys put them.
             self._graph_damage = f"{location.name}: its object graph cannot be read: {error}"
@@ -101,12 +101,14 @@ class ObjectCheckpoint(BundleCheckpoint):
         return self.key_for(change.path)
 
     def _items(self, changes: Sequence[Change]) -> list[Item]:
-        items = super()._items(changes)
         graph, encoded = self.bundle.graph, None
         if any(change.op != "modified" for change in changes):
             plan = GraphPlan(self._layout, self.tensors, changes)
-            encoded = rewrite(plan)
-            self._check(plan, encoded, [item.key for item in items])
+            encoded, planned = rewrite(plan), plan.changes
+            del plan  # the check needs as much memory again
+        items = super()._items(changes)
+        if encoded is not None:
+            self._check(planned, encoded, [item.key for item in items])
         if names := names_after_moves(self, changes):
             encoded = with_full_names(encoded or self._layout.graph.encoded, names)
         if encoded:
@@ -115,10 +117,10 @@ class ObjectCheckpoint(BundleCheckpoint):
             graph = Tensor(STRING, (), ListedStrings([encoded]), stored_size=len(encoded))
         return [*items, Item(GRAPH_KEY, graph, GRAPH_KEY)]
 
-    def _check(self, plan: GraphPlan, encoded: bytes, keys: list[str]) -> None:
+    def _check(self, changes: Sequence[Change], encoded: bytes, keys: list[str]) -> None:
         """The last guard against a tensor that restore would silently pass by."""
-        keys_before = {self._new_key(change) for change in plan.changes if change.origin in self._layout.untracked}
+        keys_before = {self._new_key(change) for change in changes if change.origin in self._layout.untracked}
         expected = keys_before | set(self._layout.untracked.values())
-        after = Layout(Graph.parse(encoded), keys, self.naming)
+        after = Layout(Graph.parse(encoded, keys), keys, self.naming)
         if lost := [path for path, key in after.untracked.items() if key not in expected]:
             raise Refused(some(lost), "no edge of the object graph would lead there", "Commit in smaller steps")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from ckptfs.formats.tensorflow.objects.layout import Layout, missing_ancestors
-from ckptfs.formats.tensorflow.objects.moves import Moves
+from ckptfs.formats.tensorflow.objects.moves import Moves, with_ancestors
 from ckptfs.formats.tensorflow.objects.names import Address, Position
 from ckptfs.text import some
 
@@ -19,7 +19,7 @@ def gap_warnings(
     moves: Moves,
     in_use: Collection[Position],
     deleted: Collection[Position],
-    filled: Collection[Position],
+    filled: Iterable[Position],
 ) -> Iterator[str]:
     """`in_use` has the positions with a tensor at or under them afterwards, `deleted` those that lose one, and
     `filled` those that one moves to.
@@ -58,13 +58,14 @@ def _sharers(layout: Layout, moves: Moves, in_use: Collection[Position], positio
             yield moves.follow(other)
 
 
-def _gaps(vacated: Iterable[Position], in_use: Iterable[Position], filled: Iterable[Position]) -> list[Position]:
+def _gaps(vacated: Iterable[Position], in_use: Collection[Position], filled: Iterable[Position]) -> list[Position]:
     """The vacated items that have others after them, none of which was renumbered."""
-    last, last_filled = _last_numbers(in_use), _last_numbers(filled)
+    # A list that is vacated as a whole has no gap.
+    if not (items := list(_numbered(position for position in vacated if position[:-1] in in_use))):
+        return []
+    last, last_filled = _last_numbers(in_use), _last_numbers(with_ancestors(filled))
     return [
-        position
-        for position, series, number in _numbered(vacated)
-        if last_filled.get(series, 0) <= number < last.get(series, 0)
+        position for position, series, number in items if last_filled.get(series, 0) <= number < last.get(series, 0)
     ]
 
 

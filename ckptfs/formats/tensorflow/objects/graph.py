@@ -1,9 +1,9 @@
 """The object graph: numbered nodes, 0 the root, with named edges, values and optimizer slots."""
 
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from ckptfs.errors import FormatError
@@ -28,12 +28,16 @@ CLASSES = protos.declare(
             "Flag has_checkpoint_values = 5",
         ],
         "Graph": ["repeated Node nodes = 1"],
+        # The same, for parsing a node at a time. All of them at once take several times the size of the graph.
+        "EncodedNodes": ["repeated bytes nodes = 1"],
     }
 )
 ROOT = 0
 # Where Keras optimizers since 2.11 list their state, and where those of Keras 3 list the model's weights.
 STATE_LIST, WEIGHT_LIST = "_variables", "_trainable_variables"
 _BESIDE_STATE_LIST = {"_iterations", "iterations", "_learning_rate", "_index_dict", "_trainable_variables_indices"}
+# Of every leaf. A Graph is never changed.
+_NO_EDGES: dict[str, int] = {}
 
 # For each node that can be reached, the node before it and the edge from there.
 Routes = dict[int, tuple[int, str]]
@@ -63,29 +67,31 @@ class Graph:
     self_saving: list[int]
 
     @classmethod
-    def parse(cls, encoded: bytes) -> "Graph":
-        nodes = protos.parse(CLASSES["Graph"], encoded, "it").nodes
+    def parse(cls, encoded: bytes, keys: Iterable[str] = ()) -> "Graph":
+        """`keys` are the bundle's. The graph shares those strings."""
+        nodes, known = protos.parse(CLASSES["EncodedNodes"], encoded, "it").nodes, {key: key for key in keys}
         limits.check("its number of objects", len(nodes), limits.GRAPH_NODES)
         graph = cls(encoded, [], [], [], [])
         for number, node in enumerate(nodes):
-            graph._add(number, node)
+            graph._add(number, protos.parse(CLASSES["Node"], node, "it"), known)
         named = [ROOT, *(child for edges in graph.children for child in edges.values())]
         named += [node for slot in graph.slots for node in (slot.variable, slot.node)]
         if min(named) < 0 or max(named) >= len(nodes):
             raise FormatError("it refers to an object that it does not have")
         return graph
 
-    def _add(self, number: int, node: Message) -> None:
+    def _add(self, number: int, node: Message, keys: Mapping[str, str]) -> None:
         edges: dict[str, int] = {}
         for edge in node.children:
             edges.setdefault(_name(edge.local_name), edge.node_id)
-        self.children.append(edges)
+        self.children.append(edges or _NO_EDGES)
         for attribute in node.attributes:
-            self.attributes.append(Attribute(number, _name(attribute.name), decode(attribute.checkpoint_key)))
+            key = decode(attribute.checkpoint_key)
+            self.attributes.append(Attribute(number, _name(attribute.name), keys.get(key, key)))
         for slot in node.slot_variables:
             name = _name(slot.slot_name)
             self.slots.append(Slot(number, slot.original_variable_node_id, name, slot.slot_variable_node_id))
-        if node.registered_saver.name:
+        if node.HasField("registered_saver") and node.registered_saver.name:
             self.self_saving.append(number)
 
     @cached_property
@@ -119,8 +125,9 @@ class Graph:
         return nodes
 
 
+@lru_cache(maxsize=4096)  # a few names are used over and over
 def _name(stored: bytes) -> str:
-    return sys.intern(decode(stored))  # a few names are used over and over
+    return sys.intern(decode(stored))
 
 
 def breadth_first(children: list[dict[str, int]], dead_ends: Collection[int]) -> Routes:
@@ -148,14 +155,20 @@ def position_of(node: int, routes: Routes) -> Position | None:
 
 def leading_to(targets: Iterable[int], children: list[dict[str, int]]) -> set[int]:
     """`targets`, and every node from which one of them can be reached."""
-    parents: dict[int, list[int]] = {}
+    # Most nodes have one parent.
+    first = [-1] * len(children)
+    further: dict[int, list[int]] = {}
     for node, edges in enumerate(children):
         for child in edges.values():
-            parents.setdefault(child, []).append(node)
-    found = set(targets)
-    queue = list(found)
-    for node in queue:
-        fresh = set(parents.get(node, ())) - found
-        found |= fresh
-        queue += fresh
+            if first[child] < 0:
+                first[child] = node
+            else:
+                further.setdefault(child, []).append(node)
+    found, waiting = set(), list(targets)
+    while waiting:
+        node = waiting.pop()
+        while node >= 0 and node not in found:
+            found.add(node)
+            waiting += further.get(node, ())
+            node = first[node]
     return found

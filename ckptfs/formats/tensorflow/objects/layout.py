@@ -1,7 +1,9 @@
 """Where each key is shown. A value is shown once, however many edges lead to it."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from ckptfs.formats.roles import Role
@@ -41,6 +43,7 @@ class Layout:
                 paths[place.key] = path
             length += len(path)
             limits.check("the total length of its names", length, limits.INDEX_BYTES)
+        self._positions.clear()
         # Keys that no restore would find by following edges, by path.
         self.untracked: dict[str, str] = {}
         for key in keys:
@@ -138,11 +141,14 @@ class Layout:
 
     @cached_property
     def _edges_into(self) -> dict[int, list[tuple[int, str]]]:
+        """For the nodes that several edges lead to."""
         edges: dict[int, list[tuple[int, str]]] = {}
+        counts = Counter(chain.from_iterable(map(dict.values, self.graph.children)))
         for parent, (_, own_name) in self.graph.model_routes.items():
             if parent not in self.graph.optimizers and own_name not in _KERAS_LISTS:
                 for name, child in self.graph.children[parent].items():
-                    edges.setdefault(child, []).append((parent, name))
+                    if counts[child] > 1:
+                        edges.setdefault(child, []).append((parent, name))
         return edges
 
     def findings(self) -> Iterator[str]:

@@ -4,7 +4,6 @@ A position that has tensors both before and after keeps its object. An object wh
 all its edges that are not shown, to the new position that got most of its tensors.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -36,7 +35,8 @@ def with_ancestors(positions: Iterable[Position]) -> dict[Position, None]:
     """The positions and all those above them, as an ordered set in which parents come first."""
     found: dict[Position, None] = {(): None}
     for position in positions:
-        found.update(dict.fromkeys(missing_ancestors(position, found)))
+        for missing in missing_ancestors(position, found):
+            found[missing] = None
     return found
 
 
@@ -55,7 +55,7 @@ def find_moves(layout: Layout, addresses: Mapping[str, Address | None], added: I
             if path in addresses and not place.slot and address.attribute == place.address.attribute:
                 pairs.append((place.address.position, address.position))
     in_use = with_ancestors(address.position for address in kept)
-    destinations = _elect(layout, pairs, in_use | with_ancestors(averages))
+    destinations = _elect(layout, pairs, in_use | with_ancestors(averages) if averages else in_use)
     removed = {
         position: node
         for position in with_ancestors(deleted)
@@ -66,20 +66,36 @@ def find_moves(layout: Layout, addresses: Mapping[str, Address | None], added: I
     return Moves(destinations, removed)
 
 
+@dataclass(slots=True)
+class _Votes:
+    count: int = 0
+    above: "_Votes | None" = None
+
+
 def _elect(
     layout: Layout, pairs: Iterable[tuple[Position, Position]], in_use: Mapping[Position, None]
 ) -> dict[Position, Position]:
-    votes: Counter[tuple[Position, Position]] = Counter()
+    # Each pair is one object's, and counts for the pair of its parents too if its own name stays.
+    votes: dict[tuple[Position, Position], _Votes] = {}
     for old, new in pairs:
+        below = None
         while old not in in_use and new not in layout.nodes:
-            votes[old, new] += 1
-            if old[-1] != new[-1]:
+            is_known = (old, new) in votes
+            own = votes[old, new] if is_known else votes.setdefault((old, new), _Votes())
+            if below:
+                below.above = own
+            else:
+                own.count += 1
+            if is_known or old[-1] != new[-1]:
                 break
-            old, new = old[:-1], new[:-1]
+            old, new, below = old[:-1], new[:-1], own
+    for pair in sorted(votes, key=lambda pair: -len(pair[0])):
+        if (own := votes[pair]).above:
+            own.above.count += own.count
     # An optimizer that has only slots is not in the tree, but its position is not free.
     taken = with_ancestors({place.address.optimizer or () for place in layout.places.values()})
     destinations = {}
-    for (old, new), _ in votes.most_common():
+    for old, new in sorted(votes, key=lambda pair: -votes[pair].count):
         if old not in destinations and new not in taken:
             destinations[old], taken[new] = new, None
     return destinations

@@ -85,6 +85,8 @@ def _unescape(name: str) -> str:
 
 
 def _join(position: Position) -> str:
+    if "." not in (joined := "/".join(position)) and joined.count("/") == len(position) - 1:
+        return joined
     return "/".join([name.replace(".", "..").replace("/", ".S") for name in position])
 
 
@@ -97,17 +99,26 @@ def _names(components: Sequence[str]) -> Position:
     return tuple([name[1:] if name[:1] == "." and _LIKE_A_MARKER.fullmatch(name) else name for name in components])
 
 
+def _is_plain(path: str) -> bool:
+    """Whether it is a variable's, and has no escape or marker."""
+    return "." not in path and "%" not in path
+
+
 class ObjectNaming(Naming):
     def __init__(self) -> None:
         super().__init__(None)
 
     def path_at(self, address: Address) -> str:
+        if address.optimizer is None and address.attribute == VARIABLE and "." not in "".join(address.position or "."):
+            return self.path(address.position)
         components = address.components()
         path = "/".join(components)
         is_plain = _NEEDS_NO_ESCAPES.fullmatch(path) and path.count("/") == len(components) - 1
         return path if is_plain else self.path(components)
 
     def address(self, path: str) -> Address:
+        if _is_plain(path):
+            return Address(tuple(map(sys.intern, path.split("/"))))
         address = Address.of_components(self.components(path))
         if address is None:
             raise InvalidName(
@@ -122,7 +133,7 @@ class ObjectNaming(Naming):
         return self.path_at(Address.of_key(key) or Address(tuple(key.split("/"))))
 
     def key_of(self, path: str) -> str:
-        return self.address(path).key()
+        return f"{path}/{ATTRIBUTES}/{VARIABLE}" if _is_plain(path) else self.address(path).key()
 
     def check(self, path: str) -> None:
         super().check(path)

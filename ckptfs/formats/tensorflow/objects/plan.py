@@ -41,7 +41,7 @@ class GraphPlan:
             lost = (layout.places[path] for path, address in self.addresses.items() if address is None)
             deleted = with_ancestors(place.address.position for place in lost if not place.slot)
             arrivals = (self.addresses.get(c.origin or "") or self._address_taken(c) for c in changes)
-            filled = with_ancestors(address.position for address in arrivals if address)
+            filled = (address.position for address in arrivals if address)
             self.warnings += gap_warnings(layout, self.moves, in_use, deleted, filled)
             self.warnings += self._listed_weight_warnings()
         self.warnings += [*self._optimizer_warnings(), *self._slot_shape_warnings()]
@@ -77,6 +77,9 @@ class GraphPlan:
 
     def _follow(self) -> None:
         places = self.layout.places
+        addresses = (address for _, address in self.final_addresses())
+        if not self.moves.removed and all(address.optimizer is None for address in addresses):
+            return
         variables = {
             places[path].address.position: address if address and _is_variable(address) else None
             for path, address in self.addresses.items()
@@ -138,10 +141,12 @@ class GraphPlan:
         yield from self.added.items()
 
     def _misplaced_slots(self) -> Iterator[str]:
-        variables = {address.position for _, address in self.final_addresses() if _is_variable(address)}
-        for path, address in self.final_addresses():
-            if address.optimizer is None:
-                continue
+        slots = [(path, address) for path, address in self.final_addresses() if address.optimizer is not None]
+        variables = (
+            {address.position for _, address in self.final_addresses() if _is_variable(address)} if slots else ()
+        )
+        for path, address in slots:
+            assert address.optimizer is not None
             shown = self._changes[path].path if path in self._changes else path
             owner = self.layout.nodes.get(address.optimizer)
             if address.position not in variables:
@@ -190,13 +195,17 @@ class GraphPlan:
     def _weight_changes(self, ops: Sequence[str]) -> list[Change]:
         found = []
         for path, change in self._changes.items():
+            if change.op not in ops:
+                continue
             address = self.layout.places[path].address if path in self.addresses else self.added.get(path)
-            if change.op in ops and address and _is_variable(address) and self.layout.role(path) is None:
+            if address and _is_variable(address) and self.layout.role(path) is None:
                 found.append(change)
         return found
 
     def _listed_weight_warnings(self) -> Iterator[str]:
         """Warnings about weights that the graph reaches only through an optimizer's list."""
+        if not self.layout.graph.optimizers:
+            return
         listed = [path for path in self.layout.places if self.layout.role(path) == "weight"]
         kept = {change.value.key for change in self._changes.values() if change.value}
         deleted = (path for path in listed if self.addresses.get(path, True) is None)
@@ -210,7 +219,7 @@ class GraphPlan:
 
     def _optimizer_warnings(self) -> Iterator[str]:
         graph, layout = self.layout.graph, self.layout
-        if not (self._weight_changes(("added", "deleted")) or self._reshaped()):
+        if not (graph.optimizers and (self._weight_changes(("added", "deleted")) or self._reshaped())):
             return
         for position, node in layout.nodes.items():
             goes_by_order = node in graph.optimizers and STATE_LIST in graph.children[node]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from copy import deepcopy
+from itertools import chain
 
 from ckptfs.formats.tensorflow.objects.graph import (
     CLASSES,
@@ -27,47 +28,72 @@ class _Editor:
     """A graph that can be changed. Nodes keep their numbers, and what is not touched keeps its unknown fields."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._message = graph, CLASSES["Graph"].FromString(graph.encoded)
-        self.nodes: Message = self._message.nodes
-        # The edges, which reach `nodes` only at the end.
+        self._graph, message = graph, CLASSES["EncodedNodes"].FromString(graph.encoded)
+        # Each is parsed only while it is changed: many parsed nodes take much memory.
+        self._nodes: list[bytes] = list(message.nodes)
+        message.ClearField("nodes")
+        self._other_fields: bytes = message.SerializeToString()
+        # The edges, which reach the nodes only at the end.
         self.children = [dict(edges) for edges in graph.children]
+        # The nodes that have attributes, and those that have slots.
+        self.with_attributes = {attribute.node for attribute in graph.attributes}
+        self._with_slots = {slot.optimizer for slot in graph.slots}
+        # An optimizer is changed once for each slot, so it stays parsed.
+        self._optimizers: dict[int, Message] = {}
+
+    def node(self, number: int) -> Message:
+        """A node to change, and then to `store`."""
+        return (
+            self._optimizers[number] if number in self._optimizers else CLASSES["Node"].FromString(self._nodes[number])
+        )
+
+    def store(self, number: int, node: Message) -> None:
+        if number not in self._optimizers:
+            self._nodes[number] = node.SerializeToString()
+        if node.attributes:
+            self.with_attributes.add(number)
+        else:
+            self.with_attributes.discard(number)
+
+    def slots_of(self, optimizer: int) -> Message:
+        """Its references to its slots, to be changed in place."""
+        return self._optimizers.setdefault(optimizer, self.node(optimizer)).slot_variables
 
     def new_node(self, like: int | None = None) -> int:
         """Add a node, with a copy of the edges of the node `like`, and return its number."""
-        self.nodes.add()
+        self._nodes.append(b"")
         self.children.append({} if like is None else dict(self.children[like]))
         return len(self.children) - 1
 
     def with_values(self) -> set[int]:
         """The nodes that have something to restore, or lead to one that has."""
-        holders = (
-            number
-            for number, node in enumerate(self.nodes)
-            if node.attributes or node.slot_variables or node.registered_saver.name
-        )
-        return leading_to(holders, self.children)
+        with_slots = (number for number in {*self._with_slots, *self._optimizers} if self.node(number).slot_variables)
+        return leading_to(chain(self.with_attributes, with_slots, self._graph.self_saving), self.children)
 
     def retarget(self, target_of: Callable[[int, str, int], int | None]) -> None:
         """Point every edge where `target_of(parent, name, child)` says. None cuts it."""
         for parent, edges in enumerate(self.children):
-            if edges:
-                targets = ((name, target_of(parent, name, child)) for name, child in edges.items())
-                self.children[parent] = {name: child for name, child in targets if child is not None}
+            for name, child in list(edges.items()) if edges else ():
+                if (target := target_of(parent, name, child)) is None:
+                    del edges[name]
+                else:
+                    edges[name] = target
 
     def finish(self) -> bytes:
-        reached, with_values = breadth_first(self.children, ()), self.with_values()
-        for number, node in enumerate(self.nodes):
+        reached, with_values = set(breadth_first(self.children, ())), self.with_values()
+        for number, edges in enumerate(self.children):
             old = self._graph.children[number] if number < len(self._graph.children) else None
-            if number not in reached and not node.attributes:
-                node.Clear()
+            if number not in reached and number not in self.with_attributes:
+                self._nodes[number] = b""
                 continue
-            if self.children[number] != old:
-                self._store_edges(node, self.children[number])
+            node = self.node(number)
+            if edges != old:
+                self._store_edges(node, edges)
             # Restore does not wait for an object that is made later unless this is true or absent.
             if number in with_values and (old is None or node.HasField("has_checkpoint_values")):
                 node.has_checkpoint_values.value = True
-        encoded: bytes = self._message.SerializeToString()
-        return encoded
+            self._nodes[number] = node.SerializeToString()
+        return bytes(CLASSES["EncodedNodes"](nodes=self._nodes).SerializeToString()) + self._other_fields
 
     @staticmethod
     def _store_edges(node: Message, edges: dict[str, int]) -> None:
@@ -98,11 +124,12 @@ class _Rewrite:
         had_values = self.editor.with_values()
         self._give_each_position_its_own_node()
         self._detach()
-        if self.plan.reorders_weights:
+        if self.layout.graph.optimizers and self.plan.reorders_weights:
             self._unlist_weights()
         self._attach()
         self._move_values()
         self._prune(had_values)
+        del self.old, self.new, had_values
         return self.editor.finish()
 
     def _give_each_position_its_own_node(self) -> None:
@@ -162,7 +189,7 @@ class _Rewrite:
             if address:
                 place = places[path]
                 node = self._owner(address, slots.get(place.attribute.node), place)
-                attribute = attributes[place.attribute.key]
+                attribute = CLASSES["Attribute"].FromString(attributes[place.attribute.key])
                 key = place.key if address == place.address else address.key()
                 self._put(node, key, address, place, attribute)
                 if node != place.attribute.node and not place.slot and place.address.attribute == VARIABLE:
@@ -179,20 +206,21 @@ class _Rewrite:
             if not place.slot and self.old[place.address.position] != place.attribute.node
         ]
 
-    def _take_attributes(self, keys: set[str]) -> dict[str, Message]:
-        taken: dict[str, Message] = {}
+    def _take_attributes(self, keys: set[str]) -> dict[str, bytes]:
+        taken: dict[str, bytes] = {}
         for number in {attribute.node for attribute in self.layout.graph.attributes if attribute.key in keys}:
-            attributes = self.editor.nodes[number].attributes
+            attributes = (node := self.editor.node(number)).attributes
             for index in reversed(range(len(attributes))):
                 if (key := decode(attributes[index].checkpoint_key)) in keys:
-                    taken[key] = deepcopy(attributes[index])
+                    taken[key] = attributes[index].SerializeToString()
                     del attributes[index]
+            self.editor.store(number, node)
         return taken
 
     def _take_slots(self, slot_nodes: set[int]) -> dict[int, Message]:
         taken: dict[int, Message] = {}
-        for optimizer in self.layout.graph.optimizers:
-            references = self.editor.nodes[optimizer].slot_variables
+        for optimizer in self.layout.graph.optimizers if slot_nodes else ():
+            references = self.editor.slots_of(optimizer)
             copies = [deepcopy(reference) for reference in references]
             taken |= {copy.slot_variable_node_id: copy for copy in copies if copy.slot_variable_node_id in slot_nodes}
             del references[:]
@@ -209,7 +237,7 @@ class _Rewrite:
                 self.editor.children[optimizer][name] = self.editor.new_node()
             optimizer = self.editor.children[optimizer][name]
         node = place.attribute.node if place and place.slot else self.editor.new_node()
-        added = self.editor.nodes[optimizer].slot_variables.add()
+        added = self.editor.slots_of(optimizer).add()
         if reference is not None:
             added.CopyFrom(reference)
         added.original_variable_node_id = self.new[address.position]
@@ -222,11 +250,12 @@ class _Rewrite:
         if like and like.address.attribute == name:
             name, key = like.attribute.name, key.removesuffix(like.key[len(like.attribute.key) :])
         attribute.name, attribute.checkpoint_key = encode(name), encode(key)
-        attributes = self.editor.nodes[node].attributes
+        attributes = (owner := self.editor.node(node)).attributes
         for index in reversed(range(len(attributes))):
             if attributes[index].name == attribute.name:
                 del attributes[index]
         attributes.append(attribute)
+        self.editor.store(node, owner)
 
     def _hand_over(self, place: Place, heir: int) -> None:
         position, node = place.address.position, place.attribute.node
@@ -240,15 +269,17 @@ class _Rewrite:
         editor, optimizers = self.editor, self.layout.graph.optimizers
         in_tree, removed = set(self.new.values()), set(self.plan.moves.removed.values())
         heirs = {old: new for old, new in self.heirs.items() if old not in in_tree and not editor.children[old]}
-        editor.retarget(lambda parent, name, child: None if child in removed else heirs.get(child, child))
+        if removed or heirs:
+            editor.retarget(lambda parent, name, child: None if child in removed else heirs.get(child, child))
         self._take_slots(
             {
                 slot.node
                 for slot in self.layout.graph.slots
-                if slot.node in had_values and not editor.nodes[slot.node].attributes
+                if slot.node in had_values and slot.node not in editor.with_attributes
             }
         )
-        emptied = had_values - editor.with_values()
+        if not (emptied := had_values - editor.with_values()):
+            return
         # An optimizer is known by its list of state, so that stays even if it is empty.
         editor.retarget(
             lambda parent, name, child: (
