@@ -92,6 +92,10 @@ class Refused(CkptfsError):
     """An edit or commit that would give a wrong or unusable result."""
 
 
+class Blocked(Refused):
+    """A file that `commit --patch` is writing in, or was when it was interrupted."""
+
+
 class ReadOnly(CkptfsError):
     """An edit where none is allowed."""
 

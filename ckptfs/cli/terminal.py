@@ -99,7 +99,8 @@ def short(path: str, working_directory: str | None = None) -> str:
 def showing_progress() -> Iterator[None]:
     """A bar on standard error, if that is a terminal and the command takes a while."""
     if not sys.stderr.isatty():
-        yield
+        with progress.watched_by(progress.Progress(on_notice=notify)):
+            yield
         return
     due, bar = time.monotonic() + _QUIET_SECONDS, None
 
@@ -112,7 +113,7 @@ def showing_progress() -> Iterator[None]:
             done = min(state.done, state.total)
             bar.update(task, description=printable(state.label), completed=done, total=state.total, refresh=True)
 
-    with ExitStack() as stack, progress.watched_by(progress.Progress(on_change=update)):
+    with ExitStack() as stack, progress.watched_by(progress.Progress(on_change=update, on_notice=notify)):
         yield
 
 

@@ -34,6 +34,11 @@ allow_partial_option = click.option(
 
 
 def _notes(outcome: operation.CommitResult) -> list[str]:
+    if patches := outcome.publication.patches if outcome.publication else ():
+        grown = [
+            f"{patch.name} grows by {format_size(patch.growth)}, for its header" for patch in patches if patch.growth
+        ]
+        return [*grown, f"a program that has {some(patch.name for patch in patches)} open or mapped sees the change"]
     if files := outcome.side_files:
         return [f"with {counted(len(files), 'side file')}: {some(files)}"]
     return [_CONVERSION_CAVEAT] if outcome.is_conversion else []
@@ -108,6 +113,11 @@ def _hide_snapshot(data: Data, name: str) -> Data:
 @dry_run_option
 @click.option("--backup", is_flag=True, help="Keep the old checkpoint beside it, in the directory NAME.bak.")
 @click.option("--compact", is_flag=True, help="Leave no dead bytes, overwritten values included.")
+@click.option(
+    "--patch",
+    is_flag=True,
+    help="Write only what changed, within a safetensors or GGUF file. A program that has it mapped sees that.",
+)
 @click.option("--repair", is_flag=True, help="Also collapse repeated slashes in keys.")
 @click.option("--update-meta", is_flag=True, help="Carry renames and deletions into the saver of a TF1 .meta file.")
 @click.option("--keep-dtypes", is_flag=True, help="Convert values that were written in another dtype back.")

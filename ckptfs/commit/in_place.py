@@ -9,7 +9,8 @@ from contextlib import suppress
 
 from ckptfs.commit.backup import back_up, withdraw
 from ckptfs.commit.plan import Plan, require_current
-from ckptfs.commit.publish import has_switched, publish
+from ckptfs.commit.publish import has_switched, publish, shared_size
+from ckptfs.commit.record import patch_phase
 from ckptfs.commit.recover import recover_locked
 from ckptfs.commit.sides import require_unchanged, write_in_place
 from ckptfs.errors import CkptfsError, Refused, StorageError
@@ -18,10 +19,13 @@ from ckptfs.formats.publication import Publication
 from ckptfs.messages import phrase
 from ckptfs.stage.files import keep_parked_files
 from ckptfs.stage.stage import Stage
-from ckptfs.storage import disk, rclone
+from ckptfs.storage import disk, progress, rclone
+from ckptfs.text import format_size
 
 UNCHANGED = "The checkpoint is unchanged"
 STILL_STAGED = f"{UNCHANGED} and the edits are still staged"
+# When a commit is worth a word about `--patch`. With many changes, finding out would itself take a while.
+_LARGE_COPY, _FEW_CHANGES = 10**9, 5000
 
 
 def has_landed(location: Location, stage: Stage) -> bool:
@@ -35,8 +39,31 @@ def require_writable(location: Location) -> None:
         )
 
 
+def describe_in_place(plan: Plan, compact: bool, patch: bool) -> Publication:
+    """What a commit in place would write."""
+    if patch:
+        from ckptfs.commit.patch import describe_patch
+
+        return describe_patch(plan)
+    publication = write_in_place(plan.sides, plan.changes, compact)
+    if not compact and publication.size >= _LARGE_COPY and len(plan.changes) <= _FEW_CHANGES:
+        _mention_patch(plan, publication)
+    return publication
+
+
+def _mention_patch(plan: Plan, publication: Publication) -> None:
+    from ckptfs.commit.patch import describe_patch
+
+    with suppress(CkptfsError, OSError):
+        patched = describe_patch(plan).size
+        copied = publication.size - shared_size(plan.sides.checkpoint.location.directory, publication)
+        if copied >= max(_LARGE_COPY, 10 * patched):
+            sizes = format_size(copied), format_size(patched)
+            progress.notify("This commit writes {} anew. With --patch it would change {} in place.".format(*sizes))
+
+
 def commit_in_place(
-    checkpoint: Checkpoint, stage: Stage, plan: Plan, compact: bool, backup: bool
+    checkpoint: Checkpoint, stage: Stage, plan: Plan, compact: bool, backup: bool, patch: bool = False
 ) -> tuple[Publication, str | None]:
     """Returns what was published, and where the backup is. The caller then starts the stage over."""
     location, kept = checkpoint.location, None
@@ -53,13 +80,18 @@ def commit_in_place(
             recover_locked(location)
             require_current(checkpoint)
             try:
-                publication = write_in_place(plan.sides, plan.changes, compact)
+                publication = describe_in_place(plan, compact, patch)
                 kept = back_up(checkpoint, publication) if backup else None
-                publish(location, publication, before_switch)
+                if publication.patches:
+                    from ckptfs.commit.patch import patch_in_place
+
+                    patch_in_place(location, publication, before_switch)
+                else:
+                    publish(location, publication, before_switch)
             except BaseException:
                 # A rename on rclone may have stopped halfway. The stage must know the new file once it is in place.
                 is_halfway = rclone.holds(location.directory) and not os.path.lexists(location.path(location.anchor))
-                if not (is_halfway or has_landed(location, stage)):
+                if not (is_halfway or patch_phase(location) or has_landed(location, stage)):
                     take_back(location, kept)
                     if stage.committing:
                         with suppress(CkptfsError):

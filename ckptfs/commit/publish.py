@@ -14,7 +14,7 @@ blocked side file gets an error.
 import errno
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -67,11 +67,15 @@ def publish(location: Location, publication: Publication, before_switch: BeforeS
         _finish(location)
 
 
-def has_switched(location: Location, marks: Iterable[str]) -> bool:
+def has_switched(location: Location, marks: Sequence[str]) -> bool:
     """Whether a publication has passed its commit point.
 
     Each mark is the `file_mark` of a version of that file, followed by `/NAME` if the file is not the anchor.
     """
+    # A patched file gets its mark only in the last step.
+    phase = records.patch_phase(location) if marks else None
+    if phase and (record := records.load(location)) and list(marks) == record.patch_marks():
+        return phase == records.DONE
     pairs = (mark.partition("/") for mark in marks)
     return any(file_mark(location.path(name or location.anchor)) == mark for mark, _, name in pairs)
 

@@ -6,17 +6,61 @@ It is written whole before the first step that could not be undone by deleting t
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
 from ckptfs.formats.discovery.side_files import may_be_side_file
 from ckptfs.formats.interface import Location
+from ckptfs.formats.patching import MARK, MARKER_SIZE
 from ckptfs.storage import disk, rclone
 from ckptfs.tensors.paths import encode
 
 VERSION = 2
 _LARGEST = 64 << 20
+
+
+# A patch's file of old bytes ends in one of these, which says how far it has come: the blocked files have no new
+# bytes, they may have some, or the commit point has passed.
+SAVED, MIXED, DONE = PHASES = "saved", "mixed", "done"
+
+
+@dataclass
+class PatchRecord:
+    """One file that `commit --patch` writes in."""
+
+    name: str
+    # Of the old file.
+    inode: int
+    size: int
+    # Where it grows, and by how much.
+    split: int
+    growth: int
+    # The start and size of each run that is written in the grown file, and the CRC-32 of what they held.
+    runs: list[tuple[int, int]]
+    crc: int
+    # In hexadecimal: its first bytes while it is blocked, before that and afterwards.
+    marker: str
+    old_head: str
+    new_head: str
+    # Checksums of a few bytes from all over it.
+    old_sample: int
+    new_sample: int
+    # In nanoseconds.
+    old_time: int
+    new_time: int
+
+    def check(self) -> None:
+        """Raises ValueError or TypeError unless it can be acted on."""
+        numbers = [self.size, self.split, self.growth, *(number for run in self.runs for number in run)]
+        is_sized = all(type(number) is int and 0 <= number < 1 << 62 for number in numbers)
+        is_timed = all(type(time) is int and abs(time) < 1 << 63 for time in (self.old_time, self.new_time))
+        marker, *heads = map(bytes.fromhex, (self.marker, self.old_head, self.new_head))
+        is_marked = MARK in marker and {*map(len, (marker, *heads))} == {MARKER_SIZE}
+        is_within = all(size and start + size <= self.size + self.growth for start, size in self.runs)
+        if not (is_sized and is_timed and is_marked and is_within):
+            raise ValueError(self.name)
 
 
 @dataclass
@@ -49,6 +93,19 @@ class Record:
     obsolete_directories: list[str] = field(default_factory=list)
     # The names that hold BLOCKER around the commit point.
     side_files: list[str] = field(default_factory=list)
+    # The files of `commit --patch`. With these, the commit point is the rename of its old bytes to DONE.
+    patches: list[PatchRecord] = field(default_factory=list)
+
+    def placed_patches(self) -> Iterator[tuple[PatchRecord, tuple[int, int]]]:
+        """Each with the start and size of its part of the saved bytes."""
+        start = 0
+        for patch in self.patches:
+            yield patch, (start, size := sum(size for _, size in patch.runs))
+            start += size
+
+    def patch_marks(self) -> list[str]:
+        """The `file_mark` that each patched file is to have, and its name."""
+        return [f"{p.inode}:{p.size + p.growth}:{p.new_time}/{p.name}" for p in self.patches]
 
 
 def temporary_prefix(location: Location) -> str:
@@ -61,6 +118,16 @@ def temporary_prefix(location: Location) -> str:
 
 def record_name(location: Location) -> str:
     return temporary_prefix(location) + "commit"
+
+
+def saved_bytes_path(location: Location, phase: str) -> str:
+    return location.path(temporary_prefix(location) + phase)
+
+
+def patch_phase(location: Location) -> str | None:
+    """How far a patch has come, if one is running or was interrupted."""
+    phases = (phase for phase in PHASES if os.path.lexists(saved_bytes_path(location, phase)))
+    return next(phases, None) if os.path.lexists(location.path(record_name(location))) else None
 
 
 def file_mark(path: str) -> str | None:
@@ -105,6 +172,9 @@ def load(location: Location) -> Record | None:
         record.written = [str(value) for value in record.written]
         record.new = [str(value) for value in record.new]
         record.appended = [(name, int(inode), int(size)) for name, inode, size in record.appended]
+        record.patches = [PatchRecord(**patch) for patch in fields.get("patches", ())]
+        for patch in record.patches:
+            patch.check()
         _check_names(location, record)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         raise FormatError(path, "not a commit record of this checkpoint", "Move it away") from None
@@ -121,6 +191,7 @@ def _check_names(location: Location, record: Record) -> None:
         if not is_inside(location, name) or location.path(name) != os.path.normpath(location.path(name)):
             raise ValueError(name)
     finals = [*(final for _, final in pairs), *record.side_files, record.commit_point or location.anchor]
+    finals += (patch.name for patch in record.patches)
     for name in (*record.created, *(entry[0] for entry in record.appended), *finals, *record.obsolete):
         if not is_inside(location, name) or not may_replace(location, name):
             raise ValueError(name)

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Literal
 
 from ckptfs import storage
 from ckptfs.commit import record as records
-from ckptfs.commit.record import Record
-from ckptfs.errors import StorageError
+from ckptfs.commit.patched_file import PatchedFile
+from ckptfs.commit.record import DONE, MIXED, SAVED, Record
+from ckptfs.errors import Damaged, StorageError
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import BLOCKER
 from ckptfs.storage import disk, rclone
@@ -46,7 +48,8 @@ def recover_locked(location: Location) -> Outcome | None:
     if not leftovers(location):
         return None
     record = records.load(location)
-    outcome = "rolled back" if record is None else _settle(location, record)
+    settle = _settle_patch if record and record.patches else _settle
+    outcome = "rolled back" if record is None else settle(location, record)
     clear(location)
     return outcome
 
@@ -82,6 +85,56 @@ def _settle(location: Location, record: Record) -> Outcome:
         _remove(location, [name for name in record.created if name in record.obsolete])
     _unblock(location, record, record.kept)
     return _OVERTAKEN
+
+
+def _settle_patch(location: Location, record: Record) -> Outcome:
+    """Go forward or roll back, by the name of the saved bytes. The steps are in `commit/patch.py`."""
+    disk.sync_path(location.directory)
+    phase, files = records.patch_phase(location), [PatchedFile(location, patch) for patch in record.patches]
+    blocked = [file for file in files if file.is_blocked()]
+    if phase is None and blocked:
+        lost = records.saved_bytes_path(location, "*")
+        raise Damaged(lost, f"is gone, and had the bytes that {blocked[0].path} needs", "Put it back")
+    is_done = phase == DONE
+    # While they are mixed all are blocked, so one that is not is another program's.
+    whole = [file for file in files if phase in (SAVED, DONE) and file not in blocked and file.looks(is_done)]
+    others = [file for file in files if file not in blocked and file not in whole]
+    for file in others if phase else ():
+        file.require_replaced(has_company=bool(blocked))
+    is_overtaken = bool(others)
+    with ExitStack() as readers:
+        for file in (*blocked, *whole):
+            readers.enter_context(own_append(file.path))
+        if phase == MIXED:
+            _put_back(location, record, blocked)
+        elif is_done and is_overtaken:
+            _unblock(location, record, record.after[len(record.side_files) :])
+        elif is_done:
+            foreign = {name for name in record.marks if _is_foreign(location, record, name)}
+            for pair in (pair for pair in record.after if pair[1] not in foreign):
+                _rename(location, [pair])
+            _remove(location, [name for name in record.obsolete if name not in foreign])
+        for file in blocked:
+            if not is_done:
+                file.shrink()
+            file.require_body(is_done)
+            file.unblock(is_done)
+        for file in whole:
+            file.finish_unblocking(is_done)
+    return _OVERTAKEN if is_overtaken else "finished" if is_done else "rolled back"
+
+
+def _put_back(location: Location, record: Record, files: list[PatchedFile]) -> None:
+    saved = storage.open_file(records.saved_bytes_path(location, MIXED))
+    places = {patch.name: place for patch, place in record.placed_patches()}
+    for file in files:
+        file.put_back(saved, *places[file.record.name])
+    change_phase(location, MIXED, SAVED)
+
+
+def change_phase(location: Location, old: str, new: str) -> None:
+    disk.rename(records.saved_bytes_path(location, old), records.saved_bytes_path(location, new))
+    disk.sync_path(location.directory)
 
 
 def _is_foreign(location: Location, record: Record, name: str) -> bool:

@@ -292,13 +292,13 @@ def require_unchanged(plan: SidePlan) -> None:
             raise Stale(name, "another program changed it after this edit was staged", phrase("See: `status`"))
 
 
-def write_in_place(plan: SidePlan, changes: Sequence[Change], compact: bool) -> Publication:
+def write_in_place(plan: SidePlan, changes: Sequence[Change], compact: bool, patch: bool = False) -> Publication:
     """The tensors' `changes` together with the plan's. Where one file changes, its rename is the whole commit."""
     checkpoint = plan.checkpoint
     outputs = [Output.of(name, data) for name, data in plan.files.items() if data is not None]
     removed = [name for name, data in plan.files.items() if data is None]
     if changes or compact or plan.inner:
-        publication = checkpoint.write(changes, None, compact)
+        publication = checkpoint.patch(changes) if patch else checkpoint.write(changes, None, compact)
     elif outputs:
         first = outputs.pop(0)
         publication = Publication("side files only", [first], commit_point=first.name)

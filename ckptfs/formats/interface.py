@@ -10,6 +10,7 @@ from ckptfs import storage
 from ckptfs.errors import Refused
 from ckptfs.formats.publication import Detour, Publication
 from ckptfs.formats.roles import Structure
+from ckptfs.messages import phrase
 from ckptfs.storage import File, Source
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DType
@@ -118,6 +119,14 @@ class Checkpoint(ABC):
     def write_sharded(self, changes: Sequence[Change], target: Location, max_shard_size: int) -> Publication:
         """As `write`, but split afresh. For a format that `can_shard`."""
         raise NotImplementedError
+
+    def patch(self, changes: Sequence[Change]) -> Publication:
+        """As `write` in place, but with `patches`. No change adds or deletes. Raises Refused where it cannot."""
+        raise Refused(
+            self.location.name,
+            phrase("`--patch` is for safetensors and GGUF, and this format is {}", self.kind),
+            phrase("Commit without `--patch`"),
+        )
 
     def is_current(self) -> bool:
         """Whether its files are still those that were opened."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ckptfs.storage import Sink, Source
+from ckptfs.storage import File, Sink, Source
 from ckptfs.tensors.ranges import Concatenation, Memory
 
 # What a side file holds while it is being replaced. No reader of UTF-8, JSON, protobuf, pickle or safetensors gets
@@ -47,6 +47,25 @@ class Detour:
 
 
 @dataclass(frozen=True)
+class Patch:
+    """Changes within one file, for `commit --patch`. Any source may read from that very file."""
+
+    name: str
+    file: File
+    # First bytes with which the format's own library refuses the file, while `Format.locate` still knows it.
+    blocker: bytes
+    # In ascending order: an offset in the file as it is, and new bytes for there.
+    values: Sequence[tuple[int, Source]]
+    # All that comes before the tensors, if that changes, and how much longer it is than it was.
+    header: bytes = b""
+    growth: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + sum(value.size for _, value in self.values)
+
+
+@dataclass(frozen=True)
 class Publication:
     """A commit, described but not begun. `ckptfs.commit` makes it atomic and durable.
 
@@ -79,10 +98,13 @@ class Publication:
     side_files: Sequence[Output] = ()
     # Such files that are to be deleted.
     obsolete_side_files: Sequence[str] = ()
+    # With these, `commit/patch.py` carries it out. It then has nothing else but `after` and side files.
+    patches: Sequence[Patch] = ()
 
     @property
     def size(self) -> int:
-        return sum(output.size for output in (*self.appends, *self.outputs, *self.replacements))
+        written = sum(output.size for output in (*self.appends, *self.outputs, *self.replacements))
+        return written + sum(patch.size for patch in self.patches)
 
     @property
     def replacements(self) -> list[Output]:
@@ -96,4 +118,4 @@ class Publication:
     def touched_names(self) -> list[str]:
         """The files that it writes, replaces or removes, apart from those in `obsolete_directories`."""
         written = (output.name for output in (*self.outputs, *self.appends, *self.replacements))
-        return [*written, *self.obsolete, *self.obsolete_side_files]
+        return [*written, *(patch.name for patch in self.patches), *self.obsolete, *self.obsolete_side_files]

@@ -71,6 +71,8 @@ def _answer(stream: IO[bytes]) -> wire.Message:
     while "progress" in (message := receive(stream)):
         label, done, total = message["progress"]
         progress.start(label, total, done)
+        if "notice" in message:
+            progress.notify(message["notice"])
     for name in message.get("written", ()):
         progress.note_written(name)
     return message

@@ -98,7 +98,13 @@ class Server:
                     with suppress(OSError):
                         connection.sendall(wire.pack(progress=[progress.label, progress.done, progress.total]))
 
-        return Progress(on_change=report, is_cancelled=lambda: self._is_stopping or bool(hang_up.poll(0)))
+        def notify(notice: str) -> None:
+            with suppress(OSError):
+                connection.sendall(wire.pack(progress=["", 0, 0], notice=notice))
+
+        return Progress(
+            on_change=report, is_cancelled=lambda: self._is_stopping or bool(hang_up.poll(0)), on_notice=notify
+        )
 
     def stop(self) -> None:
         """Take no more commands, cancel those that have not taken effect, and wait for them."""

@@ -11,7 +11,7 @@ from ckptfs.commit.copies import with_copies
 from ckptfs.commit.destination import changed_copy, destination, is_conversion, is_same_place
 from ckptfs.commit.export import export, preview
 from ckptfs.commit.graphs import with_updated_graph, without_stale_graphs
-from ckptfs.commit.in_place import commit_in_place, require_writable
+from ckptfs.commit.in_place import commit_in_place, describe_in_place, require_writable
 from ckptfs.commit.latest import list_new_step, require_state_file
 from ckptfs.commit.model_config import disagreements
 from ckptfs.commit.other_weights import unreached_weights
@@ -47,6 +47,7 @@ class CommitOptions:
     dry_run: bool = False
     backup: bool = False
     compact: bool = False
+    patch: bool = False
     repair: bool = False
     update_meta: bool = False
     keep_dtypes: bool = False
@@ -70,6 +71,10 @@ class CommitOptions:
             raise UsageError(phrase("`--latest` is about a new checkpoint"), hint=phrase("Add `--to PATH`"))
         if self.to is None and self.allow_partial:
             raise UsageError(phrase("`--allow-partial` never replaces the checkpoint"), hint=phrase("Add `--to PATH`"))
+        if self.patch and self.to is not None:
+            raise UsageError(phrase("`--patch` changes the checkpoint itself, and `--to` leaves it"), hint="Choose one")
+        if self.patch and self.compact:
+            raise UsageError(phrase("`--compact` writes the files anew, and `--patch` does not"), hint="Choose one")
         if self.to is not None and self.backup:
             raise UsageError(
                 phrase("`--to` leaves the checkpoint as it is, so there is nothing for `--backup` to keep")
@@ -138,10 +143,8 @@ def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -
     plan = replace(plan, warnings=[*plan.warnings, *others, *cache_warnings(location)])
     snapshots = list(stage.snapshot_times())
     if dry_run:
-        return CommitResult(
-            location.name, plan, sides.write_in_place(plan.sides, plan.changes, compact), None, snapshots
-        )
-    publication, kept = commit_in_place(workspace.checkpoint, stage, plan, compact, options.backup)
+        return CommitResult(location.name, plan, describe_in_place(plan, compact, options.patch), None, snapshots)
+    publication, kept = commit_in_place(workspace.checkpoint, stage, plan, compact, options.backup, options.patch)
     try:
         workspace.reopen(recover=False, forget=True)
     except StorageError as error:

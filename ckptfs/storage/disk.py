@@ -15,6 +15,8 @@ from ckptfs.storage.local import LocalFile
 from ckptfs.storage.reflinks import block_size, runs_in
 from ckptfs.storage.source import CHUNK, Bytes, Sink, Source
 
+PUNCH_HOLE, COLLAPSE_RANGE, INSERT_RANGE = 0x03, 0x08, 0x20
+
 _COPY_STEP, _SHARE_STEP = 32 << 20, 1 << 30
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
 _FICLONE, _FICLONERANGE = 0x40049409, 0x4020940D  # fcntl has them only from Python 3.12
@@ -105,6 +107,42 @@ def unlink(path: str) -> None:
 
 def truncate(path: str, size: int) -> None:
     os.truncate(path, size)
+
+
+def set_time(descriptor: int, mtime_ns: int) -> None:
+    os.utime(descriptor, ns=(os.fstat(descriptor).st_atime_ns, mtime_ns))
+
+
+def fallocate(descriptor: int, mode: int, offset: int, size: int) -> None:
+    """Linux's call, with one of INSERT_RANGE, COLLAPSE_RANGE and PUNCH_HOLE. Python has it only with no mode."""
+    _fallocate(descriptor, mode, offset, size)
+
+
+def _fallocate(descriptor: int, mode: int, offset: int, size: int) -> None:
+    import ctypes
+
+    library = ctypes.CDLL(None, use_errno=True)
+    call = getattr(library, "fallocate64", None) or getattr(library, "fallocate", None)
+    if call is None:
+        raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
+    if call(descriptor, mode, ctypes.c_int64(offset), ctypes.c_int64(size)):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+
+def can_insert(directory: str, block: int) -> bool:
+    """Whether a file there can have a block inserted, found and removed. It is tried, on a file with no name."""
+    try:
+        with open(os.open(directory, os.O_TMPFILE | os.O_RDWR, 0o600), "r+b", buffering=0) as probe:
+            probe.write(bytes(2 * block))
+            _fallocate(probe.fileno(), INSERT_RANGE, block, block)
+            _fallocate(probe.fileno(), PUNCH_HOLE, block, block)
+            is_found = probe.seek(0, os.SEEK_HOLE) == block
+            _fallocate(probe.fileno(), COLLAPSE_RANGE, block, block)
+            return is_found
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            raise
+        return False
 
 
 def make_directory(path: str, mode: int = 0o777) -> None:

@@ -17,9 +17,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from ckptfs.errors import CkptfsError, Damaged, FormatError, NotFound, Stale, StorageError
 from ckptfs.storage import rclone
+from ckptfs.storage.overwritten import Overwritten, read_before
 from ckptfs.storage.source import File
 
 _WORTH_A_THREAD = 4 << 20
@@ -105,6 +107,14 @@ def _read_in_halves(descriptor: Descriptor, offset: int, buffer: memoryview) -> 
         return _read(descriptor, offset, buffer[:half]) + second.result()
 
 
+class _Past(NamedTuple):
+    """The patches that this process has made in a file since it was opened. Each change of them is a new object."""
+
+    patches: tuple[Overwritten, ...] = ()
+    # While another is being made: set when it ends.
+    ending: threading.Event | None = None
+
+
 class LocalFile(File):
     """A file on a local disk, one `among` so many of a checkpoint. If another program writes in it, reads are Stale.
 
@@ -122,6 +132,7 @@ class LocalFile(File):
             raise StorageError.of(error, path) from None
         self._descriptor: Descriptor | None = descriptor
         self._is_closed = self._is_replaced = False
+        self._past = _Past()
         status = os.fstat(descriptor.number)
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(path, "not a regular file")
@@ -166,22 +177,46 @@ class LocalFile(File):
         return self._size
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        while True:  # a read that one of our own patches overlaps is made again
+            past = self._past
+            if past.ending:
+                past.ending.wait()
+                continue
+            try:
+                read_before(past.patches, offset, buffer, self._read_as_it_is)
+            except CkptfsError:
+                if past is self._past:
+                    raise
+            if past is self._past:
+                return
+
+    def _read_as_it_is(self, offset: int, buffer: memoryview) -> None:
         descriptor = self.descriptor()
         try:
             done = (_read_in_halves if len(buffer) >= _WORTH_A_THREAD else _read)(descriptor, offset, buffer)
         except OSError as error:
             raise StorageError.of(error, self.path) from None
-        self.check_unwritten(descriptor)
+        self._check_stamp(descriptor)
         if done < len(buffer):
             raise Damaged(self.path, f"ends early, at byte {self._size:,}", "Copy or download it again")
 
+    def extent(self) -> tuple[File, int] | None:
+        return None if any(self._past) else (self, 0)
+
     def check_unwritten(self, descriptor: Descriptor) -> None:
+        if any(self._past):
+            raise Stale(self.path, "was patched while it was being copied", "Try again")
+        self._check_stamp(descriptor)
+
+    def _check_stamp(self, descriptor: Descriptor) -> None:
         stamp = self._stamp
         # The stamp is read twice because our own append may begin in between.
         if stamp and not self._has(stamp, descriptor.number) and stamp is self._stamp:
             raise Stale(self.path, "another program overwrote it", "Open the checkpoint again")
 
     def is_current(self) -> bool:
+        if any(self._past):
+            return False
         try:
             return (stamp := self._stamp) is None or self._has(stamp, self.path)
         except OSError:
@@ -247,16 +282,48 @@ def closed_for_replacing(path: str) -> Iterator[None]:
 def own_append(path: str) -> Iterator[None]:
     """While we grow a file or cut that growth off again, our own readers must not take it for an overwrite."""
     before = _stamp(os.stat(path))
-    with _lock:
-        readers = [file for file in _open_files if file._stamp == before]
+    readers = _readers_of(before)
     for file in readers:
         file._stamp = None
     try:
         yield
     finally:
         for file in readers:
-            try:
-                descriptor = file.descriptor()
-                file._stamp = _stamp(os.fstat(descriptor.number))
-            except (OSError, CkptfsError):  # closed or replaced meanwhile
-                file._stamp = before
+            file._stamp = _stamp_now(file) or before
+
+
+@contextmanager
+def own_patch(path: str, outcome: Callable[[], Overwritten | None]) -> Iterator[None]:
+    """Our own readers of a file wait while we patch it, and then go on getting the bytes that it had.
+
+    `outcome` says at the end what was done. With None, they judge the file by its size and time, as ever.
+    """
+    readers = {file: file._past.patches for file in _readers_of(_stamp(os.stat(path)))}
+    ending = threading.Event()
+    try:
+        for file, patches in readers.items():
+            file._past = _Past(patches, ending)
+        yield
+    finally:
+        patch = None
+        try:
+            patch = outcome()
+        finally:
+            for file, patches in readers.items():
+                if patch:
+                    file._stamp = _stamp_now(file) or file._stamp
+                file._past = _Past((*patches, patch) if patch else patches)
+            ending.set()
+
+
+def _readers_of(stamp: tuple[int, int, int]) -> list[LocalFile]:
+    with _lock:
+        return [file for file in _open_files if file._stamp == stamp]
+
+
+def _stamp_now(file: LocalFile) -> tuple[int, int, int] | None:
+    try:
+        descriptor = file.descriptor()
+        return _stamp(os.fstat(descriptor.number))
+    except (OSError, CkptfsError):  # closed or replaced meanwhile
+        return None

@@ -15,6 +15,7 @@ class Progress:
     total: int = 0
     on_change: Callable[["Progress"], None] | None = None
     is_cancelled: Callable[[], bool] | None = None
+    on_notice: Callable[[str], None] | None = None
 
 
 _current: ContextVar[Progress | None] = ContextVar("progress", default=None)
@@ -43,6 +44,12 @@ def noting_written() -> Iterator[list[str]]:
 def note_written(name: str) -> None:
     if (names := _written.get()) is not None and name not in names:
         names.append(name)
+
+
+def notify(notice: str) -> None:
+    """Tell whoever is watching something that cannot wait for the command's end."""
+    if (progress := _current.get()) and progress.on_notice:
+        progress.on_notice(notice)
 
 
 def start(label: str, total: int, done: int = 0) -> None:

@@ -17,20 +17,26 @@ _committed: dict[str, tuple[os.stat_result, str]] = {}
 
 def holds(path: str) -> bool:
     """Whether `path` is a file or directory on an rclone mount."""
+    return fuse_type(path) == "fuse.rclone"
+
+
+def fuse_type(path: str) -> str | None:
+    """Such as `fuse.s3fs`, if a program serves the filesystem of `path` from something other than a disk."""
     try:
         device = os.stat(path).st_dev
     except OSError:
-        return False
-    return os.major(device) == 0 and _is_rclone(device, path if os.path.isdir(path) else os.path.dirname(path))
+        return None
+    return None if os.major(device) else _fuse_type(device, path if os.path.isdir(path) else os.path.dirname(path))
 
 
 @lru_cache(maxsize=64)
-def _is_rclone(device: int, _directory: str) -> bool:
+def _fuse_type(device: int, _directory: str) -> str | None:
     """The directory is in the cache's key because a later mount may get the same device number."""
     number = f"0:{os.minor(device)}".encode()
     with suppress(OSError), open("/proc/self/mountinfo", "rb") as table:
-        return any(line.split()[2] == number and b" - fuse.rclone " in line for line in table)
-    return False
+        kinds = (line.partition(b" - ")[2].split()[0] for line in table if line.split()[2] == number)
+        return next((os.fsdecode(kind) for kind in kinds if kind.partition(b".")[0] == b"fuse"), None)
+    return None
 
 
 def inode(path: str) -> int:

@@ -89,7 +89,7 @@ class File(Source):
         """Whether it is writable and no other name would see the added bytes."""
         return False
 
-    def extent(self) -> "tuple[File, int]":
+    def extent(self) -> "tuple[File, int] | None":
         return self, 0
 
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from ckptfs import formats, storage
 from ckptfs.commit.plan import Plan, changed_message, make_plan, require_current
 from ckptfs.commit.sides import Sides
-from ckptfs.errors import CkptfsError, NotFound, Refused, Stale, UsageError
+from ckptfs.errors import Blocked, CkptfsError, NotFound, Refused, Stale, UsageError
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.messages import Message, phrase
 from ckptfs.stage import home, inventory
@@ -95,8 +95,16 @@ class Workspace:
     def reopen(self, recover: bool = True, forget: bool = False) -> None:
         """Open the checkpoint as it now is on disk. Edits that have landed are forgotten; with `forget`, all."""
         stage, location = self.stage, self.location
-        landed = (recover or not forget) and self._settle_commit(recover and self.mode == "edit")
-        checkpoint = self._open_checkpoint(keeps_edits=not (forget or landed))
+        landed = (recover or not forget) and self._settle_commit(
+            recover and (self.mode == "edit" or self._is_patching())
+        )
+        try:
+            checkpoint = self._open_checkpoint(keeps_edits=not (forget or landed))
+        except Blocked:  # nobody can read it as it is, so even a command that only looks settles it
+            if not recover:
+                raise
+            landed = self._settle_commit(may_write=True) or landed
+            checkpoint = self._open_checkpoint(keeps_edits=not (forget or landed))
         settings = {"fingerprint": checkpoint.fingerprint, "raw": self.options.raw}
         is_same = all(stage.setting(key) == value for key, value in settings.items())
         with stage.lock:
@@ -138,6 +146,14 @@ class Workspace:
             "fingerprint": self.checkpoint.fingerprint,
             "raw": self.options.raw,
         }
+
+    def _is_patching(self) -> bool:
+        """Whether this stage's commit is an unfinished patch, which may have changed a file's time and nothing else."""
+        if not self.stage.committing:
+            return False
+        from ckptfs.commit.record import patch_phase
+
+        return patch_phase(self.location) is not None
 
     def _settle_commit(self, may_write: bool) -> bool:
         """Whether a commit of this stage has passed its commit point."""

@@ -26,7 +26,7 @@ from ckptfs.stage import durability, journal
 from ckptfs.storage import disk
 
 _CALLS = (
-    *("open_new", "write_at", "copy_at", "clone_at", "truncate", "sync", "sync_path"),
+    *("open_new", "write_at", "copy_at", "clone_at", "truncate", "fallocate", "set_time", "sync", "sync_path"),
     *("rename", "link", "unlink", "make_directory", "remove_directory", "remove_tree"),
 )
 # SQLite makes its transactions atomic, so its files are seen as one: the rows.
@@ -39,6 +39,8 @@ class _File:
     content: bytes | str
     mode: int
     mtime_ns: int = field(default=0, compare=False)
+    # A time tells two states apart only if it was set on purpose.
+    is_time_set: bool = False
 
 
 @dataclass(eq=False)
@@ -70,6 +72,7 @@ class SimulatedDisk:
         self._roots, self._hard_links = [str(root) for root in roots], hard_links
         self._pins, self._directories, self._dumps = {}, set(), {}
         self._after_call = self._before_call = None
+        self._set_times = set()
 
     def __enter__(self):
         self._stack = stack = ExitStack()
@@ -183,6 +186,8 @@ class SimulatedDisk:
             if name in ("rename", "unlink", "remove_tree"):
                 self._keep(arguments[-1])
             result = real(*arguments)
+            if name == "set_time":
+                self._set_times.add((os.stat(arguments[0]).st_ino, arguments[1]))
         if self._after_call:
             self._after_call(call, synced)
         return result
@@ -222,7 +227,8 @@ class SimulatedDisk:
                     self._directories.add(inode)
                     waiting.append(entry.path)
                 else:
-                    files[inode] = _File(self._content(entry), status.st_mode, status.st_mtime_ns)
+                    is_time_set = (inode, status.st_mtime_ns) in self._set_times
+                    files[inode] = _File(self._content(entry), status.st_mode, status.st_mtime_ns, is_time_set)
         return names, files
 
     def _content(self, entry):
@@ -312,9 +318,19 @@ class SimulatedDisk:
             with suppress(FileNotFoundError):
                 os.rename(f"{self._vault}/{inode}", path)
                 os.chmod(path, 0o600)
-            Path(path).write_bytes(file.content)
+            _write_with_holes(path, file.content)
         os.chmod(path, stat.S_IMODE(file.mode))
         os.utime(path, ns=(file.mtime_ns, file.mtime_ns))
+
+
+def _write_with_holes(path, content):
+    """A block of zeros is a hole again, as room that was inserted in a file is."""
+    with open(path, "wb") as file:
+        for start in range(0, len(content), 4096):
+            if (block := content[start : start + 4096]) != bytes(4096):
+                file.seek(start)
+                file.write(block)
+        file.truncate(len(content))
 
 
 class _Connection(sqlite3.Connection):

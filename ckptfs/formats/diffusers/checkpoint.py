@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ckptfs import storage
-from ckptfs.errors import NotFound
+from ckptfs.errors import NotFound, Refused
 from ckptfs.formats.discovery.locate import locate_directly, open_checkpoint
 from ckptfs.formats.discovery.side_files import components_of, is_weights, model_name
 from ckptfs.formats.interface import Location, Options, Review
 from ckptfs.formats.joined import JoinedCheckpoint, Place
+from ckptfs.formats.patching import WITHOUT_PATCH
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.messages import Message
 from ckptfs.tensors.changes import Change, apply
@@ -81,6 +82,17 @@ class PipelineCheckpoint(JoinedCheckpoint):
             if routed[name] or (compact and part.dead_bytes())
         ]
         return publications[0] if len(publications) == 1 else _together("rewritten", index, publications)
+
+    def patch(self, changes: Sequence[Change]) -> Publication:
+        patches, indexes = [], []
+        for name, own in self.by_part(changes).items():
+            if any(change.op == "added" for change in own):
+                raise Refused(name, "gets a tensor of another component, and a patch moves no tensor", WITHOUT_PATCH)
+            if own:
+                publication = self.parts[name].patch(own)
+                patches += [replace(patch, name=f"{name}/{patch.name}") for patch in publication.patches]
+                indexes += [replace(index, name=f"{name}/{index.name}") for index in publication.after]
+        return Publication("patched", [], after=indexes, patches=patches)
 
     def of_copies(self, copies: Mapping[str, tuple[Location, Publication]]) -> Publication:
         """A new pipeline, from the place and the publication of each component."""

@@ -15,6 +15,7 @@ from ckptfs.text import some
 
 _PREFIX = "models--"
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_BLOB = re.compile(rf"/{_PREFIX}[^/]+/blobs/")
 _IN_SNAPSHOT = re.compile(rf"/{_PREFIX}([^/]+)/snapshots/[^/]+(?:/|\Z)")
 
 
@@ -56,6 +57,10 @@ def _cache_directory() -> str:
     home = setting("HF_HOME") or os.path.join(setting("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     cache = setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
     return os.path.expandvars(os.path.expanduser(cache))
+
+
+def is_in_cache(path: str) -> bool:
+    return bool(_IN_SNAPSHOT.search(path) or _BLOB.search(path))
 
 
 def cache_warnings(location: Location) -> list[str]:

@@ -180,6 +180,19 @@ class GgufCheckpoint(Checkpoint):
         # one's name, and stands in while the others are replaced.
         return Publication(method, [self.merged(location.anchor, changes)], after=outputs[::-1])
 
+    def patch(self, changes: Sequence[Change]) -> Publication:
+        from ckptfs.formats.gguf.patch import file_patch
+
+        names = parts_named_like(self.location.anchor) if self._parts[1:] else [self.location.anchor]
+        patches = []
+        for name, part, records in zip(names, self._parts, self._layout(changes), strict=True):
+            values = self._pairs if name == names[0] else part.pairs
+            if (values, records) != (part.pairs, part.records):
+                if part.damage:
+                    raise Refused(part.damage)
+                patches.append(file_patch(name, part, values, records))
+        return Publication("patched", [], patches=patches)
+
     def _part_outputs(
         self, names: Sequence[str], changes: Sequence[Change], compact: bool, only_changed: bool
     ) -> Iterator[Output]:

@@ -20,6 +20,7 @@ from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.gguf import pairs
 from ckptfs.formats.gguf.filenames import MAGIC
 from ckptfs.formats.gguf.pairs import Cursor, Pairs
+from ckptfs.formats.patching import refuse_blocked
 from ckptfs.formats.publication import Output
 from ckptfs.messages import Message
 from ckptfs.storage import File, Source, is_remote
@@ -33,6 +34,7 @@ from ckptfs.text import counted
 ALIGNMENT = "general.alignment"
 # The data follows the header at once, so only a key can pad that. It holds spaces, and is no part of the metadata.
 PADDING = "ckptfs.padding"
+LEAST_PADDING = len(pairs.string(PADDING)) + 4 + len(pairs.string(""))
 PART_NUMBER, PART_COUNT, TENSOR_COUNT = SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 _PLAIN = {
     0: "float32",
@@ -47,7 +49,6 @@ _PLAIN = {
 CODES = {DTYPES[name]: code for code, name in _PLAIN.items()}
 _QUANTIZED = {kind.code: name for name, kind in BLOCK_TYPES.items() if kind.code not in _PLAIN}
 _USUAL_ALIGNMENT = 32
-_COUNTS = struct.Struct("<IQQ")
 
 
 class Record(NamedTuple):
@@ -74,6 +75,7 @@ class GgufFile:
     """Opening reads the header only."""
 
     def __init__(self, file: File) -> None:
+        refuse_blocked(file)
         self.file, cursor = file, Cursor(file)
         self.version, tensor_count, pair_count = self._start(cursor)
         self.pairs: Pairs = {}
@@ -85,7 +87,9 @@ class GgufFile:
         entries = [self._entry(cursor) for _ in range(tensor_count)]
         self.digest = hashlib.sha256(memoryview(cursor.buffer)[: cursor.position]).digest()
         self._spans = [(0, cursor.position)]
-        self.records = self._records(entries, cursor.position + -cursor.position % self._alignment())
+        self.data_start = cursor.position + -cursor.position % self._alignment()
+        self.records = self._records(entries, self.data_start)
+        self.starts = [start for start, _ in self._spans[1:]]
         lost = sum(isinstance(record.stored, Unreadable) for record in self.records)
         cause = f"is cut short, so {counted(lost, 'tensor')} cannot be read"
         self.damage = Message(file.path, cause, "Copy or download it again") if lost else None
@@ -161,25 +165,33 @@ def file_output(name: str, version: int, values: Pairs, records: Sequence[Record
 
     Unless it is `compact`, the header gets the length at which most of the old file's blocks can be shared.
     """
-    header = [part for key, value in values.items() for part in (pairs.string(key), value)]
-    first_record = len(header)
     alignment, offset = alignment_of(values), 0
+    entries: list[tuple[Record, int]] = []
     data: list[Source] = []
-    for key, shape, code, stored in records:
-        if isinstance(stored, Unreadable):
+    for record in records:
+        if isinstance(stored := record.stored, Unreadable):
             stored.verify()  # a loss must show before anything is written
-        header += [pairs.string(key), struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), code, offset)]
+        entries.append((record, offset))
         padding = -stored.size % alignment
         data += [part for part in (stored, Zeros(padding)) if part.size]
         offset += stored.size + padding
-    size, count = len(MAGIC) + _COUNTS.size + sum(map(len, header)), len(values)
+    text = header_of(name, version, values, entries)
     start = None if compact else gapless.best_start(data, alignment)
-    if start and (size + -size % alignment - start.offset) % start.block:
-        before = pairs.string(PADDING) + struct.pack("<I", pairs.STRING)
-        spaces = (start.offset - size - len(before) - len(pairs.string(""))) % start.block
-        header.insert(first_record, before + pairs.string(" " * spaces))
-        count += 1
-    text = b"".join([MAGIC, _COUNTS.pack(version, len(records), count), *header])
-    if len(text) > limits.GGUF_HEADER_BYTES:
-        raise Refused(name, "its metadata would be too large to read again", "Shorten it")
+    if start and (len(text) + -len(text) % alignment - start.offset) % start.block:
+        text = header_of(name, version, values, entries, (start.offset - len(text) - LEAST_PADDING) % start.block)
     return Output.of(name, text + bytes(-len(text) % alignment), *data)
+
+
+def header_of(
+    name: str, version: int, values: Pairs, entries: Sequence[tuple[Record, int]], spaces: int | None = None
+) -> bytes:
+    """`entries` have their offsets into the data. With `spaces`, it is longer by those and LEAST_PADDING."""
+    if spaces is not None:
+        values = values | {PADDING: struct.pack("<I", pairs.STRING) + pairs.string(" " * spaces)}
+    parts = [MAGIC, struct.pack("<IQQ", version, len(entries), len(values))]
+    parts += [part for key, value in values.items() for part in (pairs.string(key), value)]
+    for (key, shape, code, _), offset in entries:
+        parts += [pairs.string(key), struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), code, offset)]
+    if len(text := b"".join(parts)) > limits.GGUF_HEADER_BYTES:
+        raise Refused(name, "its metadata would be too large to read again", "Shorten it")
+    return text

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Collection, Sequence
 
 from ckptfs import storage
-from ckptfs.errors import FormatError, Refused, UsageError
+from ckptfs.errors import Blocked, FormatError, Refused, UsageError
 from ckptfs.formats.discovery.directory import file_at, is_file
 from ckptfs.formats.discovery.interface import DiscoverableFormat, Save
 from ckptfs.formats.gguf.filenames import MAGIC, SUFFIX, alias, parts_named_like, stem_of
@@ -80,7 +80,7 @@ def _is_whole(file: storage.File) -> bool:
 
     try:
         return not GgufFile(file).integer(PART_NUMBER)
-    except FormatError:
+    except (FormatError, Blocked):
         return False
 
 

@@ -11,7 +11,7 @@ from ckptfs.errors import FormatError, NotFound, Refused
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint, Location, Review
 from ckptfs.formats.metadata import REMOVED, keys_of, path_of
-from ckptfs.formats.publication import Publication
+from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.safetensors.dtypes import bits_of
 from ckptfs.formats.safetensors.filenames import SUFFIX, shard_name, stem_of
 from ckptfs.formats.safetensors.header import Metadata, has_slices, with_sharding_note
@@ -217,6 +217,21 @@ class SafetensorsCheckpoint(Checkpoint):
         totals = self._parameters(changes) | self._size(layout)
         publication = write_set(location, rewritten, self._index, weight_map, totals)
         return replace(publication, obsolete=[name for name in outdated if not layout[name]])
+
+    def patch(self, changes: Sequence[Change]) -> Publication:
+        from ckptfs.formats.safetensors.patch import file_patch
+
+        layout, former, patches = self._layout(changes), self._layout([]), []
+        for name in self._outdated(layout, changes):
+            if name in self._damage:
+                raise Refused(self._damage[name])
+            patches.append(file_patch(name, self._shards[name], list(former[name]), self._plan(name, layout[name])))
+        if not self._index:
+            return Publication("patched", [], patches=patches)
+        weight_map = {key: name for name, tensors in layout.items() for key in tensors}
+        text = self._index.updated(weight_map, self._parameters(changes) | self._size(layout))
+        index = [] if text == self._index.text else [Output.of(self.location.anchor, text)]
+        return Publication("patched", [], after=index, patches=patches)
 
     def write_sharded(self, changes: Sequence[Change], target: Location, max_shard_size: int) -> Publication:
         """Every new shard gets the metadata of all the old ones."""

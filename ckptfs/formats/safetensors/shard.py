@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ckptfs.errors import Damaged, FormatError
 from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
+from ckptfs.formats.patching import refuse_blocked
 from ckptfs.formats.safetensors.dtypes import BY_CODE, unpacked
 from ckptfs.formats.safetensors.header import Entry, read_header, repeated_keys
 from ckptfs.messages import Message
@@ -21,6 +22,7 @@ class Shard:
         try:
             self.header = read_header(file)
         except FormatError as error:
+            refuse_blocked(file)
             refuse_placeholder(file)
             raise type(error)(file.path, error, "Copy or download it again") from None
         self._data_size = file.size - self.header.size
