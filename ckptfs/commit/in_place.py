@@ -59,7 +59,7 @@ def _mention_patch(plan: Plan, publication: Publication) -> None:
         copied = publication.size - shared_size(plan.sides.checkpoint.location.directory, publication)
         if copied >= max(_LARGE_COPY, 10 * patched):
             sizes = format_size(copied), format_size(patched)
-            progress.notify("This commit writes {} anew. With --patch it would change {} in place.".format(*sizes))
+            progress.notify(phrase("This commit writes {} anew. With `--patch` it would change {} in place.", *sizes))
 
 
 def commit_in_place(

@@ -33,7 +33,7 @@ def refuse_blocked(file: File) -> None:
         raise Blocked(
             file.path,
             phrase("`commit --patch` is writing in it, or was interrupted"),
-            phrase("To finish that or roll it back, name the checkpoint as it did in: `ckptfs commit CHECKPOINT`"),
+            phrase("To finish that or roll it back, run `commit` on the checkpoint that it was given"),
         )
 
 
