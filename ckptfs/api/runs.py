@@ -16,7 +16,7 @@ from ckptfs.runs.gc import Policy, collect
 def steps(directory: PathLike, *, step_pattern: str | None = None) -> list[dict[str, Any]]:
     """The steps in a training or serving directory, by number."""
     with python_errors():
-        return describe_steps(find_run(os.fspath(directory), step_pattern))
+        return describe_steps(find_run(os.fspath(directory), step_pattern, to_list=True))
 
 
 def average(

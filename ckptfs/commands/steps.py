@@ -33,6 +33,8 @@ def _render(data: Data) -> Iterator[str]:
     ]
     yield from columns([("STEP", "NAME", "TIME", "SIZE"), *rows], right={0, 3})
     yield from (f"{row['name']} is incomplete: {row['problem']}" for row in data if row["problem"])
+    if any(row["incomplete"] is None for row in data):
+        yield "On a server only a few steps are opened. To see whether another is whole: ckptfs check STEP"
 
 
 def _time(seconds: float) -> str:
@@ -44,6 +46,7 @@ def _notes(row: Data) -> Iterator[str]:
         "latest": row["latest"],
         "set aside": row["set_aside"],
         "incomplete": row["incomplete"],
+        "not checked": row["incomplete"] is None,
         "not listed": row["listed"] is False,
         "staged edits": row["staged"],
         f"mounted at {row['mounted_at']}": row["mounted_at"],
@@ -85,7 +88,7 @@ def steps(directory: str, track: str | None = None, output: str | None = None, s
     """
     if output and track is None:
         raise UsageError("-o draws one tensor over the run", hint=phrase("Add `--track PATH`"))
-    run = find_run(directory, step_pattern)
+    run = find_run(directory, step_pattern, to_list=track is None)
     return describe_steps(run) if track is None else _tracked(run, track, output) | {"file": output}
 
 

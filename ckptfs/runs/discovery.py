@@ -38,6 +38,8 @@ from ckptfs.text import natural_order, some
 # Literal keys spare the work on an object graph.
 _QUICKLY = Options(raw=True)
 _MOST_LOOKED_INTO = 50
+# How many steps of a series a listing opens on a server: the highest, and then the likeliest to be incomplete.
+_HIGHEST_OPENED, _MOST_OPENED = 2, 6
 # Notes and logs beside a step's weights, whose sizes differ from step to step.
 _GROWS = re.compile(r"\.(csv|jsonl?|log|md|txt|ya?ml)\Z|tfevents|_METADATA\Z|/(scheduler|rng_state[^/]*)\.pth?\Z")
 # A look is good for a few times as long as it took, so that a large run is not looked at all the time.
@@ -56,24 +58,28 @@ class _Candidate(NamedTuple):
 _Layout = tuple[DiscoverableFormat | None, bool, bool, frozenset[tuple[str, int]]]
 
 
-def find_run(path: str, step_pattern: str | None = None) -> Run:
+def find_run(path: str, step_pattern: str | None = None, to_list: bool = False) -> Run:
+    """With `to_list`, only a few steps are opened on a server, and the others may not be `is_checked`."""
     path = storage.name_of(path)
     storage.look_afresh(path)
-    return Survey(path, step_pattern).find()
+    return Survey(path, step_pattern, to_list=to_list).find()
 
 
 def _holds_steps(path: str) -> bool:
     with suppress(CkptfsError):
-        return any(step.number is not None for step in Survey(path, by_size=True).look().steps)
+        return any(step.number is not None for step in Survey(path, by_size=True, to_list=True).look().steps)
     return False
 
 
 class Survey:
     """Looks at one directory again and again, and opens only what has changed in between."""
 
-    def __init__(self, path: str, step_pattern: str | None = None, by_size: bool = False) -> None:
+    def __init__(
+        self, path: str, step_pattern: str | None = None, by_size: bool = False, to_list: bool = False
+    ) -> None:
         """With `by_size`, a step whose files have just the sizes of a whole step's is taken to be whole too."""
         self.directory, self._numbering, self._by_size = _directory_at(path), Numbering(step_pattern), by_size
+        self._opens_few = to_list and storage.is_remote(self.directory)
         self._known: dict[str, tuple[_Candidate, Step | None]] = {}
         self._whole_sizes: set[tuple[int, ...]] = set()
         # For a server, where each look into a file is a request: a whole step for each layout.
@@ -92,8 +98,11 @@ class Survey:
         return run
 
     def look(self) -> Run:
-        with storage.listed_once(self.directory):
+        with storage.listed_once(self.directory, self._is_numbered):
             return self._look()
+
+    def _is_numbered(self, directory: str) -> bool:
+        return folders.may_be_step(directory) and self._numbering.of_directory(directory) is not None
 
     def _look(self) -> Run:
         names = storage.list_directory(self.directory)
@@ -102,7 +111,18 @@ class Survey:
         saves = [save for save in saves if not (state and state.file.path == self._path(save.name))]
         candidates = list(self._candidates(names, saves))
         progress.start("Looking at steps", sum(file.size for found in candidates for file in found.files.values()))
-        self._known = {candidate.save.name: (candidate, self._step(candidate)) for candidate in candidates}
+        found = self._few(candidates) if self._opens_few else ((one, self._step(one)) for one in candidates)
+        self._known = {candidate.save.name: (candidate, step) for candidate, step in found}
+        run = self._run(names, state)
+        for _ in range(_MOST_OPENED):
+            if run.latest is None or run.latest.is_checked:
+                break
+            candidate, _step = self._known[run.latest.name]
+            self._known[run.latest.name] = candidate, self._open(candidate)
+            run = self._run(names, state)
+        return run
+
+    def _run(self, names: list[str], state: RunState | None) -> Run:
         steps = _of_first_rank([step for _, step in self._known.values() if step], state)
         steps.sort(key=lambda step: (step.number is None, step.order, natural_order(step.name)))
         numbers = {step.name: step.numbering for step in steps if step.numbering}
@@ -142,6 +162,33 @@ class Survey:
         with suppress(CkptfsError):
             return folders.checkpoint_in(self._path(name)) is not None
         return False
+
+    def _few(self, candidates: list[_Candidate]) -> Iterator[tuple[_Candidate, Step | None]]:
+        """Open a few of each series. The others are steps if any of those is, but nothing says that they are whole."""
+        series: dict[object, list[_Candidate]] = {}
+        for candidate in candidates:
+            if candidate.number is None or candidate.save.lacks:  # what lacks a file takes no request
+                yield candidate, self._step(candidate)
+            else:
+                series.setdefault((candidate.number.series, candidate.save.format), []).append(candidate)
+        for members in series.values():
+            opened: list[Step | None] = []
+            for candidate in _in_order_of_interest(members):
+                if _layout(candidate) in self._models:
+                    yield candidate, self._step(candidate)
+                elif len(opened) < _MOST_OPENED:
+                    opened.append(step := self._step(candidate))
+                    yield candidate, step
+                elif steps := list(filter(None, opened)):
+                    yield candidate, Step(*candidate, self._likely_location(candidate, steps), None, is_checked=False)
+
+    def _likely_location(self, candidate: _Candidate, like: list[Step]) -> Location | None:
+        for step in like:
+            if step.location and step.location.picked_from in (None, self._path(step.name)):
+                location = _moved(step.location, self.directory, step.name, candidate.save.name)
+                if location.path(location.anchor).removeprefix(self.directory + "/") in candidate.files:
+                    return location
+        return candidate.save.location
 
     def _step(self, candidate: _Candidate) -> Step | None:
         """Open a candidate, unless it is unchanged since the last look. None if it is no checkpoint."""
@@ -186,6 +233,14 @@ class Survey:
 
     def _path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
+
+
+def _in_order_of_interest(series: list[_Candidate]) -> list[_Candidate]:
+    """The highest, which may be half-written, and then those with the fewest files and bytes."""
+    by_number = sorted(series, key=lambda candidate: candidate.number.order if candidate.number else (), reverse=True)
+    rest = by_number[_HIGHEST_OPENED:]
+    rest.sort(key=lambda candidate: (len(candidate.files), sum(status.size for status in candidate.files.values())))
+    return by_number[:_HIGHEST_OPENED] + rest
 
 
 def _layout(candidate: _Candidate) -> _Layout:
@@ -313,7 +368,7 @@ def describe_steps(run: Run) -> list[dict[str, Any]]:
             "bytes": step.size,
             "latest": step is run.latest,
             "set_aside": step.name in set_aside,
-            "incomplete": step.problem is not None,
+            "incomplete": step.problem is not None if step.is_checked else None,
             "problem": step.problem,
             "listed": step.name in run.mentions if run.state else None,
             "staged": use.is_staged_upon,

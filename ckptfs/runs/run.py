@@ -26,6 +26,8 @@ class Step:
     location: Location | None
     # Why it is not whole.
     problem: str | None
+    # If not, only its files' names and sizes were seen. Such steps are only ever listed.
+    is_checked: bool = True
 
     @property
     def name(self) -> str:

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from stat import S_ISDIR
 
@@ -66,12 +66,15 @@ def look_afresh(path: str) -> None:
         lookup.look_afresh(path)
 
 
-def listed_once(directory: str) -> AbstractContextManager[None]:
-    """For looking at all that is in a directory: meanwhile a server is not asked again and again what is there."""
+def listed_once(directory: str, is_walked: Callable[[str], bool] = lambda _: False) -> AbstractContextManager[None]:
+    """For looking at all that is in a directory: meanwhile a server is not asked again and again what is there.
+
+    `is_walked` tells by its name whether a subdirectory will be gone through to any depth.
+    """
     if is_remote(directory):
         from ckptfs.storage.remote import lookup
 
-        return lookup.holding(directory)
+        return lookup.holding(directory, is_walked)
     return nullcontext()
 
 

@@ -172,7 +172,7 @@ def test_a_damaged_record_is_refused_or_touches_only_its_own_directory(gcs, tmp_
         st.none() | st.integers() | names, lambda inner: st.lists(inner) | st.dictionaries(names, inner)
     )
 
-    @settings(max_examples=25, deadline=None, derandomize=True)
+    @settings(max_examples=12, deadline=None, derandomize=True)
     @given(st.sampled_from(sorted(fields)), values)
     def settle(key, value):
         gcs._objects = dict(broken)

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,6 +22,7 @@ _NOT_V1 = re.compile(
     r"\A\.|\.index|\.data-|tempstate|tfevents"
     r"|\.(bak|csv|h5|jpe?g|json|keras|ldb|log|md|meta|np[yz]|pb|pbtxt|png|pth?|py|safetensors|sst|txt|ya?ml)\Z"
 )
+_SAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,33 @@ def steps_in(directory: str) -> list[Step]:
         stem = name.removesuffix(INDEX_SUFFIX)
         if name.endswith(INDEX_SUFFIX) and is_file(path) and (stem in with_data or _is_table(path)):
             found[stem] = _bundle(path.removesuffix(INDEX_SUFFIX))
+    is_v1 = _Sampler().is_table if storage.is_remote(directory) else _is_table
     for name in names:
         path, stem = posixpath.join(directory, name), V1_SHARD_SUFFIX.sub("", name)
-        if stem not in found and not _NOT_V1.search(name) and _is_table(path):
+        if stem not in found and not _NOT_V1.search(name) and is_v1(path):
             found[stem] = Step("V1", posixpath.join(directory, stem), path)
     versions = (_saved_model(posixpath.join(directory, name)) for name in names if name.isascii() and name.isdigit())
     steps = found.values() or filter(None, versions)
     return sorted(steps, key=lambda step: (step.order, natural_order(step.name)))
+
+
+class _Sampler:
+    """On a server each read is a request, so a few files speak for those whose names differ only in their digits."""
+
+    def __init__(self) -> None:
+        self._table_sizes: dict[str, set[int]] = defaultdict(set)
+        self._others: Counter[str] = Counter()
+
+    def is_table(self, path: str) -> bool:
+        series, status = re.sub("[0-9]+", "0", path), storage.stat(path)
+        sizes = self._table_sizes[series]
+        if not status or status.is_directory or (not sizes and self._others[series] >= _SAMPLES):
+            return False
+        if status.size in sizes or _is_table(path):
+            sizes.add(status.size)
+            return True
+        self._others[series] += 1
+        return False
 
 
 def _bundle(prefix: str) -> Step:

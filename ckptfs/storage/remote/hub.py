@@ -4,12 +4,12 @@ A branch is resolved to a commit when a checkpoint is opened. Nothing in a commi
 once, and a read is one request for a range. That matters: the Hub allows only some hundred API calls in five minutes.
 """
 
-import posixpath
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
+from itertools import islice
 from urllib.parse import quote, unquote
 
 from cachetools import LRUCache
@@ -24,6 +24,8 @@ from ckptfs.storage.remote.http import AiohttpStore, range_headers, read_range
 from ckptfs.storage.remote.store import DIRECTORY, Entry, Fault, Listing, Upload
 
 _LOG_IN = "log in with hf auth login, or set HF_TOKEN"
+# The library fetches all the pages of a tree within one of our tries.
+_LARGEST_TREE = 20_000
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -46,7 +48,8 @@ class HubStore(AiohttpStore):
     def look_afresh(self) -> None:
         self._commits = {}
 
-    def _directory(self, name: str) -> dict[str, Entry]:
+    def _directory(self, name: str, is_recursive: bool = False) -> dict[str, Entry]:
+        """With `is_recursive`, the files at any depth, by their relative paths."""
         parts = urls.HUB_REPOSITORY.match(name)
         if parts is None:
             raise Fault("lasting", "names no repository", "Write it like hf://OWNER/NAME")
@@ -61,17 +64,28 @@ class HubStore(AiohttpStore):
                 commits[parts[0]] = info.sha
             commit = commits[parts[0]]
         base = f"{self._api.endpoint}/{'' if kind == 'model' else kind + 's/'}{repository}/resolve/{commit}/"
+        key = base + path + ("/**" if is_recursive else "")
         with self._lock:
-            listing = self._listings.get(base + path)
+            listing = self._listings.get(key)
         if listing is None:
+            items = self._api.list_repo_tree(
+                repository, path or None, recursive=is_recursive, repo_type=kind, revision=commit
+            )
+            if is_recursive:
+                items = [*islice(items, _LARGEST_TREE)]
+                if len(items) == _LARGEST_TREE:
+                    raise Fault("denied", "too many files to list at once")
             listing = {
-                posixpath.basename(item.path): _File(item.size, token=item.blob_id, url=base + quote(item.path))
+                item.path.removeprefix(path and path + "/"): _File(
+                    item.size, token=item.blob_id, url=base + quote(item.path)
+                )
                 if isinstance(item, RepoFile)
                 else DIRECTORY
-                for item in self._api.list_repo_tree(repository, path or None, repo_type=kind, revision=commit)
+                for item in items
+                if isinstance(item, RepoFile) or not is_recursive
             }
             with self._lock:
-                self._listings[base + path] = listing
+                self._listings[key] = listing
         return listing
 
     def _find(self, name: str) -> Entry:
@@ -85,6 +99,9 @@ class HubStore(AiohttpStore):
 
     async def list(self, name: str, more: str | None) -> Listing:
         return Listing(await calls.in_thread(partial(self._directory, name)))
+
+    async def list_tree(self, name: str, more: str | None) -> Listing:
+        return Listing(await calls.in_thread(partial(self._directory, name, is_recursive=True)))
 
     async def read(self, name: str, entry: Entry, start: int, stop: int) -> bytes:
         assert isinstance(entry, _File)

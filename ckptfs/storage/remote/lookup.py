@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -60,25 +60,26 @@ def look_afresh(name: str) -> None:
 
 
 @contextmanager
-def holding(name: str) -> Iterator[None]:
+def holding(name: str, is_walked: Callable[[str], bool]) -> Iterator[None]:
     """Meanwhile this thread is answered from one listing of the directory, and of its subdirectories if many."""
     if not ((status := stat(name)) and status.is_directory):
         yield
         return
     top = _directory(name, time.monotonic() - _REMEMBERED_SECONDS, calls.USUAL, whole=True)
-    inner = sum(entry.is_directory for entry in (top.entries or {}).values())
-    token = _held.set({**_tree(name, inner // _DIRECTORIES_PER_TREE_PAGE), name: top})
+    inner = [leaf for leaf, entry in (top.entries or {}).items() if entry.is_directory]
+    walked = set(filter(is_walked, inner))
+    token = _held.set({**_tree(name, len(inner) // _DIRECTORIES_PER_TREE_PAGE or bool(walked), walked), name: top})
     try:
         yield
     finally:
         _held.reset(token)
 
 
-def _tree(name: str, most_pages: int) -> dict[str, _Directory]:
-    """The directories below `name` that so many pages show whole."""
+def _tree(name: str, most_pages: int, walked: set[str]) -> dict[str, _Directory]:
+    """The directories below `name` that so many pages show whole. Pages that end in one of `walked` do not count."""
     store, more, last = store_for(name), None, ""
     found: dict[str, dict[str, Entry]] = {}
-    for _ in range(most_pages):
+    while most_pages:
         try:
             page = calls.run(calls.persist(store, name, partial(store.list_tree, name, more)))
         except (Denied, NotFound):
@@ -93,6 +94,8 @@ def _tree(name: str, most_pages: int) -> dict[str, _Directory]:
             found.setdefault(parent, {})[leaf] = entry
         if (more := page.more) is None:
             break
+        if last.removeprefix(name + "/").partition("/")[0] not in walked:
+            most_pages -= 1
     return {
         path: _Directory({leaf: entry for leaf, entry in entries.items() if leaf})
         for path, entries in found.items()
