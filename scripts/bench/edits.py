@@ -23,7 +23,8 @@ CHANGED = "encoder/layer_7/intermediate/dense/kernel"
 FORMATS = {"safetensors": "safetensors", "pytorch": "PyTorch", "gguf": "GGUF", "npz": "npz"}
 JOBS = {"rename": "rename", "replace": "a 16 MB value"}
 # How the commit is made -> its title, the ratio that is required for safetensors, and the goal.
-WAYS = {"rewrite": ("a full rewrite", 1, 1.5), "reflinks": ("reflinks, on XFS", 6, 20)}
+WAYS = {"rewrite": ("a full rewrite", 1, 1.5), "reflinks": ("reflinks, on XFS", 6, 20), "patch": ("`--patch`", 6, 20)}
+PATCHED = ("safetensors", "gguf")
 
 
 def model(shrink: int) -> dict[str, np.ndarray]:
@@ -102,7 +103,9 @@ def main() -> None:
         for way in arguments.ways:
             with place_for(way, work, arguments.shrink) as place:
                 for name in arguments.formats:
-                    pair = Pair(place / way / name, name, tensors, "")
+                    if way == "patch" and name not in PATCHED:
+                        continue
+                    pair = Pair(place / way / name, name, tensors, "--patch" if way == "patch" else "")
                     report(pair, name, way, arguments.repeats)
                     pair.check()
                     shutil.rmtree(pair.directory)
