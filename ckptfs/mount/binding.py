@@ -12,7 +12,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -27,6 +29,8 @@ _LIBFUSE_3 = ("libfuse3.so.3", "libfuse3.so.4")
 _LIBFUSE_2 = ("libfuse.so.2",)
 _MOST_THREADS = 1000
 _ROOT_NODE = 1
+# A capability of Linux 6.6 and libfuse 3.16. Without it, a handle that bypasses the page cache has no shared maps.
+_DIRECT_IO_ALLOW_MMAP = 1 << 28
 _GENERIC_CALLS = {"35": "unlink", "38": "rename", "276": "rename"}
 # Linux's numbers for unlink, unlinkat, rename, renameat and renameat2, by machine.
 _SYSTEM_CALLS: dict[str, dict[str, Any]] = {
@@ -125,15 +129,18 @@ class Fuse(Kernel):
         context = self._library.fuse_get_context()
         return int(context.contents.pid) if context and context.contents.fuse else -threading.get_ident()
 
-    def process(self) -> Hashable:
-        """Its number and when it started, since numbers are used again."""
-        try:
-            with open(f"/proc/{self.caller()}/status", "rb") as status:
+    def lineage(self) -> Iterator[Hashable]:
+        """Each one's number and when it started, since numbers are used again."""
+        caller = self.caller()
+        with suppress(OSError):
+            with open(f"/proc/{caller}/status", "rb") as status:
                 number = next(int(line.split()[1]) for line in status if line.startswith(b"Tgid:"))
-            with open(f"/proc/{number}/stat", "rb") as status:
-                return number, status.read().rpartition(b")")[2].split()[19]
-        except OSError:
-            return self.caller()
+            while number:
+                with open(f"/proc/{number}/stat", "rb") as status:
+                    fields = status.read().rpartition(b")")[2].split()
+                yield number, fields[19]
+                number = int(fields[1])
+        yield caller
 
     def system_call(self) -> Literal["unlink", "rename"] | None:
         for _ in range(20):
@@ -211,14 +218,23 @@ class Fuse(Kernel):
             filesystem, mount_point, space, self._module.c_stat, filler_flags=(0,) if self._is_3 else ()
         )
 
-        def init(_connection: Any, config: Any = None) -> None:
+        if may_drop_statx := self.version >= (3, 18):
+            from ckptfs.mount.statx import main_without_statx
+
+            self._module.fuse_main_real = partial(main_without_statx, self._library, on_ready)
+
+        def init(connection: Any, config: Any = None) -> None:
+            if self.version >= (3, 16) and connection.contents.capable & _DIRECT_IO_ALLOW_MMAP:
+                connection.contents.want |= _DIRECT_IO_ALLOW_MMAP
+                callbacks.reading.can_map_direct_handles = True
             if config:
                 config.contents.nullpath_ok = True
                 if self.version >= (3, 11):
                     config.contents.no_rofd_flush = True  # np.load closes a file twice, and each is a round trip
             self._session = ctypes.c_void_p(self._library.fuse_get_context().contents.fuse)
             self.was_mounted = True
-            on_ready()
+            if not may_drop_statx:
+                on_ready()
 
         def destroy(_: Any) -> None:
             self._session = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from ckptfs.errors import CkptfsError, NotFound
 from ckptfs.mount.errnos import errno_of
-from ckptfs.mount.read_ahead import ReadAhead
+from ckptfs.mount.reading import Reading
 from ckptfs.tensors.paths import NAME_MAX, decode, encode
 from ckptfs.vfs.interface import Filesystem, Handle
 
@@ -38,7 +38,7 @@ class Callbacks:
         self._handles: dict[int, Handle] = {}
         self._directories: dict[int, str] = {}
         self._numbers = itertools.count(1)
-        self._read_ahead = ReadAhead(mount_point)
+        self.reading = Reading(mount_point)
         self._owner = os.getuid(), os.getgid()
 
     def guarded(self, call: Callable[..., int | None], *arguments: Any) -> int:
@@ -95,22 +95,25 @@ class Callbacks:
 
     def open(self, path: bytes, info: Any) -> int:
         try:
-            self._keep(self._filesystem.open(_name(path), info.contents.flags), info.contents)
+            self._keep(path, self._filesystem.open(_name(path), info.contents.flags), info.contents)
         except NotFound:
             return -errno.ESTALE  # the kernel had the name from before: it now looks again, and may create the file
         return 0
 
     def create(self, path: bytes, _mode: int, info: Any) -> None:
-        self._keep(self._filesystem.create(_name(path), info.contents.flags), info.contents)
+        self._keep(path, self._filesystem.create(_name(path), info.contents.flags), info.contents)
 
-    def _keep(self, handle: Handle, info: Any) -> None:
-        info.fh, info.direct_io, info.keep_cache = next(self._numbers), handle.direct_io, handle.keep_cache
-        self._handles[info.fh] = handle
-        if handle.is_read_whole:
-            self._read_ahead.opened(info.fh)
+    def _keep(self, path: bytes, handle: Handle, info: Any) -> None:
+        number = info.fh = next(self._numbers)
+        info.direct_io = self.reading.opened(number, path, handle.reads) or handle.direct_io
+        info.keep_cache = handle.keep_cache
+        self._handles[number] = handle
 
     def read(self, _path: bytes | None, buffer: Any, size: int, offset: int, info: Any) -> int:
-        return self._handles[info.contents.fh].read_into(offset, _memory_at(buffer, size, _WRITABLE_BUFFER))
+        info = info.contents
+        if not info.lock_owner:  # which the kernel leaves out where it reads for its page cache
+            self.reading.note_paged(info.fh)
+        return self._handles[info.fh].read_into(offset, _memory_at(buffer, size, _WRITABLE_BUFFER))
 
     def write(self, _path: bytes | None, buffer: Any, size: int, offset: int, info: Any) -> int:
         self._handles[info.contents.fh].write(offset, _memory_at(buffer, size, _WRITABLE_BUFFER))
@@ -132,7 +135,7 @@ class Callbacks:
         self._filesystem.sync()
 
     def release(self, _path: bytes | None, info: Any) -> None:
-        self._read_ahead.released(info.contents.fh)
+        self.reading.released(info.contents.fh)
         self._handles.pop(info.contents.fh).release()
 
     def unlink(self, path: bytes) -> None:

@@ -140,7 +140,7 @@ class StepViews(AllSteps):
         assert isinstance(view, View)
         with self._lock:
             is_latest = self._followed.pop(self._kernel.caller(), None) == step.name
-        self._loads.admit((self._kernel.process(), LATEST if is_latest else step.name), view, inner)
+        self._loads.admit(self._kernel.lineage(), LATEST if is_latest else step.name, view, inner)
         handle = super().open(name, flags)
         with self._lock:
             self._in_use[handle] = step, view

@@ -5,7 +5,7 @@ import stat
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from ckptfs.errors import NotFound, ReadOnly
@@ -18,6 +18,10 @@ WRITABLE = stat.S_IFREG | 0o644
 READ_ONLY = stat.S_IFREG | 0o444
 # How long a call is given to end where its end cannot be seen.
 _MOMENT = 0.25
+# Up to here a file takes one request to get into the page cache, and several to be read past it.
+_SMALL = 128 << 10
+
+Reads = Literal["large tensor", "weights", None]
 
 
 class Attributes(NamedTuple):
@@ -39,9 +43,9 @@ class Kernel:
         """Make it rename these, as a program would. Returns False if it is still at work. Hold no lock."""
         return True
 
-    def process(self) -> Hashable:
-        """What tells the process that made the current call from any other."""
-        return os.getpid()
+    def lineage(self) -> Iterator[Hashable]:
+        """What tells the process that made the current call from any other, and then the same for its ancestors."""
+        yield os.getpid()
 
     def caller(self) -> int:
         """The thread that made the current call."""
@@ -74,6 +78,11 @@ def describing(tensor: Tensor, key: str) -> dict[str, str]:
     return {f"user.ckptfs.{name}": value for name, value in values.items()}
 
 
+def tensor_reads(size: int, is_remote: bool) -> Reads:
+    """A remote file is fetched ahead by rules of its own, and is worth keeping in the page cache."""
+    return "large tensor" if size > _SMALL and not is_remote else None
+
+
 def read_from(source: Source, offset: int, buffer: memoryview) -> int:
     count = max(min(len(buffer), source.size - offset), 0)
     if count:
@@ -87,8 +96,8 @@ class Handle(ABC):
     # Whether calls bypass the page cache, and whether pages cached before this open are still good.
     direct_io = False
     keep_cache = False
-    # Whether it is likely to be read whole, so that the kernel should read far ahead.
-    is_read_whole = False
+    # What a local file is opened to read, which decides how the kernel is told to fetch it.
+    reads: Reads = None
 
     @abstractmethod
     def attributes(self) -> Attributes: ...

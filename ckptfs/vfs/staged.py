@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
+from ckptfs import storage
 from ckptfs.errors import (
     AlreadyExists,
     CkptfsError,
@@ -32,6 +33,7 @@ from ckptfs.vfs.interface import (
     Kernel,
     describing,
     no_such_file,
+    tensor_reads,
     wants_to_write,
 )
 from ckptfs.vfs.open_files import OpenFile, OpenFiles
@@ -48,6 +50,7 @@ class StagedTree(Filesystem):
         self.open_files = OpenFiles(self.stage, self.gate, kernel, workspace.checkpoint.files[0].mtime_ns)
         # By leaf, which is unique. The stage's lock guards it.
         self._hidden: dict[str, OpenFile] = {}
+        self._is_remote = storage.is_remote(workspace.location.name)
         self.stage.watch(self.open_files.touch)
 
     def source(self, name: str) -> Source:
@@ -100,6 +103,9 @@ class StagedTree(Filesystem):
             handle = StagedHandle(self.open_files, file, flags, self._file_attributes)
         if flags & os.O_TRUNC:
             handle.truncate(0)
+        elif not wants_to_write(flags):
+            with suppress(CkptfsError):  # a read will say what is wrong
+                handle.reads = tensor_reads(file.size(), self._is_remote)
         return handle
 
     def create(self, name: str, flags: int) -> Handle:

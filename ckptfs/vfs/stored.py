@@ -4,6 +4,7 @@ import stat
 from collections.abc import Mapping
 from functools import cached_property
 
+from ckptfs import storage
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.stage.tree import Tree
 from ckptfs.tensors import npy
@@ -18,6 +19,7 @@ from ckptfs.vfs.interface import (
     Handle,
     describing,
     no_such_file,
+    tensor_reads,
     wants_to_write,
 )
 
@@ -51,7 +53,10 @@ class StoredTree(Filesystem):
     def open(self, name: str, flags: int) -> Handle:
         if wants_to_write(flags):
             raise self.read_only(name)
-        return FixedHandle(npy.view(self._tensor(name), self._raw), self.attributes(name))
+        file = npy.view(self._tensor(name), self._raw)
+        handle = FixedHandle(file, self.attributes(name))
+        handle.reads = tensor_reads(file.size, storage.is_remote(self.checkpoint.files[0].path))
+        return handle
 
     def extended_attributes(self, name: str) -> Mapping[str, str]:
         if self._tree.is_directory(name):

@@ -4,7 +4,7 @@ import hashlib
 import heapq
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from cachetools import LRUCache
@@ -88,7 +88,7 @@ class _Weights(FixedHandle):
     Out of order, a compressed tensor would be decoded from its start again and again.
     """
 
-    is_read_whole = True
+    reads = "weights"
 
     def __init__(self, source: Source, attributes: Attributes) -> None:
         super().__init__(source, attributes)
@@ -116,7 +116,7 @@ class Reader(Handle):
     """Another handle, and a call for when it is released."""
 
     def __init__(self, file: Handle, on_release: Callable[[], None]) -> None:
-        self._file, self._on_release, self.is_read_whole = file, on_release, file.is_read_whole
+        self._file, self._on_release, self.reads = file, on_release, file.reads
 
     def attributes(self) -> Attributes:
         return self._file.attributes()
@@ -144,16 +144,30 @@ class Loads:
     """Keeps a process that opens several files by their paths from getting some of one version and some of the next.
 
     No call says where a load begins. It is taken to begin where the process goes back: from the weights to the
-    configuration, from a shard to the index, or to the file that it opened first.
+    configuration, from a shard to the index, or to the file that it opened first. A process that starts at a shard,
+    while an ancestor is in the middle of a load, is taken for a worker of that load.
     """
 
     def __init__(self) -> None:
         self._loads: LRUCache[Hashable, _Load] = LRUCache(_MOST_LOADS)
         self._lock = threading.Lock()
 
-    def admit(self, loader: Hashable, view: View, name: str) -> None:
-        """Note that `loader` opens this file, or raise Busy, once, if it has files of another version."""
+    def _loader(self, lineage: Iterator[Hashable], place: str, rank: int) -> Hashable:
+        own = next(lineage), place
+        with self._lock:
+            if rank == 2 and own not in self._loads:
+                for ancestor in lineage:
+                    if (load := self._loads.get((ancestor, place))) and not (load.is_complete or load.is_trailing):
+                        return ancestor, place
+        return own
+
+    def admit(self, lineage: Iterator[Hashable], place: str, view: View, name: str) -> None:
+        """Note that a process opens this file, or raise Busy, once, if it has files of another version.
+
+        `place` is the name that all the versions go by.
+        """
         mark, rank = view.mark(name), view.rank(name)
+        loader = self._loader(lineage, place, rank)
         with self._lock:
             load = self._loads.get(loader) or _Load()
             earlier = dict(load.marks)

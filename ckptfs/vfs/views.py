@@ -83,7 +83,7 @@ class Views(Filesystem):
         version, inner = self._route(name)
         file = version.view.open(inner, flags)
         assert self._loads
-        self._loads.admit((self._kernel.process(), version.directory.partition("@")[0]), version.view, inner)
+        self._loads.admit(self._kernel.lineage(), version.directory.partition("@")[0], version.view, inner)
         with self._lock:
             version.handles += 1
         handle = Reader(file, partial(self._released, version))

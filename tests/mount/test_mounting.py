@@ -58,8 +58,9 @@ def test_a_foreground_mount_ends_cleanly_on_a_signal(mount, prefix, tmp_path, nu
     assert cli.changes(prefix) == {("deleted", "step")}
 
 
-def test_mfusepy_also_runs_on_libfuse_2(mount, prefix, monkeypatch, tensors):
+def test_either_binding_runs_on_libfuse_2(mount, prefix, monkeypatch, tensors):
     monkeypatch.setenv("FUSE_LIBRARY_NAME", "fuse")
+    monkeypatch.delenv("FUSE_LIBRARY_PATH", raising=False)
     assert "libfuse 2" in shell("ckptfs doctor", "/")
     mnt = mount(prefix)
     np.save(mnt / "step.npy", np.array(1))

@@ -1,22 +1,20 @@
 """A view under the ways that loaders read: in several passes, and far ahead in many threads."""
 
 import errno
-import os
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ckptfs.mount import mounts
 from ckptfs.recipes import merging
 from ckptfs.storage import cache
 from ckptfs.tensors.dtypes import named
 from ckptfs.tensors.ranges import Memory
 from ckptfs.tensors.tensor import Tensor
 from tests.support.kinds import KINDS
-from tests.support.mounting import control, refused, wait_until
+from tests.support.mounting import control, refused
 
 once = pytest.mark.parametrize("mount", ["mfusepy"], indirect=True)
 VALUES = {"a": np.ones(3, "f4"), "b": np.ones(4, "f4"), "big": np.arange(3_000_000, dtype="f4")}
@@ -41,16 +39,21 @@ def test_a_second_pass_over_the_shards_never_mixes_versions(mount, tmp_path):
 
 
 @once
-def test_the_kernel_reads_far_ahead_only_while_weights_are_open(mount, tmp_path):
-    mnt = mount(KINDS["safetensors"].save(tmp_path / "in", VALUES))
-    setting = Path("/sys/class/bdi", mounts.device_at(str(mnt)), "read_ahead_kb")
-    if not os.access(setting, os.W_OK):
-        pytest.skip("only root may set how far the kernel reads ahead")
-    usual = int(setting.read_text())
-    with open(mnt / ".ckptfs/preview/model.safetensors", "rb") as file:
-        assert int(setting.read_text()) > usual
-        assert VALUES["big"].tobytes() in file.read()
-    wait_until(lambda: int(setting.read_text()) == usual)
+def test_the_workers_of_one_load_never_mix_versions(mount, tmp_path):
+    kind = KINDS["safetensors-shards"]
+    mnt = mount(kind.save(tmp_path / "in", VALUES))
+    preview = mnt / ".ckptfs/preview"
+    shards = sorted(preview.glob("*.safetensors"))
+
+    def worker(*files):
+        return subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, timeout=60).stderr
+
+    (preview / kind.file_name).read_bytes()
+    assert not worker(shards[0])
+    control(mnt, "zero .")
+    assert not worker(preview / kind.file_name, *shards)
+    assert b"busy" in worker(shards[1])
+    assert not worker(shards[1])
 
 
 def test_threads_that_read_one_merged_tensor_share_its_first_pass(monkeypatch):

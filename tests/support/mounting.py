@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import struct
@@ -28,6 +29,16 @@ def why_unavailable(binding):
     if doctor.returncode or wanted not in doctor.stdout:
         return f"needs {wanted} through {binding}: {doctor.stdout}{doctor.stderr}"
     return None
+
+
+def reads_directly(environment=None):
+    """Whether the kernel, and the libfuse that ckptfs finds with these variables, are new enough for direct reads."""
+
+    def version(text):
+        return tuple(map(int, re.search(r"(\d+)\.(\d+)", text).groups()))
+
+    doctor = subprocess.check_output([sys.executable, "-m", "ckptfs", "doctor"], env=os.environ | (environment or {}))
+    return version(doctor.decode().partition("libfuse")[2]) >= (3, 16) and version(os.uname().release) >= (6, 6)
 
 
 class Mounts:
