@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from tests.support.mounting import daemon_pid
 
 CKPTFS = str(Path(sys.executable).with_name("ckptfs"))
@@ -49,6 +51,12 @@ def timed(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def timed_with_memory_at_hand(action: Callable[[], object]) -> float:
+    """A virtual machine hands idle memory back to its host, and whichever side came first would pay to fetch it."""
+    np.ones(3 << 30, "uint8")
+    return timed(action)
 
 
 def agree(what: str, first: object, second: object) -> None:
@@ -94,6 +102,11 @@ def machine() -> str:
 
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def ratio_cells(ratio: float, *targets: float | None) -> list[str]:
+    marks = (f"{target:g}" + (" (missed)" if ratio < target else "") if target else "" for target in targets)
+    return [f"{ratio:.3g}", *marks]
 
 
 def row(*cells: object) -> None:

@@ -9,7 +9,8 @@ from statistics import median
 
 import numpy as np
 
-from scripts.bench.measure import Mount, agree, duration, heading, machine, row, timed, work_directory
+from scripts.bench.measure import Mount, agree, duration, heading, machine, ratio_cells, row, work_directory
+from scripts.bench.measure import timed_with_memory_at_hand as timed
 from scripts.bench.model import bert_large
 from tests.support import torch_oracle
 from tests.support.mounting import daemon_pid
@@ -81,13 +82,12 @@ def main() -> None:
         for job, edit in JOBS.items():
             runs = [both_ways(work, edit.format(other=other)) for _ in range(arguments.repeats)]
             ours, theirs, written, memory = zip(*runs, strict=True)
-            ratio = median(theirs) / median(ours)
-            marks = (f"{target:g}" + (" (missed)" if ratio < target else "") for target in (REQUIRED, GOAL))
+            ratio = ratio_cells(median(theirs) / median(ours), REQUIRED, GOAL)
             sizes = (
                 f"{max(found) / 1e6:,.1f} MB" + (" (missed)" if max(found) >= most else "")
                 for found, most in ((written, MOST_WRITTEN), (memory, MOST_MEMORY))
             )
-            row(job, duration(median(ours)), duration(median(theirs)), f"{ratio:.3g}", *marks, *sizes)
+            row(job, duration(median(ours)), duration(median(theirs)), *ratio, *sizes)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,27 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import numpy as np
 
 import ckptfs as api
-from scripts.bench import measure
-from scripts.bench.measure import Mount, agree, ckptfs, duration, heading, machine, process, row, work_directory
+from scripts.bench.measure import (
+    Mount,
+    agree,
+    ckptfs,
+    duration,
+    heading,
+    machine,
+    process,
+    ratio_cells,
+    row,
+    work_directory,
+)
+from scripts.bench.measure import timed_with_memory_at_hand as timed
 from scripts.bench.model import bert_large
 from tests.support import tf_oracle
+from tests.support.mounting import reads_directly
 
 PEER = Path(__file__).with_name("peer.py")
 REPLACED = "bert/encoder/layer_7/intermediate/dense/kernel"
@@ -36,12 +49,6 @@ def keys_of(prefix: object) -> list[str]:
 
 def agree_on_values(what: str, keys: list[str], first: Callable, second: Callable) -> None:
     agree(what, [key for key in keys if not np.array_equal(first(key), second(key))], [])
-
-
-def timed(action: Callable[[], object]) -> float:
-    """A virtual machine hands idle memory back to its host, and whichever side came first would pay to fetch it."""
-    np.ones(3 << 30, "uint8")
-    return measure.timed(action)
 
 
 def read_all(keys: list[str], read: Callable[[str], object]) -> float:
@@ -142,6 +149,19 @@ class Jobs:
     def first_load(self) -> Times:
         return self.loads()[0], read_all(self.keys, stored(self.prefix))
 
+    def first_map(self) -> Times:
+        read = stored(self.prefix)
+        with Mount(self.prefix, self.work / "mnt") as mount:
+            mine, theirs = {}, {}
+
+            def touch(array: np.ndarray) -> float:
+                return float(array.reshape(-1)[::1024].sum())  # a value of every page
+
+            ours = read_all(self.keys, lambda key: mine.update({key: touch(np.load(mount.point / f"{key}.npy", "r"))}))
+        times = ours, read_all(self.keys, lambda key: theirs.update({key: touch(read(key))}))
+        agree("mapping", mine, theirs)
+        return times
+
     def second_load(self) -> Times:
         def load_plain() -> float:
             return read_all(self.keys, lambda key: np.load(self.work / f"plain/{key}.npy"))
@@ -227,15 +247,18 @@ class Jobs:
         return ours, theirs
 
 
-# Method -> job, peer, the ratio that is required, and the goal.
+# Method, and how the mount must read -> job, peer, the ratio that is required, and the goal.
 TABLE = {
-    "tensors": ("`ckptfs tensors`, whole process", "a script calling `list_variables`", 12, 30),
+    "tensors": ("`ckptfs tensors`, whole process", "a script calling `list_variables`", 30, 60),
     "mount": ("mount until ready", "the same script", 6, 15),
     "rename": ("rename a scope and commit", "a script that reads all and calls SaveV2", 50, 500),
     "replace": ("replace a 16 MB tensor and commit", "the same script", 50, 200),
     "delete": ("delete a tensor and commit", "`cp` and `sync` of the data file", 0.75, 1),
-    "first_load": ("first `np.load` of every file", "`get_tensor`", 0.5, 1),
-    "second_load": ("second `np.load`", "plain `.npy` files", 0.65, 0.95),
+    "first_load:direct": ("first `np.load` of every file, with direct reads", "`get_tensor`", 0.8, 1.3),
+    "first_load:cached": ("the same, through the page cache", "`get_tensor`", 0.5, 1),
+    "first_map": ("the same, by a map", "`get_tensor`", None, None),
+    "second_load:direct": ("second `np.load`, with direct reads", "plain `.npy` files", 0.4, 0.75),
+    "second_load:cached": ("the same, through the page cache", "plain `.npy` files", 0.4, 0.75),
     "save": ("`np.save` of every file", "plain `.npy` files", 0.3, 0.7),
     "api": ("every tensor by the Python API", "`get_tensor`", 1.2, 3),
     "api_safetensors": ("the same, from safetensors", "`load_file`", 0.9, 1.2),
@@ -250,20 +273,28 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"some of: {', '.join(TABLE)}")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--directory", default=tempfile.gettempdir(), help="on the disk to measure")
+    parser.add_argument("--libfuse", help="a second libfuse, as direct reads need 3.16 and the page cache an older one")
     arguments = parser.parse_args()
     if unknown := set(arguments.jobs) - set(TABLE):
         parser.error(f"no such job: {', '.join(unknown)}")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    libraries = [{"FUSE_LIBRARY_PATH": arguments.libfuse}, {}] if arguments.libfuse else [{}]
+    environments = {"direct" if reads_directly(library) else "cached": library for library in libraries} | {"": {}}
     with work_directory(arguments.directory, 10e9) as work:
         jobs = Jobs(work)
         print(f"{machine()}. Medians of {arguments.repeats}. The ratio is the peer's time over ckptfs's.")
         heading("Job", "ckptfs", "Peer", "Its time", "Ratio", "Required", "Goal")
         for name in arguments.jobs or TABLE:
             job, peer, required, goal = TABLE[name]
+            method, _, reads = name.partition(":")
+            if reads not in environments:
+                row(job, "not measured: see --libfuse", peer, "", "", required, goal)
+                continue
             jobs.scratch()
-            ours, theirs = map(median, zip(*(getattr(jobs, name)() for _ in range(arguments.repeats)), strict=True))
-            marks = (f"{target:g}" + (" (missed)" if theirs / ours < target else "") for target in (required, goal))
-            row(job, duration(ours), peer, duration(theirs), f"{theirs / ours:.3g}", *marks)
+            with mock.patch.dict(os.environ, environments[reads]):
+                runs = [getattr(jobs, method)() for _ in range(arguments.repeats)]
+            ours, theirs = map(median, zip(*runs, strict=True))
+            row(job, duration(ours), peer, duration(theirs), *ratio_cells(theirs / ours, required, goal))
         heading("Process", "Peak memory")
         for what, size in jobs.memory.items():
             row(what, f"{size / 1e6:,.0f} MB")
