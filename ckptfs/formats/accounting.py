@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from ckptfs.messages import Message
-from ckptfs.storage import Source
+from ckptfs.storage import File, Source, is_remote
+from ckptfs.storage.stream import Window
 from ckptfs.text import counted
 
 # The first byte, and the one after the last.
@@ -15,7 +16,8 @@ _MOST_PADDING = 1 << 21
 
 def unexplained(path: str, file: Source, known: Iterable[Span], parts: str, suspicion: str = "") -> list[str]:
     """A message, if there is more than padding outside the `known` spans. `parts` says what those are."""
-    gaps = [gap for gap in _gaps(known, file.size) if not _is_padding(file, *gap)]
+    window = Window(file, 0) if isinstance(file, File) and is_remote(file.path) else Window(file)
+    gaps = [gap for gap in _gaps(known, file.size) if not _is_padding(window, *gap)]
     if not gaps:
         return []
     size = counted(sum(stop - start for start, stop in gaps), "byte")
@@ -30,5 +32,5 @@ def _gaps(known: Iterable[Span], size: int) -> Iterator[Span]:
         reached = max(reached, stop)
 
 
-def _is_padding(file: Source, start: int, stop: int) -> bool:
+def _is_padding(file: Window, start: int, stop: int) -> bool:
     return stop - start <= _MOST_PADDING and not file.read(start, stop - start).strip(b"\0")

@@ -105,6 +105,8 @@ class DistributedCheckpoint(Checkpoint):
     def _item_origins(self, changes: Sequence[Change]) -> dict[str, str]:
         """The key that each item will have, and the one that it has. One that moves replaces one that stays."""
         keys = [key for key in {**self._items, **self._item_edits} if self._item_edits.get(key, {}) is not None]
+        if not keys:
+            return {}
         moved = self.structure.item_moves(self.structure.moves(changes))
         staying = {key: key for key in keys if key not in moved}
         origins = staying | {new: key for key in keys if (new := moved.get(key)) is not None}
@@ -185,12 +187,14 @@ class DistributedCheckpoint(Checkpoint):
                     (stored := self._data.stored(self.location.name, place)).verify()
                     moved[place] = file.add(stored)._replace(transforms=place.transforms)
                 outputs += file.outputs()
-        entries = {key: entry.moved(lambda place: moved.get(place, place)) for key, entry in index.entries.items()}
+        entries = index.entries
+        if moved:
+            entries = {key: entry.moved(lambda place: moved.get(place, place)) for key, entry in entries.items()}
         index, outputs = replace(index, entries=entries), [*outputs, *fresh.outputs()]
         if target:
             companions = {name: storage.open_file(self.location.path(name)) for name in self.companions()}
             return write_new(target, outputs, index, companions)
-        kept = places_by_file(entries.values())
+        kept = {place.file for entry in entries.values() for place in entry.places()}
         return Publication(
             "rewritten" if moved else "appended" if outputs else "index only",
             [*outputs, Output.of(INDEX, write_index(index))],

@@ -84,6 +84,8 @@ class DataFiles:
             data = self.stored(key, chunk.place)
             if not isinstance(data, Unreadable):
                 data = Deferred(math.prod(chunk.shape) * dtype.itemsize, partial(self._values, key, dtype, chunk))
+                if len(entry.chunks) == 1 and data.size and chunk[:2] == ((0,) * len(entry.shape), entry.shape):
+                    return Tensor(dtype, entry.shape, data, key)
             boxes.append(Box(chunk.corner, chunk.shape, data))
         return Tensor(dtype, entry.shape, whole(key, entry.shape, dtype.itemsize, boxes), key)
 

@@ -133,7 +133,7 @@ class Optimizers(Structure):
 
     def followed(self, changes: Sequence[Change]) -> tuple[list[Change], list[str]]:
         """The changes with those of the state that was not moved by hand, and refusals."""
-        moves, path_of = self.moves(changes), self._naming.path_of
+        moves, path_of = self.moves(changes) if self._weights else {}, self._naming.path_of
         slot_moves = self._slot_moves(self._tensors.keys() - moves.keys(), moves) if moves else {}
         if not slot_moves:
             return list(changes), []
@@ -174,7 +174,7 @@ class Optimizers(Structure):
 
     def warnings(self, moves: Moves) -> list[str]:
         """Of weights that may have optimizer state which keeps their old names."""
-        if not moves:
+        if not (moves and self._slots):
             return []
         left = self._tensors.keys() - moves.keys() - self._slot_moves(self._tensors, moves).keys()
         staying, stranded = {slot.parameter for key, slot in self._slots.items() if key in left}, []
@@ -207,6 +207,8 @@ class Optimizers(Structure):
 
     def lists_of_parameters(self, changes: Sequence[Change]) -> Iterator[tuple[str, dict[str, list[str]]]]:
         """The items that may list parameters whose names change, each with the names that take the place of those."""
+        if not self._models:
+            return
         moves, copies = self.moves(changes), self.copies(changes)
         # A copy of a weight is a parameter if it comes with state. A name that stays is listed already.
         arrived = (_OF_PARAMETER.fullmatch(self._naming.key_of(change.path)) for change in changes if change.value)
@@ -233,10 +235,18 @@ def renested(old: Mapping[str, Nesting], origins: Mapping[str, str | None]) -> d
     # The path of each container by its scope, and whether it is a list.
     containers: dict[str, tuple[Nesting, bool]] = {"": ((), False)}
 
+    registered: set[Nesting] = set()
+
     def register(path: Nesting) -> Nesting:
-        for depth in range(1, len(path)):
-            scope = "".join(f"{part}." for part in path[:depth])
-            containers.setdefault(scope, (path[:depth], type(path[depth]) is int))
+        # What is above a container that is known is known too.
+        first = len(path)
+        while first > 1 and path[: first - 1] not in registered:
+            first -= 1
+        scope = "".join([f"{part}." for part in path[: first - 1]]) if first < len(path) else ""
+        for depth in range(first, len(path)):
+            scope += f"{path[depth - 1]}."
+            registered.add(container := path[:depth])
+            containers.setdefault(scope, (container, type(path[depth]) is int))
         return path
 
     for path in old.values():
@@ -247,7 +257,8 @@ def renested(old: Mapping[str, Nesting], origins: Mapping[str, str | None]) -> d
     }
     # A value cannot be a container too. A flat key always fits.
     while True:
-        leaves = set(new.values())
+        if (leaves := set(new.values())).isdisjoint(registered):
+            return new
         clashing = [key for key, path in new.items() if any(path[:n] in leaves for n in range(1, len(path)))]
         if not clashing:
             return new

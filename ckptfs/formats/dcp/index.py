@@ -11,6 +11,7 @@ Classes are told by name alone, because their modules differ between versions of
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pickle import NEWOBJ
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.pytorch import dtypes
-from ckptfs.formats.pytorch.nodes import Call, Dict, Document, Global, Value, call
+from ckptfs.formats.pytorch.nodes import Call, Dict, Document, Global, Repeated, Value, call
 from ckptfs.formats.pytorch.pickle_reader import read_pickle
 from ckptfs.formats.pytorch.pickle_writer import write_pickle
 from ckptfs.formats.pytorch.storages import is_count, is_shape
@@ -70,8 +71,8 @@ class Entry:
         return [chunk.place for chunk in self.chunks if chunk.place]
 
     def moved(self, move: Callable[[Place], Place]) -> "Entry":
-        chunks = (chunk._replace(place=move(chunk.place)) if chunk.place else chunk for chunk in self.chunks)
-        return replace(self, chunks=tuple(chunks))
+        chunks = tuple([Chunk(corner, shape, place and move(place)) for corner, shape, place in self.chunks])
+        return self if chunks == self.chunks else Entry(self.dtype, self.shape, chunks, self.properties, self.note)
 
 
 def item_at(place: Place | None) -> Entry:
@@ -93,7 +94,7 @@ class Index:
 def read_index(file: File) -> Index:
     refuse_placeholder(file)
     try:
-        document, end = read_pickle(file)
+        document, end = read_pickle(file, alike="TensorStorageMetadata")
         return _interpret(document, file, end)
     except FormatError as error:
         raise type(error)(file.path, error, "Copy or download it again") from None
@@ -101,17 +102,21 @@ def read_index(file: File) -> Index:
 
 def _interpret(document: Document, file: File, end: int) -> Index:
     rest = _fields(document.root, "Metadata")
-    described, stored = _pairs(rest.pop("state_dict_metadata", None)), _pairs(rest.pop("storage_data", None))
+    described = _pairs(rest.pop("state_dict_metadata", None))
     limits.check("the number of its tensors", len(described), limits.TENSORS)
-    places = dict(_located(*pair) for pair in stored)
+    places = dict(_located(*pair) for pair in _pairs(rest.pop("storage_data", None)))
     notes = dict(_by_key(rest.get(_MEGATRON_NOTES)))
     entries: dict[str, Entry] = {}
     # A pickle can refer to one long list many times. Every real chunk takes more than this many bytes of it.
     budget = file.size // 8
+    # By the id of a description, which many keys can have: its entry, with no places.
+    forms: dict[int, Entry] = {}
     for key, value in described:
         if type(key) is not str:
             raise Corrupt("one of its keys is not text")
-        entries[key] = _entry(key, value, places, notes.get(key))
+        form = forms[id(value)] = forms.get(id(value)) or _entry(key, value)
+        chunks = tuple([Chunk(corner, shape, places.get((key, corner))) for corner, shape, _ in form.chunks])
+        entries[key] = Entry(form.dtype, form.shape, chunks, form.properties, notes.get(key) if form.dtype else None)
         if (budget := budget - len(entries[key].chunks)) < 0:
             raise Corrupt("it lists more chunks than it describes")
     listed = {(key, chunk.corner) for key, entry in entries.items() for chunk in entry.chunks}
@@ -125,9 +130,9 @@ def _interpret(document: Document, file: File, end: int) -> Index:
     return Index(entries, nesting, rest, package, document.shared, tuple(unaccounted))
 
 
-def _entry(key: str, value: Value, places: Mapping[tuple[str, Shape], Place], note: Value) -> Entry:
+def _entry(key: str, value: Value) -> Entry:
     if _class_of(value) == "BytesStorageMetadata":
-        return item_at(places.get((key, ())))
+        return item_at(None)
     fields = _fields(value, "TensorStorageMetadata")
     properties, shape, listed = fields.get("properties"), _shape(fields.get("size")), fields.get("chunks")
     dtype = _dtype(properties)
@@ -137,15 +142,14 @@ def _entry(key: str, value: Value, places: Mapping[tuple[str, Shape], Place], no
     chunks = []
     for chunk in listed or ():
         box = _fields(chunk, "ChunkStorageMetadata")
-        corner = _shape(box.get("offsets"))
-        chunks.append(Chunk(corner, _shape(box.get("sizes")), places.get((key, corner))))
-    return Entry(dtype, shape, tuple(chunks), properties, note)
+        chunks.append(Chunk(_shape(box.get("offsets")), _shape(box.get("sizes")), None))
+    return Entry(dtype, shape, tuple(chunks), properties)
 
 
 def _located(index: Value, info: Value) -> tuple[tuple[str, Shape], Place]:
     which, where = _fields(index, "MetadataIndex"), _fields(info, "_StorageInfo")
     key, corner, transforms = which.get("fqn"), which.get("offset"), where.get("transform_descriptors") or ()
-    name, offset, length = (where.get(field, -1) for field in ("relative_path", "offset", "length"))
+    name, offset, length = where.get("relative_path"), where.get("offset"), where.get("length")
     is_text = type(transforms) in (list, tuple) and len(transforms) < 16 and all(type(t) is str for t in transforms)
     if not (is_text and type(key) is str and type(name) is str and is_count(offset) and is_count(length)):
         raise Corrupt("the place of one of its chunks is malformed")
@@ -160,8 +164,9 @@ def _class_of(value: Value) -> str | None:
 def _fields(value: Value, class_name: str) -> dict[str, Value]:
     if _class_of(value) != class_name or type(value.state) is not Dict:
         raise FormatError(f"it has {(_class_of(value) or 'something else')[:80]} where a {class_name} belongs")
-    limits.check(f"the number of fields in a {class_name}", len(value.state) // 2, limits.RANK)
-    return dict(_by_key(value.state))
+    if len(state := value.state) > 2 * limits.RANK:
+        limits.check(f"the number of fields in a {class_name}", len(state) // 2, limits.RANK)
+    return {state[at]: state[at + 1] for at in range(0, len(state), 2) if type(state[at]) is str}
 
 
 def _pairs(value: Value) -> list[tuple[Value, Value]]:
@@ -193,38 +198,49 @@ def _dtype(properties: Value) -> DType:
 
 
 def _is_nesting(path: Value) -> bool:
-    return type(path) in (tuple, list) and 0 < len(path) <= limits.RANK and all(type(p) in (str, int) for p in path)
+    return type(path) in (tuple, list) and 0 < len(path) <= limits.RANK and set(map(type, path)) <= {str, int}
 
 
 def write_index(index: Index) -> Source:
     shared = dict(index.shared)
-    texts: dict[str, str] = {}
 
+    @cache
     def once(text: str) -> str:
         """The pickle then refers back to it."""
-        text = texts.setdefault(text, text)
         shared[id(text)] = text
         return text
 
+    @cache
+    def maker(name: str, module: str) -> tuple[Global, tuple[()]]:
+        return Global(f"{index.package}.{module}", name), ()
+
     def make(name: str, module: str = "metadata", /, **fields: Value) -> Call:
-        state = Dict.of((once(label), value) for label, value in fields.items())
-        return Call(NEWOBJ, (Global(f"{index.package}.{module}", name), ()), state=state or None)
+        return Call(
+            NEWOBJ, maker(name, module), state=Dict.of(zip(map(once, fields), fields.values(), strict=True)) or None
+        )
+
+    @cache
+    def size(shape: Shape) -> Repeated:
+        return Repeated(call(_SIZE, shape))
+
+    @cache
+    def tensor(
+        dtype: DType, shape: Shape, chunks: tuple[tuple[Shape, Shape], ...], properties: Call | None
+    ) -> Repeated:
+        boxes = [make("ChunkStorageMetadata", offsets=size(corner), sizes=size(sizes)) for corner, sizes in chunks]
+        properties = properties or _properties(dtype, index)
+        return Repeated(make("TensorStorageMetadata", properties=properties, size=size(shape), chunks=boxes))
 
     described, stored = Dict(), Dict()
     for key, entry in index.entries.items():
         if entry.dtype is None:
             described += [once(key), make("BytesStorageMetadata")]
         else:
-            boxes = [
-                make("ChunkStorageMetadata", offsets=call(_SIZE, chunk.corner), sizes=call(_SIZE, chunk.shape))
-                for chunk in entry.chunks
-            ]
-            properties = entry.properties or _properties(entry.dtype, index)
-            tensor = make("TensorStorageMetadata", properties=properties, size=call(_SIZE, entry.shape), chunks=boxes)
-            described += [once(key), tensor]
+            chunks = tuple([chunk[:2] for chunk in entry.chunks])
+            described += [once(key), tensor(entry.dtype, entry.shape, chunks, entry.properties)]
         for number, (corner, _, place) in enumerate(entry.chunks):
             if place:
-                which = {"index": number, "offset": call(_SIZE, corner)} if entry.dtype else {"index": None}
+                which = {"index": number, "offset": size(corner)} if entry.dtype else {"index": None}
                 where = {"relative_path": once(place.file), "offset": place.offset, "length": place.length}
                 if place.transforms:
                     where["transform_descriptors"] = list(place.transforms)

@@ -61,8 +61,9 @@ class Cursor:
 
     def name(self) -> str:
         (length,) = self.numbers("Q")
-        self.require(length)
-        limits.check(f"{self.file.path}: the length of a name", length, limits.KEY_BYTES)
+        if length > limits.KEY_BYTES:
+            self.require(length)
+            limits.check(f"{self.file.path}: the length of a name", length, limits.KEY_BYTES)
         return decode(self._since(self.skip(length)))
 
     def value(self) -> bytes:

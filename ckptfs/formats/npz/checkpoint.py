@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
+from ckptfs import storage
 from ckptfs.errors import Damaged, InvalidArray
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint, Location, Review
 from ckptfs.formats.npz.writer import Item, Style, publication, unstorable
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.zip.archive import Archive
-from ckptfs.formats.zip.member import Member
+from ckptfs.formats.zip.member import LOCAL_HEADER, Member
 from ckptfs.formats.zip.writer import unfit_name
+from ckptfs.storage.stream import Window
 from ckptfs.tensors import npy
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.dtypes import UNNAMED_BYTE, DType
@@ -35,7 +37,12 @@ class NpzCheckpoint(Checkpoint):
         self.damage: list[str] = []
         # Members that go on after their array, as when np.save was called twice on one.
         self._overlong: list[str] = []
-        self._by_key = {key: self._tensor(key, member) for key, member in self._prefetching()}
+        is_remote = storage.is_remote(archive.file.path)
+        self._window = Window(archive.file, 0) if is_remote else Window(archive.file)
+        # By the size of a stored member: the last header that one had, as bytes and parsed. A few are repeated.
+        self._headers: dict[int, tuple[bytes, npy.Header]] = {}
+        members = self._prefetching() if is_remote else self._members.items()
+        self._by_key = {key: self._tensor(key, member) for key, member in members}
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
 
     def _prefetching(self) -> Iterator[tuple[str, Member]]:
@@ -48,7 +55,7 @@ class NpzCheckpoint(Checkpoint):
 
     def _tensor(self, key: str, member: Member) -> Tensor:
         try:
-            header = _header_of(member, key)
+            header = self._header(key, member)
         except Damaged as error:
             self.damage.append(str(error))
             header = None
@@ -62,6 +69,21 @@ class NpzCheckpoint(Checkpoint):
             self._unicode_keys.add(key)
         tensor = npy.tensor_in(member.data(key), header)
         return Tensor(tensor.dtype, tensor.shape, tensor.data, key, tensor.stored_size)
+
+    def _header(self, key: str, member: Member) -> npy.Header | None:
+        member.note_start(self._window.read(member.header_offset, LOCAL_HEADER.size))
+        start = None if member.is_deflated else member.start
+        if start is not None and (like := self._headers.get(member.size)):
+            text, header = like
+            if self._window.read(start, header.size) == text:
+                return header
+        try:
+            header = npy.read_header(member.unchecked(key))
+        except InvalidArray:
+            return None
+        if start is not None:
+            self._headers[member.size] = self._window.read(start, header.size), header
+        return header
 
     def left_behind(self, target: Location | None) -> list[str]:
         names = [name for name in self._archive.members if not name.endswith((SUFFIX, "/"))]
@@ -94,10 +116,3 @@ class NpzCheckpoint(Checkpoint):
         old_key = None if origin is None else keyed.key_at(self, origin)
         is_deflated = self._is_compressed if old_key is None else self._members[old_key].is_deflated
         return Item(name, value, Style(is_deflated, old_key in self._unicode_keys, self._spellings.get(value.dtype)))
-
-
-def _header_of(member: Member, key: str) -> npy.Header | None:
-    try:
-        return npy.read_header(member.unchecked(key))
-    except InvalidArray:
-        return None

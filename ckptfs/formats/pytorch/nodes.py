@@ -47,6 +47,13 @@ class Payload:
     data: Source
 
 
+@dataclass(eq=False, slots=True)
+class Repeated:
+    """A value to be written at many places, as a new object at each. Its opcodes are worked out once."""
+
+    value: Value
+
+
 class Dict(list[Value]):
     """Keys and values in turn."""
 

@@ -3,8 +3,11 @@
 import pickle as op
 import re
 import struct
+import sys
+from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from ckptfs.errors import Corrupt
 from ckptfs.formats.pytorch.nodes import (
@@ -27,6 +30,9 @@ from ckptfs.tensors.ranges import Range
 _LONGEST_ARGUMENT = limits.KEY_BYTES
 _LOOKAHEAD = 2 * _LONGEST_ARGUMENT + 16
 _NEWEST_PROTOCOL = 5
+_MOST_SEEN, _LONGEST_SEEN = 32, 1 << 14
+# A text up to this long is likely to come again, as a part of many keys.
+_LONGEST_WORD = 16
 _UNSET = object()
 _KNOWN_GLOBALS = {known: known for known in (ORDERED_DICT, TENSOR_V2)}
 _FOUR_BYTES = struct.Struct("<I")
@@ -50,9 +56,14 @@ _FORM_GROUPS = (1, 2, 6, 7, 9, 10, 12, 14, 15)
 Resolve = Callable[[Value], Value]
 
 
-def read_pickle(source: Source, start: int = 0, resolve: Resolve | None = None) -> tuple[Document, int]:
-    """The pickle at `start`, and where it ends. `resolve` says what a persistent id stands for."""
-    reader = _Reader(source, start, resolve)
+def read_pickle(
+    source: Source, start: int = 0, resolve: Resolve | None = None, alike: str | None = None
+) -> tuple[Document, int]:
+    """The pickle at `start`, and where it ends. `resolve` says what a persistent id stands for.
+
+    `alike` names a class of which there are many objects with the same opcodes. Those are given as one node.
+    """
+    reader = _Reader(source, start, resolve, alike)
     try:
         return reader.run(), reader.position
     except (IndexError, ValueError, struct.error):
@@ -61,9 +72,20 @@ def read_pickle(source: Source, start: int = 0, resolve: Resolve | None = None) 
         raise Corrupt(f"its pickle is malformed near byte {reader.position:,}") from None
 
 
+class _Seen(NamedTuple):
+    """An object, the opcodes after its NEWOBJ up to its BUILD, and what they put in the memo."""
+
+    node: Call
+    opcodes: bytes
+    remembered: list[Value]
+
+
 class _Reader:
-    def __init__(self, source: Source, start: int, resolve: Resolve | None) -> None:
-        self.source, self.resolve = source, resolve
+    def __init__(self, source: Source, start: int, resolve: Resolve | None, alike: str | None) -> None:
+        self.source, self.resolve, self.alike = source, resolve, alike
+        # The last few different objects of the class `alike`. Of the one being made: it, its place, the memo's size.
+        self.seen: deque[_Seen] = deque(maxlen=_MOST_SEEN)
+        self.making: tuple[Call | None, int, int] = None, 0, 0
         # A window on the source, where it starts, and the place in it.
         self.data, self.base, self.at = b"", start, 0
         self.interpreted = 0
@@ -122,10 +144,11 @@ class _Reader:
         return self.take(self.data.index(b"\n", self.at, self.at + _LONGEST_ARGUMENT) + 1 - self.at)[:-1]
 
     def pop_many(self, count: int) -> tuple[Value, ...]:
-        values = tuple(self.stack[-count:])
-        if len(values) < count:
+        stack = self.stack
+        if len(stack) < count:
             raise ValueError
-        del self.stack[-count:]
+        values = tuple(stack[-count:])
+        del stack[-count:]
         return values
 
     def mark(self) -> None:
@@ -172,6 +195,10 @@ class _Reader:
         else:
             self.stack.append(self.take(size).decode("utf-8", "surrogatepass"))
 
+    def short_text(self) -> None:
+        text = self.take(self.byte()).decode("utf-8", "surrogatepass")
+        self.stack.append(sys.intern(text) if len(text) <= _LONGEST_WORD else text)
+
     def pop_marked(self) -> list[Value]:
         values, self.stack = self.stack, self.marked.pop()
         return values
@@ -201,6 +228,7 @@ class _Reader:
         memo += [_UNSET] * (index + 1 - len(memo))
         memo[index] = self.stack[-1]
         self.forms.clear()  # they may have got what was there
+        self.seen.clear()
 
     def again(self, value: Value) -> None:
         if value is _UNSET:
@@ -216,13 +244,26 @@ class _Reader:
 
     def reduce(self) -> None:
         node = Call(op.REDUCE, self.pop_many(2))
-        arguments = node.operands[1]
-        if type(arguments) is tuple and len(arguments) == 1 and node.function == ORDERED_DICT:
+        function, arguments = node.operands
+        if function is ORDERED_DICT and type(arguments) is tuple and len(arguments) == 1:
             # Python 2 passes the contents as a list of pairs.
             listed = arguments[0]
             is_own = type(listed) is list and not {id(listed), id(arguments)} & self.document.shared.keys()
             if is_own and all(type(pair) in (list, tuple) and len(pair) == 2 for pair in listed):
                 node = Call(op.REDUCE, (ORDERED_DICT, ()), pairs=Dict.of(listed))
+        self.stack.append(node)
+
+    def new_object(self) -> None:
+        kind, arguments = operands = self.pop_many(2)
+        node = Call(op.NEWOBJ, operands)
+        if type(kind) is Global and kind.name == self.alike and type(arguments) is tuple and not arguments:
+            for seen in self.seen:
+                if self.data.startswith(seen.opcodes, self.at) and seen.node.operands[0] is kind:
+                    self.stack.append(seen.node)
+                    self.memo += seen.remembered
+                    self.at += len(seen.opcodes)
+                    return
+            self.making = node, self.position, len(self.memo)
         self.stack.append(node)
 
     def append(self, values: list[Value]) -> None:
@@ -249,6 +290,9 @@ class _Reader:
             raise ValueError
         if target.state is None and state is not None and not target.later:
             target.state = state
+            node, start, first = self.making
+            if target is node and self.base <= start and self.position - start <= _LONGEST_SEEN:
+                self.seen.appendleft(_Seen(target, self.data[start - self.base : self.at], self.memo[first:]))
         else:
             _do_later(target, op.BUILD, state)
 
@@ -324,7 +368,7 @@ _BY_OPCODE: dict[bytes, Callable[[_Reader], object]] = {
     op.DUP: lambda r: r.again(r.stack[-1]),
     op.BINPUT: lambda r: r.put(r.number(1)),
     op.LONG_BINPUT: lambda r: r.put(r.four_bytes()),
-    op.MEMOIZE: lambda r: r.put(len(r.memo)),
+    op.MEMOIZE: lambda r: r.memo.append(r.stack[-1]),
     op.BINGET: lambda r: r.again(r.memo[r.byte()]),
     op.LONG_BINGET: lambda r: r.again(r.memo[r.four_bytes()]),
     op.NONE: lambda r: r.stack.append(None),
@@ -338,7 +382,7 @@ _BY_OPCODE: dict[bytes, Callable[[_Reader], object]] = {
     op.LONG1: lambda r: r.sized(1, _signed),
     op.LONG4: lambda r: r.sized(4, None),
     op.BINFLOAT: lambda r: r.stack.extend(struct.unpack(">d", r.take(8))),
-    op.SHORT_BINUNICODE: lambda r: r.sized(1, _text),
+    op.SHORT_BINUNICODE: _Reader.short_text,
     op.BINUNICODE: _Reader.text,
     op.BINUNICODE8: lambda r: r.sized(8, _text),
     op.SHORT_BINSTRING: lambda r: r.sized(1, _old_string),
@@ -369,7 +413,7 @@ _BY_OPCODE: dict[bytes, Callable[[_Reader], object]] = {
     op.EXT2: lambda r: r.extension(2),
     op.EXT4: lambda r: r.extension(4),
     op.REDUCE: _Reader.reduce,
-    op.NEWOBJ: lambda r: r.stack.append(Call(op.NEWOBJ, r.pop_many(2))),
+    op.NEWOBJ: _Reader.new_object,
     op.NEWOBJ_EX: lambda r: r.stack.append(Call(op.NEWOBJ_EX, r.pop_many(3))),
     op.OBJ: lambda r: r.collect(partial(_marked_call, op.OBJ)),
     op.BUILD: _Reader.build,

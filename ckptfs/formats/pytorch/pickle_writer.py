@@ -15,6 +15,7 @@ from ckptfs.formats.pytorch.nodes import (
     Global,
     OldString,
     Payload,
+    Repeated,
     Value,
     Verbatim,
 )
@@ -57,6 +58,7 @@ class _Writer:
         self.memo: dict[Hashable, bytes] = {}
         # The opcodes for a tensor's offset, shape, strides and flag, by the ids of these.
         self.forms: dict[tuple[int, ...], bytes] = {}
+        self.repeated: dict[Repeated, bytes] = {}
 
     def whole(self) -> Iterator[Value]:
         self.out += op.PROTO + bytes([self.document.protocol])
@@ -75,6 +77,10 @@ class _Writer:
             self.out += _CONSTANTS[value]
         elif kind is float:
             self.out += op.BINFLOAT + struct.pack(">d", value)
+        elif kind is Repeated:
+            if value not in self.repeated:
+                return self._first_times(value)
+            self.out += self.repeated[value]
         elif isinstance(value, External):
             self.out += op.MARK
             for part in self.identify(value):
@@ -127,6 +133,13 @@ class _Writer:
         self.out += op.EMPTY_TUPLE + op.REDUCE + op.TUPLE + op.REDUCE
         self._remember_if_shared(node)
         return True
+
+    def _first_times(self, repeated: Repeated) -> Iterator[Value]:
+        """Write it, and keep its opcodes once they put nothing more in the memo."""
+        start, before = len(self.out), (len(self.memo), len(self.parts))
+        yield repeated.value
+        if before == (len(self.memo), len(self.parts)):
+            self.repeated[repeated] = bytes(self.out[start:])
 
     def _literal(self, value: str | bytes | Verbatim) -> None:
         if isinstance(value, Verbatim):
