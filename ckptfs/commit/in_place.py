@@ -58,8 +58,8 @@ def _mention_patch(plan: Plan, publication: Publication) -> None:
         patched = describe_patch(plan).size
         copied = publication.size - shared_size(plan.sides.checkpoint.location.directory, publication)
         if copied >= max(_LARGE_COPY, 10 * patched):
-            sizes = format_size(copied), format_size(patched)
-            progress.notify(phrase("This commit writes {} anew. With `--patch` it would change {} in place.", *sizes))
+            large, small = format_size(copied), format_size(patched)
+            progress.notify(phrase("This commit writes {} anew. `--patch` would change only {}.", large, small))
 
 
 def commit_in_place(

@@ -15,17 +15,17 @@ import os
 import stat
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 from ckptfs import storage
 from ckptfs.commit import record as records
-from ckptfs.commit.patched_file import PatchedFile, first_hole, sample
+from ckptfs.commit.patched_file import PatchedFile, first_hole, overtaken, sample
 from ckptfs.commit.plan import Plan
 from ckptfs.commit.publish import NOT_CLEARED, BeforeSwitch, check_names, check_space
 from ckptfs.commit.record import DONE, MIXED, SAVED, PatchRecord, Record, file_mark, saved_bytes_path
-from ckptfs.commit.recover import change_phase, recover_locked
+from ckptfs.commit.recover import change_phase, clear, recover_locked
 from ckptfs.commit.sides import write_in_place
 from ckptfs.errors import CkptfsError, Refused, Stale, StorageError
 from ckptfs.formats.discovery.hub_cache import is_in_cache
@@ -50,9 +50,9 @@ NOT_ROLLED_BACK = Message(
 def describe_patch(plan: Plan) -> Publication:
     """Raises Refused for what the edits, the files or the filesystem do not allow. It changes nothing."""
     checkpoint = plan.sides.checkpoint
-    checkpoint.patch([])  # another format is refused first
     for change in plan.changes:
         if change.op in ("added", "deleted"):
+            checkpoint.patch([])  # that its format takes no patch at all comes first
             raise Refused(change.path, f"is {change.op}, and a patch cannot change the size of the data", WITHOUT_PATCH)
     publication = write_in_place(plan.sides, plan.changes, compact=False, patch=True)
     if publication.patches:
@@ -67,6 +67,10 @@ def _require_patchable(location: Location, publication: Publication) -> None:
     for name in publication.touched_names():
         if not records.may_replace(location, name):
             raise Refused(location.path(name), "is not one of the checkpoint's files, so a commit may not write it")
+    # These change after the commit point, where a failure would leave the weights blocked.
+    for name in (*(output.name for output in publication.replacements), *publication.obsolete_side_files):
+        if not os.access(directory := os.path.dirname(location.path(name)), os.W_OK):
+            raise Refused(directory, f"is missing or read-only, and {name} must change with the patch", WITHOUT_PATCH)
     for patch in publication.patches:
         path = location.path(patch.name)
         if is_in_cache(os.path.realpath(path)):
@@ -258,6 +262,11 @@ class _Patcher:
         location = self.location
         files = [(PatchedFile(location, patch), place) for patch, place in self.record.placed_patches()]
         progress.start("Patching", spool.size)
+        try:
+            self._require_unchanged(self.record.marks)
+        except Stale:
+            clear(location)  # recovery could take that program's save for a file that we had put back
+            raise
         for file, _ in files:
             file.block()
         for file, _ in files:
@@ -266,12 +275,15 @@ class _Patcher:
         for file, place in files:
             file.write(Range(spool, *place))
             file.require_body(patched=True)
-        for name in {*self.record.marks} - {patch.name for patch in self.record.patches}:
-            if file_mark(location.path(name)) != self.record.marks[name]:
-                raise Stale(location.path(name), "another program wrote it meanwhile", phrase("See: `status`"))
+        self._require_unchanged(self.record.marks.keys() - {patch.name for patch in self.record.patches})
         change_phase(location, MIXED, DONE)
         self.is_done = True
         progress.note_written(location.name)
+
+    def _require_unchanged(self, names: Iterable[str]) -> None:
+        for name in names:
+            if file_mark(path := self.location.path(name)) != self.record.marks[name]:
+                raise overtaken(path)
 
     def _settle_after(self, error: BaseException) -> None:
         """Roll back, or finish if the commit point has passed. Raises unless the commit is whole and was wanted."""

@@ -38,6 +38,10 @@ def first_hole(descriptor: int, offset: int = 0) -> int:
     return os.lseek(descriptor, offset, os.SEEK_HOLE)
 
 
+def overtaken(path: str) -> Stale:
+    return Stale(path, "another program wrote it meanwhile, so it was left alone", phrase("See: `status`"))
+
+
 class PatchedFile:
     def __init__(self, location: Location, record: PatchRecord) -> None:
         self.record, self.path = record, location.path(record.name)
@@ -100,8 +104,8 @@ class PatchedFile:
         )
 
     @contextmanager
-    def _opened(self) -> Iterator[int]:
-        descriptor = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW)
+    def _opened(self, mode: int = os.O_RDWR) -> Iterator[int]:
+        descriptor = os.open(self.path, mode | os.O_NOFOLLOW)
         try:
             yield descriptor
             disk.sync(descriptor)
@@ -110,10 +114,7 @@ class PatchedFile:
 
     def _require_marker(self, descriptor: int) -> None:
         if os.pread(descriptor, MARKER_SIZE, 0) != self._marker:
-            raise self._overtaken()
-
-    def _overtaken(self) -> Stale:
-        return Stale(self.path, "another program wrote it meanwhile, so it was left alone", phrase("See: `status`"))
+            raise overtaken(self.path)
 
     def block(self) -> None:
         record = self.record
@@ -128,7 +129,7 @@ class PatchedFile:
             status = os.fstat(descriptor)
             found = status.st_ino, status.st_size, status.st_mtime_ns, status.st_nlink
             if found != (record.inode, record.size, record.old_time, 1):
-                raise self._overtaken()
+                raise overtaken(self.path)
             disk.write_at(descriptor, self._marker, 0)
 
     def grow(self) -> None:
@@ -204,7 +205,7 @@ class PatchedFile:
     def finish_unblocking(self, patched: bool) -> None:
         """For a file that `looks` whole. A crash may have come between its first bytes and its time, or its sync."""
         if os.stat(self.path).st_ino == self.record.inode:
-            with self._opened() as descriptor:
+            with self._opened(os.O_RDONLY) as descriptor:  # perhaps it was never blocked because it cannot be written
                 self._set_time(descriptor, patched)
 
     def _set_time(self, descriptor: int, patched: bool) -> None:

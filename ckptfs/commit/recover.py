@@ -49,7 +49,8 @@ def recover_locked(location: Location) -> Outcome | None:
         return None
     record = records.load(location)
     settle = _settle_patch if record and record.patches else _settle
-    outcome = "rolled back" if record is None else settle(location, record)
+    is_done = os.path.lexists(records.saved_bytes_path(location, DONE))  # a patch's old bytes outlast its record
+    outcome = settle(location, record) if record else "finished" if is_done else "rolled back"
     clear(location)
     return outcome
 

@@ -340,4 +340,4 @@ def test_a_large_copy_for_a_small_change_mentions_patch_before_it_starts(model, 
         reflinks.setattr(in_place, "shared_size", lambda *_: 4_800_000)
         assert "--patch" not in cli.run("commit", model, "--dry-run").err
     monkeypatch.setattr(disk, "open_new", mock.Mock(side_effect=KeyboardInterrupt))
-    assert "This commit writes 4.8 MB anew. With --patch it would change 12.0 kB" in cli.run("commit", model).err
+    assert "This commit writes 4.8 MB anew. --patch would change only 12.0 kB" in cli.run("commit", model).err

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from ckptfs.commit import patch
+from ckptfs.commit import record as records
 from ckptfs.commit.patched_file import PatchedFile
 from ckptfs.errors import CkptfsError
 from ckptfs.operations import commit as operation
@@ -45,12 +46,12 @@ IS_LONG_RUN = float(os.environ.get("CKPTFS_TEST_EFFORT", "1")) > 1
 class Patching:
     """One scenario on disk, and what must hold after anything that happens to it."""
 
-    def __init__(self, root, monkeypatch, kind, edits, inserts, has_config):
+    def __init__(self, root, monkeypatch, kind, edits, inserts, has_config, directory="model"):
         if inserts:
             if not disk.can_insert(str(root), 4096):
                 skip_unless_ci("needs ext4 or XFS")
             monkeypatch.setattr(patch, "_SMALL_FILE", 0)
-        self.kind, self.root = KINDS[kind], root / "model"
+        self.kind, self.root = KINDS[kind], root / directory
         self.path, self.config = self.kind.save(self.root, OLD), self.root / "config.json"
         self.config.write_text('{"eps": 1}')
         self.old, self.new = (bits(OLD), 1), (bits(staging.edited(OLD, **edits)), 2 if has_config else 1)
@@ -245,3 +246,23 @@ def test_a_record_cannot_lead_a_write_astray(scenario, fields):
     record["patches"][0] |= fields
     path.write_text(json.dumps(record))
     assert "not a commit record" in cli.fails("commit", commit.path)
+
+
+def test_a_save_just_before_the_first_write_is_noticed_and_keeps_its_time(scenario, monkeypatch):
+    commit, save = scenario("values"), records.save
+
+    def overtake(*arguments):
+        save(*arguments)
+        os.utime(commit.path, (1, 1))
+
+    monkeypatch.setattr(records, "save", overtake)
+    assert "another program wrote it meanwhile" in cli.fails(*commit.words)
+    assert commit.contents() == commit.files and os.path.getmtime(commit.path) == 1
+
+
+def test_a_run_still_stands_for_its_latest_step_while_that_is_blocked(tmp_path, monkeypatch):
+    commit = Patching(tmp_path / "run", monkeypatch, *SCENARIOS["values"], directory="checkpoint-2")
+    commit.kind.save(tmp_path / "run/checkpoint-1", OLD)
+    commit.kill("write")
+    cli.ok("commit", tmp_path / "run", "--patch")
+    assert commit.loaded() == commit.new

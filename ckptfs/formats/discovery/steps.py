@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptfs import storage
-from ckptfs.errors import CkptfsError, Damaged, FormatError, NotFound, UsageError
+from ckptfs.errors import Blocked, CkptfsError, Damaged, FormatError, NotFound, UsageError
 from ckptfs.formats.discovery.directory import is_directory
 from ckptfs.formats.discovery.interface import Save
 from ckptfs.formats.discovery.locate import locate_directly, open_checkpoint
@@ -78,7 +78,12 @@ def highest_step_in(directory: str) -> Location | None:
     while len(passed) < len(dated):
         line = timeline((step for step in dated if step.name not in passed), recorded)
         name = line.current[-1]
-        if not (checkpoint := _whole(steps[name].locate)):
+        try:
+            checkpoint = _whole(steps[name].locate)
+        except Blocked:  # it is whole once its patch is settled, which whoever opens it does
+            location = steps[name].locate()
+            return location and replace(location, picked_from=directory)
+        if not checkpoint:
             passed.append(name)
             continue
         rest = [entry for entry in steps.values() if entry.name not in (name, *passed)]

@@ -75,7 +75,6 @@ class GgufFile:
     """Opening reads the header only."""
 
     def __init__(self, file: File) -> None:
-        refuse_blocked(file)
         self.file, cursor = file, Cursor(file)
         self.version, tensor_count, pair_count = self._start(cursor)
         self.pairs: Pairs = {}
@@ -104,6 +103,7 @@ class GgufFile:
                 path, "a big-endian GGUF file, which ckptfs does not read", "Convert it with gguf-convert-endian"
             )
         if version not in (2, 3):
+            refuse_blocked(self.file)
             raise FormatError(path, f"is GGUF of version {version:,}, and ckptfs reads 2 and 3")
         tensor_count, pair_count = cursor.numbers("QQ")
         cursor.require(24 * tensor_count + 13 * pair_count)
