@@ -38,6 +38,8 @@ def _rows(pairs: Sequence[Data]) -> Iterator[tuple[str, str]]:
 
 def _common_scope(paths: Sequence[str]) -> str:
     """What all paths have in common, the first and the last in sorted order have."""
+    if len(paths) == 1:
+        return paths[0]
     ends = [path + "/" for path in paths]
     return posixpath.commonpath([min(ends), max(ends)])
 

@@ -37,7 +37,7 @@ def count_losses(tensors: Mapping[str, Tensor], dtypes: Mapping[str, DType], way
         values, dtype = counted(losses[path].unfit, "value"), dtypes[path]
         reason = "would overflow or be lost in" if _is_inexact(dtype) else "cannot be held exactly by"
         raise Refused(path, f"{values} {reason} {dtype.name}{others}", way_out)
-    return dict(losses)
+    return losses
 
 
 def underflow_warnings(workspace: Workspace, losses: Mapping[str, Loss]) -> list[str]:
@@ -72,9 +72,8 @@ def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool
             skipped.append(path)
         elif {tensor.dtype, kept_dtype(workspace.stage, path)} != {dtype}:  # a write may be waiting for this consent
             tensors[path], values[path] = tensor, node.value if node and wider else captured(workspace, path)
-    origins = {path: workspace.origin_of(path) for path in tensors}
-    reasons = {path: workspace.checkpoint.why_not_dtype(origin, dtype) for path, origin in origins.items() if origin}
-    unable = {path: reason for path, reason in reasons.items() if reason}
+    why_not, origin_of = workspace.checkpoint.why_not_dtype, workspace.origin_of
+    unable = {path: why for path in tensors if (origin := origin_of(path)) and (why := why_not(origin, dtype))}
     if len(unable) < len(tensors):
         tensors = {path: tensor for path, tensor in tensors.items() if path not in unable}
     writes = {path: as_dtype(workspace, values[path], dtype, "cast") for path in tensors}

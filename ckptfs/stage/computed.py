@@ -3,7 +3,9 @@
 import json
 import math
 import sys
+import weakref
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,7 +16,7 @@ from ckptfs.errors import Damaged
 from ckptfs.stage.content import Content
 from ckptfs.stage.links import Link
 from ckptfs.stage.value import Value
-from ckptfs.storage import CHUNK, File, Source
+from ckptfs.storage import File, Source
 from ckptfs.tensors.dtypes import DTYPES, DType
 from ckptfs.tensors.quantized import BLOCK_TYPES
 from ckptfs.tensors.ranges import Sized
@@ -23,6 +25,9 @@ from ckptfs.tensors.tensor import Packing, Shape, Tensor
 # A value that nests recipes deeper than this, or is made of more values in all, is written into the stage instead.
 MOST_DEPTH = 16
 MOST_PARTS = 4096
+# A result takes a few kB. There is room for all those that one value is made of, twice over.
+_MOST_KEPT = 2 * MOST_PARTS
+_kept: "deque[weakref.ref[_ComputedValues]]" = deque()
 
 
 class _Deferred(Sized):
@@ -107,19 +112,21 @@ class _ComputedValues(_Values):
         self._result: Tensor | None = None
 
     def found(self) -> Tensor:
-        """It is kept with what it has worked out, such as a norm or a block, unless it is small and quickly made."""
-        if self._result is not None:
-            return self._result
+        """It is kept with what it has worked out, such as a norm or a block, until many others have been."""
+        if (result := self._result) is not None:
+            return result
         tensors = [value.tensor(self.base) for value in self._inputs]
         try:
-            result = (recipe := recipes.decode(self._recipe)).tensor(tensors)
+            result = recipes.decode(self._recipe).tensor(tensors)
         except (ValueError, TypeError, LookupError):
             result = None
         if result is None or result.dtype is not self._dtype or result.shape != self._shape:
             advice = "Upgrade ckptfs, or discard that edit"
             raise Damaged(f"its recipe {self._recipe[:60]} cannot be followed", hint=advice)
-        if self._size > CHUNK or not recipe.is_quick:
-            self._result = result
+        self._result = result
+        _kept.append(weakref.ref(self))
+        if len(_kept) > _MOST_KEPT and (oldest := _kept.popleft()()) is not None:
+            oldest._result = None
         return result
 
 
@@ -134,7 +141,7 @@ class Linked(Value):
     label: str = ""
     # The name of the tensor's `packing`, if it has one.
     block_type: str = ""
-    _memo: dict[Any, Any] = field(default_factory=dict, compare=False, init=False)
+    _memo: dict[Any, Any] | None = field(default=None, compare=False, init=False)
     is_compared = False
 
     def tensor(self, base: Mapping[str, Tensor]) -> Tensor:
@@ -163,7 +170,7 @@ class Linked(Value):
 
     @property
     def memo(self) -> dict[Any, Any]:
-        return self._memo
+        return _memo_of(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,7 +186,7 @@ class Computed(Value):
     label: str = ""
     # The name of the result's `packing`, if it has one.
     block_type: str = ""
-    _memo: dict[Any, Any] = field(default_factory=dict, compare=False, init=False)
+    _memo: dict[Any, Any] | None = field(default=None, compare=False, init=False)
     _tensor: Tensor | None = field(default=None, compare=False, init=False, repr=False)
     is_compared = False
 
@@ -223,7 +230,14 @@ class Computed(Value):
 
     @property
     def memo(self) -> dict[Any, Any]:
-        return self._memo
+        return _memo_of(self)
+
+
+def _memo_of(value: Linked | Computed) -> dict[Any, Any]:
+    """Few values need one, so it is made when asked for."""
+    if (memo := value._memo) is None:
+        object.__setattr__(value, "_memo", memo := {})
+    return memo
 
 
 _compact = json.JSONEncoder(separators=(",", ":")).encode

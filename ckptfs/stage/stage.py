@@ -14,7 +14,7 @@ Hold `lock` to see a steady state. Only one thread at a time may make edits.
 import copy
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
@@ -57,7 +57,7 @@ class Stage:
         self.naming = Naming()
         self._stale: str | None = None
         self._read_only: str | None = None
-        self._on_change: Callable[[Iterable[str]], None] | None = None
+        self._on_change: Callable[[Collection[str]], None] | None = None
         self._tree: Tree | None = None
         # Loose files that the journal could not take. They go with its next transaction.
         self._unrecorded: dict[str, Content] = {}
@@ -102,7 +102,7 @@ class Stage:
     def forbid_edits(self, reason: str) -> None:
         self._read_only = reason
 
-    def watch(self, on_change: Callable[[Iterable[str]], None]) -> None:
+    def watch(self, on_change: Callable[[Collection[str]], None]) -> None:
         """Have this called, in place of any earlier one, with the names that each edit is about to touch."""
         self._on_change = on_change
 
@@ -424,7 +424,9 @@ class Stage:
         with self.lock:
             self.journal.set(committing=marks)
             self._committing = marks
-            self.__dict__.pop("originals", None)  # to make room for the new checkpoint
+            # These make room for the new checkpoint, and are made again if they are needed first.
+            self.__dict__.pop("originals", None)
+            self._tree = None
             self.journal.sync()
 
     def start_over(self, base: Mapping[str, Tensor], naming: Naming, **settings: object) -> None:

@@ -3,8 +3,9 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from itertools import chain, repeat
 
 from ckptfs.errors import CkptfsError, Damaged, Frozen, InvalidArray, StorageError
 from ckptfs.stage import files
@@ -12,12 +13,14 @@ from ckptfs.stage.content import EMPTY, Content, WorkingCopy
 from ckptfs.stage.stage import Stage
 from ckptfs.storage import Source
 from ckptfs.tensors import npy
-from ckptfs.tensors.paths import is_tensor_file, is_within, parent
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file, is_within, parent
 from ckptfs.tensors.ranges import Range
 from ckptfs.vfs.gate import Gate
 from ckptfs.vfs.interface import Kernel, read_from
 
 _STILL_OPEN = "it has gaps, and its writer never closed it"
+# An edit of more names than this gives every directory its time, which spares an entry for each.
+_MOST_DIRECTORIES_DATED = 10_000
 
 
 class OpenFile:
@@ -164,19 +167,23 @@ class OpenFiles:
         self.by_name: dict[str, OpenFile] = {}
         # The files whose pages in the kernel, if it has any, are current.
         self.cached: set[str] = set()
-        self._default_mtime = default_mtime
+        self._default_mtime = self._directory_mtime = default_mtime
         self._mtimes = dict.fromkeys(stage.edited_names(), stage.changed_ns)
 
     # Times and the kernel's pages
 
     def mtime(self, name: str) -> int:
-        return self._mtimes.get(name, self._default_mtime)
+        return self._mtimes.get(name, self._default_mtime if name.endswith(SUFFIX) else self._directory_mtime)
 
-    def touch(self, names: Iterable[str]) -> None:
-        now = time.time_ns()
-        for name in names:
-            self._mtimes[name] = self._mtimes[parent(name)] = now
-            self.cached.discard(name)
+    def touch(self, names: Collection[str]) -> None:
+        now, mtimes = time.time_ns(), self._mtimes
+        if len(names) > _MOST_DIRECTORIES_DATED:
+            directories = [name for name in mtimes if not (name.endswith(SUFFIX) or self.stage.is_file(name))]
+            self._directory_mtime = now
+        else:
+            directories = list(map(parent, names))
+        mtimes.update(zip(chain(names, directories), repeat(now)))
+        self.cached.difference_update(names)
 
     def note_cached(self, name: str, mtime: int) -> None:
         """An open of the file as it was at `mtime` has returned, so the kernel has dropped any older pages."""

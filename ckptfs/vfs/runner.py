@@ -11,9 +11,12 @@ Steps 1 and 3 make the kernel call us, so they hold no lock.
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 from ckptfs import storage
 from ckptfs.commands.request import Reply, Request, execute
@@ -34,6 +37,18 @@ from ckptfs.workspace import Workspace
 BASE_DIRECTORY = f"{CONTROL_DIRECTORY}/base"
 # A file's release comes a little after its close has returned.
 _RELEASE_DELAY = 0.03
+
+
+class _Opened(NamedTuple):
+    """What to compare a checkpoint that is opened again with. It does not keep the old one in memory."""
+
+    checkpoint: "weakref.ref[Checkpoint]"
+    fingerprint: str
+    paths: frozenset[str]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "_Opened":
+        return cls(weakref.ref(checkpoint), checkpoint.fingerprint, frozenset(checkpoint.tensors))
 
 
 class Runner:
@@ -130,15 +145,15 @@ class Runner:
         # Each name that changed, and whether it existed before.
         changed: dict[str, bool] = {}
 
-        def note(names: Iterable[str]) -> None:
-            changed.update({name: changed.get(name, stage.is_file(name)) for name in names})
+        def note(names: Collection[str]) -> None:
+            changed.update((name, stage.is_file(name)) for name in names if name not in changed)
             tree.open_files.touch(names)
 
         reply: Reply | None = None
         try:
             with self._taking_turn(request, watcher), tree.gate.entered(while_waiting=_notice_cancelling):
                 self._collect()
-                before, frozen = self._workspace.checkpoint, stage.frozen
+                before, frozen = _Opened.of(self._workspace.checkpoint), stage.frozen
                 stage.watch(note)
                 try:
                     reply = execute(request, self._workspace)
@@ -146,10 +161,10 @@ class Runner:
                     stage.watch(tree.open_files.touch)
                     changed.update({path + SUFFIX: False for path in frozen ^ stage.frozen})
                     is_commit = reply is not None and request.verb.commits and bool(reply.data["method"])
-                    if self._workspace.checkpoint is not before:
+                    if is_reopened := self._workspace.checkpoint is not before.checkpoint():
                         self._note_reopening(before, reply.data["changes"] if reply and is_commit else None, changed)
                     is_rewritten = is_commit if request.verb.commits else request.verb.replaces_files
-                    self._refresh_open_files(changed, is_rewritten, self._workspace.checkpoint is not before)
+                    self._refresh_open_files(changed, is_rewritten, is_reopened)
                     with stage.lock:
                         tree.open_files.touch(changed)  # again, for whoever opened one before it was refreshed
                     stage.collect_garbage()
@@ -168,19 +183,19 @@ class Runner:
             with suppress(CkptfsError):
                 file.source()  # while its name still leads there
 
-    def _note_reopening(self, old: Checkpoint, committed: Data | None, changed: dict[str, bool]) -> None:
+    def _note_reopening(self, old: _Opened, committed: Data | None, changed: dict[str, bool]) -> None:
         """Add to `changed` the files that differ now that the checkpoint has been opened again.
 
         After a commit those are all that it wrote, which may be more than was staged. Otherwise any may differ.
         """
         new = self._workspace.checkpoint
-        paths = old.tensors.keys() ^ new.tensors.keys()
+        paths: Iterable[str] = old.paths.symmetric_difference(new.tensors)
         if committed is not None:
-            paths |= {change["path"] for change in committed}
+            paths = chain(paths, (change["path"] for change in committed))
         elif new.fingerprint != old.fingerprint:
-            paths |= old.tensors.keys()
-        names = {path + SUFFIX: changed.get(path + SUFFIX, path in old.tensors) for path in paths}
-        changed.update(names)
+            paths = chain(paths, old.paths)
+        for path in paths:
+            changed.setdefault(path + SUFFIX, path in old.paths)
         changed.update(dict.fromkeys(self.base_names.copy(), True))
         self.base_names.clear()
         self._base = None  # it would keep the old files open
