@@ -110,6 +110,11 @@ class Publication:
     def replacements(self) -> list[Output]:
         return [*self.before, *self.side_files, *self.after]
 
+    def summary(self) -> "Publication":
+        """For reporting, once it is carried out: the same method, size and patches, without the files' bytes."""
+        size = self.size - sum(patch.size for patch in self.patches)
+        return Publication(self.method, [Output("", size, lambda sink: None)], patches=self.patches)
+
     def final_outputs(self) -> list[Output]:
         """The last version of each file: all that is needed where there is no checkpoint yet."""
         last = {output.name: output for output in (*self.before, *self.outputs, *self.side_files, *self.after)}

@@ -1,7 +1,7 @@
 """Cast tensors to another dtype, rounding to nearest even."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptfs.analysis.scan import is_numeric, scan
 from ckptfs.errors import Refused, UsageError
@@ -79,7 +79,7 @@ def cast(workspace: Workspace, paths: Iterable[str], dtype: DType, dry_run: bool
     writes = {path: as_dtype(workspace, values[path], dtype, "cast") for path in tensors}
     config = follow_cast(workspace, writes, dtype)
     operation = Batch(workspace, writes=writes, retype=True, metadata=config.metadata)
-    review = operation.review()
+    review = replace(operation.review(), changes=())  # they take much memory
     if review.refusals:
         raise Refused(review.refusals[0])
     losses = count_losses(tensors, dict.fromkeys(tensors, dtype), "Choose a wider dtype, or a narrower pattern")

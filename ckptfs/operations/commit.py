@@ -145,6 +145,9 @@ def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -
     if dry_run:
         return CommitResult(location.name, plan, describe_in_place(plan, compact, options.patch), None, snapshots)
     publication, kept = commit_in_place(workspace.checkpoint, stage, plan, compact, options.backup, options.patch)
+    # The new checkpoint is opened beside the old one, so let go of all that is not reported.
+    publication = publication.summary()
+    plan.net.moves.clear()
     try:
         workspace.reopen(recover=False, forget=True)
     except StorageError as error:

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 from ckptfs import storage
@@ -23,12 +23,13 @@ from ckptfs.commands.request import Reply, Request, execute
 from ckptfs.commands.verb import Data
 from ckptfs.errors import CkptfsError, IncompleteArray, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint
+from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.storage import Source, progress
 from ckptfs.storage.local import closing_dropped_files
 from ckptfs.storage.progress import Progress
 from ckptfs.tensors import npy
-from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, is_tensor_file, parent, scopes_of
+from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, ancestors, is_tensor_file
 from ckptfs.vfs.open_files import OpenFile
 from ckptfs.vfs.staged import StagedTree
 from ckptfs.vfs.stored import StoredTree
@@ -37,6 +38,7 @@ from ckptfs.workspace import Workspace
 BASE_DIRECTORY = f"{CONTROL_DIRECTORY}/base"
 # A file's release comes a little after its close has returned.
 _RELEASE_DELAY = 0.03
+_NAMES_AT_ONCE = 10_000
 
 
 class _Opened(NamedTuple):
@@ -216,14 +218,13 @@ class Runner:
 
     def _tell_kernel(self, changed: dict[str, bool]) -> None:
         kernel, stage = self._tree.kernel, self._tree.stage
-        names = {name.rstrip("/") for name in changed}
-        kernel.invalidate(names | scopes_of(names), names & {*self._open_names()})
-        existed = [name for name in changed if changed[name]]
+        names = sorted(changed)
+        stale, open_names = _with_scopes(names), set(self._open_names())
+        while some := set(islice(stale, _NAMES_AT_ONCE)):
+            kernel.invalidate(some, some & open_names)
         with stage.lock:
-            lost = {name for name in existed if not (is_marker(name) or stage.is_file(name))}
-            lost |= {scope for scope in scopes_of(existed) if not stage.tree.is_directory(scope)}
-        lost -= {CONTROL_DIRECTORY, BASE_DIRECTORY}
-        kernel.forget([name for name in lost if parent(name) not in lost])
+            lost = _lost(stage, filter(changed.__getitem__, names))
+        kernel.forget(list(lost - {CONTROL_DIRECTORY, BASE_DIRECTORY}))
 
     def _open_names(self, writers: bool = False) -> list[str]:
         with self._tree.stage.lock:
@@ -233,6 +234,34 @@ class Runner:
         for path in request.verb.disk_paths(request.arguments):
             if self._mount_point and leads_into(path, self._mount_point):
                 raise Refused(path, "is inside this mount", "Name a place outside it, or use cp")
+
+
+def _with_scopes(names: Iterable[str]) -> Iterator[str]:
+    """The files among these sorted names, and each directory above any of them."""
+    previous = ""
+    for name in names:
+        if not is_marker(name):
+            yield name
+        scope = name
+        while (scope := scope.rpartition("/")[0]) and not previous.startswith(scope + "/"):
+            yield scope
+        previous = name
+
+
+def _lost(stage: Stage, names: Iterable[str]) -> set[str]:
+    """Of these sorted names, which were files, and of the directories above them, the outermost that are gone."""
+    lost, inside = set(), "\0"
+    for name in names:
+        if not (name.startswith(inside) or stage.is_file(name)):
+            gone = None if is_marker(name) else name
+            for scope in ancestors(name):
+                if scope in (CONTROL_DIRECTORY, BASE_DIRECTORY) or stage.tree.is_directory(scope):
+                    break
+                gone = scope
+            if gone:
+                lost.add(gone)
+                inside = gone + "/"
+    return lost
 
 
 def _notice_cancelling() -> None:

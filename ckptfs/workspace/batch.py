@@ -47,7 +47,7 @@ class Batch:
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     def review(self) -> Review:
-        """What the format would make of the whole stage afterwards, less what it says already. It has no changes."""
+        """What the format would make of the whole stage afterwards, less what it says already."""
         return _new_remarks(self.workspace.checkpoint, self.workspace.stage, self.edit().preview())
 
     def stage(self, dry_run: bool, review: Review | None = None) -> list[str]:
@@ -57,10 +57,10 @@ class Batch:
         edit = self.edit()
         edit.apply(dry_run=True)
         self._require_room(edit.size())
-        review = review or _new_remarks(self.workspace.checkpoint, self.workspace.stage, edit.preview())
+        warnings = _as_warnings(review or _new_remarks(self.workspace.checkpoint, self.workspace.stage, edit.preview()))
         edit.apply(dry_run)
         links = {link for value in self.writes.values() if isinstance(value, Value) for link in value.links}
-        return _as_warnings(review) + [
+        return warnings + [
             f"{name}: its signature or password is not stored, so a separate command cannot read from it. "
             "Make this edit and commit it within one mount, shell or Python program"
             for name in sorted(link.name for link in links if link.needs_secret())
@@ -115,7 +115,7 @@ def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
     refusals = [*sides.blockers, *copies.refusals, *review.refusals]
     in_place += with_optimizer(sides, checkpoint, stage).stale
     warnings = [*copies.warnings, *review.warnings, *disagreements(checkpoint, stage)]
-    return Review((), warnings, refusals, in_place)
+    return Review(review.changes, warnings, refusals, in_place)
 
 
 def _new_remarks(checkpoint: Checkpoint, before: Stage, after: Stage) -> Review:
@@ -124,7 +124,7 @@ def _new_remarks(checkpoint: Checkpoint, before: Stage, after: Stage) -> Review:
     remarks = new.warnings, new.refusals, new.refusals_in_place
     old = _review(checkpoint, before) if any(remarks) else new
     said = {*old.warnings, *old.refusals, *old.refusals_in_place}
-    return Review((), *([remark for remark in kind if remark not in said] for kind in remarks))
+    return Review(new.changes, *([remark for remark in kind if remark not in said] for kind in remarks))
 
 
 def _as_warnings(review: Review) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -25,8 +26,12 @@ UNKNOWN = DType("unknown", "opaque", 0, "|V")
 @dataclass(frozen=True)
 class Index:
     document: dict[str, Any] = field(default_factory=lambda: {"metadata": {"total_size": 0}, "weight_map": {}})
-    # As it was read.
-    text: bytes = b""
+    # The text as it was read, compressed: for a large model it is megabytes, and seldom needed again.
+    packed: bytes = b""
+
+    @property
+    def text(self) -> bytes:
+        return self.packed and zlib.decompress(self.packed)
 
     @property
     def weight_map(self) -> dict[str, str]:
@@ -47,7 +52,7 @@ class Index:
         document = {**self.document, "weight_map": weight_map}
         if isinstance(metadata := document.get("metadata"), dict):
             document["metadata"] = {name: totals.get(name, value) for name, value in metadata.items()}
-        if self.text and document == self.document:
+        if self.packed and document == self.document:
             return self.text
         members = (
             f"{json.dumps(name)}: {_map_text(value) if name == 'weight_map' else json.dumps(value, indent=2)}"
@@ -94,6 +99,7 @@ def read_index(file: File) -> Index:
 def _parse(file: File) -> Index:
     limits.check("its size", file.size, limits.SAFETENSORS_HEADER_BYTES)
     text = file.read()
+    packed = zlib.compress(text, 1)
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
@@ -106,7 +112,7 @@ def _parse(file: File) -> Index:
     limits.check("the number of shards", len(plain), limits.SHARDS)
     for key, name in weight_map.items():
         weight_map[key] = plain[name]
-    return Index(document, text)
+    return Index(document, packed)
 
 
 def _plain_name(name: str) -> str:
