@@ -11,6 +11,7 @@ cd "$work"
 
 python -m build --wheel --outdir dist "$checkout" >/dev/null
 uv=$(command -v uv)
+tools=$(command -v python)
 "${INSTALL_PYTHON:-python}" -m venv venv
 export PATH=$work/venv/bin:$PATH CKPTFS_STATE_DIR=$work/state
 
@@ -19,6 +20,17 @@ walk_through() {
   grep -q '^bert/backbone/layer_1/kernel' after
   if grep -e encoder -e global_step after; then exit 1; fi
   echo "The walk-through works on $(python -V), $1"
+}
+
+# Prints those lists of dependencies, and those extras.
+requirements() {
+  "$tools" - "$checkout" "$@" <<'END'
+import sys
+from hatchling.metadata.core import load_toml
+settings = load_toml(sys.argv[1] + "/pyproject.toml")
+lists = settings["tool"]["hatch"]["metadata"]["hooks"]["custom"] | settings["project"]["optional-dependencies"]
+print(*(line for name in sys.argv[2:] for line in lists[name]), sep="\n")
+END
 }
 
 for source in dist/*.whl "git+file://$checkout"; do
@@ -30,12 +42,16 @@ done
 
 "$uv" venv --quiet --python venv/bin/python lowest
 export PATH=$work/lowest/bin:$PATH
-"$uv" pip install --quiet --python lowest --no-build --resolution lowest-direct --requirement "$checkout/pyproject.toml" \
-  --extra={gcs,gguf,hf,http,keras,plot,s3,zstd}
+requirements everywhere not-on-musl gcs gguf hf http keras plot s3 zstd |
+  "$uv" pip install --quiet --python lowest --no-build --resolution lowest-direct --requirement -
 "$uv" pip install --quiet --python lowest --no-deps dist/*.whl
 walk_through "with the lowest versions"
 timeout 300 python "$checkout/scripts/sweep.py"
 echo "So does the sweep of commands"
 
-"$uv" pip compile --quiet --no-build --python-version 3.14 "$checkout/pyproject.toml" >/dev/null
-echo "Python 3.14 needs no compiler"
+requirements everywhere not-on-musl | "$uv" pip compile --quiet --no-build --python-version 3.14 - >/dev/null
+for version in 3.10 3.14; do
+  requirements everywhere on-musl |
+    "$uv" pip compile --quiet --no-build --python-version $version --python-platform x86_64-unknown-linux-musl - >/dev/null
+done
+echo "Python 3.14 and musl need no compiler"

@@ -26,7 +26,7 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if _is_plain(dtype):
         return np.dtype(dtype.descr)
     if _is_lacking(dtype):
-        raise _too_old(f"an array of {dtype.name}")
+        raise _needs_ml_dtypes(f"an array of {dtype.name}")
     import ml_dtypes
 
     stored: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.name))
@@ -38,15 +38,17 @@ def _is_plain(dtype: DType) -> bool:
 
 
 def _is_lacking(dtype: DType) -> bool:
-    """Whether the installed ml_dtypes is too old to have the type."""
+    """Whether the installed ml_dtypes is too old to have the type, or there is none, as on musl."""
     if _is_plain(dtype):
         return False
-    import ml_dtypes
-
+    try:
+        import ml_dtypes
+    except ImportError:
+        return True
     return not hasattr(ml_dtypes, dtype.name)
 
 
-def _too_old(purpose: str) -> Unavailable:
+def _needs_ml_dtypes(purpose: str) -> Unavailable:
     return Unavailable(f"{purpose} needs ml_dtypes 0.5 or later", hint="Run: pip install 'ml_dtypes>=0.5'")
 
 
@@ -76,11 +78,14 @@ def widen(stored: Array, dtype: DType) -> Array:
 
 
 def narrow(values: Array, dtype: DType) -> Array:
-    """A flat array of a NumPy type as `dtype`, rounded to nearest even. It undoes `widen` bit for bit."""
+    """A flat array of a NumPy type as `dtype`, rounded to nearest even. It undoes `widen` bit for bit.
+
+    For a type that ml_dtypes lacks, it is an array of the bit patterns.
+    """
     if values.dtype.kind == "c" and dtype.kind != "complex":
         values = values.real
     if _is_lacking(dtype):
-        return _exact_patterns(values, dtype)
+        return _bfloat16_patterns(values) if dtype.name == "bfloat16" else _exact_patterns(values, dtype)
     with np.errstate(all="ignore"):
         if dtype.name == "float16" and values.dtype == np.float32 and values.size > _WORTH_A_SHORT_CUT:
             return _to_float16(values)
@@ -110,24 +115,29 @@ def _exact_patterns(values: Array, dtype: DType) -> Array:
     known, patterns = np.unique(table.view(bits), return_index=True)
     found: Array = patterns.astype(np.uint8)[np.searchsorted(known, shown.view(bits)).clip(max=known.size - 1)]
     if not np.array_equal(table[found], values, equal_nan=True):
-        raise _too_old(f"rounding to {dtype.name}")
+        raise _needs_ml_dtypes(f"rounding to {dtype.name}")
     return found
 
 
 def narrow_bytes(values: Array, dtype: DType) -> Array:
-    """The bytes of `narrow`, as uint8. For bfloat16 it seldom needs ml_dtypes, which can take a second to import."""
-    if dtype.name == "bfloat16" and values.dtype.kind == "f":
-        with np.errstate(all="ignore"):
-            single = _to_odd_float32(values)
-            has_nan = np.isnan(single.max(initial=0))
-        if not has_nan:
-            bits = single.view(np.uint32) >> 16
-            bits &= 1  # halfway goes up only from an odd number
-            bits += 0x7FFF
-            bits += single.view(np.uint32)
-            bits >>= 16
-            return bits.astype(np.uint16).view(np.uint8)
-    return narrow(values, dtype).view(np.uint8)
+    """The bytes of `narrow`, as uint8. For bfloat16 it needs no ml_dtypes, which can take a second to import."""
+    is_direct = dtype.name == "bfloat16" and values.dtype.kind == "f"
+    return (_bfloat16_patterns(values) if is_direct else narrow(values, dtype)).view(np.uint8)
+
+
+def _bfloat16_patterns(values: Array) -> Array:
+    with np.errstate(all="ignore"):
+        single = _to_odd_float32(values)
+        has_nan = np.isnan(single.max(initial=0))
+    bits = single.view(np.uint32) >> 16
+    bits &= 1  # halfway goes up only from an odd number
+    bits += 0x7FFF
+    bits += single.view(np.uint32)
+    bits >>= 16
+    if has_nan:  # one that bfloat16 can hold keeps its payload
+        given = single.view(np.uint32)[nan := np.isnan(single)]
+        bits[nan] = np.where(given & 0xFFFF, given >> 16 & 0x8000 | 0x7FC0, given >> 16)
+    return bits.astype(np.uint16)
 
 
 def _to_float16(single: Array) -> Array:

@@ -12,12 +12,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from os.path import commonprefix
 
-import google_crc32c
-
 from ckptfs.errors import Corrupt, Damaged, FormatError
 from ckptfs.formats.orbax.folder import AGAIN, Folder
 from ckptfs.formats.orbax.streams import decompressed
 from ckptfs.storage import Source
+from ckptfs.storage.crc32c import crc32c
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import decode, encode
 from ckptfs.tensors.ranges import Memory, Range, Unreadable
@@ -62,7 +61,7 @@ class _Body:
         data, self.path, self.position = frame.read(), path, 0
         if len(data) < 18 or data[:12] != magic + struct.pack("<Q", len(data)):
             raise Corrupt(path, "is cut short, has grown, or is not part of an OCDBT store", AGAIN)
-        if struct.pack("<I", google_crc32c.value(data[:-4])) != data[-4:]:
+        if struct.pack("<I", crc32c(data[:-4])) != data[-4:]:
             raise Corrupt(path, "fails its checksum", AGAIN)
         if data[12] or data[13] > 1:
             raise FormatError(path, "is of a version of OCDBT that ckptfs does not read")
@@ -204,7 +203,7 @@ def _names(names: list[bytes], third_column: bytes = b"") -> bytes:
 
 def _frame(magic: bytes, body: bytes) -> Memory:
     data = magic + struct.pack("<Q", len(body) + 18) + b"\0\0" + body
-    return Memory(data + struct.pack("<I", google_crc32c.value(data)))
+    return Memory(data + struct.pack("<I", crc32c(data)))
 
 
 def index_of(values: Mapping[str, Source], version: Version, node_name: str) -> tuple[Source, Source]:

@@ -14,14 +14,13 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-import google_crc32c
-
 from ckptfs.errors import CkptfsError, Corrupt, Damaged, FormatError
 from ckptfs.formats.flax.msgpack import jax_dtype
 from ckptfs.formats.orbax.folder import AGAIN
 from ckptfs.formats.orbax.ocdbt import Stored, part_of
 from ckptfs.formats.orbax.streams import COMPRESSORS, Decoded
 from ckptfs.storage import Source
+from ckptfs.storage.crc32c import crc32c
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import BY_DESCR, DType
 from ckptfs.tensors.ranges import Concatenation, Memory, Range, Sized, Unreadable, Zeros
@@ -145,7 +144,7 @@ class Array(Sized):
         for index, shard in found.items():
             end = shard.size - 16 * len(places) - 4
             table = shard.read(max(end, 0))
-            if end < 0 or struct.pack("<I", google_crc32c.value(table[:-4])) != table[-4:]:
+            if end < 0 or struct.pack("<I", crc32c(table[:-4])) != table[-4:]:
                 raise Damaged(self.name, "the index of a chunk fails its checksum", AGAIN)
             for place, (offset, size) in zip(places, struct.iter_unpack("<QQ", table[:-4]), strict=True):
                 if offset != _ABSENT:

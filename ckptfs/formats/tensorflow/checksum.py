@@ -1,15 +1,13 @@
 """CRC-32C, and the masked form in which TensorFlow stores it."""
 
-import google_crc32c
-
+from ckptfs.storage.crc32c import crc32c
 from ckptfs.storage.source import Bytes
 
 _MASK_DELTA = 0xA282EAD8
 
 
 def extend(crc: int, data: Bytes) -> int:
-    result: int = google_crc32c.extend(crc, data)
-    return result
+    return crc32c(data, crc)
 
 
 def mask(crc: int) -> int:
