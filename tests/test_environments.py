@@ -1,4 +1,4 @@
-"""Beside an old ml_dtypes, with what musl has, and on Windows. scripts/check-install.sh runs the real lowest versions."""
+"""Beside an old ml_dtypes, with what musl has, and on Windows. scripts/check-install.sh runs the lowest versions."""
 
 import subprocess
 import sys
