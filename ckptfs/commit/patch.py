@@ -180,7 +180,7 @@ class _Patcher:
         self.location, self.publication = location, publication
         self.record = Record(None)
         self.saved: Source = Memory(b"")
-        self.is_done = self.is_settled = False
+        self.has_begun = self.is_done = self.is_settled = False
 
     def run(self, before_switch: BeforeSwitch) -> None:
         with ExitStack() as readers:
@@ -267,6 +267,7 @@ class _Patcher:
         except Stale:
             clear(location)  # recovery could take that program's save for a file that we had put back
             raise
+        self.has_begun = True
         for file, _ in files:
             file.block()
         for file, _ in files:
@@ -295,7 +296,7 @@ class _Patcher:
             recover_locked(location)
         except (OSError, CkptfsError) as failure:
             cause = StorageError.of(failure, location.name) if isinstance(failure, OSError) else failure
-            if self.is_done or records.patch_phase(location):
+            if self.has_begun:
                 advice = NOT_CLEARED if self.is_done else NOT_ROLLED_BACK
                 raise StorageError(cause, hint=advice, errno=getattr(failure, "errno", None)) from None
         self.is_settled = True

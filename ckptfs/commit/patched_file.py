@@ -49,9 +49,7 @@ class PatchedFile:
 
     def is_blocked(self) -> bool:
         """Also if a power loss tore the write that put the marker there, or the one that took it away."""
-        if os.path.islink(self.path) or not os.path.isfile(self.path):
-            return False
-        head = storage.open_file(self.path).read(0, MARKER_SIZE)
+        head = self._head()
         old, new = bytes.fromhex(self.record.old_head), bytes.fromhex(self.record.new_head)
         if len(head) < MARKER_SIZE or head in (old, new):
             return False
@@ -59,10 +57,14 @@ class PatchedFile:
 
     def looks(self, patched: bool) -> bool:
         """Whether it seems to be wholly the patched file, or wholly the old one."""
-        if os.path.islink(self.path) or not os.path.isfile(self.path):
-            return False
-        head = storage.open_file(self.path).read(0, MARKER_SIZE).hex()
+        head = self._head().hex()
         return head == (self.record.new_head if patched else self.record.old_head) and self._has_body(patched)
+
+    def _head(self) -> bytes:
+        """Its first bytes. There are none if it is gone, or is no longer a plain file."""
+        status = storage.stat(self.path)
+        is_plain = status and not (status.is_directory or os.path.islink(self.path))
+        return storage.open_file(self.path).read(0, MARKER_SIZE) if is_plain else b""
 
     def _has_body(self, patched: bool) -> bool:
         return sample(storage.open_file(self.path)) == (self.record.new_sample if patched else self.record.old_sample)

@@ -9,7 +9,7 @@ from typing import Literal
 from ckptfs import storage
 from ckptfs.commit import record as records
 from ckptfs.commit.patched_file import PatchedFile
-from ckptfs.commit.record import DONE, MIXED, SAVED, Record
+from ckptfs.commit.record import DONE, MIXED, PHASES, SAVED, Record
 from ckptfs.errors import Damaged, StorageError
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import BLOCKER
@@ -45,12 +45,18 @@ def recover(location: Location, make_durable: bool = False) -> Outcome | None:
 
 
 def recover_locked(location: Location) -> Outcome | None:
-    if not leftovers(location):
+    if not (names := leftovers(location)):
         return None
     record = records.load(location)
-    settle = _settle_patch if record and record.patches else _settle
-    is_done = os.path.lexists(records.saved_bytes_path(location, DONE))  # a patch's old bytes outlast its record
-    outcome = settle(location, record) if record else "finished" if is_done else "rolled back"
+    # By the listing, since a file that a failing disk cannot tell of must not count as gone.
+    phase = next((phase for phase in PHASES if records.temporary_prefix(location) + phase in names), None)
+    if record:
+        outcome = _settle_patch(location, record, phase) if record.patches else _settle(location, record)
+    elif phase == MIXED or records.record_name(location) in names:
+        path = location.path(records.record_name(location))
+        raise Damaged(path, "cannot be found, and an interrupted commit needs it", "Put it back, or try again")
+    else:
+        outcome = "finished" if phase == DONE else "rolled back"
     clear(location)
     return outcome
 
@@ -88,10 +94,10 @@ def _settle(location: Location, record: Record) -> Outcome:
     return _OVERTAKEN
 
 
-def _settle_patch(location: Location, record: Record) -> Outcome:
+def _settle_patch(location: Location, record: Record, phase: str | None) -> Outcome:
     """Go forward or roll back, by the name of the saved bytes. The steps are in `commit/patch.py`."""
     disk.sync_path(location.directory)
-    phase, files = records.patch_phase(location), [PatchedFile(location, patch) for patch in record.patches]
+    files = [PatchedFile(location, patch) for patch in record.patches]
     blocked = [file for file in files if file.is_blocked()]
     if phase is None and blocked:
         lost = records.saved_bytes_path(location, "*")
@@ -100,7 +106,7 @@ def _settle_patch(location: Location, record: Record) -> Outcome:
     # While they are mixed all are blocked, so one that is not is another program's.
     whole = [file for file in files if phase in (SAVED, DONE) and file not in blocked and file.looks(is_done)]
     others = [file for file in files if file not in blocked and file not in whole]
-    for file in others if phase else ():
+    for file in others:
         file.require_replaced(has_company=bool(blocked))
     is_overtaken = bool(others)
     with ExitStack() as readers:

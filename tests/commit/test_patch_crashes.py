@@ -16,10 +16,12 @@ import pytest
 from ckptfs.commit import patch
 from ckptfs.commit import record as records
 from ckptfs.commit.patched_file import PatchedFile
+from ckptfs.commit.recover import recover
 from ckptfs.errors import CkptfsError
 from ckptfs.operations import commit as operation
 from ckptfs.storage import disk
 from ckptfs.tensors.arrays import to_array
+from ckptfs.workspace import locate
 from tests.conftest import skip_unless_ci
 from tests.support import cli, staging
 from tests.support.crashing import SimulatedDisk
@@ -119,8 +121,8 @@ def scenario(tmp_path, monkeypatch):
 def test_a_crash_at_any_point_of_a_patch_or_its_recovery_leaves_all_old_all_new_or_an_error(scenario, name, state_dir):
     commit = scenario(name)
     with SimulatedDisk(commit.root, state_dir) as simulated:
-        recover = commit.recover if IS_LONG_RUN or name == "inserted" else None
-        assert simulated.crash_everywhere(partial(cli.ok, *commit.words), commit.check, recover, commit.check_done) > 10
+        again = commit.recover if IS_LONG_RUN or name == "gguf values" else None
+        assert simulated.crash_everywhere(partial(cli.ok, *commit.words), commit.check, again, commit.check_done) > 10
 
 
 @pytest.mark.parametrize("name", SCENARIOS if IS_LONG_RUN else ["inserted"])
@@ -221,10 +223,10 @@ def test_what_another_program_saved_over_the_blocked_file_is_left_alone(scenario
     assert commit.contents() == commit.files | {"model.safetensors": theirs}
 
 
-@pytest.mark.parametrize("harm", ["damaged", "lost", "shard moved"])
+@pytest.mark.parametrize("harm", ["damaged", "lost", "record moved", "shard moved"])
 def test_recovery_keeps_all_while_something_that_it_needs_is_missing(scenario, harm, tmp_path):
     (commit := scenario("shards, index and config")).kill("write")
-    (file,) = commit.root.glob("*00001-of*" if harm == "shard moved" else ".*-mixed")
+    (file,) = commit.root.glob({"shard moved": "*00001-of*", "record moved": ".*-commit"}.get(harm, ".*-mixed"))
     file.rename(kept := tmp_path / "kept")
     if harm == "damaged":
         file.write_bytes(bytes(kept.stat().st_size))
@@ -266,3 +268,19 @@ def test_a_run_still_stands_for_its_latest_step_while_that_is_blocked(tmp_path, 
     commit.kill("write")
     cli.ok("commit", tmp_path / "run", "--patch")
     assert commit.loaded() == commit.new
+
+
+@pytest.mark.parametrize("unseen", ["ckptfs-", "-mixed", ".safetensors"])
+def test_files_that_a_failing_disk_cannot_tell_of_do_not_count_as_gone(scenario, unseen, monkeypatch):
+    def failing(call, path, **options):
+        if unseen in str(path):
+            raise OSError(errno.EIO, "Input/output error")
+        return call(path, **options)
+
+    (commit := scenario("values")).kill("write")
+    with monkeypatch.context() as failures, suppress(CkptfsError):
+        location = locate(commit.path)
+        for name in ("stat", "lstat"):
+            failures.setattr(os, name, partial(failing, getattr(os, name)))
+        recover(location)
+    commit.check(has_landed=False)
