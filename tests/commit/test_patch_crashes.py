@@ -121,12 +121,17 @@ def scenario(tmp_path, monkeypatch):
 def test_a_crash_at_any_point_of_a_patch_or_its_recovery_leaves_all_old_all_new_or_an_error(scenario, name, state_dir):
     commit = scenario(name)
     with SimulatedDisk(commit.root, state_dir) as simulated:
-        again = commit.recover if IS_LONG_RUN or name == "gguf values" else None
+        again = commit.recover if IS_LONG_RUN or name == "inserted" else None
         assert simulated.crash_everywhere(partial(cli.ok, *commit.words), commit.check, again, commit.check_done) > 10
 
 
-@pytest.mark.parametrize("name", SCENARIOS if IS_LONG_RUN else ["inserted"])
-@pytest.mark.parametrize(("code", "lasting"), [(errno.ENOSPC, False), (errno.EIO, True)], ids=["once", "from then on"])
+FAILURES = [(name, *failure) for name in SCENARIOS for failure in [(errno.ENOSPC, False), (errno.EIO, True)]]
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "lasting"),
+    FAILURES if IS_LONG_RUN else [("values", errno.ENOSPC, False), ("inserted", errno.EIO, True)],
+)
 def test_a_disk_error_at_any_point_says_truly_what_became_of_the_patch(scenario, name, state_dir, code, lasting):
     commit = scenario(name)
     with SimulatedDisk(commit.root, state_dir) as simulated:
