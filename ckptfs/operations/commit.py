@@ -110,6 +110,7 @@ def commit(workspace: Workspace, options: CommitOptions = CommitOptions()) -> Co
         return _commit_to(workspace, storage.argument_of(options.to), options)
     if not options.dry_run:
         _finish_interrupted(workspace)
+        workspace.stage.free_memory()
     with workspace.verifying():
         return _commit_in_place(workspace, _plan(workspace, options), options)
 
@@ -152,6 +153,7 @@ def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -
         workspace.reopen(recover=False, forget=True)
     except StorageError as error:
         raise StorageError(error, hint=NOT_CLEARED, errno=error.errno) from None
+    plan = replace(plan, sides=replace(plan.sides, checkpoint=workspace.checkpoint))  # which frees the old one
     return CommitResult(location.name, plan, publication, kept, snapshots)
 
 

@@ -21,7 +21,7 @@ def write(stage: Stage, name: str, content: Content) -> None:
 
 def remove(stage: Stage, name: str) -> None:
     """Remove a file or a marker."""
-    stage.apply({name: None}, {name: None, **_keeping_parent(name.rstrip("/"))})
+    stage.apply({} if is_marker(name) else {name: None}, {name: None, **_keeping_parent(name.rstrip("/"))})
 
 
 def make_directory(stage: Stage, name: str) -> None:
@@ -30,7 +30,9 @@ def make_directory(stage: Stage, name: str) -> None:
 
 def rename(stage: Stage, old: str, new: str, exchange: bool = False) -> None:
     """Move a file or directory onto `new`, which is absent, a file or an empty directory; or swap the two."""
-    moves = _moves(stage, old, new) | (_moves(stage, new, old) if exchange else {})
+    moves = _moves(stage, old, new)
+    if exchange:
+        moves |= _moves(stage, new, old)
     tensors: dict[str, Node | None] = dict.fromkeys(moves)
     loose: dict[str, Content | None] = {name: None for name in (*moves, new + "/") if name in stage.loose}
     for source, target in moves.items():
@@ -43,6 +45,7 @@ def rename(stage: Stage, old: str, new: str, exchange: bool = False) -> None:
             continue
         previous = None if target in moves else stage.node(target)
         tensors[target], loose[target] = _landing(stage, source, target, previous, (old, new))
+    del moves  # it may be large
     stage.apply(tensors, loose | (_keeping_parent(old) if parent(old) != parent(new) else {}))
 
 

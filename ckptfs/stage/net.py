@@ -41,7 +41,7 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
     """Without `count_losses`, values are not read to see what rounding to their dtypes does to them."""
     net = Net()
     with stage.lock:
-        overlay, loose = dict(stage.overlay), dict(stage.loose)
+        overlay, loose = stage.overlay.copy(), dict(stage.loose)
     base, is_stale = stage.base, bool(stage.stale)
     vacated = {name[: -len(SUFFIX)] for name, node in overlay.items() if node is None}
     nodes = {name: node for name, node in overlay.items() if node}
@@ -73,6 +73,7 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
         except CkptfsError as error:
             net.blockers.append(Message(error))
     net.changes += [Change("deleted", path, path, None) for path in vacated]
+    vacated.clear()  # an emptied set keeps its size
     net.moves = {} if is_stale else _moves(stage, overlay)
     net.changes = list(_with_moves(stage, net.changes, net.moves))
     for name, content in loose.items():

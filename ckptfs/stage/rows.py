@@ -97,4 +97,5 @@ def write_edits(journal: Journal, edits: Nodes, taken_back: Sequence[str], total
         journal.set(edits=total)
     elif taken_back:
         journal.change("DELETE FROM tensors WHERE name = ?", ((encode(name),) for name in taken_back))
-    journal.change("REPLACE INTO tensors VALUES (?, ?)", _plain_rows(edits))
+    if edits:
+        journal.change("REPLACE INTO tensors VALUES (?, ?)", _plain_rows(edits))

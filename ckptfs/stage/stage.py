@@ -271,6 +271,8 @@ class Stage:
             node = None if is_side(name) else tensors[name] if name in tensors else self.node(name)
             return node is not None or (loose[name] if name in loose else self.loose.get(name)) is not None
 
+        if not (any(tensors.values()) or any(content is not None for content in loose.values())):
+            return
         # A file is seldom named like a directory. For a large edit, that is quicker to rule out than to look for.
         is_large = len(tensors) > max(rows.MOST_ROWS, len(self.overlay))
         names = chain(tensors, loose, self.overlay, self.loose)
@@ -313,7 +315,9 @@ class Stage:
             now = time.time_ns()
             with self.journal.transaction():
                 self._write(tensors, overlay, {**self._unrecorded, **loose})
-                self.journal.set(changed_ns=now)
+                # It dates the edited files at the next mount. A run of removals, as by `rm -r`, leaves none to date.
+                if any(tensors.values()) or not all(map(is_marker, loose)) or now >> 30 != self._changed_ns >> 30:
+                    self.journal.set(changed_ns=now)
                 if originals:
                     self.originals.write(originals)
                 if rewind_to is not None:
@@ -386,7 +390,8 @@ class Stage:
             change(
                 "REPLACE INTO loose VALUES (?, ?)", ((encode(n), encode_content(file)) for n, file in written.items())
             )
-        durability.note_unsynced(self.journal, [*contents_of(overlay.values()), *written.values()])
+        if contents := [*contents_of(overlay.values()), *written.values()]:
+            durability.note_unsynced(self.journal, contents)
 
     def _update(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
         sides = set(filter(is_side, tensors))
@@ -424,9 +429,6 @@ class Stage:
         with self.lock:
             self.journal.set(committing=marks)
             self._committing = marks
-            # These make room for the new checkpoint, and are made again if they are needed first.
-            self.__dict__.pop("originals", None)
-            self._tree = None
             self.journal.sync()
 
     def start_over(self, base: Mapping[str, Tensor], naming: Naming, **settings: object) -> None:
@@ -474,6 +476,12 @@ class Stage:
             self._record_drafts()
             durability.sync_blobs(self.journal, self.blobs)
             self.journal.sync()
+
+    def free_memory(self) -> None:
+        """Drop what is made again when it is next needed."""
+        with self.lock:
+            self._tree = None
+            self.__dict__.pop("originals", None)
 
     def collect_garbage(self) -> None:
         with self.lock:
