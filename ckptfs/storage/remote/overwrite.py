@@ -62,7 +62,7 @@ class Overwrite:
 
     @property
     def way_out(self) -> str:
-        kept = f"The old checkpoint is kept in {self.copies}"
+        kept = f"The old checkpoint is kept under {self.copies}/"
         return f"{kept}. Run the overwrite again, or put the old one back: ckptfs rollback {quote(self.checkpoint)}"
 
     def _path(self, name: str) -> str:
@@ -141,7 +141,7 @@ class Overwrite:
             raise Busy(
                 self._path(foreign[0]),
                 "another program wrote it after an overwrite was interrupted, so it is left alone",
-                f"The old checkpoint is kept in {self.copies}. "
+                f"The old checkpoint is kept under {self.copies}/. "
                 f"Move that file away to have it put back, or delete {self.record} to give it up",
             )
         self.is_restoring = True
