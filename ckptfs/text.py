@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from ckptfs.errors import UsageError
+from ckptfs.regexes import lazy_regex
 
 # Controls, line separators, the marks that reorder text, and the stand-ins for bytes that are not UTF-8.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_URL_SECRETS = re.compile(
+_UNPRINTABLE = lazy_regex("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_URL_SECRETS = lazy_regex(
     r"(://)(?:[^\s/@:]*:[^\s@]*@|(?:(?<=http://)|(?<=https://))(?!query-)[^\s/]*@)?([^\s?]*)(?:\?\S*=\S*)?"
 )
-_DIGITS = re.compile(r"([0-9]{1,30})")
+_DIGITS = lazy_regex(r"([0-9]{1,30})")
 
 
 def printable(text: str) -> str:

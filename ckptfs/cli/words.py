@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ckptfs.regexes import lazy_regex
+
 # A quote may be left open.
 _WORD = r"""(?:[^\s;'"\\]|\\.?|'[^']*'?|"(?:[^"\\]|\\.?)*"?)+"""
-_TOKEN = re.compile(rf"(?P<skip>\\\n|#[^\n]*)|(?P<end>[;\n]|&&)|{_WORD}", re.DOTALL)
-_PIECE = re.compile(r"""\\(.?)|'([^']*)('?)|"((?:[^"\\]|\\.?)*)("?)|[^\\'"]+""", re.DOTALL)
-_SPECIAL = re.compile(r"[^\w/.,:+%@=-]")
+_TOKEN = lazy_regex(rf"(?P<skip>\\\n|#[^\n]*)|(?P<end>[;\n]|&&)|{_WORD}", re.DOTALL)
+_PIECE = lazy_regex(r"""\\(.?)|'([^']*)('?)|"((?:[^"\\]|\\.?)*)("?)|[^\\'"]+""", re.DOTALL)
+_SPECIAL = lazy_regex(r"[^\w/.,:+%@=-]")
 
 
 class Command(NamedTuple):

@@ -1,18 +1,18 @@
 """The rows of `status` for tensors whose paths change only by a number, as when layers close up or exchange places."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby, starmap
 
 from ckptfs.commands.verb import Data
 from ckptfs.formats.stacks import split_number
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import ancestors, leaf
 from ckptfs.text import counted, natural_order
 
 Row = tuple[str, str, str]
 
-_NUMBER = re.compile(r"[_-]?[0-9]+\Z")
+_NUMBER = lazy_regex(r"[_-]?[0-9]+\Z")
 # More layers than this that move by the same distance are one row.
 _LONGEST_RUN = 12
 

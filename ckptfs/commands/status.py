@@ -1,7 +1,6 @@
 """`status`: show what is staged, and what would stop a commit."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 
 from ckptfs.commands.render import columns, differing_scopes, signature, type_data, with_names
@@ -14,6 +13,7 @@ from ckptfs.commit.recover import leftovers
 from ckptfs.commit.sides import SideChange
 from ckptfs.formats.discovery.hub_cache import cache_warnings
 from ckptfs.formats.metadata import REMOVED, for_json
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import is_within, parent
 from ckptfs.text import counted, format_size
@@ -22,7 +22,7 @@ from ckptfs.workspace.selection import names_of
 
 _LONGEST_VALUE = 60
 # Taking an item out of a list, such as a layer out of a configuration, changes every value after it.
-_LIST_ITEM, _MOST_ROWS_OF_LIST = re.compile(r"/[0-9]+/"), 12
+_LIST_ITEM, _MOST_ROWS_OF_LIST = lazy_regex(r"/[0-9]+/"), 12
 
 
 def change_data(change: Change) -> Data:

@@ -1,7 +1,6 @@
 """`tree`: a model's outline, in which repeated layers appear once."""
 
 import itertools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import click
@@ -9,13 +8,14 @@ import click
 from ckptfs.commands.options import role_option
 from ckptfs.commands.render import columns, signature, type_data
 from ckptfs.commands.verb import TREE_PATH, Data, verb
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, format_size, natural_order
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.selection import select
 
 # The last number in a name.
-_NUMBERED = re.compile(r"(?s)(.*?)(?<![0-9])([0-9]{1,18})([^0-9]*)")
+_NUMBERED = lazy_regex(r"(?s)(.*?)(?<![0-9])([0-9]{1,18})([^0-9]*)")
 
 
 def _entries(tensors: Mapping[str, Tensor]) -> list[Data]:

@@ -1,7 +1,6 @@
 """Whether a model's `config.json` fits its tensors as they are staged, and the commands that mend it."""
 
 import json
-import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from ckptfs.formats.interface import Checkpoint
 from ckptfs.formats.stacks import Stack
 from ckptfs.formats.transformers_config import OF_THE_STACK, Changes, Configuration, Size, per_layer_lists, set_size
 from ckptfs.messages import Message, phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.values import StagedTensors, stored_sources
 from ckptfs.tensors.paths import is_within, join, leaf, parent
@@ -21,7 +21,7 @@ from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, natural_order, some
 
 # A loader may do without these: it ties the head, and works out the frequencies.
-_SPARE = re.compile(r"(.*/)?(lm_head/weight|inv_freq)")
+_SPARE = lazy_regex(r"(.*/)?(lm_head/weight|inv_freq)")
 
 
 def configurations(sides: Sides, tensors: Mapping[str, Tensor]) -> Iterator[Configuration]:

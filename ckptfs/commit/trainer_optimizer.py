@@ -20,6 +20,7 @@ from ckptfs.formats.discovery.side_files import is_model_directory
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.formats.stacks import Stack, find_stacks, outermost
 from ckptfs.messages import Message, phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.stage.computed import Computed
 from ckptfs.stage.nodes import Node
 from ckptfs.stage.stage import Stage
@@ -30,13 +31,13 @@ from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import some
 
 _NAMES = ("optimizer.pt", "optimizer.bin")
-_NO_DECAY = re.compile(r"bias|norm|(^|[/_])ln([/_]|\d)", re.IGNORECASE)
+_NO_DECAY = lazy_regex(r"bias|norm|(^|[/_])ln([/_]|\d)", re.IGNORECASE)
 # In these models the embeddings come before the layers, and every other weight after them.
-_EMBEDDINGS_FIRST = re.compile(
+_EMBEDDINGS_FIRST = lazy_regex(
     r"llama|mistral|mixtral|qwen[23]|gemma2?|gemma3_text|phi3?|olmo[23]?|smollm3|granite|cohere2?|glm4?"
     r"|gpt2|gptj|gpt_neox?|gpt_bigcode|mpt|bert|roberta|distilbert|modernbert|vit"
 )
-_EMBEDDING = re.compile(r"(^|/)(embed_tokens|embed_in|wte|wpe|embeddings)/")
+_EMBEDDING = lazy_regex(r"(^|/)(embed_tokens|embed_in|wte|wpe|embeddings)/")
 
 # The state of one parameter, by kind, such as `exp_avg`.
 State = dict[str, Tensor]

@@ -1,15 +1,15 @@
 """Changing one value in a JSON document, and leaving the rest of its text as it is."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ckptfs.errors import Refused
 from ckptfs.formats.metadata import REMOVED, list_index
+from ckptfs.regexes import lazy_regex
 
-_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
-_INDENT = re.compile(r"(\r?\n)([ \t]+)\S")
+_SPACE = lazy_regex(r"[ \t\r\n\ufeff]*")
+_INDENT = lazy_regex(r"(\r?\n)([ \t]+)\S")
 _DECODER = json.JSONDecoder()
 
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import encode, join
 
-_ESCAPED = re.compile(r"[%/\0\ud800-\udfff]|^\.(?=\.?\Z)")
+_ESCAPED = lazy_regex(r"[%/\0\ud800-\udfff]|^\.(?=\.?\Z)")
 _EMPTY = "%"
 # Staged as "flat", it has a checkpoint with a `flat_form` written in that form. No file stores it.
 LAYOUT = "__layout__"

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from ckptfs.regexes import lazy_regex
+
 
 class Part(NamedTuple):
     """One tensor of an optimizer's state."""
@@ -25,7 +27,7 @@ AVERAGE, ACCUMULATOR, LOSS_SCALE, UNKNOWN = "average", "accumulator", "loss_scal
 
 
 def _any_of(names: str) -> re.Pattern[str]:
-    return re.compile("|".join(names.split()))
+    return lazy_regex("|".join(names.split()))
 
 
 _FROM_ZERO = _any_of(r"""

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ckptfs.formats.roles import Role
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import ancestors
 from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
@@ -19,7 +20,7 @@ _GRAPH_SLOTS = ".OPTIMIZER_SLOT"
 
 def _any_of(names: str) -> re.Pattern[str]:
     """TensorFlow numbers a repeated name (`Adam_1`), and Keras files add the output (`m:0`)."""
-    return re.compile(f"(?:{'|'.join(names.split())})(?:_\\d+)*(?::0)?")
+    return lazy_regex(f"(?:{'|'.join(names.split())})(?:_\\d+)*(?::0)?")
 
 
 # These name an optimizer, or its state, wherever they stand.
@@ -35,7 +36,7 @@ _OPTIMIZER = _any_of(r"""
 _PLAIN_SLOT = _any_of("m v vhat vr vc momentum velocity rms mg accum accumulator linear accum_grad accum_var")
 _AVERAGE = _any_of("ExponentialMovingAverage")
 _PLAIN_AVERAGE = _any_of("average ema EMA shadow")
-_AVERAGED_MODEL = re.compile(r"(?:\w+_)?(?:ema|EMA)(?:_(?:model|params|state|state_dict|weights))?")
+_AVERAGED_MODEL = lazy_regex(r"(?:\w+_)?(?:ema|EMA)(?:_(?:model|params|state|state_dict|weights))?")
 _COUNTER = _any_of(r"(?:global_|train_)?(?:steps?|epochs?) iter iterations? save_counter num_batches_tracked")
 _BOOKKEEPING = _any_of(r"keras_api _?metrics (?:\w+_)?rng_states? _?seed_generator position_ids")
 _SCORES = _any_of("best_k_models best_model_score best_score current_score kth_value")
@@ -47,7 +48,7 @@ _UNTRAINED = _any_of(r"""
     inv_freq (?:cos|sin)_cached masked_bias (?:causal|weight|bias)_mask weight_u vector_u \w+_amax_history
 """)
 # Mesh TensorFlow puts a slot beside its variable.
-_MESH_SLOT = re.compile(r"(.+)(_slot_(?:m|v|vr|vc))")
+_MESH_SLOT = lazy_regex(r"(.+)(_slot_(?:m|v|vr|vc))")
 
 
 @lru_cache(maxsize=4096)

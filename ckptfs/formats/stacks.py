@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import leaf, parent, scopes_of
 from ckptfs.text import natural_order
 
-_NUMBERED = re.compile(r"(|.*[^0-9])([0-9]{1,4})", re.DOTALL)
+_NUMBERED = lazy_regex(r"(|.*[^0-9])([0-9]{1,4})", re.DOTALL)
 
 
 @dataclass(frozen=True)

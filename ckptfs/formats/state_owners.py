@@ -8,7 +8,6 @@ Some state is named after its weight. The rest is only numbered, in the order of
 Numbered state is matched to the weights by shape. Where more than one match is possible, all are reported.
 """
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, product
@@ -17,13 +16,14 @@ from typing import Any
 from ckptfs.formats.role_names import Slot
 from ckptfs.formats.roles import Role
 from ckptfs.formats.stacks import find_stacks
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import ancestors, join, leaf, parent
 from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import natural_order
 
-_NUMBER = re.compile("0|[1-9][0-9]{0,8}")
-_GROUP = re.compile(r"(?:(.*)/)?param_groups/([0-9]+)/params")
-_UNTRAINED = re.compile(
+_NUMBER = lazy_regex("0|[1-9][0-9]{0,8}")
+_GROUP = lazy_regex(r"(?:(.*)/)?param_groups/([0-9]+)/params")
+_UNTRAINED = lazy_regex(
     r"(?:.*/)?(?:(?:moving|running)_(?:mean|var|variance)(?::0)?|inv_freq|batch_normalization(?:_\d+)?/vars/[23])"
 )
 # How many pieces of state Keras may keep for one weight: side by side, and in all.

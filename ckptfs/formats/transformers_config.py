@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 from ckptfs.formats import metadata
 from ckptfs.formats.stacks import Stack, find_stacks, outermost
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import join, leaf, scopes_of
 from ckptfs.tensors.tensor import Shape
 
 _STACKS = ("layers", "layer", "h", "block", "blocks", "transformer_blocks")
-_UP_TO_LAYER = re.compile(rf"(?:[^/]*/)*?(?:{'|'.join(_STACKS)})/[0-9]{{1,4}}/")
+_UP_TO_LAYER = lazy_regex(rf"(?:[^/]*/)*?(?:{'|'.join(_STACKS)})/[0-9]{{1,4}}/")
 _COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 _COUNTS_OF_HALF = {
     half: (f"{half}_layers", f"num_{half}_layers", f"{half}_num_hidden_layers") for half in ("encoder", "decoder")
@@ -25,14 +26,14 @@ _COUNTS_OF_HALF = {
 _UNCOUNTED = "num_nextn_predict_layers"
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _SYNONYMS = {"visual": "vision", "img": "vision"}
-_PER_LAYER = re.compile(
+_PER_LAYER = lazy_regex(
     r"\w*layers?_(block_)?types?|\w+_per_layer|no_rope_layers|intermediate_size|activation_sparsity_pattern"
     r"|attention_window|attention_layers|attn_layers|hybrid_override_pattern|num_(attention|key_value)_heads"
 )
-_LAYER_NUMBERS = re.compile(
+_LAYER_NUMBERS = lazy_regex(
     r"(mlp_only|moe|cross_attention)_layers|full_attn_idxs|attn_layer_indices|(fullatt_block|global_attn)_indexes"
 )
-_UNRELATED_LIST = re.compile(r"architectures|\w*token\w*|mrope_section|\w+_(mean|std|size)|conv_\w+|attention_types")
+_UNRELATED_LIST = lazy_regex(r"architectures|\w*token\w*|mrope_section|\w+_(mean|std|size)|conv_\w+|attention_types")
 # Keys by which a layer's number decides what it does, each with the value that turns it off.
 _RULES = {
     **dict.fromkeys(("decoder_sparse_step", "attn_layer_period", "expert_layer_period", "moe_layer_freq"), 1),
@@ -42,20 +43,20 @@ _RULES = {
 # These count only where `layer_types` does not spell them out.
 _WINDOW_RULES = ("sliding_window_pattern", "global_attn_every_n_layers", "full_attention_interval")
 
-_TOKEN_AXES = re.compile(
+_TOKEN_AXES = lazy_regex(
     r"(?:.*/)?(?:(?:embed_tokens|wte|word_embeddings?|shared|embed_in|tok_embeddings|token_embedding|embed_out"
     r"|backbone/embeddings|lm_head(?:/decoder)?|predictions(?:/decoder)?|vocab_projector)/(?:weight|bias)"
     r"|(?P<across>final_logits_bias))"
 )
 # Their embedding or head has more or fewer rows than `vocab_size`, by design.
-_OWN_VOCABULARY = re.compile(
+_OWN_VOCABULARY = lazy_regex(
     r"(mllama|molmo|inkling|musicgen|moshi|kyutai|.*speech).*|idefics|fsmt|cpmant|imagegpt|bark|csm"
 )
 # Their count of layers is not the length of their stack.
-_OWN_COUNT = re.compile(r"efficientnet|mask2?former|dory")
-_LABEL_AXES = re.compile(r"(?:classifier|score|(?:classifier|classification_head)/out_proj)/(?:weight|bias)")
-_POSITIONS = re.compile(r"(?:.*/)?(?:wpe|position_embeddings)/weight")
-_SIZED = re.compile("|".join(axes.pattern for axes in (_TOKEN_AXES, _POSITIONS, _LABEL_AXES)))
+_OWN_COUNT = lazy_regex(r"efficientnet|mask2?former|dory")
+_LABEL_AXES = lazy_regex(r"(?:classifier|score|(?:classifier|classification_head)/out_proj)/(?:weight|bias)")
+_POSITIONS = lazy_regex(r"(?:.*/)?(?:wpe|position_embeddings)/weight")
+_SIZED = lazy_regex("|".join(axes.pattern for axes in (_TOKEN_AXES, _POSITIONS, _LABEL_AXES)))
 # T5 keeps one table of position biases for the whole stack, in its first block.
 OF_THE_STACK = "/relative_attention_bias/weight"
 _DTYPES = ("float16", "bfloat16", "float32", "float64")

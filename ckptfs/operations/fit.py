@@ -23,6 +23,7 @@ from ckptfs.operations.cast import count_losses, underflow_warnings
 from ckptfs.operations.fit_layers import Alignment, Ambiguity, Model, align
 from ckptfs.operations.graft import translated
 from ckptfs.operations.ties import is_transposed, transposed
+from ckptfs.regexes import lazy_regex
 from ckptfs.stage.value import Value
 from ckptfs.storage import progress
 from ckptfs.tensors.convert import converted
@@ -49,7 +50,7 @@ _SAME_LEAVES = (
 )
 # Every layer has these, so sharing one says little.
 _COMMON_LEAVES = frozenset().union(*_SAME_LEAVES)
-_ADDED_ENDING = re.compile(r"e?s|\d+")
+_ADDED_ENDING = lazy_regex(r"e?s|\d+")
 _ALIKE_SCOPES = 0.6
 # What a scope that was only put in or left out counts for.
 _INSERTION = 0.8

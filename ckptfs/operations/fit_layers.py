@@ -4,7 +4,6 @@ Take out one layer, and every later one has the path of its neighbour. So the la
 by the names that the program gave them, else by the sequence of their shapes, and never by a guess.
 """
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from ckptfs.analysis.grouping import grouped, paired_groups
 from ckptfs.formats.roles import Layer
 from ckptfs.formats.state_owners import state_lists
 from ckptfs.operations.layers_state import staged_model
+from ckptfs.regexes import lazy_regex
 from ckptfs.stage.values import origins
 from ckptfs.tensors.paths import join, leaf, parent
 from ckptfs.tensors.tensor import Tensor
@@ -22,9 +22,9 @@ from ckptfs.text import natural_order
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.roles import Roles, owners
 
-_COUNTED = re.compile(r"(?:(.*)[_-])?([0-9]{1,9})")
+_COUNTED = lazy_regex(r"(?:(.*)[_-])?([0-9]{1,9})")
 # What Keras and tf.layers call a layer that was given no name, less the count.
-_MADE_UP = re.compile(
+_MADE_UP = lazy_regex(
     r"(einsum_)?dense|(separable_|depthwise_)?conv([123]d(_transpose)?|_lstm[123]d)|embedding|lstm|gru|simple_rnn"
     r"|(batch|layer|group|rms)_normalization|bidirectional|time_distributed|multi_head_attention|p_re_lu"
     r"|sequential|functional"

@@ -1,6 +1,5 @@
 """Where a GGUF model's metadata follows its tensors: the counts of layers, values by layer, and the vocabulary."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,13 +8,14 @@ from ckptfs.formats.gguf.llama_cpp import ARCHITECTURE, EMBEDDING, SCORES, TOKEN
 from ckptfs.formats.stacks import Stack, StackedLayer
 from ckptfs.messages import phrase
 from ckptfs.operations.layers_following import Following
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.tensor import Shape
 from ckptfs.text import some
 from ckptfs.workspace import Workspace
 
 # Lists that are not by layer, even if they happen to be as long.
-_NOT_BY_LAYER = re.compile(r"dimension_sections|image_(mean|std|grid_pinpoints)|output_labels|activation_offsets")
-_LAYER_NUMBERS = re.compile(r"(_layers|feature_layer|layer_ind(ic|ex)es|layer_ids)\Z")
+_NOT_BY_LAYER = lazy_regex(r"dimension_sections|image_(mean|std|grid_pinpoints)|output_labels|activation_offsets")
+_LAYER_NUMBERS = lazy_regex(r"(_layers|feature_layer|layer_ind(ic|ex)es|layer_ids)\Z")
 # Each counts the layers of another kind at the start (True) or at the end of the model.
 _RUNS = {"leading_dense_block_count": True, "nextn_predict_layers": False, "attention.shared_kv_layers": False}
 # Each says that every so many layers, one is of another kind.

@@ -1,18 +1,18 @@
 """Sizes and counts of the staged state. Only the step is read from a tensor."""
 
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from ckptfs.errors import CkptfsError
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import leaf, parent
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.roles import Roles
 
 _STEP_NAMES = ("global_step", "step", "train_step")
-_STEP_IN_NAME = re.compile(r"-(\d{1,18})(?:\.[a-z]+)?$")
+_STEP_IN_NAME = lazy_regex(r"-(\d{1,18})(?:\.[a-z]+)?$")
 
 
 def step_of(workspace: Workspace) -> int | None:

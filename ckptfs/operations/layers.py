@@ -1,6 +1,5 @@
 """Dropping, reordering and repeating a model's layers, with their optimizer state and the model's configuration."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,12 +9,13 @@ from ckptfs.formats.state_owners import Model
 from ckptfs.messages import phrase
 from ckptfs.operations import layers_config
 from ckptfs.operations.layers_state import Rearrangement, carry_state, staged_model, stored_path
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import ancestors, is_within, leaf, scopes_of
 from ckptfs.text import some
 from ckptfs.workspace import Workspace, selection
 from ckptfs.workspace.batch import Batch
 
-_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+_RANGE = lazy_regex(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 _MOST_LAYERS = 10_000
 
 

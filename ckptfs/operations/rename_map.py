@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.operations.rename import MapNames
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import typed_text
 from ckptfs.workspace import Workspace
 
 Pair = tuple[str, str]
 
 _LARGEST = 64 << 20
-_OLD = re.compile(r"(old|from|source|src|before|original|current)([ _-]?(name|path|key)s?)?|name|path|key", re.I)
-_NEW = re.compile(r"(new|to|target|dest|dst|destination|after|renamed)([ _-]?(name|path|key)s?)?", re.I)
+_OLD = lazy_regex(r"(old|from|source|src|before|original|current)([ _-]?(name|path|key)s?)?|name|path|key", re.I)
+_NEW = lazy_regex(r"(new|to|target|dest|dst|destination|after|renamed)([ _-]?(name|path|key)s?)?", re.I)
 # Blank, a comment, a code fence, a spreadsheet's empty row, a rule under a heading, or Excel's separator note.
-_NO_CONTENT = re.compile(r"[\s,;|:\"-]*|\s*(#|// |```).*|\"?sep=.\"?")
-_COMMENT = re.compile(r"\s+#(\s.*)?$")
-_NOT_JSON = re.compile(r"^[ \t]*(#|// |```).*|[ \t]// .*", re.MULTILINE)
-_ARROW = re.compile("-+>|=>|→")
-_ASSIGNMENT = re.compile(r":\s|(?<=['\"]):|=")
+_NO_CONTENT = lazy_regex(r"[\s,;|:\"-]*|\s*(#|// |```).*|\"?sep=.\"?")
+_COMMENT = lazy_regex(r"\s+#(\s.*)?$")
+_NOT_JSON = lazy_regex(r"^[ \t]*(#|// |```).*|[ \t]// .*", re.MULTILINE)
+_ARROW = lazy_regex("-+>|=>|→")
+_ASSIGNMENT = lazy_regex(r":\s|(?<=['\"]):|=")
 _SEPARATORS = "\t,;|"
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 

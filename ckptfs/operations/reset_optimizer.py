@@ -1,7 +1,6 @@
 """Giving the optimizers the state that new ones would have, and reading what their tensors are."""
 
 import math
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from ckptfs.formats.optimizer_state import ACCUMULATOR, AVERAGE, LOSS_SCALE, UNK
 from ckptfs.formats.tensorflow.initial_values import initial_values
 from ckptfs.messages import Message, phrase
 from ckptfs.operations.set_zero import constant
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import arrays
 from ckptfs.tensors.paths import join, leaf, parent
 from ckptfs.tensors.tensor import Tensor
@@ -22,7 +22,7 @@ from ckptfs.workspace.roles import Roles
 
 # What the frameworks use unless the program says otherwise.
 _USUAL = {ACCUMULATOR: 0.1, "beta1_power": 0.9, "beta2_power": 0.999, LOSS_SCALE: 2.0**15, UNKNOWN: 0.0}
-_PLAIN_STEP = re.compile(r"(.*/)?state/[0-9]+/step")
+_PLAIN_STEP = lazy_regex(r"(.*/)?state/[0-9]+/step")
 # Of a weight's norm. Its average is nearer than this, its momentum about 1 away, and another layer's weight 1.4.
 _FARTHEST_AVERAGE = 0.7
 

@@ -4,7 +4,6 @@ import errno
 import hashlib
 import math
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +22,7 @@ from ckptfs.recipes.elements import Constant
 from ckptfs.recipes.new_rows import MeanRows, Normal
 from ckptfs.recipes.quantize import Quantize, Unpack
 from ckptfs.recipes.rearranging import Concat, Slice, Transpose, with_length
+from ckptfs.regexes import lazy_regex
 from ckptfs.stage.value import Value
 from ckptfs.storage import disk, is_remote, progress
 from ckptfs.tensors import limits
@@ -38,7 +38,7 @@ from ckptfs.workspace.roles import Roles, owners
 
 _FILLS = ("zeros", "mean", "normal")
 # Adagrad and Ftrl divide by this state, and so start it above zero.
-_DIVISOR = re.compile(r"(Proximal)?Adagrad(_\d+)?|Ftrl(_\d*[02468])?|accumulator(:0)?")
+_DIVISOR = lazy_regex(r"(Proximal)?Adagrad(_\d+)?|Ftrl(_\d*[02468])?|accumulator(:0)?")
 
 
 @dataclass(frozen=True)

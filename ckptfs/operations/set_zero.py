@@ -12,6 +12,7 @@ from ckptfs.errors import InvalidArray, Refused
 from ckptfs.messages import phrase
 from ckptfs.recipes.elements import Constant
 from ckptfs.recipes.overwrite import Overwrite
+from ckptfs.regexes import lazy_regex
 from ckptfs.stage.value import Value
 from ckptfs.stage.values import kept_dtype
 from ckptfs.tensors import arrays, convert
@@ -25,7 +26,7 @@ from ckptfs.workspace.computing import as_dtype, captured, computed
 
 # Its values are powers of two.
 _WITHOUT_ZERO = "float8_e8m0fnu"
-_WORD = re.compile(r"[^\[\](),\s]+")
+_WORD = lazy_regex(r"[^\[\](),\s]+")
 
 
 def zero(workspace: Workspace, paths: Sequence[str]) -> list[str]:

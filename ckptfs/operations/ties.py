@@ -1,11 +1,11 @@
 """Tied weights: one tensor under several names, of which some may show it transposed."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.recipes.rearranging import Transpose
+from ckptfs.regexes import lazy_regex
 from ckptfs.stage.value import Value
 from ckptfs.tensors.layout import c_strides, strided
 from ckptfs.tensors.tensor import Tensor
@@ -13,8 +13,8 @@ from ckptfs.workspace import Workspace
 from ckptfs.workspace.computing import computed
 
 # What transformers calls the two weights of `tie_word_embeddings`.
-EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings)\.weight")
-HEAD = re.compile(r"(.*\.)?(lm_head|(lm_head|predictions)\.decoder|embed_out|vocab_projector|proj_out)\.weight")
+EMBEDDING = lazy_regex(r"(.*\.)?(embed_tokens|wte|word_embeddings|shared|embed_in|tok_embeddings)\.weight")
+HEAD = lazy_regex(r"(.*\.)?(lm_head|(lm_head|predictions)\.decoder|embed_out|vocab_projector|proj_out)\.weight")
 TIED = "tie_word_embeddings"
 
 

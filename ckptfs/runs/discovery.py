@@ -3,7 +3,6 @@
 import errno
 import os
 import posixpath
-import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -29,6 +28,7 @@ from ckptfs.formats.discovery.saves import locate_save, saves_in, state_in
 from ckptfs.formats.discovery.series import recorded_latest
 from ckptfs.formats.discovery.side_files import is_weights
 from ckptfs.formats.interface import Location, Options
+from ckptfs.regexes import lazy_regex
 from ckptfs.runs.in_use import Uses
 from ckptfs.runs.run import Run, Step
 from ckptfs.storage import Stat, progress
@@ -41,7 +41,7 @@ _MOST_LOOKED_INTO = 50
 # How many steps of a series a listing opens on a server: the highest, and then the likeliest to be incomplete.
 _HIGHEST_OPENED, _MOST_OPENED = 2, 6
 # Notes and logs beside a step's weights, whose sizes differ from step to step.
-_GROWS = re.compile(r"\.(csv|jsonl?|log|md|txt|ya?ml)\Z|tfevents|_METADATA\Z|/(scheduler|rng_state[^/]*)\.pth?\Z")
+_GROWS = lazy_regex(r"\.(csv|jsonl?|log|md|txt|ya?ml)\Z|tfevents|_METADATA\Z|/(scheduler|rng_state[^/]*)\.pth?\Z")
 # A look is good for a few times as long as it took, so that a large run is not looked at all the time.
 _REST_PER_LOOK = 10
 # At most for a local directory, and at least for a server.

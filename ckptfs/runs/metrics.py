@@ -16,17 +16,18 @@ from ckptfs.errors import CkptfsError, NotFound, UsageError
 from ckptfs.formats.discovery.numbering import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from ckptfs.formats.discovery.series import read_note
 from ckptfs.messages import phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.runs.run import Run, Step
 from ckptfs.text import some
 
 _TRAINER_STATE = "trainer_state.json"
 _LARGEST_TRAINER_STATE = 256 << 20
 # A ModelCheckpoint's state is under a key that has its settings in it. Its scores are tensors, by file name.
-_LIGHTNING_SCORE = re.compile(
+_LIGHTNING_SCORE = lazy_regex(
     r"callbacks/.*\{'monitor': '([^']+)', 'mode': '(min|max)'.*/best_k_models/(.*)", re.DOTALL
 )
 # Keras 3 saves an optimizer's variables by position, and its count is the first.
-_UPDATE_COUNT = re.compile(r".*(step|iter|iterations?|num_batches_tracked|optimizer/vars/0)")
+_UPDATE_COUNT = lazy_regex(r".*(step|iter|iterations?|num_batches_tracked|optimizer/vars/0)")
 _MOST_COUNTS = 4
 _MODES = {"min": LOWER_IS_BETTER, "max": HIGHER_IS_BETTER}
 # Taken if there are several, and the trainer has chosen none.

@@ -13,6 +13,7 @@ from ckptfs.formats.discovery.series import PROJECT_MARKS, count_steps, read_not
 from ckptfs.formats.discovery.steps import BACKUP
 from ckptfs.formats.interface import Options
 from ckptfs.formats.orbax.layout import STORE_FILE
+from ckptfs.regexes import lazy_regex
 from ckptfs.runs.in_use import Use
 from ckptfs.runs.maintenance import OWN_PREFIX, unsettled
 from ckptfs.runs.metrics import recorded_best, update_counts
@@ -21,15 +22,15 @@ from ckptfs.text import some
 
 _MOST_LINKS = 40
 # Such as best.txt or latest.json.
-_NOTE = re.compile(r"(?=.*(best|last|latest))([^.]*|.*\.(txt|json|ya?ml))", re.IGNORECASE)
+_NOTE = lazy_regex(r"(?=.*(best|last|latest))([^.]*|.*\.(txt|json|ya?ml))", re.IGNORECASE)
 # In such a file: "best_step": 200, or epoch 7. A setting such as max_epoch names no step.
-_NOTED_NUMBER = re.compile(
+_NOTED_NUMBER = lazy_regex(
     r"""(?<!max_)(?<!num_)(?:step|epoch|iter|iteration|best)["']?[\s:=]+["']?([0-9]{1,30})(?![0-9]|\.[0-9])""",
     re.IGNORECASE,
 )
 _LARGEST_NOTE = 64 << 10
 # A trainer may write these in one step and not in the next.
-_TRAINER_FILE = re.compile(r"(optim|sched|rng|random|scaler)[^/]*\Z", re.IGNORECASE)
+_TRAINER_FILE = lazy_regex(r"(optim|sched|rng|random|scaler)[^/]*\Z", re.IGNORECASE)
 # The share of a step's tensors that may be lists of other lengths, such as a history of losses.
 _MOST_RESIZED = 0.1
 

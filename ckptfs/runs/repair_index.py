@@ -1,7 +1,6 @@
 """Rebuilding the index of a sharded safetensors or PyTorch model from what its shards hold."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,10 +17,11 @@ from ckptfs.formats.interface import Location, Options
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.safetensors.index import Index, read_index
 from ckptfs.formats.safetensors.shard import Shard
+from ckptfs.regexes import lazy_regex
 from ckptfs.storage import disk
 from ckptfs.text import some
 
-_SHARD = re.compile(r"([^.].*?)(?:\.safetensors)?-(\d{5,})-of-(\d{5,})(\.safetensors|\.bin)")
+_SHARD = lazy_regex(r"([^.].*?)(?:\.safetensors)?-(\d{5,})-of-(\d{5,})(\.safetensors|\.bin)")
 
 
 @dataclass(frozen=True)

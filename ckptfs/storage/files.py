@@ -2,17 +2,17 @@
 
 import errno
 import os
-import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from stat import S_ISDIR
 
 from ckptfs.errors import CkptfsError, FormatError, StorageError
+from ckptfs.regexes import lazy_regex
 from ckptfs.storage.local import LocalFile
 from ckptfs.storage.source import File, Stat
 from ckptfs.text import format_size
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+_URL = lazy_regex(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
 def is_remote(path: str) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ckptfs.errors import CkptfsError, FormatError, IncompleteArray, InvalidArray
+from ckptfs.regexes import lazy_regex
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import BY_DESCR, BY_MARK, DTYPES, STRING, UNNAMED_BYTE, DType
@@ -24,7 +25,7 @@ Descr = str | list[tuple[str, str]]
 
 _ALIGNMENT = 64
 _MARKED = 2048
-_SIMPLE = re.compile(r"([<>|=]?)([a-zA-Z])([0-9]{1,10})")
+_SIMPLE = lazy_regex(r"([<>|=]?)([a-zA-Z])([0-9]{1,10})")
 # What np.save writes for the ml_dtypes types.
 _ANONYMOUS = {"V2": DTYPES["bfloat16"], "f1": DTYPES["float8_e5m2"], "V1": UNNAMED_BYTE}
 

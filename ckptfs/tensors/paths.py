@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckptfs.errors import InvalidName
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
 
 SUFFIX = ".npy"
@@ -17,9 +18,9 @@ NAME_MAX = 255
 
 _EMPTY = "%"
 _SHORTENED = "%~"
-_ALWAYS_ESCAPED = re.compile("[%/\0\ud800-\udfff]")
-_ESCAPE = re.compile(b"%([0-9A-F]{2})")
-_ORDINARY_PATH = re.compile(r"[\w:/-]{1,250}", re.ASCII)
+_ALWAYS_ESCAPED = lazy_regex("[%/\0\ud800-\udfff]")
+_ESCAPE = lazy_regex(b"%([0-9A-F]{2})")
+_ORDINARY_PATH = lazy_regex(r"[\w:/-]{1,250}", re.ASCII)
 
 
 def encode(name: str) -> bytes:

@@ -1,15 +1,15 @@
 """Finding tensors by what users type: a path, a file name, a stored key, a scope or a glob."""
 
-import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from ckptfs.errors import NoSuchTensor
 from ckptfs.messages import phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import SUFFIX, leaf
 
 EMPTY_NAME = "a tensor's path or a pattern is empty. For the whole checkpoint, write /"
-_GLOB = re.compile(r"[*?\[]")
+_GLOB = lazy_regex(r"[*?\[]")
 
 
 def is_glob(text: str) -> bool:

@@ -5,16 +5,16 @@ to unlink it, and then makes the rename that was asked for. Nobody else may act,
 after a hiding the gate stays shut to other callers until that system call has been answered.
 """
 
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import leaf
 
-_HIDDEN = re.compile(r"\.fuse_hidden[0-9a-f]{16}")
+_HIDDEN = lazy_regex(r"\.fuse_hidden[0-9a-f]{16}")
 _POLL_INTERVAL = 0.0005
 
 

@@ -19,6 +19,7 @@ from ckptfs.commit.sides import Sides
 from ckptfs.errors import AlreadyExists, CkptfsError, Frozen, NotEmpty, Refused
 from ckptfs.formats.metadata import REMOVED, Unshown, shown
 from ckptfs.operations.meta import parse_value
+from ckptfs.regexes import lazy_regex
 from ckptfs.stage.content import Content, WorkingCopy
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
@@ -43,7 +44,7 @@ from ckptfs.workspace.sides import add_to_edit, why_no_side_file
 SIDE_DIRECTORIES = ("files", "meta")
 
 # The temporary files and backups of vim, emacs, sed, rsync, mktemp and the like.
-_SCRATCH = re.compile(r"[.#].*|.*(~|\.(tmp|temp|bak|orig|new|sw.))|4913|sed\w{6}|tmp\.?\w{6,10}", re.DOTALL)
+_SCRATCH = lazy_regex(r"[.#].*|.*(~|\.(tmp|temp|bak|orig|new|sw.))|4913|sed\w{6}|tmp\.?\w{6,10}", re.DOTALL)
 # Other programs can change side files, so a listing is trusted for only so many seconds.
 _LISTING_LIFE = 1.0
 

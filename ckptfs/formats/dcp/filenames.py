@@ -1,9 +1,9 @@
 """What the files of a distributed checkpoint are called."""
 
-import re
 from collections.abc import Collection, Iterator
 from itertools import count
 
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import natural_order
 
 INDEX = ".metadata"
@@ -14,10 +14,10 @@ COMPANIONS = ("common.pt", "metadata.json", "meta.pt", "run_config.yaml", "train
 MODEL_DIRECTORIES = ("model", "weights", "pytorch_model_fsdp_0")
 OPTIMIZER_DIRECTORIES = ("optim", "optimizer", "optimizer_0")
 # From HuggingFaceStorageWriter with save_distributed. The group is the rank, counted from 1.
-SLICE_FILE = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
+SLICE_FILE = lazy_regex(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
 
-_RANK_INDEX = re.compile(r"__\d+\.metadata")
-_FIRST_RANKS_DATA = re.compile(r"__0_(\d{1,18})\.distcp")
+_RANK_INDEX = lazy_regex(r"__\d+\.metadata")
+_FIRST_RANKS_DATA = lazy_regex(r"__0_(\d{1,18})\.distcp")
 
 
 def rank_indexes(names: Collection[str]) -> list[str]:

@@ -17,15 +17,16 @@ from typing import NamedTuple
 from ckptfs.formats.dcp.index import Nesting
 from ckptfs.formats.roles import Role, Structure
 from ckptfs.messages import Message
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.paths import Naming
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
-_OF_PARAMETER = re.compile(r"((?:.*?\.)??)(state|param_groups)\.(.+)(\.[^.]+)", re.DOTALL)
-_GROUPS = re.compile(r"((?:.*?\.)??)param_groups(?:\..*)?", re.DOTALL)
-_OPTIMIZER = re.compile(r"(?<![a-z])opt(?:im\w*)?\.\Z", re.IGNORECASE)
-_AVERAGED = re.compile(r"(?<![a-z])(?:ema|swa|teacher)(?![a-z])", re.IGNORECASE)
+_OF_PARAMETER = lazy_regex(r"((?:.*?\.)??)(state|param_groups)\.(.+)(\.[^.]+)", re.DOTALL)
+_GROUPS = lazy_regex(r"((?:.*?\.)??)param_groups(?:\..*)?", re.DOTALL)
+_OPTIMIZER = lazy_regex(r"(?<![a-z])opt(?:im\w*)?\.\Z", re.IGNORECASE)
+_AVERAGED = lazy_regex(r"(?<![a-z])(?:ema|swa|teacher)(?![a-z])", re.IGNORECASE)
 
 # From a key to its new one, or to None if it goes.
 Moves = Mapping[str, str | None]

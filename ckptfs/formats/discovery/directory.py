@@ -1,18 +1,18 @@
 """Looking at a directory's entries, and picking the one checkpoint among them."""
 
 import posixpath
-import re
 from collections.abc import Iterable
 
 from ckptfs import storage
 from ckptfs.errors import UsageError
 from ckptfs.formats.interface import Location
 from ckptfs.messages import phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import natural_order, some
 
 # So that explaining a mistyped path stays quick in a huge directory.
 _MOST_LOOKED_AT = 50
-_SHARD = re.compile(r"-\d{5,}-of-\d{5,}\.(safetensors|bin)\Z")
+_SHARD = lazy_regex(r"-\d{5,}-of-\d{5,}\.(safetensors|bin)\Z")
 
 
 def is_file(path: str) -> bool:

@@ -5,18 +5,18 @@ CACHE/models--org--name/snapshots/HASH/     links to blobs
 """
 
 import os
-import re
 
 from ckptfs.errors import NotFound, UsageError
 from ckptfs.formats.discovery.series import read_note
 from ckptfs.formats.interface import Location
 from ckptfs.messages import Message, phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import some
 
 _PREFIX = "models--"
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_BLOB = re.compile(rf"/{_PREFIX}[^/]+/blobs/")
-_IN_SNAPSHOT = re.compile(rf"/{_PREFIX}([^/]+)/snapshots/[^/]+(?:/|\Z)")
+_REPOSITORY = lazy_regex(r"\w[\w.-]*/\w[\w.-]*")
+_BLOB = lazy_regex(rf"/{_PREFIX}[^/]+/blobs/")
+_IN_SNAPSHOT = lazy_regex(rf"/{_PREFIX}([^/]+)/snapshots/[^/]+(?:/|\Z)")
 
 
 def snapshot_of(path: str) -> str | None:

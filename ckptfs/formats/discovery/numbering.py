@@ -4,29 +4,30 @@ import re
 from typing import NamedTuple
 
 from ckptfs.errors import UsageError
+from ckptfs.regexes import lazy_regex
 
 _DIGITS = r"[-_=.]?([0-9]{1,30})(?![0-9])"
 # max_epoch50 is a setting.
 _NO_SETTING = r"(?<!max)(?<!max_)(?<!num_)(?<!warmup_)"
-_STEP = re.compile(rf"{_NO_SETTING}(?:step|iter|iteration){_DIGITS}", re.IGNORECASE)
-_EPOCH = re.compile(rf"{_NO_SETTING}epoch{_DIGITS}", re.IGNORECASE)
-_CHECKPOINT = re.compile(rf"(?:ckpt|checkpoint){_DIGITS}", re.IGNORECASE)
+_STEP = lazy_regex(rf"{_NO_SETTING}(?:step|iter|iteration){_DIGITS}", re.IGNORECASE)
+_EPOCH = lazy_regex(rf"{_NO_SETTING}epoch{_DIGITS}", re.IGNORECASE)
+_CHECKPOINT = lazy_regex(rf"(?:ckpt|checkpoint){_DIGITS}", re.IGNORECASE)
 # What TensorFlow appends, as opposed to the end of 1e-4.
-_FINAL = re.compile(r"(?<![0-9]e)-([0-9]{1,30})\Z")
+_FINAL = lazy_regex(r"(?<![0-9]e)-([0-9]{1,30})\Z")
 # Keras callbacks put the epoch anywhere, often before a loss: weights.05-0.23.ckpt.
-_ALONE = re.compile(r"(?<![^\W_])(?<![0-9]\.)(?<![0-9]e-)([0-9]{1,30})(?![^\W_]|\.[0-9])")
+_ALONE = lazy_regex(r"(?<![^\W_])(?<![0-9]\.)(?<![0-9]e-)([0-9]{1,30})(?![^\W_]|\.[0-9])")
 # A directory is deleted whole, so its name must say that it is a step: run-1 and seed_42 are not.
-_STEP_DIRECTORY = re.compile(
+_STEP_DIRECTORY = lazy_regex(
     r"(?:.*(?:checkpoint|ckpt|epoch|iter|iteration|snapshot|step)[-_=.]?|(?:export|model|v)[-_.]?)?([0-9]{1,30})",
     re.IGNORECASE,
 )
 # These number things that exist side by side.
-_COUNTS_PARTS = re.compile(
+_COUNTS_PARTS = lazy_regex(
     r"(?<![a-z])(consolidated|fold|layer|part|rank|rng_state|seed|shard|split|trial)[-_=.]?\Z", re.IGNORECASE
 )
 # Unlike epoch-3-of-10, a shard's number is padded.
-_SHARD = re.compile(r"(?<![0-9])0[0-9]{3,5}[-_]of[-_]0[0-9]{3,5}(?![0-9])")
-_COUNTS_STEPS = re.compile(
+_SHARD = lazy_regex(r"(?<![0-9])0[0-9]{3,5}[-_]of[-_]0[0-9]{3,5}(?![0-9])")
+_COUNTS_STEPS = lazy_regex(
     r"(checkpoints?|ckpt|epoch|iter|iteration|snapshot|step|(?<![a-z])(cp|e|ep|it))[-_=.]?\*"
     r"|\*[-_]?(epoch(?!s)|iter|step)|(\A|net_?)[gd][-_]\*|\*_net",
     re.IGNORECASE,
@@ -36,13 +37,13 @@ LOWER_IS_BETTER = "loss|error|err|wer|cer|ppl|perplexity|mae|mse|rmse|fid|nll"
 HIGHER_IS_BETTER = "accuracy|acc|auc|auroc|f1|bleu|rouge|dice|miou|iou|map|precision|recall|psnr|ssim|reward"
 _DECIMAL = r"-?[0-9]{1,30}\.[0-9]{1,30}(?:e-?[0-9]{1,3})?"
 # Only a figure that is surely a measurement may differ within a series. Any other, as in lr0.001, is a setting.
-_NAMED_METRIC = re.compile(
+_NAMED_METRIC = lazy_regex(
     rf"(?<![a-z])((?:(?:val|valid|eval|test|train)_?)?(?:{LOWER_IS_BETTER}|{HIGHER_IS_BETTER}|score|metric)"
     rf"|val_[a-z][a-z0-9_]*(?==))[-_=]?({_DECIMAL})",
     re.IGNORECASE,
 )
 # Straight after the number, or after another such figure.
-_BARE_METRIC = re.compile(r"(?<=[*#])([-_])(-?[0-9]{1,30}\.([0-9]{2,30}))(?![0-9]|e-?[0-9])")
+_BARE_METRIC = lazy_regex(r"(?<=[*#])([-_])(-?[0-9]{1,30}\.([0-9]{2,30}))(?![0-9]|e-?[0-9])")
 # With as many decimals a figure is not rounded, and their count varies.
 _UNROUNDED = 7
 

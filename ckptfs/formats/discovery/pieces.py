@@ -15,31 +15,32 @@ from ckptfs.errors import CkptfsError
 from ckptfs.formats import keyed
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.messages import Message, phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
 from ckptfs.tensors.changes import Change
 from ckptfs.text import some
 
-_NUMBERED_SHARD = re.compile(r".*[-_.]\d{4,6}-of-(\d{4,6})(?:\.\w+)+", re.DOTALL)
-_KERAS_SHARD = re.compile(r".*_\d{5}\.weights\.h5", re.DOTALL)
-_INDEX = re.compile(r"[^.].*\.(?:index(?:\.\w+)?|weights)\.json", re.DOTALL)
-_DEEPSPEED_FILE = re.compile(r"(?:(?:bf16_)?zero_pp_rank_\d|mp_rank_\d|layer_\d|expert_\d|expp_rank_\d).*_states\.pt")
-_MEGATRON_RANK = re.compile(r"mp_rank_\d+(?:_\d+)*")
+_NUMBERED_SHARD = lazy_regex(r".*[-_.]\d{4,6}-of-(\d{4,6})(?:\.\w+)+", re.DOTALL)
+_KERAS_SHARD = lazy_regex(r".*_\d{5}\.weights\.h5", re.DOTALL)
+_INDEX = lazy_regex(r"[^.].*\.(?:index(?:\.\w+)?|weights)\.json", re.DOTALL)
+_DEEPSPEED_FILE = lazy_regex(r"(?:(?:bf16_)?zero_pp_rank_\d|mp_rank_\d|layer_\d|expert_\d|expp_rank_\d).*_states\.pt")
+_MEGATRON_RANK = lazy_regex(r"mp_rank_\d+(?:_\d+)*")
 _MEGATRON_MASTERS = "distrib_optim.pt"
 # Where mixed-precision optimizers keep the float32 weights that they really train.
-_MASTERS = re.compile(r"fp32_(?:groups|flat_groups|from_fp16_params)|_of_fp32_groups")
-_WEIGHTS = re.compile(r"(?:module|model\d*)/")
+_MASTERS = lazy_regex(r"fp32_(?:groups|flat_groups|from_fp16_params)|_of_fp32_groups")
+_WEIGHTS = lazy_regex(r"(?:module|model\d*)/")
 # The group is the rank. A plain `rank8` is not here: it is as often a LoRA's.
 _RANK_FILES = {
-    re.compile(r"consolidated\.(\d\d)\.(?:pth|pt|safetensors)"): "a model-parallel checkpoint",
-    re.compile(r"mp_rank_(\d+)_model_states\.pt"): "a model-parallel DeepSpeed checkpoint",
-    re.compile(r"layer_\d+-model_(\d+)-model_states\.pt"): "a model-parallel DeepSpeed checkpoint",
-    re.compile(r"\w+_world_size_\d+_rank_(\d+)\.pt"): "an FSDP checkpoint",
-    re.compile(r"pytorch_model_fsdp(?:_\d+)?_rank(\d+)\.bin"): "an FSDP checkpoint",
-    re.compile(r".*-model_part-(\d+)(?:-shard\d+)?\.pt"): "a model-parallel fairseq checkpoint",
-    re.compile(r"(?:checkpoint|reshard).*-shard(\d+)\.pt"): "a sharded fairseq checkpoint",
-    re.compile(r"model-rank-(\d+)-part-\d+\.safetensors"): "a tensor-parallel vLLM checkpoint",
-    re.compile(r"rank(\d+)\.safetensors"): "a tensor-parallel checkpoint",
-    re.compile(r"model(\d+)-mp\d+\.safetensors"): "a model-parallel checkpoint",
+    lazy_regex(r"consolidated\.(\d\d)\.(?:pth|pt|safetensors)"): "a model-parallel checkpoint",
+    lazy_regex(r"mp_rank_(\d+)_model_states\.pt"): "a model-parallel DeepSpeed checkpoint",
+    lazy_regex(r"layer_\d+-model_(\d+)-model_states\.pt"): "a model-parallel DeepSpeed checkpoint",
+    lazy_regex(r"\w+_world_size_\d+_rank_(\d+)\.pt"): "an FSDP checkpoint",
+    lazy_regex(r"pytorch_model_fsdp(?:_\d+)?_rank(\d+)\.bin"): "an FSDP checkpoint",
+    lazy_regex(r".*-model_part-(\d+)(?:-shard\d+)?\.pt"): "a model-parallel fairseq checkpoint",
+    lazy_regex(r"(?:checkpoint|reshard).*-shard(\d+)\.pt"): "a sharded fairseq checkpoint",
+    lazy_regex(r"model-rank-(\d+)-part-\d+\.safetensors"): "a tensor-parallel vLLM checkpoint",
+    lazy_regex(r"rank(\d+)\.safetensors"): "a tensor-parallel checkpoint",
+    lazy_regex(r"model(\d+)-mp\d+\.safetensors"): "a model-parallel checkpoint",
 }
 _MISMATCH = "the index would no longer match"
 _COPY = phrase("write a separate file with: `commit --to PATH`")

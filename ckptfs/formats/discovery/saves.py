@@ -10,12 +10,13 @@ from ckptfs.formats.discovery.interface import RunState, Save
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.interface import Location
 from ckptfs.formats.registry import every_format
+from ckptfs.regexes import lazy_regex
 
 # Checkpoints also go by names that say nothing of their format: snapshot_100, model.pt-100, checkpoint_3.tar.
-_UNTELLING = re.compile(r"(\A[^.]*|[-_.][0-9]+|\.(ckpt|model|pkl|tar))\Z")
-_NEVER_A_SAVE = re.compile(r"tfevents|\.(bak|log|tmp|temp|part)(?![a-z])|tempstate", re.IGNORECASE)
+_UNTELLING = lazy_regex(r"(\A[^.]*|[-_.][0-9]+|\.(ckpt|model|pkl|tar))\Z")
+_NEVER_A_SAVE = lazy_regex(r"tfevents|\.(bak|log|tmp|temp|part)(?![a-z])|tempstate", re.IGNORECASE)
 # A shard that no format claims is not a checkpoint by itself.
-_SHARD = re.compile(r"-[0-9]+-of-[0-9]+")
+_SHARD = lazy_regex(r"-[0-9]+-of-[0-9]+")
 # A writer's first bytes, which do not yet tell a format.
 _TOO_SHORT_TO_TELL = 16
 

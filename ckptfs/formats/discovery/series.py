@@ -12,6 +12,7 @@ from ckptfs import storage
 from ckptfs.errors import FormatError, NotFound, Stale, StorageError
 from ckptfs.formats.discovery.numbering import Number
 from ckptfs.formats.interface import Checkpoint
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import some
 
 # A directory with one of these is somebody's project, or one job of a sweep.
@@ -20,12 +21,12 @@ PROJECT_MARKS = frozenset({".git", ".hg", ".svn", ".hydra"})
 _LATEST_FILES = ("latest", "latest_checkpointed_iteration.txt", "last_checkpoint")
 _LONGEST_PATH = 4096
 # Before a number, these words name no particular model, data set or experiment.
-_PLAIN_STEM = re.compile(
+_PLAIN_STEM = lazy_regex(
     r"(\A|(?<![a-z])(model|weights?|net|network|params|state|dict|save|export|ema|generator|discriminator))[-_.]?\*",
     re.IGNORECASE,
 )
 # Before a number, these words name a setting, or things that exist side by side.
-_OTHER_COUNT = re.compile(
+_OTHER_COUNT = lazy_regex(
     r"(?<![a-z])(agent|alpha|batch|block|bs|chunk|class|client|depth|dim|exp|experiment|expert|head|hidden|job|len"
     r"|lr|member|run|sample|size|sparsity|subject|task|user|width|worker)s?[-_=.]?\*",
     re.IGNORECASE,

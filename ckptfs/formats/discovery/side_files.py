@@ -15,35 +15,36 @@ from ckptfs.errors import CkptfsError
 from ckptfs.formats.discovery.directory import is_directory, is_file
 from ckptfs.formats.discovery.series import PROJECT_MARKS
 from ckptfs.formats.interface import Location
+from ckptfs.regexes import lazy_regex
 
 # It lists a diffusers pipeline's components, each of which is a subdirectory.
 PIPELINE_INDEX = "model_index.json"
 CONFIGURATIONS = ("config.json", "adapter_config.json")
 
-_MODEL_FILE = re.compile(
+_MODEL_FILE = lazy_regex(
     r"(?P<stem>(?:(?:diffusion_)?(?:pytorch|flax)_|adapter_|tf_)?model)(?:\.(?P<variant>[\w-]+))?"
     r"\.(?:safetensors|bin|h5|msgpack)(?:\.index(?:\.(?P<index_variant>[\w-]+))?\.json)?"
 )
-_SHARD_NUMBER = re.compile(r"-\d{5,}-of-\d{5,}")
-_WEIGHTS = re.compile(
+_SHARD_NUMBER = lazy_regex(r"-\d{5,}-of-\d{5,}")
+_WEIGHTS = lazy_regex(
     r".*\.(?:safetensors|bin|pth?|pth\.tar|ckpt|h5|hdf5|keras|npz|msgpack|ot|gguf|onnx|onnx_data|tflite|pb|mlmodel|nemo"
     r"|distcp|index|meta|data-\d+-of-\d+|index(?:\.[\w-]+)?\.json|weights\.json)",
     re.IGNORECASE | re.DOTALL,
 )
-_TRAINING_STATE = re.compile(
+_TRAINING_STATE = lazy_regex(
     r"(?:optimizer|scheduler|scaler)\.(?:pt|bin)|rng_state(?:_\d+)?\.pth|training_args\.bin|trainer_state\.json"
 )
 # All that counts in a directory which the model shares with other things.
-_WELL_KNOWN = re.compile(
+_WELL_KNOWN = lazy_regex(
     r"(?:\w+_)?config(?:_\w+)?\.json|(?:tokenizer|special_tokens_map|added_tokens|vocab|modules|normalizer)\.json"
     r"|(?:vocab|merges)\.txt|chat_template\.(?:jinja|json)|[\w.-]+\.(?:model|spm|tiktoken)"
     r"|(?:configuration|modeling|tokenization|processing|image_processing)_\w+\.py"
 )
-_CLUTTER = re.compile(
+_CLUTTER = lazy_regex(
     r"\..*|.*(?:tfevents.*|~|\.(?:bak\d*|log|out|tmp|part|incomplete|lock|zip|tar|t?gz|xz|zst))", re.DOTALL
 )
 # Of sentence-transformers, whose 2_Dense has weights of its own, and of tokenizers.
-_SIDE_DIRECTORY = re.compile(r"\d+_[A-Z]\w*|additional_chat_templates|\w+_tokenizer")
+_SIDE_DIRECTORY = lazy_regex(r"\d+_[A-Z]\w*|additional_chat_templates|\w+_tokenizer")
 _SHARED_DIRECTORIES = ("Downloads", "Desktop", "Documents", "tmp")
 
 

@@ -18,14 +18,15 @@ from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.discovery.saves import locate_save, saves_in
 from ckptfs.formats.discovery.series import PROJECT_MARKS, Dated, count_steps, recorded_latest, shapes_of, timeline
 from ckptfs.formats.interface import Checkpoint, Location, Options
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import natural_order, some
 
 # What `commit --backup` makes.
-BACKUP = re.compile(r"\.bak[0-9]*\Z")
+BACKUP = lazy_regex(r"\.bak[0-9]*\Z")
 # Trainers write a step under such a name and then rename it.
-_TEMPORARY = re.compile(r"\A\.|(?<![a-z])te?mp(?![a-z])", re.IGNORECASE)
-_MODEL = re.compile(r"model|weights|params", re.IGNORECASE)
-_TRAINER_STATE = re.compile(r"optim|sched|rng|random|scaler|args", re.IGNORECASE)
+_TEMPORARY = lazy_regex(r"\A\.|(?<![a-z])te?mp(?![a-z])", re.IGNORECASE)
+_MODEL = lazy_regex(r"model|weights|params", re.IGNORECASE)
+_TRAINER_STATE = lazy_regex(r"optim|sched|rng|random|scaler|args", re.IGNORECASE)
 
 
 def may_be_step(name: str) -> bool:
@@ -52,7 +53,7 @@ def _model_first(save: Save) -> tuple[bool, bool, int, str]:
 
 
 # It repeats one of the steps. Any other name with no number, such as `last` or `final`, may be later than them all.
-_BEST = re.compile(r"(?<![a-z])best(?![a-z])", re.IGNORECASE)
+_BEST = lazy_regex(r"(?<![a-z])best(?![a-z])", re.IGNORECASE)
 
 _Locate = Callable[[], Location | None]
 

@@ -6,11 +6,12 @@ from ckptfs.formats.discovery.directory import file_at
 from ckptfs.formats.discovery.interface import DiscoverableFormat
 from ckptfs.formats.interface import Checkpoint, Contents, Location, Options
 from ckptfs.formats.publication import Publication
+from ckptfs.regexes import lazy_regex
 
 # A map, and the first byte of a key that is text or a small integer.
-MAP_START = re.compile(rb"(?:[\x81-\x8f]|\xde..|\xdf\0...)[\xa0-\xbf\xd9\xda\0-\x7f]|\x80\Z", re.DOTALL)
+MAP_START = lazy_regex(rb"(?:[\x81-\x8f]|\xde..|\xdf\0...)[\xa0-\xbf\xd9\xda\0-\x7f]|\x80\Z", re.DOTALL)
 # An array's extension type, its shape, and the name of a dtype.
-_ARRAY = re.compile(rb"[\x01\x03]\x93[\x90-\x9f].{0,80}?[\xa4-\xb2](?:b?float|u?int|bool|complex)", re.DOTALL)
+_ARRAY = lazy_regex(rb"[\x01\x03]\x93[\x90-\x9f].{0,80}?[\xa4-\xb2](?:b?float|u?int|bool|complex)", re.DOTALL)
 _LOOKED_AT = 16 << 10
 
 

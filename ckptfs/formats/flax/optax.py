@@ -1,21 +1,21 @@
 """The state of optax, which repeats the parameters' tree: `opt_state/0/mu/fc/kernel` is for `params/fc/kernel`."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from ckptfs.formats.optimizer_state import ACCUMULATOR, UNKNOWN, Part
 from ckptfs.formats.roles import Role, Structure
 from ckptfs.messages import Message
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
-_STATE = re.compile(r"(?:.*?/)?(?:\w+_)?(?:opt_states?|optimizer_states?|param_states)(?:/|\Z)")
+_STATE = lazy_regex(r"(?:.*?/)?(?:\w+_)?(?:opt_states?|optimizer_states?|param_states)(?:/|\Z)")
 # flax.optim and NNX keep the model inside the optimizer.
-_MODEL = re.compile(r"(?:.*/)?_?optimizer/(?:target|model)/")
-_RANDOM = re.compile(r"(?:.*/)?(?:\w+_)?(?:rngs?|prng_key|rng_key)(?:/|\Z)")
-_STATISTICS = re.compile(r"(?:.*/)?batch_stats(?=/)")
+_MODEL = lazy_regex(r"(?:.*/)?_?optimizer/(?:target|model)/")
+_RANDOM = lazy_regex(r"(?:.*/)?(?:\w+_)?(?:rngs?|prng_key|rng_key)(?:/|\Z)")
+_STATISTICS = lazy_regex(r"(?:.*/)?batch_stats(?=/)")
 _FROM_ZERO = {"mu", "nu", "count", "trace", "v", "v_row", "v_col", "e_g", "e_x", "acc_grads", "mini_step"}
 _FROM_ZERO |= {"gradient_step", "notfinite_count", "total_notfinite", "grad_ema", "grad_sq_ema", "momentum"}
 

@@ -2,12 +2,13 @@
 
 import re
 
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
 
 MAGIC = b"GGUF"
 SUFFIX = ".gguf"
 
-_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
+_PART = lazy_regex(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 
 
 def parts_named_like(name: str) -> list[str]:

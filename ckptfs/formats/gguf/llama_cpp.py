@@ -8,18 +8,19 @@ from ckptfs.formats.gguf import pairs
 from ckptfs.formats.gguf.file import Record
 from ckptfs.formats.gguf.pairs import Pairs
 from ckptfs.messages import Message, phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import encode
 from ckptfs.text import counted, natural_order, some
 
 ARCHITECTURE = "general.architecture"
 TOKENS, SCORES, TOKEN_TYPES = (f"tokenizer.ggml.{name}" for name in ("tokens", "scores", "token_type"))
 EMBEDDING = "token_embd.weight"
-SPECIAL_TOKEN = re.compile(r"tokenizer\.ggml\.\w+_token_id")
+SPECIAL_TOKEN = lazy_regex(r"tokenizer\.ggml\.\w+_token_id")
 # These have a row for each token.
 _BY_TOKEN = (EMBEDDING, "output.weight", "output.bias", "per_layer_token_embd.weight")
-_IN_LAYER = re.compile(r"((?:\w+\.)?blk\.)([0-9]{1,9})\.(.*)", re.DOTALL)
+_IN_LAYER = lazy_regex(r"((?:\w+\.)?blk\.)([0-9]{1,9})\.(.*)", re.DOTALL)
 # Matrices that are not multiplied, so that no kernel takes them in another type.
-_FLOAT32_ONLY = re.compile(
+_FLOAT32_ONLY = lazy_regex(
     r"_norm|ssm_(conv1d|a\b|d\b)|shortconv\.conv|position_embd|token_types|time_mix_(first|lerp)"
 )
 _LONGEST_NAME, _MOST_AXES = 63, 4

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import posixpath
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -29,6 +28,7 @@ from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
 from ckptfs.messages import Message
+from ckptfs.regexes import lazy_regex
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.paths import Naming, decode, join, leaf, parent, scopes_of
@@ -39,7 +39,7 @@ from ckptfs.text import some
 # About what a dataset's header and its name in its group take.
 _DATASET_OVERHEAD = 400
 _CONFIG_MEMBER, _CONFIG_READ, _USES_AVERAGES = "config.json", 16 << 20, b'"use_ema": true'
-_METADATA_MEMBER, _SAVED_BY_KERAS_2 = "metadata.json", re.compile(rb'"keras_version":\s*"2\.')
+_METADATA_MEMBER, _SAVED_BY_KERAS_2 = "metadata.json", lazy_regex(rb'"keras_version":\s*"2\.')
 
 
 class KerasCheckpoint(Checkpoint):

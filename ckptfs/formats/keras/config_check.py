@@ -4,11 +4,11 @@ Only Keras's own common layers in Sequential and Functional models are judged. A
 """
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.tensor import Shape
 from ckptfs.text import counted, format_shape
 
@@ -26,7 +26,7 @@ _GROUPS = {
     **{name: name.lower() for name in ("Dense", "Embedding", "GRU", "LSTM", *_CONVOLUTIONS, *_MODELS)},
 }
 _KEEP_WIDTH = ("Dropout", "Activation", "ReLU", "BatchNormalization", "LayerNormalization")
-_NUMBER = re.compile(r"_\d+$")
+_NUMBER = lazy_regex(r"_\d+$")
 
 
 def mismatches(text: bytes, shapes: Mapping[str, Shape], is_legacy: bool) -> list[str]:

@@ -6,7 +6,6 @@
 Both find a weight by its position: the first by class and count, the second by the lists in `attributes`.
 """
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,6 +18,7 @@ from ckptfs.formats.keras.layer_names import LayerNames
 from ckptfs.formats.keras.optimizer_state import Optimizers
 from ckptfs.formats.optimizer_state import Part
 from ckptfs.formats.roles import Layer, Role, Structure
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import leaf
 from ckptfs.tensors.tensor import Tensor
@@ -26,7 +26,7 @@ from ckptfs.text import some
 
 _OPTIMIZER_SCOPES = ("optimizer", "optimizers", "optimizer_weights")
 # Of a moving average in an .h5 file, as Keras 2 and Keras 3 write it.
-AVERAGE_NAME = re.compile(r"/average/|_average\Z")
+AVERAGE_NAME = lazy_regex(r"/average/|_average\Z")
 _STALE_STATE = ". The optimizer's state is still for the old weights, so training will not resume"
 
 

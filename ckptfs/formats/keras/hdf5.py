@@ -2,7 +2,6 @@
 
 import atexit
 import errno
-import re
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from h5py._objects import phil
 from ckptfs.errors import CkptfsError, Corrupt
 from ckptfs.formats.keras.plain_objects import Contiguous, Links, PlainObjects
 from ckptfs.messages import Message
+from ckptfs.regexes import lazy_regex
 from ckptfs.storage import Source
 from ckptfs.storage.stream import Stream
 from ckptfs.tensors import limits
@@ -25,7 +25,7 @@ from ckptfs.tensors.paths import decode, encode
 _FAILURES = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError, SystemError)
 # Of the file that is being written meanwhile.
 _DISK_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
-_TRUNCATED = re.compile(r"truncated file: eof = (\d+),.* stored_eof = (\d+)")
+_TRUNCATED = lazy_regex(r"truncated file: eof = (\d+),.* stored_eof = (\d+)")
 # The library's default of 32 MB counts bytes as they are on disk, and takes ten times that.
 _METADATA_CACHE_SIZE = 1 << 20
 

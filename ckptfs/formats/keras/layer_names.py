@@ -20,6 +20,7 @@ from ckptfs.errors import Damaged, FormatError
 from ckptfs.formats.keras.attributes import LAYER_NAMES, parts_of_list, read_list
 from ckptfs.formats.keras.hdf5 import Hdf5File
 from ckptfs.formats.roles import Layer
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import Naming, ancestors, decode, join, leaf, parent
 from ckptfs.tensors.tensor import Tensor
@@ -27,8 +28,8 @@ from ckptfs.text import natural_order
 
 # Where a model lists its layers. Keras 2.12 and 2.13 used the second.
 _LISTS = ("layers", "_layer_checkpoint_dependencies")
-_COUNT = re.compile(r"_[0-9]+\Z")
-_KERNEL_AND_BIAS = re.compile(
+_COUNT = lazy_regex(r"_[0-9]+\Z")
+_KERNEL_AND_BIAS = lazy_regex(
     r"(einsum_|_?(query|key|value|output)_)?dense|(depthwise_)?conv[123]d(_transpose)?|locally_connected[12]d"
 )
 _WEIGHTS = {

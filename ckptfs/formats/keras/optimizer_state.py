@@ -14,6 +14,7 @@ from typing import Any
 from ckptfs.formats.keras.layer_names import LayerNames
 from ckptfs.formats.optimizer_state import ACCUMULATOR, AVERAGE, LOSS_SCALE, UNKNOWN, Part, number, part_named
 from ckptfs.formats.role_names import is_trained
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import ancestors, leaf, parent
 from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import natural_order
@@ -23,7 +24,7 @@ _ALL_FROM_ZERO = {"adam", "adamw", "adamax", "nadam", "sgd", "rmsprop", "adadelt
 _WITH_ACCUMULATOR = {"adagrad": (ACCUMULATOR,), "ftrl": (ACCUMULATOR, "linear")}
 # Parts of Keras's own layers, in the order in which they are made.
 _SUBLAYERS = ("query_dense", "key_dense", "value_dense", "output_dense", "forward_layer", "backward_layer")
-_NAMED_STATE = re.compile(r".*_(average|accumulator|momentum|velocity|velocity_hat|linear|norm|average_gradient)")
+_NAMED_STATE = lazy_regex(r".*_(average|accumulator|momentum|velocity|velocity_hat|linear|norm|average_gradient)")
 # Finding the order of layers takes time with the cube of their number.
 _MOST_LAYERS = 2_000
 

@@ -11,11 +11,12 @@ from contextlib import suppress
 from ckptfs.errors import Damaged
 from ckptfs.formats.interface import Copies
 from ckptfs.formats.roles import Structure
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.tensor import Tensor
 
 _STEP_COUNTER = "optimizer/vars/0"
 # model_weights/LAYER/NAME, where NAME has the layer that made the variable.
-_LEGACY_TABLE = re.compile(r"(?:model_weights/)?([^/]+)/(.*?([^/]+)/embeddings(?::0)?)")
+_LEGACY_TABLE = lazy_regex(r"(?:model_weights/)?([^/]+)/(.*?([^/]+)/embeddings(?::0)?)")
 
 
 def tied_embeddings(tensors: Mapping[str, Tensor], structure: Structure) -> Iterator[Copies]:

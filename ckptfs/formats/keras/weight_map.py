@@ -16,12 +16,13 @@ from ckptfs import storage
 from ckptfs.errors import Damaged
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Detour
+from ckptfs.regexes import lazy_regex
 from ckptfs.storage import File
 from ckptfs.tensors import limits
 
 INDEX_SUFFIX, SHARD_SUFFIX = ".weights.json", ".weights.h5"
-_ALIAS = re.compile(r"\.(.*)\.[0-9]+\.weights\.h5", re.DOTALL)
-_NUMBERED = re.compile(r"(.*)_[0-9]{5}\.weights\.h5", re.DOTALL)
+_ALIAS = lazy_regex(r"\.(.*)\.[0-9]+\.weights\.h5", re.DOTALL)
+_NUMBERED = lazy_regex(r"(.*)_[0-9]{5}\.weights\.h5", re.DOTALL)
 
 
 def shard_name(index: str, number: int) -> str:

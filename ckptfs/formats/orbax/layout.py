@@ -9,15 +9,16 @@ from ckptfs.formats.discovery.foreign import is_t5x_array
 from ckptfs.formats.discovery.numbering import Numbering
 from ckptfs.formats.flax.format import MAP_START
 from ckptfs.formats.publication import BLOCKER
+from ckptfs.regexes import lazy_regex
 
 METADATA, AGGREGATE, MANIFEST = "_METADATA", "checkpoint", "manifest.ocdbt"
 SHARDING, STRINGS, ARRAY_NOTES = "_sharding", "_strings.json", "array_metadatas"
 STEP_METADATA, SUCCESS = "_CHECKPOINT_METADATA", "commit_success.txt"
 PLACEHOLDER = "PLACEHOLDER://"
 UNFINISHED = ".orbax-checkpoint-tmp"
-STORE_FILE = re.compile(r"(ocdbt\.process_[^/]+/)*(d/[0-9a-f]{32}|manifest\.ocdbt)")
+STORE_FILE = lazy_regex(r"(ocdbt\.process_[^/]+/)*(d/[0-9a-f]{32}|manifest\.ocdbt)")
 
-_NO_ITEM = re.compile(r"\..*|ocdbt\.process_.*|.*(\.bak[0-9]*|\.orbax-checkpoint-tmp.*)", re.DOTALL)
+_NO_ITEM = lazy_regex(r"\..*|ocdbt\.process_.*|.*(\.bak[0-9]*|\.orbax-checkpoint-tmp.*)", re.DOTALL)
 _USUAL_ITEMS = ("default", "items")
 _MOST_ITEMS = 64
 

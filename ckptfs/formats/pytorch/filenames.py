@@ -6,8 +6,10 @@ pytorch_model.bin.index.fp16.json    pytorch_model.fp16-00001-of-00002.bin
 
 import re
 
+from ckptfs.regexes import lazy_regex
+
 SHARD_SUFFIX = ".bin"
-_INDEX = re.compile(r"(.*)\.bin\.index(\.[\w-]+)?\.json", re.DOTALL)
+_INDEX = lazy_regex(r"(.*)\.bin\.index(\.[\w-]+)?\.json", re.DOTALL)
 
 
 def is_index(name: str) -> bool:

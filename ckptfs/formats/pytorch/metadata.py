@@ -4,7 +4,6 @@ A path follows dict keys, list positions and attributes, as a tensor's does. A c
 shown at the first place. Each class or function that the pickle names is one value under `__classes__`.
 """
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pickle import EMPTY_SET, FROZENSET
@@ -14,6 +13,7 @@ from ckptfs.errors import Refused
 from ckptfs.formats.metadata import REMOVED, Unshown, keys_of, list_index, path_of
 from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Global, Value, Verbatim, parts
 from ckptfs.formats.pytorch.tree import label_of
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import ancestors, join
 
@@ -21,7 +21,7 @@ CLASSES = "__classes__"
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _PYTHONS_OWN = ("builtins", "__builtin__", "collections", "copyreg", "copy_reg", "_codecs")
-_CLASS_NAME = re.compile(r"(?P<module>\w+(?:\.\w+)*)(?:\.(?P<name>\w+)|:(?P<nested>\w+(?:\.\w+)*))")
+_CLASS_NAME = lazy_regex(r"(?P<module>\w+(?:\.\w+)*)(?:\.(?P<name>\w+)|:(?P<nested>\w+(?:\.\w+)*))")
 # Lists of plain values are one value, down to this depth.
 _DEEPEST_PLAIN = 3
 _NOT_PLAIN = object()

@@ -1,12 +1,12 @@
 """How each dict names its contents, so that what is put into it is named the same way."""
 
-import re
 from functools import cached_property
 
 from ckptfs.formats.pytorch.nodes import Call, Dict, Value
 from ckptfs.formats.pytorch.tree import ITEMS, METADATA, PAIRS, Branch, entries, holds_tensors
+from ckptfs.regexes import lazy_regex
 
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,29}")
+_INTEGER = lazy_regex(r"0|-?[1-9][0-9]{0,29}")
 
 
 def as_integer(label: str) -> int | None:

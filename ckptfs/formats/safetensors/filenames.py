@@ -10,12 +10,14 @@ An alias is hidden from loaders that glob, and keeps the extension for those tha
 import posixpath
 import re
 
+from ckptfs.regexes import lazy_regex
+
 SUFFIX = ".safetensors"
 INDEX_MARK = SUFFIX + ".index"
 INDEX_SUFFIX = INDEX_MARK + ".json"
 
-_NUMBERED = re.compile(r"(.*)-\d{5,}-of-\d{5,}\.safetensors", re.DOTALL)
-_ALIAS = re.compile(r"\.(.*\.safetensors)\.\d+\.safetensors", re.DOTALL)
+_NUMBERED = lazy_regex(r"(.*)-\d{5,}-of-\d{5,}\.safetensors", re.DOTALL)
+_ALIAS = lazy_regex(r"\.(.*\.safetensors)\.\d+\.safetensors", re.DOTALL)
 
 
 def stem_of(anchor: str) -> str:

@@ -10,12 +10,13 @@ import re
 
 from ckptfs import storage
 from ckptfs.formats.discovery.directory import is_file
+from ckptfs.regexes import lazy_regex
 
 INDEX_SUFFIX = ".index"
 META_SUFFIX = ".meta"
-SHARD_SUFFIX = re.compile(r"\.data-([0-9]{5})-of-([0-9]{5})\Z")
+SHARD_SUFFIX = lazy_regex(r"\.data-([0-9]{5})-of-([0-9]{5})\Z")
 # The state file stands for all shards with question marks.
-V1_SHARD_SUFFIX = re.compile(r"-([0-9]{5}|\?{5})-of-([0-9]{5})\Z")
+V1_SHARD_SUFFIX = lazy_regex(r"-([0-9]{5}|\?{5})-of-([0-9]{5})\Z")
 STATE_FILE = "checkpoint"
 
 PROGRAM_FILES = ("saved_model.pb", "saved_model.pbtxt", "saved_model.cpb")

@@ -1,7 +1,6 @@
 """Saying what is wrong with a path that has some of a TensorFlow checkpoint, but not enough to open."""
 
 import posixpath
-import re
 from contextlib import suppress
 
 from ckptfs import storage
@@ -12,10 +11,11 @@ from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, SHARD
 from ckptfs.formats.tensorflow.state_file import is_state_file, read_state
 from ckptfs.formats.tensorflow.steps import step_at, steps_in
 from ckptfs.messages import phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import some
 
 # A first record with an empty key, whose value begins with the list of tensors.
-_V1_START = re.compile(rb"\0\0[\x80-\xff]{0,4}[\x01-\x7f]\n")
+_V1_START = lazy_regex(rb"\0\0[\x80-\xff]{0,4}[\x01-\x7f]\n")
 
 
 def explain(path: str) -> CkptfsError | None:

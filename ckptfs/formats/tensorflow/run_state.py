@@ -13,15 +13,16 @@ from ckptfs.formats.interface import Format
 from ckptfs.formats.tensorflow.filenames import STATE_FILE, V1_SHARD_SUFFIX, prefix_of
 from ckptfs.formats.tensorflow.latest import resolve
 from ckptfs.formats.tensorflow.state_file import is_state_file, parse_state, read_state
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import encode
 
 # As given to a Saver for a second list: checkpoint_best, best_checkpoint.
-_OTHER_STATE_FILE = re.compile(rf"[A-Za-z_.-]*{STATE_FILE}[A-Za-z_.-]*")
+_OTHER_STATE_FILE = lazy_regex(rf"[A-Za-z_.-]*{STATE_FILE}[A-Za-z_.-]*")
 # TensorFlow ignores a file that has anything else in it, such as a byte order mark.
 _FIELDS = rb"model_checkpoint_path|all_model_checkpoint_(paths|timestamps)|last_preserved_timestamp"
-_STRICT_LINE = re.compile(rb"\s*(\Z|#|(%b)\s*:)" % _FIELDS)
-_ESCAPED = re.compile(rb"[^ !#-\[\]-~]")
+_STRICT_LINE = lazy_regex(rb"\s*(\Z|#|(%b)\s*:)" % _FIELDS)
+_ESCAPED = lazy_regex(rb"[^ !#-\[\]-~]")
 
 
 def state_in(owner: Format, directory: str, names: Collection[str], saves: Collection[Save]) -> RunState | None:

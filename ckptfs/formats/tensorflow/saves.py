@@ -1,7 +1,6 @@
 """Which of a directory's files make up each TensorFlow checkpoint, whole or not."""
 
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
@@ -10,10 +9,11 @@ from ckptfs.formats.discovery.interface import DiscoverableFormat, Save
 from ckptfs.formats.interface import Location
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, prefix_of
 from ckptfs.formats.tensorflow.steps import Step, steps_in
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
 
 # A save goes through the directory PREFIX_temp, or through files that are named after their final names.
-_UNFINISHED = re.compile(r"(_temp(_[0-9a-f]{32})?|\.tempstate[0-9]+)\Z")
+_UNFINISHED = lazy_regex(r"(_temp(_[0-9a-f]{32})?|\.tempstate[0-9]+)\Z")
 
 
 def saves_in(

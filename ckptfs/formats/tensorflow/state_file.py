@@ -11,10 +11,11 @@ from ckptfs import storage
 from ckptfs.errors import FormatError
 from ckptfs.formats.discovery.directory import is_file
 from ckptfs.formats.tensorflow.filenames import STATE_FILE
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import decode
 
-_ESCAPE = re.compile(rb"\\([0-3][0-7]{2}|[0-7]{1,2}(?![0-7])|x[0-9a-fA-F]{1,2}|[abfnrtv\\'\"])")
+_ESCAPE = lazy_regex(rb"\\([0-3][0-7]{2}|[0-7]{1,2}(?![0-7])|x[0-9a-fA-F]{1,2}|[abfnrtv\\'\"])")
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,13 @@ from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, VARIABLES_PREFIX
 from ckptfs.formats.tensorflow.table import is_table
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import natural_order
 
 Kind = Literal["bundle", "SavedModel", "V1"]
 
 # A V1 file can have any name, so it takes a read to know one. These are not worth it, or are tables of other kinds.
-_NOT_V1 = re.compile(
+_NOT_V1 = lazy_regex(
     r"\A\.|\.index|\.data-|tempstate|tfevents"
     r"|\.(bak|csv|h5|jpe?g|json|keras|ldb|log|md|meta|np[yz]|pb|pbtxt|png|pth?|py|safetensors|sst|txt|ya?ml)\Z"
 )

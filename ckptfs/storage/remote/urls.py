@@ -11,25 +11,26 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from ckptfs.errors import UsageError
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import without_secrets
 
 WEB_SCHEMES = ("http", "https")
 
-_PARTS = re.compile(
+_PARTS = lazy_regex(
     r"(?P<scheme>[^:]+)://(?:(?P<login>[^/?#]*)@)?(?P<host>[^/?#]*)(?P<path>[^?]*)\??(?P<query>.*)", re.S
 )
 # Parameters that grant access or dress the answer, and so may change while the file stays the same.
-_INCIDENTAL = re.compile(
+_INCIDENTAL = lazy_regex(
     r"x-(amz|goog)-.*|response-.*|.*(token|signature|secret|password)|(aws|google)access(key)?id|api[-_]?key|auth"
     r"|expires|policy|key-pair-id|download|sig|s[eiprtv]|s(pr|ip|rt|dd|s)|sk(oid|tid|[estv])",
     re.IGNORECASE,
 )
 # On the Hugging Face Hub, a repository is what a host or a bucket is elsewhere.
-HUB_REPOSITORY = re.compile(
+HUB_REPOSITORY = lazy_regex(
     r"hf://(?:(?P<kind>model|dataset|space|kernel|bucket)s/)?(?P<repository>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?"
 )
-_TAG = re.compile(r"query-[0-9a-f]{12}")
+_TAG = lazy_regex(r"query-[0-9a-f]{12}")
 
 
 class _Secrets(NamedTuple):

@@ -1,6 +1,5 @@
 """The names that a program gave its variables, which the object graph keeps as `full_name`, and its Keras layers."""
 
-import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
@@ -11,14 +10,15 @@ from ckptfs.formats.tensorflow import protos
 from ckptfs.formats.tensorflow.objects.graph import CLASSES
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.names import VARIABLE
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import ancestors, decode, encode, join, leaf, parent
 from ckptfs.text import natural_order
 
 # What TensorFlow and Keras call a variable that was given no name.
-_UNNAMED = re.compile(r"([Vv]ariable(_[0-9]+)?)?")
+_UNNAMED = lazy_regex(r"([Vv]ariable(_[0-9]+)?)?")
 # Keras 2 counts the layers that have weights, and Keras 3 all of them.
-_LAYER = re.compile(r"(?:(?:.*/)?layer_with_weights-|(?:.*/)?(?:_operations|_layers)/)([0-9]{1,9})")
+_LAYER = lazy_regex(r"(?:(?:.*/)?layer_with_weights-|(?:.*/)?(?:_operations|_layers)/)([0-9]{1,9})")
 
 
 def full_names(layout: Layout) -> dict[str, str]:

@@ -1,17 +1,17 @@
 """Warnings about the positions in a model that are left with no tensor."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator
 
 from ckptfs.formats.tensorflow.objects.layout import Layout, missing_ancestors
 from ckptfs.formats.tensorflow.objects.moves import Moves, with_ancestors
 from ckptfs.formats.tensorflow.objects.names import Address, Position
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import some
 
 # An item of a list, or a layer of a tf_keras model.
-_NUMBERED = re.compile(r"(layer_with_weights-|)([0-9]{1,9})")
+_NUMBERED = lazy_regex(r"(layer_with_weights-|)([0-9]{1,9})")
 # Through these Keras reaches its layers again, which is not sharing.
-_BOOKKEEPING = re.compile(r"_.*|keras_api")
+_BOOKKEEPING = lazy_regex(r"_.*|keras_api")
 
 
 def gap_warnings(

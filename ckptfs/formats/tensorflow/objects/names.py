@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptfs.errors import InvalidName
+from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import Naming
 
 # The names of the edges that lead from the root to a node.
@@ -23,9 +24,9 @@ ATTRIBUTES = ".ATTRIBUTES"
 SLOTS = ".OPTIMIZER_SLOT"
 VARIABLE = "VARIABLE_VALUE"
 
-_LIKE_A_MARKER = re.compile(r"\.+(ATTRIBUTES|OPTIMIZER_SLOT)")
-_NEEDS_NO_ESCAPES = re.compile(r"(?:(?:[\w:-]{1,250}|\.OPTIMIZER_SLOT)/){0,64}[\w:-]{1,250}", re.ASCII)
-_KEY_ESCAPE = re.compile(r"\.([.S])")
+_LIKE_A_MARKER = lazy_regex(r"\.+(ATTRIBUTES|OPTIMIZER_SLOT)")
+_NEEDS_NO_ESCAPES = lazy_regex(r"(?:(?:[\w:-]{1,250}|\.OPTIMIZER_SLOT)/){0,64}[\w:-]{1,250}", re.ASCII)
+_KEY_ESCAPE = lazy_regex(r"\.([.S])")
 
 
 class Address(NamedTuple):
