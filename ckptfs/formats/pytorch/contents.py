@@ -61,18 +61,20 @@ class Contents:
         sound: set[tuple[int, ...]] = set()
         for path, leaf in self.tree.leaves.items():
             identity = id(leaf.value)
-            found = interpreted[identity] = interpreted.get(identity) or interpret(leaf.value, path, sound)
+            found = interpreted.get(identity) or interpret(leaf.value, path, sound)
+            if isinstance(found, View) and not isinstance(found.storage.origin, Member):
+                interpreted[identity] = found
             if isinstance(found, View):
                 self.views[path] = found
             else:
                 description, self._opaque_storages[path] = self._describe(leaf.value)
                 opaque[path] = found, description
-        del interpreted
         # Whether any storage has several tensors.
-        self.shares_storages = False
-        for storage, paths in self._find_users().items():
-            storage.users = some(paths) if len(paths) > 1 else paths[0]
-            self.shares_storages |= len(paths) > 1
+        self.shares_storages = len({view.storage for view in self.views.values()}) < len(self.views)
+        for path, view in self.views.items():
+            view.storage.users = path
+        for storage, paths in self.users.items() if self.shares_storages or opaque else ():
+            storage.users = some(paths)
         self.tensors: dict[str, Tensor] = {}
         for path, leaf in self.tree.leaves.items():
             if view := self.views.get(path):
@@ -84,10 +86,7 @@ class Contents:
 
     @cached_property
     def users(self) -> dict[Storage, list[str]]:
-        """The paths of the tensors that have bytes in each storage. Listing and renaming do not need it kept."""
-        return self._find_users()
-
-    def _find_users(self) -> dict[Storage, list[str]]:
+        """The paths of the tensors that have bytes in each storage. Listing and renaming seldom need it."""
         users = defaultdict(list)
         for path in self.tree.leaves:
             view = self.views.get(path)

@@ -94,6 +94,7 @@ class _Reader:
         self.memo: list[Value] = []
         self.document = Document(None)
         # By their opcodes, the parts of a tensor that others repeat: all but the key of its storage.
+        # Their empty dict of hooks is one node too. It is not `shared`, so each is written with its own.
         self.forms: dict[tuple[bytes, ...], tuple[Value, ...]] = {}
 
     @property
@@ -166,8 +167,8 @@ class _Reader:
         form = self.forms.get(spelling) or self.form(spelling)
         if not form or (puts and puts != _PUTS.pack(*range(first, first + 7))):
             return False
-        tag, kind, device, count, offset, shape, strides, learns, no_hooks = form
-        identifier, hooks = (tag, kind, found[4].decode(), device, count), Call(op.REDUCE, no_hooks)
+        tag, kind, device, count, offset, shape, strides, learns, hooks = form
+        identifier = tag, kind, found[4].decode(), device, count
         arguments = self.resolve(identifier), offset, shape, strides, learns, hooks
         self.stack[-1] = tensor = Call(op.REDUCE, (TENSOR_V2, arguments))
         if puts:
@@ -185,7 +186,7 @@ class _Reader:
         self.document.shared.update((id(value), value) for value in got)
         *names, function = ["storage", *got][-4:]
         numbers = *_integers(count + offset), _integers(shape), _integers(strides)
-        self.forms[spelling] = form = *names, *numbers, learns == op.NEWTRUE, (function, ())
+        self.forms[spelling] = form = *names, *numbers, learns == op.NEWTRUE, Call(op.REDUCE, (function, ()))
         return form
 
     def text(self) -> None:

@@ -78,17 +78,20 @@ class StorageTable:
         self._missing = missing
 
     def resolve(self, identifier: Value) -> Storage:
-        match identifier:
-            case ("storage", Global() as kind, str(key), str(device), count) if is_count(count):
-                if (element := ELEMENTS.get(kind.name)) is None:
-                    raise FormatError(f"it has a storage of the unknown class {kind.name[:80]}")
-                limits.check("the length of a device's name", len(device), _LONGEST_DEVICE)
-                storage = Storage(kind, device, count, self._missing if count else Zeros(0))
-                limits.check("the size of a storage", count * element.itemsize, limits.TENSOR_BYTES)
-                first = self.by_key.setdefault(key, storage)
-                # Only an empty storage can be of several types.
-                return first if count else storage
-        raise FormatError("its pickle refers to something outside itself that is not a storage")
+        # A match statement would take several times as long, for each tensor.
+        is_five = type(identifier) in (tuple, list) and len(identifier) == 5
+        tag, kind, key, device, count = identifier if is_five else (None,) * 5
+        is_named = tag == "storage" and type(kind) is Global and isinstance(key, str) and isinstance(device, str)
+        if not (is_named and is_count(count)):
+            raise FormatError("its pickle refers to something outside itself that is not a storage")
+        if (element := ELEMENTS.get(kind.name)) is None:
+            raise FormatError(f"it has a storage of the unknown class {kind.name[:80]}")
+        limits.check("the length of a device's name", len(device), _LONGEST_DEVICE)
+        limits.check("the size of a storage", count * element.itemsize, limits.TENSOR_BYTES)
+        storage = Storage(kind, device, count, self._missing if count else Zeros(0))
+        first = self.by_key.setdefault(key, storage)
+        # Only an empty storage can be of several types.
+        return first if count else storage
 
 
 def pickled(document: Document, limit: int = limits.INDEX_BYTES) -> tuple[Source, list[Storage]]:
