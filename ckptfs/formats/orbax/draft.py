@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from ckptfs.formats.flax import msgpack
@@ -119,7 +120,9 @@ def draft(tree: Tree, new: PyTree[OrbaxLeaf], settings: Mapping[str, Any], compa
         files[AGGREGATE] = folder[AGGREGATE] if is_same else _aggregate(new)
     if tree.anchor == METADATA:
         fields = {**tree.fields, **settings, "tree_metadata": _entries(leaves, new)}
-        if fields["tree_metadata"] != _entries(tree.pytree.leaves, tree.pytree):
+        if leaves.keys() != tree.pytree.leaves.keys() or fields["tree_metadata"] != _entries(
+            tree.pytree.leaves, tree.pytree
+        ):
             fields.pop("value_metadata_tree", None)  # an optional second copy of the structure
             files[METADATA] = json_file(fields)
         else:
@@ -147,12 +150,14 @@ def _aggregate(tree: PyTree[OrbaxLeaf]) -> Source:
 
 
 def _entries(leaves: Mapping[Keys, OrbaxLeaf], tree: PyTree[OrbaxLeaf]) -> dict[str, Any]:
+    @cache
+    def described(key: str, is_index: bool) -> dict[str, Any]:
+        return {"key": key, "key_type": INDEX_KEY if is_index else NAME_KEY}
+
+    lists = {keys for keys, kind in tree.containers.items() if kind == "list"}
     return {
         str(keys): {
-            "key_metadata": [
-                {"key": key, "key_type": INDEX_KEY if tree.containers.get(keys[:depth]) == "list" else NAME_KEY}
-                for depth, key in enumerate(keys)
-            ],
+            "key_metadata": [described(key, bool(lists) and keys[:depth] in lists) for depth, key in enumerate(keys)],
             "value_metadata": leaf.entry or {"value_type": "np.ndarray", "skip_deserialize": False},
         }
         for keys, leaf in leaves.items()
@@ -186,7 +191,8 @@ def _store_files(tree: Tree, values: dict[str, Source], compact: bool) -> dict[s
     wasteful = {name for name, size in live.items() if compact and size < folder[name].size}
     if values == store.values and not wasteful:
         return {name: file for name in (*store.used_bytes(), MANIFEST) if (file := folder.get(name))}
-    seed = store.version.generation, sorted(store.used_bytes()), sorted(values)
+    # Hashed once: it has every key, and a name is made from it for each value that moves.
+    seed = data_file_name(store.version.generation, sorted(store.used_bytes()), sorted(values))
     parts: list[list[Source]] = [[]]
     size = 0
     moved: dict[object, Stored] = {}

@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -65,7 +65,7 @@ class Folder:
     def __getitem__(self, name: str) -> Source:
         return self.get(name) or storage.open_file(self.path(name))
 
-    def json(self, name: str) -> Any:
+    def json(self, name: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
         """What the file holds. An empty object if there is no such file."""
         if (file := self.get(name)) is None:
             return {}
@@ -73,7 +73,7 @@ class Folder:
         if isinstance(file, File):
             refuse_placeholder(file)
         try:
-            return json.loads(file.read())
+            return json.loads(file.read(), object_hook=object_hook)
         except (ValueError, RecursionError):
             raise Corrupt(self.path(name), "is not valid JSON", AGAIN) from None
 

@@ -10,7 +10,7 @@ Numbers are varints, and the entries of a table are stored column by column.
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from os.path import commonprefix
+from functools import lru_cache
 
 from ckptfs.errors import Corrupt, Damaged, FormatError
 from ckptfs.formats.orbax.folder import AGAIN, Folder
@@ -83,7 +83,10 @@ class _Body:
     def number(self) -> int:
         value = 0
         for shift in range(0, 70, 7):
-            byte = self.take(1)[0]
+            if self.position >= len(self.data):
+                break
+            byte = self.data[self.position]
+            self.position += 1
             value |= (byte & 0x7F) << shift
             if byte < 0x80:
                 return value
@@ -91,6 +94,9 @@ class _Body:
 
     def numbers(self, count: int) -> list[int]:
         limits.check(f"{self.path}: the number of entries", count, limits.GRAPH_NODES)
+        if len(run := self.data[self.position : self.position + count]) == count and max(run, default=0) < 0x80:
+            self.position += count
+            return list(run)
         return [self.number() for _ in range(count)]
 
     def names(self, has_third_column: bool) -> list[tuple[bytes, int]]:
@@ -166,12 +172,13 @@ class Store:
         sizes, are_in_files = body.numbers(len(keys)), body.numbers(len(keys))
         count = sum(map(bool, are_in_files))
         places = zip(body.files(table, count), body.numbers(count), strict=True)
+        inline = lru_cache(maxsize=256)(Memory)  # many arrays have the same description
         for (key, _), size, is_in_file in zip(keys, sizes, are_in_files, strict=True):
             if is_in_file:
                 (path, _), offset = next(places)
                 self.values[decode(prefix + key)] = self._range(base + path, offset, size)
             else:
-                self.values[decode(prefix + key)] = Memory(body.take(size))
+                self.values[decode(prefix + key)] = inline(bytes(body.take(size)))
 
     def used_bytes(self) -> dict[str, int]:
         return used_bytes([*self.nodes, *self.values.values()])
@@ -195,8 +202,14 @@ def _varints(numbers: Iterable[int]) -> bytes:
     return bytes(data)
 
 
+def _common_length(first: bytes, second: bytes) -> int:
+    length = min(len(first), len(second))
+    difference = int.from_bytes(first[:length], "big") ^ int.from_bytes(second[:length], "big")
+    return length - (difference.bit_length() + 7) // 8
+
+
 def _names(names: list[bytes], third_column: bytes = b"") -> bytes:
-    shared = [len(commonprefix(pair)) for pair in zip([b"", *names], names, strict=False)]  # noqa: RUF071
+    shared = list(map(_common_length, [b"", *names], names))
     rests = [name[count:] for name, count in zip(names, shared, strict=True)]
     return _varints([len(names), *shared[1:], *map(len, rests)]) + third_column + b"".join(rests)
 

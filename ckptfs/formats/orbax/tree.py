@@ -7,8 +7,8 @@ An array is stored under its keys joined by dots, and so are its sharding, its n
 import base64
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 from ckptfs.errors import Corrupt, Damaged, FormatError
@@ -39,10 +39,11 @@ from ckptfs.tensors.tensor import Tensor
 INDEX_KEY, NAME_KEY = 1, 2
 _EMPTY_VALUES: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": [], "NamedTuple": None}
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
+_NO_NOTES: Mapping[str, Mapping[str, Any]] = {}
 _UNKNOWN = DType("unknown", "opaque", 0, "|V")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class OrbaxLeaf(Leaf):
     # Its `value_metadata` in _METADATA.
     entry: Mapping[str, Any] = field(default_factory=dict)
@@ -64,6 +65,13 @@ class OrbaxLeaf(Leaf):
         return next((note["ext_metadata"] for note in self.notes.values() if note.get("ext_metadata")), None)
 
 
+def _once(known: dict[object, dict[str, Any]], found: dict[str, Any]) -> dict[str, Any]:
+    """One object for all that describe the same key or kind of value. `_METADATA` has them for every leaf."""
+    if len(found) == 2 and type(key := found.get("key")) is str and type(kind := found.get("key_type")) is int:
+        return known.setdefault((key, kind), found)
+    return known.setdefault(repr(found), found) if "skip_deserialize" in found else found
+
+
 def name_of(keys: Keys) -> str:
     return ".".join(keys)
 
@@ -82,8 +90,9 @@ class Tree:
         self.folder, self.anchor = folder, anchor
         self.pytree = PyTree[OrbaxLeaf]()
         self.damage: list[str] = []
+        self._described: dict[bytes, Array] = {}
         # All of _METADATA.
-        self.fields: dict[str, Any] = folder.json(METADATA) if anchor == METADATA else {}
+        self.fields: dict[str, Any] = folder.json(METADATA, partial(_once, {})) if anchor == METADATA else {}
         self.aggregate, self.aggregate_end = self._read_aggregate()
         try:
             has_store = folder.get(MANIFEST) or self.fields.get("use_ocdbt")
@@ -124,7 +133,7 @@ class Tree:
                 f"{self.folder.directory}: the number of leaves", len(self.fields["tree_metadata"]), limits.TENSORS
             )
             entries = {
-                self._keys(found): dict(found["value_metadata"]) for found in self.fields["tree_metadata"].values()
+                self._keys(found): _mapping(found["value_metadata"]) for found in self.fields["tree_metadata"].values()
             }
             if len(entries) != len(self.fields["tree_metadata"]):
                 raise ValueError("a leaf is listed twice")
@@ -135,25 +144,27 @@ class Tree:
         shardings, strings, notes = self.folder.json(SHARDING), self.folder.json(STRINGS), self._read_notes()
         for keys, entry in entries.items():
             name, held, kind = name_of(keys), inline.get(keys), entry.get("value_type")
-            found = OrbaxLeaf(entry=entry, home=(self.folder, name))
+            make = partial(OrbaxLeaf, entry=entry, home=(self.folder, name))
             if held and not (isinstance(held.value, str) and held.value.startswith((PLACEHOLDER, "AGGREGATED://"))):
-                found = replace(found, tensor=held.tensor, value=held.value, packed=held.packed)
+                found = make(tensor=held.tensor, value=held.value, packed=held.packed)
             elif kind in _EMPTY_VALUES:
-                found = replace(found, value=_EMPTY_VALUES[kind])
+                found = make(value=_EMPTY_VALUES[kind])
             elif kind in ("string", None) and isinstance(text := look_up(strings, string_keys(name)), str):
-                found = replace(found, value=text)
+                found = make(value=text)
             elif kind in (*_ARRAY_TYPES, None) or self.get(f"{name}/{DESCRIPTIONS[self.version]}"):
-                sharding = shardings.get(sharding_key(name), shardings.get(name))
-                found = self._with_array(replace(found, sharding=sharding, notes=notes.get(name, {})), name)
+                sharding = shardings.get(sharding_key(name), shardings.get(name)) if shardings != {} else None
+                tensor, array = self._array(name)
+                found = make(tensor=tensor, array=array, sharding=sharding, notes=notes.get(name, _NO_NOTES))
             else:
-                found = replace(found, value=Unshown(str(kind)))
+                found = make(value=Unshown(str(kind)))
                 if kind == "string" and look_up(strings, string_keys(name)) is REMOVED:
                     self.damage.append(str(Damaged(self.folder.path(STRINGS), f"lacks the string {name}", AGAIN)))
             self.pytree.leaves[keys] = found
 
     def _keys(self, entry: Mapping[str, Any]) -> Keys:
-        keys = tuple(str(part["key"]) for part in entry["key_metadata"])
-        limits.check(f"{self.folder.path(METADATA)}: the depth of a name", len(keys), DEPTH)
+        keys = tuple([str(part["key"]) for part in entry["key_metadata"]])
+        if len(keys) > DEPTH:
+            limits.check(f"{self.folder.path(METADATA)}: the depth of a name", len(keys), DEPTH)
         if not keys:
             raise ValueError("a leaf has no name")
         for depth, part in enumerate(entry["key_metadata"]):
@@ -174,17 +185,17 @@ class Tree:
                 notes.setdefault(item["array_metadata"]["param_name"], {})[file] = item["array_metadata"]
         return notes
 
-    def _with_array(self, found: OrbaxLeaf, name: str) -> OrbaxLeaf:
+    def _array(self, name: str) -> tuple[Tensor, Array | None]:
+        needs_every_chunk = bool(self.fields.get("store_array_data_equal_to_fill_value"))
         try:
-            array = Array(name, self.version, self.get, bool(self.fields.get("store_array_data_equal_to_fill_value")))
+            array = Array(name, self.version, self.get, needs_every_chunk, self._described)
         except (Damaged, FormatError) as error:
             if isinstance(error, Damaged):
                 self.damage.append(str(error))
-            return replace(found, tensor=Tensor(_UNKNOWN, (), Unreadable(0, error), name))
+            return Tensor(_UNKNOWN, (), Unreadable(0, error), name), None
         if loss := array.loss():
             self.damage.append(str(loss))
-        data = Unreadable(array.size, loss) if loss else array
-        return replace(found, tensor=Tensor(array.dtype, array.shape, data, name), array=array)
+        return Tensor(array.dtype, array.shape, Unreadable(array.size, loss) if loss else array, name), array
 
     @cached_property
     def by_name(self) -> dict[str, OrbaxLeaf]:
@@ -204,6 +215,10 @@ class Tree:
             return {name for name in names if self.folder.get(name)} | self.array_keys()
         names |= {MANIFEST, *self.store.used_bytes(), *filter(STORE_FILE.fullmatch, self.folder.names)}
         return {name for name in names if self.folder.get(name)}
+
+
+def _mapping(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else dict(value)
 
 
 def _is_array(entry: Mapping[str, Any]) -> bool:

@@ -32,6 +32,20 @@ MOST_CHUNKS = 1 << 20
 _LARGEST_DESCRIPTION = 1 << 20
 # tensorstore holds a whole chunk to read any of it.
 NEW_CHUNK_BYTES = 64 << 20
+# The attributes of an Array that its description settles.
+_DESCRIBED = (
+    "dtype",
+    "shape",
+    "_size",
+    "_fill",
+    "_outer",
+    "_inner",
+    "_prefix",
+    "_separator",
+    "_compressor",
+    "_unsupported",
+    "_keys",
+)
 _ABSENT = (1 << 64) - 1
 
 
@@ -51,18 +65,38 @@ class Array(Sized):
 
     dtype: DType
 
-    def __init__(self, name: str, version: int, get: Callable[[str], Source | None], needs_every_chunk: bool) -> None:
-        """`get` finds a key of the store."""
+    def __init__(
+        self,
+        name: str,
+        version: int,
+        get: Callable[[str], Source | None],
+        needs_every_chunk: bool,
+        described: "dict[bytes, Array]",
+    ) -> None:
+        """`get` finds a key of the store. `described` has its first array with each description, and gains this."""
         self.name, self.version, self._needs_every_chunk = name, version, needs_every_chunk
         description = get(f"{name}/{DESCRIPTIONS[version]}")
         if description is None:
             raise Damaged(name, f"its {DESCRIPTIONS[version]} is missing", AGAIN)
         # What is stored, by key within the array.
         self.values = {DESCRIPTIONS[version]: description}
+        if like := described.get(text := description.read(0, _LARGEST_DESCRIPTION)):
+            self._take_after(like)
+        else:
+            self._parse(text)
+            described[text] = self
+        self.values |= {key: value for key in self._keys.values() if (value := get(f"{name}/{key}"))}
+
+    def _take_after(self, like: "Array") -> None:
+        for field in _DESCRIBED:
+            setattr(self, field, getattr(like, field))
+
+    def _parse(self, text: bytes) -> None:
+        name, version = self.name, self.version
         self._inner: Shape | None = None
         self._unsupported: str | None = None
         try:
-            fields = json.loads(description.read(0, _LARGEST_DESCRIPTION))
+            fields = json.loads(text)
             self.shape = _lengths(fields["shape"], 0)
             self._fill = fields.get("fill_value")
             dtype = self._parse_2(fields) if version == 2 else self._parse_3(fields)
@@ -77,9 +111,8 @@ class Array(Sized):
             limits.check_shape(name, shape, found.itemsize)
         cells = (-(-a // b) * (b // c) for a, b, c in zip(self.shape, self._outer, self._chunk, strict=True))
         limits.check(f"{name}: the number of chunks", math.prod(cells), MOST_CHUNKS)
-        super().__init__(math.prod(self.shape) * found.itemsize)
+        self._size = math.prod(self.shape) * found.itemsize
         self._keys = {index: self._key(index) for index in _grid(self.shape, self._outer)}
-        self.values |= {key: value for key in self._keys.values() if (value := get(f"{name}/{key}"))}
 
     def _parse_2(self, fields: dict[str, Any]) -> Any:
         self._outer = _lengths(fields["chunks"], 1)
