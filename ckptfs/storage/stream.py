@@ -2,9 +2,12 @@
 
 import errno
 import io
+from functools import lru_cache, partial
 from typing import Any
 
 from ckptfs.storage.source import Source
+
+_PAGES = 32
 
 
 class Stream(io.RawIOBase):
@@ -32,16 +35,23 @@ class Stream(io.RawIOBase):
 
 
 class Window:
-    """Reads at least `size` bytes at a time, and serves the reads that follow from them. It is for one thread."""
+    """Reads whole pages and keeps the last few, for a parser that reads a few bytes at a time. It is for one thread.
 
-    def __init__(self, source: Source, size: int = 4096) -> None:
-        self._source, self._size = source, size
-        self._data, self._start = b"", 0
+    With a `page` of 0, it reads only what is asked for.
+    """
+
+    def __init__(self, source: Source, page: int = 4096) -> None:
+        self._source, self._page_size = source, page
+        self._page = lru_cache(_PAGES)(partial(_part, source, size=page))
 
     def read(self, offset: int, size: int) -> bytes:
         """Up to `size` bytes; fewer at the end."""
-        at = offset - self._start
-        if at < 0 or at + size > len(self._data):
-            self._data = self._source.read(offset, max(size, self._size)) if offset < self._source.size else b""
-            self._start, at = offset, 0
-        return self._data[at : at + size]
+        if size >= (page := self._page_size):
+            return _part(self._source, offset, size)
+        at = offset % page
+        data = self._page(offset - at)[at : at + size]
+        return data if at + size <= page else data + self._page(offset - at + page)[: at + size - page]
+
+
+def _part(source: Source, offset: int, size: int) -> bytes:
+    return source.read(offset, size) if offset < source.size else b""

@@ -78,6 +78,15 @@ def test_tensors_keep_offsets_strides_and_identity_when_written_whole(tmp_path):
     assert found["model.far"].untyped_storage().data_ptr() == found["model.five"].untyped_storage().data_ptr()
 
 
+def test_a_tensor_that_is_renamed_in_one_of_a_dicts_two_places_stays_one_object(tmp_path):
+    torch = torch_oracle.pytorch()
+    state = {"w": torch.ones(2), "b": torch.zeros(2)}
+    torch.save({"model": state, "ema": state}, path := tmp_path / "m.pt")
+    rename(path, "model/w", "model/v")
+    found = torch_oracle.load_object(path)
+    assert found["model"]["v"] is found["ema"]["w"]
+
+
 class Described:
     def __init__(self, number):
         self.shape = [number % 3, [1]]

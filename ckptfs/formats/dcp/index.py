@@ -149,7 +149,7 @@ def _entry(key: str, value: Value) -> Entry:
 def _located(index: Value, info: Value) -> tuple[tuple[str, Shape], Place]:
     which, where = _fields(index, "MetadataIndex"), _fields(info, "_StorageInfo")
     key, corner, transforms = which.get("fqn"), which.get("offset"), where.get("transform_descriptors") or ()
-    name, offset, length = where.get("relative_path"), where.get("offset"), where.get("length")
+    name, offset, length = where.get("relative_path"), where.get("offset", -1), where.get("length", -1)
     is_text = type(transforms) in (list, tuple) and len(transforms) < 16 and all(type(t) is str for t in transforms)
     if not (is_text and type(key) is str and type(name) is str and is_count(offset) and is_count(length)):
         raise Corrupt("the place of one of its chunks is malformed")

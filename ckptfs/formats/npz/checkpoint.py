@@ -43,6 +43,7 @@ class NpzCheckpoint(Checkpoint):
         self._headers: dict[int, tuple[bytes, npy.Header]] = {}
         members = self._prefetching() if is_remote else self._members.items()
         self._by_key = {key: self._tensor(key, member) for key, member in members}
+        del self._window, self._headers
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
 
     def _prefetching(self) -> Iterator[tuple[str, Member]]:

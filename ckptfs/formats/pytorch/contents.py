@@ -62,7 +62,7 @@ class Contents:
         for path, leaf in self.tree.leaves.items():
             identity = id(leaf.value)
             found = interpreted.get(identity) or interpret(leaf.value, path, sound)
-            if isinstance(found, View) and not isinstance(found.storage.origin, Member):
+            if not (isinstance(found, View) and isinstance(found.storage.origin, Member)):
                 interpreted[identity] = found
             if isinstance(found, View):
                 self.views[path] = found
@@ -71,8 +71,8 @@ class Contents:
                 opaque[path] = found, description
         # Whether any storage has several tensors.
         self.shares_storages = len({view.storage for view in self.views.values()}) < len(self.views)
-        for path, view in self.views.items():
-            view.storage.users = path
+        for path in self.views:
+            self.views[path].storage.users = path
         for storage, paths in self.users.items() if self.shares_storages or opaque else ():
             storage.users = some(paths)
         self.tensors: dict[str, Tensor] = {}

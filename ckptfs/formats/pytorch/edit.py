@@ -52,7 +52,9 @@ class Edit:
             self.warnings += follow_modules(self._drafts, self._moves)
             self._drop_emptied()
             self._check_gaps()
-        calls = [] if sharing.only_moves else [*self._calls.values(), *displaced.values()]
+        # A tensor that only moves is at no more places than before, unless its container is shown at several.
+        stay_single = sharing.only_moves and max(self._tree.places.values(), default=1) == 1
+        calls = [] if stay_single else [*self._calls.values(), *displaced.values()]
         self.document = self._drafts.document(calls)
         self.document.replaced |= sharing.successors(self._calls)
         del self._drafts, self._placer, self._moves, self._calls  # `check_paths` needs as much memory again

@@ -80,7 +80,8 @@ class StorageTable:
     def resolve(self, identifier: Value) -> Storage:
         # A match statement would take several times as long, for each tensor.
         is_five = type(identifier) in (tuple, list) and len(identifier) == 5
-        tag, kind, key, device, count = identifier if is_five else (None,) * 5
+        parts: Value = identifier if is_five else (None,) * 5
+        tag, kind, key, device, count = parts
         is_named = tag == "storage" and type(kind) is Global and isinstance(key, str) and isinstance(device, str)
         if not (is_named and is_count(count)):
             raise FormatError("its pickle refers to something outside itself that is not a storage")

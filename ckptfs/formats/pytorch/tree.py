@@ -187,7 +187,7 @@ class Tree:
             if (tensor := self._layers(value)) or type(value) is Storage:
                 self._add_leaf(Leaf(value, branch, index, label_of(key, index)), tensor)
             elif key == METADATA and branch.mode is Mode.FIXED and not is_repeat and self._only_has_versions(value):
-                self._allowance += _REPEATS_PER_ENTRY * len(value.pairs)
+                self._allowance += _REPEATS_PER_ENTRY * len(entries(value)[PAIRS][1])
             elif self._admit(value):
                 yield Branch(value, branch, index, *_label_and_mode(branch, index, key, value))
 

@@ -57,7 +57,8 @@ class _Editor:
 
     def slots_of(self, optimizer: int) -> Message:
         """Its references to its slots, to be changed in place."""
-        return self._optimizers.setdefault(optimizer, self.node(optimizer)).slot_variables
+        self._optimizers[optimizer] = node = self.node(optimizer)
+        return node.slot_variables
 
     def new_node(self, like: int | None = None) -> int:
         """Add a node, with a copy of the edges of the node `like`, and return its number."""
