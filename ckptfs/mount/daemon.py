@@ -14,6 +14,7 @@ from ckptfs.messages import Message, phrase
 from ckptfs.mount import doctor, mounts, wire
 from ckptfs.mount.binding import Fuse
 from ckptfs.mount.launch import CHECKPOINT_VARIABLE, MountSettings
+from ckptfs.mount.process import tune_for
 from ckptfs.mount.server import Server
 from ckptfs.stage import home
 from ckptfs.storage import cache
@@ -73,6 +74,7 @@ def _serve_checkpoint(fuse: Fuse, settings: MountSettings, announce: Announce, k
     server, ending = None, b""
     try:
         with Workspace(location, "edit", settings.verify, settings.raw, recover=not settings.read_only) as workspace:
+            tune_for(len(workspace.checkpoint.tensors))
             filesystem = _filesystem(workspace, settings, fuse, point)
             account = _account(workspace)
             server = Server(workspace.directory, filesystem.runner.run)

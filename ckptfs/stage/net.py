@@ -49,13 +49,16 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
     # Two can have one origin. The one that still has its value is the renamed tensor, whatever the order of edits.
     if changed := {name for name, node in nodes.items() if node.value.stored_path != (node.origin or "")}:
         tensors.sort(key=changed.__contains__)
+    others = {}
     for name in tensors:
         path, node = name[: -len(SUFFIX)], nodes[name]
         origin = path if path in base else node.origin if node.origin in vacated else None
         vacated.discard(origin or "")
-        if origin != path and origin in base and origin == unedited_path(node) and not is_stale:
+        if origin and origin != path and origin in base and origin == unedited_path(node) and not is_stale:
             net.changes.append(Change("renamed", path, origin, base[origin]))
+            net.moves[path] = origin
         else:
+            others[name] = node
             _add_change(net, stage, name, node, origin, dtypes, count_losses)
     for name, node in nodes.items():
         if node.parked_from and not stage.is_file(node.parked_from):
@@ -74,8 +77,9 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
             net.blockers.append(Message(error))
     net.changes += [Change("deleted", path, path, None) for path in vacated]
     vacated.clear()  # an emptied set keeps its size
-    net.moves = {} if is_stale else _moves(stage, overlay)
-    net.changes = list(_with_moves(stage, net.changes, net.moves))
+    if len(net.moves) < len(net.changes) or others:
+        net.moves |= {} if is_stale else _moves(stage, overlay, others)
+        net.changes = list(_with_moves(stage, net.changes, net.moves))
     for name, content in loose.items():
         if is_tensor_file(name):
             net.drafts[name[: -len(SUFFIX)]] = content.flaw or "it is incomplete"
@@ -90,10 +94,10 @@ def source_of(stage: Stage, node: Node) -> str | None:
     return source if source in stage.base else None
 
 
-def _moves(stage: Stage, overlay: Mapping[str, Node | None]) -> dict[str, str]:
+def _moves(stage: Stage, overlay: Mapping[str, Node | None], tensors: Mapping[str, Node]) -> dict[str, str]:
     moves = {}
-    for name, node in overlay.items():
-        if node and (source := source_of(stage, node)) and is_tensor_file(name) and source + SUFFIX in overlay:
+    for name, node in tensors.items():
+        if (source := source_of(stage, node)) and source + SUFFIX in overlay:
             successor = overlay[source + SUFFIX]
             if successor is None or source_of(stage, successor) != source:
                 moves[name[: -len(SUFFIX)]] = source

@@ -280,11 +280,13 @@ class Stage:
         checked, inside_file = {""}, SUFFIX + "/"
         arriving = (name for name, node in tensors.items() if node and not is_side(name))
         for name in chain(arriving, filter(is_file_after, loose)):
-            if self.is_file(name):
+            if (name in self.overlay or name in self.loose) and self.is_file(name):
                 continue
             if is_tensor_file(name):
                 if (path := name[: -len(SUFFIX)]) not in self.base:
                     self.naming.check(path)
+                elif name not in self.overlay:
+                    continue
             elif self.tree.is_directory(name) and any(map(is_file_after, self.tree.files_under(name))):
                 raise IsADirectory(name, "a directory of that name is in the way", "Move or remove it")
             scope = name if has_scratch or inside_file in name else ""

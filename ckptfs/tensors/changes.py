@@ -9,7 +9,8 @@ from ckptfs.tensors.tensor import Tensor
 Op = Literal["added", "modified", "renamed", "deleted"]
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed, but not frozen: one is made for every tensor, which would take three times as long.
+@dataclass(slots=True, unsafe_hash=True)
 class Change:
     """No two changes share a `path` or an `origin`. An added or renamed tensor's path is not in the checkpoint."""
 

@@ -182,11 +182,17 @@ class SafetensorsCheckpoint(Checkpoint):
         whole = [name for name in self._shards if name not in self._damage]
         fallback = next(iter(layout), shard_name(stem_of(self.location.anchor), 1, 1))
         spare = min(whole, key=lambda name: self._shards[name].file.size, default=fallback)
-        origins = {change.path: change.origin for change in changes}
-        for path, value in apply(self.tensors, changes).items():
-            origin = origins.get(path, path)
-            name = spare if origin is None else self._homes[keyed.key_at(self, origin)]
-            layout.setdefault(name, {})[keyed.key_at(self, path)] = value
+        moved = {change.origin: change for change in changes if change.origin is not None}
+        for path, tensor in self.tensors.items():
+            key, change = tensor.key or "", moved.get(path)
+            if change is None:
+                layout.setdefault(self._homes[key], {})[key] = tensor
+            elif change.value:
+                new_key = key if change.path == path else keyed.key_at(self, change.path)
+                layout.setdefault(self._homes[key], {})[new_key] = change.value
+        for change in changes:
+            if change.origin is None and change.value:
+                layout.setdefault(spare, {})[keyed.key_at(self, change.path)] = change.value
         return layout
 
     def _outdated(self, layout: Layout, changes: Sequence[Change]) -> list[str]:

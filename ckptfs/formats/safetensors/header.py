@@ -35,7 +35,8 @@ _FIELDS = ("dtype", "shape", "data_offsets")
 Metadata = Mapping[str, str] | None
 
 
-@dataclass(frozen=True, slots=True)
+# Never changed, but not frozen: one is made for every tensor, which would take three times as long.
+@dataclass(slots=True, unsafe_hash=True)
 class Entry:
     code: str
     shape: Shape
