@@ -37,7 +37,8 @@ def rename(stage: Stage, old: str, new: str, exchange: bool = False) -> None:
     loose: dict[str, Content | None] = {name: None for name in (*moves, new + "/") if name in stage.loose}
     for source, target in moves.items():
         if is_plain_move(stage, source, target):
-            tensors[target] = unedited(source[: -len(SUFFIX)])
+            key = stage.base[path := source[: -len(SUFFIX)]].key
+            tensors[target] = unedited(key if key == path else path)  # one string for both, where they are equal
             continue
         if is_marker(source):
             # Only an empty directory needs its marker. Any other would keep the directory after an undo.

@@ -409,6 +409,8 @@ class Stage:
                 del self.loose[name]
             else:
                 self.loose[name] = content
+        if len(names) > max(rows.MOST_ROWS, len(self.base)):
+            self._tree = None  # it is quicker to make again
         if self._tree is not None:
             present = []
             for name in names:  # removals first: a file may replace a directory

@@ -46,11 +46,11 @@ class _Opened(NamedTuple):
 
     checkpoint: "weakref.ref[Checkpoint]"
     fingerprint: str
-    paths: frozenset[str]
+    paths: tuple[str, ...]
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "_Opened":
-        return cls(weakref.ref(checkpoint), checkpoint.fingerprint, frozenset(checkpoint.tensors))
+        return cls(weakref.ref(checkpoint), checkpoint.fingerprint, tuple(checkpoint.tensors))
 
 
 class Runner:
@@ -190,14 +190,14 @@ class Runner:
 
         After a commit those are all that it wrote, which may be more than was staged. Otherwise any may differ.
         """
-        new = self._workspace.checkpoint
-        paths: Iterable[str] = old.paths.symmetric_difference(new.tensors)
+        new, old_paths = self._workspace.checkpoint, set(old.paths)
+        paths: Iterable[str] = old_paths.symmetric_difference(new.tensors)
         if committed is not None:
             paths = chain(paths, (change["path"] for change in committed))
         elif new.fingerprint != old.fingerprint:
             paths = chain(paths, old.paths)
         for path in paths:
-            changed.setdefault(path + SUFFIX, path in old.paths)
+            changed.setdefault(path + SUFFIX, path in old_paths)
         changed.update(dict.fromkeys(self.base_names.copy(), True))
         self.base_names.clear()
         self._base = None  # it would keep the old files open

@@ -202,6 +202,8 @@ class NamedCheckpoint(BundleCheckpoint):
     def __init__(self, location: Location, bundle: Bundle, raw: bool) -> None:
         naming = Naming("/")
         tensors = {naming.path_of(key): tensor for key, tensor in bundle.tensors.items()}
+        if not bundle.has_graph and list(tensors) == list(bundle.tensors):
+            tensors = bundle.tensors  # every key is its own path, so one table does
         if bundle.has_graph:
             self.kind, tensors[GRAPH_KEY] = "TensorFlow bundle, object-based, literal keys", bundle.graph
         super().__init__(location, bundle, naming, tensors)
