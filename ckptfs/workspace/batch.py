@@ -103,6 +103,7 @@ def warnings_between(workspace: Workspace, before: Stage, after: Stage | None = 
 
 
 def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
+    of_config = disagreements(checkpoint, stage) if stage.count_edits() else []  # first, as both take much memory
     net = net_difference(stage, count_losses=False)
     changes = net.changes
     changes.sort(key=lambda change: natural_order(change.path))
@@ -114,7 +115,7 @@ def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
     in_place = [*review.refusals_in_place, *refusals_in_place(checkpoint, review.changes)]
     refusals = [*sides.blockers, *copies.refusals, *review.refusals]
     in_place += with_optimizer(sides, checkpoint, stage).stale
-    warnings = [*copies.warnings, *review.warnings, *disagreements(checkpoint, stage)]
+    warnings = [*copies.warnings, *review.warnings, *of_config]
     return Review(review.changes, warnings, refusals, in_place)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from collections import deque
 
 import numpy as np
 import pytest
@@ -10,11 +11,14 @@ from safetensors.numpy import load_file, save_file
 from ckptfs.cli.main import run
 from ckptfs.errors import NotADirectory
 from ckptfs.operations import mv_cp_rm
+from ckptfs.operations.cast import cast
 from ckptfs.operations.commit import commit
-from ckptfs.stage import files, inventory, revert
+from ckptfs.stage import computed, files, inventory, revert, rows
 from ckptfs.stage.content import EMPTY
 from ckptfs.stage.journal import DamagedStage
+from ckptfs.tensors.dtypes import DTYPES
 from ckptfs.workspace import Workspace, locate
+from tests.support import cli
 
 KEYS = [f"model.layers.{layer}.mlp.experts.{expert}.up_proj.weight" for layer in range(3) for expert in range(200)]
 
@@ -98,6 +102,33 @@ def test_rebase_compares_each_tensor_of_a_large_move(path, changed, capsys):
     os.replace(path + "2", path)
     assert run(["stages", "--rebase", path]) == (2 if changed else 0)
     assert ("experts/100/up_proj/weight: has changed" in capsys.readouterr().err) == bool(changed)
+
+
+def test_a_large_cast_stages_less_than_a_hundred_bytes_a_tensor(path, monkeypatch):
+    monkeypatch.setattr(rows, "MOST_ROWS", 100)
+    monkeypatch.setattr(computed, "_MOST_KEPT", 10)
+    monkeypatch.setattr(computed, "_kept", deque())
+    with editing(path) as workspace:
+        cast(workspace, list(workspace.tensors), DTYPES["float16"], dry_run=False)
+        tables = ("tensors", "history")
+        sizes = [workspace.stage.journal.rows(f"SELECT sum(length(node)) FROM {name}")[0][0] for name in tables]
+        assert sum(sizes) < 100 * len(KEYS) and not any(inventory.usage(workspace.stage).values())
+    with editing(path) as workspace:
+        commit(workspace)
+    assert len(computed._kept) == 10
+    assert firsts(path) == {key: number for number, key in enumerate(KEYS)}
+    assert {array.dtype.name for array in load_file(path).values()} == {"float16"}
+
+
+def test_the_kernel_forgets_what_a_large_move_took_away(path, mount):
+    mnt, inner = mount(path), "layers/2/mlp/experts/7/up_proj/weight.npy"
+    assert np.load(mnt / "model" / inner)[0, 0] == 407
+    cli.ok("mv", mnt, "model", "net")
+    assert not (mnt / "model" / inner).exists() and not (mnt / "model").exists()
+    os.rename(mnt / "net", mnt / "lm")
+    cli.ok("commit", mnt)
+    assert np.load(mnt / "lm" / inner)[0, 0] == 407
+    assert firsts(path) == {key.replace("model", "lm"): number for number, key in enumerate(KEYS)}
 
 
 def test_a_damaged_large_step_is_reported(path):
