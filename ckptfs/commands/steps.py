@@ -33,7 +33,7 @@ def _render(data: Data) -> Iterator[str]:
     ]
     yield from columns([("STEP", "NAME", "TIME", "SIZE"), *rows], right={0, 3})
     yield from (f"{row['name']} is incomplete: {row['problem']}" for row in data if row["problem"])
-    if any(row["incomplete"] is None for row in data):
+    if not all(row["checked"] for row in data):
         yield "On a server only a few steps are opened. To see whether another is whole: ckptfs check STEP"
 
 
@@ -46,7 +46,7 @@ def _notes(row: Data) -> Iterator[str]:
         "latest": row["latest"],
         "set aside": row["set_aside"],
         "incomplete": row["incomplete"],
-        "not checked": row["incomplete"] is None,
+        "not checked": not row["checked"],
         "not listed": row["listed"] is False,
         "staged edits": row["staged"],
         f"mounted at {row['mounted_at']}": row["mounted_at"],

@@ -58,7 +58,8 @@ def test_more_steps_of_other_sizes_take_no_more_requests(gcs, tmp_path, kind, pa
     rows, after = listed(gcs)
     assert after <= before + 3  # which steps are opened differs, and so does the number of files that Orbax saves
     assert [row["step"] for row in rows] == list(range(LONG))
-    assert (rows[-1]["latest"], rows[-1]["incomplete"], rows[LONG // 2]["incomplete"]) == (True, False, None)
+    assert (rows[-1]["latest"], rows[-1]["checked"], rows[LONG // 2]["checked"]) == (True, True, False)
+    assert {row["incomplete"] for row in rows} == {False}
     cli.ok("check", rows[LONG // 2]["path"])
 
 
@@ -84,7 +85,8 @@ def test_a_step_that_is_cut_short_is_never_called_whole_or_latest(gcs, tmp_path)
     for number, kept in {5: 100, 9: -4, 13: -4, 14: -4, 15: -4}.items():
         gcs.put(name := f"run/step_{number}/model.safetensors", gcs.get(name)[:kept])
     rows, _ = listed(gcs)
-    assert [rows[number]["incomplete"] for number in (5, 9, 12, 13, 14, 15)] == [True, None, False, True, True, True]
+    assert [row["step"] for row in rows if row["incomplete"]] == [5, 13, 14, 15]
+    assert (rows[9]["checked"], rows[12]["checked"]) == (False, True)
     assert [row["step"] for row in rows if row["latest"]] == [12]
     assert "not checked" in cli.ok("steps", f"{gcs.url}/run")
     # Whatever goes on to use the steps opens them all.
