@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import shutil
 import struct
 import sys
 import time
@@ -159,6 +158,8 @@ def remove_directory(path: str) -> None:
 
 
 def remove_tree(path: str) -> None:
+    import shutil  # it brings three compression libraries
+
     shutil.rmtree(path)
 
 
@@ -332,8 +333,9 @@ def make_directories(path: str, mode: int = 0o777) -> None:
 
 
 def free_space(directory: str) -> int:
-    usage = shutil.disk_usage(directory)
-    return usage.free if usage.total else sys.maxsize  # some network filesystems report zero for everything
+    """Some network filesystems report zero for everything, which is taken to mean no limit."""
+    usage = os.statvfs(directory)
+    return usage.f_bavail * usage.f_frsize if usage.f_blocks else sys.maxsize
 
 
 @contextmanager

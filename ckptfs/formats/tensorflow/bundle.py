@@ -10,9 +10,9 @@ from ckptfs import storage
 from ckptfs.errors import Corrupt, Damaged, FormatError, NotFound
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.tensorflow import checksum
+from ckptfs.formats.tensorflow.dtypes import dtype_numbered
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name
 from ckptfs.formats.tensorflow.index import Entry, read_index
-from ckptfs.formats.tensorflow.protos import dtype_numbered
 from ckptfs.formats.tensorflow.slices import assemble, slice_key, unreadable
 from ckptfs.formats.tensorflow.table import read_varint
 from ckptfs.messages import Message

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ckptfs import storage
 from ckptfs.errors import FormatError, Refused
 from ckptfs.formats.tensorflow import protos
+from ckptfs.formats.tensorflow.dtypes import dtype_numbered
 from ckptfs.formats.tensorflow.protos import Message
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import DType
@@ -111,7 +112,7 @@ class MetaGraph:
         ):
             # A part of a partitioned variable is "4 2 0,2:0,2": the whole shape, then the slice.
             shape = tuple(map(int, part.split()[:-1])) if part else self._shape_assigned(node.name, index)
-            dtype = protos.dtype_numbered(number)
+            dtype = dtype_numbered(number)
             limits.check_shape(decode(key), shape or (), dtype.itemsize)
             yield decode(key), Wanted(dtype, shape)
 

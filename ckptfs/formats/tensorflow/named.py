@@ -14,8 +14,8 @@ from ckptfs.formats.keyed import by_key, lacks_dtype
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.formats.tensorflow import table
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
+from ckptfs.formats.tensorflow.dtypes import NUMBERS
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, shards_on_disk
-from ckptfs.formats.tensorflow.protos import NUMBERS
 from ckptfs.formats.tensorflow.writer import Item, write_in_place, write_new
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change

@@ -1,4 +1,4 @@
-"""TensorFlow's protobuf messages, and its numbers for dtypes.
+"""TensorFlow's protobuf messages.
 
 The classes are in private pools, so that they never clash with a TensorFlow in the same process.
 Only the fields that we use are declared. The rest survive as unknown fields.
@@ -11,7 +11,6 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from ckptfs.errors import Corrupt
-from ckptfs.tensors.dtypes import DTYPES, DType
 
 Message = Any
 
@@ -52,18 +51,3 @@ SHAPES_AND_SLICES = {
     "Extent": ["int64 start = 1", "int64 length = 2"],
     "Slice": ["repeated Extent extent = 1"],
 }
-
-
-# TensorFlow's DataType enum, in order from 1.
-_NAMES = """
-    float32 float64 int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8 qint32 bfloat16 qint16 quint16
-    uint16 complex128 float16 resource variant uint32 uint64 float8_e5m2 float8_e4m3fn float8_e4m3fnuz
-    float8_e4m3b11fnuz float8_e5m2fnuz int4 uint4 int2 uint2 float4_e2m1fn
-"""
-_BY_NUMBER = {number: DTYPES[name] for number, name in enumerate(_NAMES.split(), start=1)}
-NUMBERS = {dtype: number for number, dtype in _BY_NUMBER.items()}
-
-
-def dtype_numbered(number: int) -> DType:
-    """A dtype from a newer TensorFlow is opaque: its tensors can still be moved and removed."""
-    return _BY_NUMBER.get(number) or DType(f"tensorflow_dtype_{number}", "opaque", 0, "|V")

@@ -14,7 +14,7 @@ from ckptfs.formats.publication import Detour, Output, Publication
 from ckptfs.formats.tensorflow import checksum
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle, variant_crc
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name, shards_on_disk
-from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry, read_index
+from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry, parse_entry, read_index
 from ckptfs.formats.tensorflow.slices import slice_key
 from ckptfs.messages import phrase
 from ckptfs.storage import Sink, Source, progress
@@ -247,7 +247,7 @@ class _Writer:
         pieces: list[Source] = []
         end = 0
         for entry, part in sorted(old, key=lambda pair: (pair[0].shard, pair[0].offset)):
-            offset = Entry.parse(self.encoded[part.name]).offset
+            offset = parse_entry(self.encoded[part.name]).offset
             if offset > end:
                 pieces.append(Zeros(offset - end))
                 end = offset

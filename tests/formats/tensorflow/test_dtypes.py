@@ -5,7 +5,7 @@ import pytest
 
 from ckptfs.commit.publish import publish
 from ckptfs.errors import Refused
-from ckptfs.formats.tensorflow.protos import NUMBERS
+from ckptfs.formats.tensorflow.dtypes import NUMBERS
 from ckptfs.tensors import npy
 from ckptfs.tensors.arrays import from_array, to_array
 from ckptfs.tensors.changes import Change

@@ -11,10 +11,10 @@ from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.interface import Location, Review
 from ckptfs.formats.publication import Publication
 from ckptfs.formats.tensorflow import protos, table
+from ckptfs.formats.tensorflow.dtypes import dtype_numbered
 from ckptfs.formats.tensorflow.filenames import V1_SHARD_SUFFIX, v1_shard_name
 from ckptfs.formats.tensorflow.index import extents_of
 from ckptfs.formats.tensorflow.named import KeyedCheckpoint
-from ckptfs.formats.tensorflow.protos import dtype_numbered
 from ckptfs.formats.tensorflow.slices import Extents, assemble, lengths_of, slice_key
 from ckptfs.formats.tensorflow.v1.records import Records
 from ckptfs.formats.tensorflow.v1.values import slice_tensor
