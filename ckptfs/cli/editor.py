@@ -28,7 +28,7 @@ def edit_text(request: Request, run: Callable[[Request], Reply]) -> Reply:
     if not old.endswith("\n"):
         new = new.removesuffix("\n")  # most editors add one
     if new == old:
-        return replace(opened, data={"path": path, "changed": False})
+        return opened._replace(data={"path": path, "changed": False})
     try:
         return ask(old=old, new=new)
     except CkptfsError as error:

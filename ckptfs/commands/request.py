@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
@@ -31,8 +31,7 @@ class Request:
         return self.verb.edits(self.arguments)
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     data: Data
     # For standard error.
     notices: Sequence[str] = ()

@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import click
 
@@ -34,8 +34,7 @@ class Streamed:
     batches: Iterable[Data]
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """What relative paths in a command are relative to. It is click's `obj`."""
 
     scope: str = ""
@@ -111,8 +110,7 @@ def unless_dry_run(arguments: Arguments) -> bool:
     return not arguments.get("dry_run")
 
 
-@dataclass(frozen=True)
-class Verb:
+class Verb(NamedTuple):
     name: str
     # Called with a Workspace, if it takes a target, and then the arguments by keyword. Its docstring is the help.
     run: Callable[..., Data]

@@ -5,7 +5,6 @@ That file is written after the checkpoint, so it never names one that is not who
 
 import posixpath
 import time
-from dataclasses import replace
 
 from ckptfs import storage
 from ckptfs.errors import Busy, CkptfsError, Stale, StorageError, UsageError
@@ -87,7 +86,7 @@ def _list(owner: DiscoverableFormat, target: Location, path: str, make_latest: b
         return [Message(name, f"is not the latest step, as {instead}", phrase("To resume from it, add `--latest`"))]
     others = [other for other in state.mentions if other.step != name]
     is_timed = bool(others) and all(other.time is not None for other in others)
-    _write(path, state.listing([*others, replace(mention, time=time.time() if is_timed else None)]), state.file)
+    _write(path, state.listing([*others, mention._replace(time=time.time() if is_timed else None)]), state.file)
     return [f"{path} now names {name} as the latest step"]
 
 

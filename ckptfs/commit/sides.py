@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, FormatError, NotFound, Refused, Stale
@@ -168,8 +168,7 @@ def _value_in(side: Side) -> Any:
     return REMOVED if side.data is None else json.loads(side.data.read())
 
 
-@dataclass(frozen=True)
-class SideChange:
+class SideChange(NamedTuple):
     """A difference in one value of metadata, or in a side file whose keys do not tell the difference."""
 
     path: str

@@ -47,8 +47,7 @@ class Location:
         return self.name.removeprefix(run) if self.name.startswith(run) else posixpath.basename(self.name)
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     verify: bool = True
     # Literal keys, with no upkeep of an object graph.
     raw: bool = False

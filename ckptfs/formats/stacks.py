@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import leaf, parent, scopes_of
@@ -11,8 +11,7 @@ from ckptfs.text import natural_order
 _NUMBERED = lazy_regex(r"(|.*[^0-9])([0-9]{1,4})", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class StackedLayer:
+class StackedLayer(NamedTuple):
     number: int
     # The path that its tensors are under, if it has any.
     scope: str
@@ -20,8 +19,7 @@ class StackedLayer:
     class_name: str | None = None
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(NamedTuple):
     # What the paths of its layers start with, such as `model/layers/` or `encoder/layer_`.
     prefix: str
     # Numbered without gaps. One that has no tensors, such as an activation, has its place too.

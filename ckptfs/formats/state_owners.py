@@ -9,9 +9,8 @@ Numbered state is matched to the weights by shape. Where more than one match is 
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice, product
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfs.formats.role_names import Slot
 from ckptfs.formats.roles import Role
@@ -35,8 +34,7 @@ _MOST_STEPS, _MOST_ORDERS = 200_000, 64
 Owners = frozenset[str]
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One numbered piece of state: a tensor for Keras, a scope for PyTorch."""
 
     path: str
@@ -48,8 +46,7 @@ class Entry:
         return next(iter(self.owners)) if len(self.owners) == 1 else None
 
 
-@dataclass(frozen=True)
-class StateList:
+class StateList(NamedTuple):
     scope: str
     # Each goes through the weights once: a parameter group, or one kind of state.
     passes: list[list[Entry]]
@@ -59,8 +56,7 @@ class StateList:
     is_exact: bool = True
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     """A checkpoint's tensors, and what is known of them."""
 
     tensors: Mapping[str, Tensor]

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import NotFound, Unavailable
@@ -40,8 +40,7 @@ _PATH_VARIABLES = (
 )
 
 
-@dataclass(frozen=True)
-class MountSettings:
+class MountSettings(NamedTuple):
     """What to mount, where and how. Paths are absolute."""
 
     checkpoint: str
@@ -70,7 +69,7 @@ def start(settings: MountSettings) -> wire.Message:
     """Mount in the background. Returns, once the mount is ready, the daemon's account of it."""
     import subprocess
 
-    settings = replace(settings, checkpoint=_for_daemon(settings))
+    settings = settings._replace(checkpoint=_for_daemon(settings))
     environment = dict(os.environ)
     for variable in filter(environment.get, _PATH_VARIABLES):
         environment[variable] = os.path.abspath(os.path.expanduser(environment[variable]))
@@ -90,7 +89,7 @@ def start(settings: MountSettings) -> wire.Message:
                     "-c",
                     _START,
                     package_parent,
-                    json.dumps(asdict(settings)),
+                    json.dumps(settings._asdict()),
                 ],
                 stdin=subprocess.DEVNULL,
                 stdout=writer,

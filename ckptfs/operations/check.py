@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -92,7 +92,7 @@ def _afresh(workspace: Workspace) -> Checkpoint:
         raise Stale(workspace.stage.stale)
     if workspace.mode == "look" and workspace.options.verify:
         return workspace.checkpoint
-    checkpoint = formats.open_checkpoint(workspace.location, replace(workspace.options, verify=True))
+    checkpoint = formats.open_checkpoint(workspace.location, workspace.options._replace(verify=True))
     if checkpoint.fingerprint != workspace.checkpoint.fingerprint:
         raise Stale(changed_message(workspace.location.name))
     return checkpoint

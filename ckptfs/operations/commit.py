@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from ckptfs import storage
 from ckptfs.commit import model_directory, sides
@@ -197,8 +198,7 @@ def _commit_to(workspace: Workspace, path: str, options: CommitOptions) -> Commi
     return replace(copy.result, publication=publication, notes=notes, omissions=copy.result.omissions + unlisted)
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(NamedTuple):
     """A new checkpoint, planned but not written."""
 
     target: Location

@@ -1,7 +1,7 @@
 """Dropping, reordering and repeating a model's layers, with their optimizer state and the model's configuration."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ckptfs.errors import NoSuchTensor, Refused, UsageError
 from ckptfs.formats.stacks import Stack, StackedLayer, find_stacks, outermost
@@ -60,10 +60,10 @@ def _with_names(workspace: Workspace, model: Model, stack: Stack) -> Stack:
         if scope := next(filter(scopes.__contains__, ancestors(path)), None):
             named[scope] = stored.get((stored_path(workspace, path) or "").removesuffix(path[len(scope) :]))
     layers = [
-        replace(layer, name=told.name, class_name=told.class_name) if (told := named.get(layer.scope)) else layer
+        layer._replace(name=told.name, class_name=told.class_name) if (told := named.get(layer.scope)) else layer
         for layer in stack.layers
     ]
-    return replace(stack, layers=layers)
+    return stack._replace(layers=layers)
 
 
 def members(tensors: Mapping[str, object], stack: Stack) -> dict[str, list[str]]:

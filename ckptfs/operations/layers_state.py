@@ -1,7 +1,6 @@
 """Carrying optimizer state and averages along when layers are dropped, reordered or repeated."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, count
 from typing import Any
 
@@ -69,8 +68,7 @@ def staged_model(workspace: Workspace) -> Model:
     paths = sorted(
         workspace.tensors, key=lambda p: ranks.get(p, ranks.get(stored_path(workspace, p) or "", len(ranks)))
     )
-    return replace(
-        stored,
+    return stored._replace(
         tensors=dict(workspace.tensors),
         roles={path: roles.of(path) for path in paths},
         metadata=workspace.sides().values(),

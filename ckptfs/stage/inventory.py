@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError
@@ -21,8 +21,7 @@ from ckptfs.storage import Source
 from ckptfs.tensors.paths import CONTROL_DIRECTORY, decode, is_tensor_file
 
 
-@dataclass(frozen=True)
-class StageSummary:
+class StageSummary(NamedTuple):
     directory: str
     checkpoint: str | None = None
     anchor: str | None = None

@@ -7,8 +7,8 @@ A widened tensor's header is padded to 2048 + 64 * `DType.mark` bytes, so a copy
 
 import math
 import re
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from ckptfs.errors import CkptfsError, FormatError, IncompleteArray, InvalidArray
 from ckptfs.regexes import lazy_regex
@@ -61,8 +61,7 @@ def view(tensor: Tensor, raw: bool = False) -> Concatenation:
     return Concatenation([Memory(start), data])
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     descr: Descr
     dtype: DType
     itemsize: int

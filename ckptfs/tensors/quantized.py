@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfs.errors import Refused, Unavailable, import_extra
 from ckptfs.tensors.dtypes import DTYPES
@@ -11,8 +10,7 @@ from ckptfs.tensors.ranges import Blocks, Concatenation, Range
 from ckptfs.tensors.tensor import UNQUANTIZED, Packing, Shape, Tensor
 
 
-@dataclass(frozen=True)
-class BlockType:
+class BlockType(NamedTuple):
     # In a GGUF file.
     code: int
     # A block is this many neighbours along the last axis, in `size` bytes.

@@ -14,7 +14,6 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -96,7 +95,7 @@ class Runner:
         extra: Data = {"warnings": [*reply.data["warnings"], *warnings], "refused": self.last_refusal, "running": None}
         if running:
             extra["running"] = {"command": running[0], "done": running[1].done, "total": running[1].total}
-        return replace(reply, data=reply.data | extra)
+        return reply._replace(data=reply.data | extra)
 
     def _run(self, request: Request, watcher: Progress | None) -> Reply:
         self._fetch_mapped_pages()

@@ -118,14 +118,14 @@ class Workspace:
 
     def _open_checkpoint(self, keeps_edits: bool) -> Checkpoint:
         """If the edits were staged by a release that listed other tensors for this file, it is listed that way."""
-        stage, options = self.stage, replace(self.options, first_listing=False)
+        stage, options = self.stage, self.options._replace(first_listing=False)
         checkpoint = formats.open_checkpoint(self.location, options)
         if (
             keeps_edits
             and stage.has_tensor_work()
             and checkpoint.needs_first_listing(stage.setting("fingerprint") or "")
         ):
-            options = replace(options, first_listing=True)
+            options = options._replace(first_listing=True)
             checkpoint = formats.open_checkpoint(self.location, options)
         self.options = options
         return checkpoint
@@ -178,7 +178,7 @@ class Workspace:
         if self.options.verify:
             yield
             return
-        checked = self._swap_in(formats.open_checkpoint(self.location, replace(self.options, verify=True)))
+        checked = self._swap_in(formats.open_checkpoint(self.location, self.options._replace(verify=True)))
         try:
             require_current(unchecked)
             yield

@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -27,7 +26,7 @@ def test_a_file_is_saved_while_stats_runs(tmp_path):
     with staging.workspace(target) as workspace, ThreadPoolExecutor(1) as pool:
         mounted = MountedCheckpoint(workspace)
         staging.write_file(mounted, "w.npy", staging.npy(np.ones(3, "float32")))
-        stats = pool.submit(mounted.runner.run, Request(replace(find_verb("stats"), run=slow_stats)))
+        stats = pool.submit(mounted.runner.run, Request(find_verb("stats")._replace(run=slow_stats)))
         assert started.wait(30)
         staging.write_file(mounted, "w.npy", staging.npy(np.full(3, 2, "float32")))
         revert.forget_history(workspace.stage)  # now only the command needs the old bytes

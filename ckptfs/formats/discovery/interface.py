@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptfs.errors import CkptfsError
 from ckptfs.formats.interface import Checkpoint, Format, Location
@@ -10,8 +10,7 @@ from ckptfs.formats.publication import Publication
 from ckptfs.storage import File
 
 
-@dataclass(frozen=True)
-class Save:
+class Save(NamedTuple):
     """The files of one checkpoint among a directory's, told by their names. All names are relative to it."""
 
     # None if the name does not suggest one.
@@ -27,8 +26,7 @@ class Save:
     unfinished: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Mention:
+class Mention(NamedTuple):
     """One path in a run's state file."""
 
     written: str

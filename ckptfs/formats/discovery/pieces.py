@@ -7,8 +7,8 @@ import json
 import posixpath
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError
@@ -48,8 +48,7 @@ _NAME_THE_WHOLE = "Name the directory that has all the ranks' files, which ckptf
 _JOIN_ZERO = "Edit the whole weights that DeepSpeed's zero_to_fp32.py writes"
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     # The file's absolute path.
     name: str
     # What it is part of.

@@ -4,7 +4,6 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -93,8 +92,7 @@ class Dated(NamedTuple):
     written_ns: int
 
 
-@dataclass(frozen=True)
-class Timeline:
+class Timeline(NamedTuple):
     """The names of one series' steps, each list in the order of their numbers."""
 
     # Those that lead up to the latest, which is last.

@@ -8,9 +8,8 @@ model_00001.weights.h5                  a shard. Keras opens model_00000.weights
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import Damaged
@@ -39,8 +38,7 @@ def is_shard_of(index: str, name: str) -> bool:
     return bool(found and f"{found[1]}_00000{SHARD_SUFFIX}" == shard_name(index, 0))
 
 
-@dataclass(frozen=True)
-class WeightMap:
+class WeightMap(NamedTuple):
     document: Mapping[str, Any]
     # The files of each group, whose name begins with a slash.
     groups: Mapping[str, Sequence[str]]

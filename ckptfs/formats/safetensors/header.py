@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.safetensors.dtypes import BY_CODE, bits_of
@@ -46,8 +46,7 @@ class Entry:
     extra: Mapping[str, object] | None = None
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     entries: dict[str, Entry]
     metadata: Metadata
     # Where the data starts, and the multiple that its writer padded that to.

@@ -1,7 +1,8 @@
 """Writing files, and replacing a whole set of them at one stroke."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import Refused
@@ -25,8 +26,7 @@ _USUAL_SHARD_SIZE = 5_000_000_000
 _WORTH_ROOM = 1 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class Item:
+class Item(NamedTuple):
     """A tensor as a file is to hold it. The entry's offsets are yet to be chosen."""
 
     key: str
@@ -38,8 +38,7 @@ class Item:
         return cls(key, Entry(CODES[value.dtype], value.shape, 0, 0), packed(value.data, value.dtype))
 
 
-@dataclass(frozen=True)
-class FileContents:
+class FileContents(NamedTuple):
     """What one file is to hold."""
 
     items: Sequence[Item]

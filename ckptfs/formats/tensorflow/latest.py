@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import FormatError, StorageError
@@ -15,8 +15,7 @@ from ckptfs.formats.tensorflow.steps import Step, step_at, steps_in
 from ckptfs.text import some
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     step: Step
     # Anything surprising about it.
     remark: str | None = None

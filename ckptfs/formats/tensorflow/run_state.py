@@ -4,7 +4,6 @@ import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
@@ -58,7 +57,7 @@ class _CheckpointFile(RunState):
         paths = [*(path for path in dict.fromkeys(state.paths) if path != state.latest), state.latest]
         if times:
             times.setdefault(state.latest, max(times.values()))
-        self.mentions = [replace(self._mention(path), time=times.get(path)) for path in paths]
+        self.mentions = [self._mention(path)._replace(time=times.get(path)) for path in paths]
 
     def _mention(self, written: str) -> Mention:
         local = self._local_prefix(written)

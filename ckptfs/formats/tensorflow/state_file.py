@@ -3,9 +3,8 @@
 import codecs
 import posixpath
 import re
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import FormatError
@@ -18,8 +17,7 @@ from ckptfs.tensors.paths import decode
 _ESCAPE = lazy_regex(rb"\\([0-3][0-7]{2}|[0-7]{1,2}(?![0-7])|x[0-9a-fA-F]{1,2}|[abfnrtv\\'\"])")
 
 
-@dataclass(frozen=True)
-class State:
+class State(NamedTuple):
     """Paths are as written: relative to the file's directory, or absolute on the machine that trained."""
 
     latest: str

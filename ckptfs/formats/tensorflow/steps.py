@@ -3,8 +3,7 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import Cancelled, CkptfsError, Unreachable
@@ -26,8 +25,7 @@ _NOT_V1 = lazy_regex(
 _SAMPLES = 3
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     kind: Kind
     # Absolute. For a SavedModel, its directory.
     prefix: str

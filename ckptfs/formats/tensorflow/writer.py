@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
+from typing import NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import Damaged, Refused
@@ -31,8 +32,7 @@ _MOST_DEAD_GRAPHS = 64 << 20
 _MOST_NEW_STRINGS = 64 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class Item:
+class Item(NamedTuple):
     """A tensor that the new bundle is to hold."""
 
     key: str
