@@ -96,7 +96,7 @@ class GgufCheckpoint(Checkpoint):
         refusals, rounded = [], dict[str, str]()
         for change in changes:
             try:
-                if change.value:
+                if change.value and not keyed.is_own(self._by_key, change.value):
                     self._record(change.path, change.value, name := self._type_to_make(change))
                     rounded |= {change.path: name} if name else {}
             except Refused as error:
@@ -127,7 +127,7 @@ class GgufCheckpoint(Checkpoint):
     def _record(self, path: str, value: Tensor, type_to_make: str | None) -> Record:
         key = keyed.key_at(self, path)
         if value.key is not None and keyed.is_own(self._by_key, value):
-            return self._records[value.key]._replace(key=key)
+            return Record(key, *self._records[value.key][1:])
         if value.dtype not in CODES:
             raise Refused(Message(path, keyed.lacks_dtype("GGUF", value)))
         packing = value.packing

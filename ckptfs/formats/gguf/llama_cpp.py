@@ -145,4 +145,9 @@ def _odd_names(old: Model, new: Model) -> tuple[list[str], list[str]]:
         if count is not None and ((layer[0], names) in kinds if layer[1] < count else not names):
             explained.update(record.key for side in (before, after) for record in side.get(layer, {}).values())
     missing, extra = (a.records.keys() - b.records.keys() - explained for a, b in ((old, new), (new, old)))
-    return sorted(missing, key=natural_order), sorted(extra, key=natural_order)
+    return sorted(missing, key=_order), sorted(extra, key=_order)
+
+
+def _order(key: str) -> str:
+    """By its parts, whose order is cached: many keys are made of a few."""
+    return natural_order(key.replace(".", "/"))
