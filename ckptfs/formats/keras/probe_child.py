@@ -36,7 +36,9 @@ def main() -> None:
     except (Damaged, FormatError) as error:
         print(json.dumps(str(error)), flush=True)
         os._exit(FOUND_DAMAGE)
-    os._exit(0)
+    finally:
+        # After any other failure too: Python drops its handlers as it shuts down, and the timer would then be fatal.
+        os._exit(0)
 
 
 def _perform(weights: Weights, request: dict[str, Any]) -> None:
