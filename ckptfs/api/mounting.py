@@ -10,8 +10,8 @@ from pathlib import Path
 from ckptfs import storage
 from ckptfs.api.access import PathLike, python_errors
 from ckptfs.errors import Busy, NotFound, UsageError
-from ckptfs.formats.registry import VIEW_FORMATS
 from ckptfs.mount import launch, mounts
+from ckptfs.operations.view_formats import VIEW_FORMATS
 from ckptfs.text import counted
 
 

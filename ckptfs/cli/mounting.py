@@ -12,9 +12,9 @@ from ckptfs import storage
 from ckptfs.cli import terminal
 from ckptfs.commands.verb import DISK_PATH, JSON_OPTION, example_text
 from ckptfs.errors import UsageError
-from ckptfs.formats.registry import VIEW_FORMATS
 from ckptfs.messages import phrase
 from ckptfs.mount import launch, wire
+from ckptfs.operations.view_formats import VIEW_FORMATS
 from ckptfs.text import counted, format_size, parse_size
 
 

@@ -8,9 +8,9 @@ from ckptfs.commands.renumbering import renumbering_rows
 from ckptfs.commands.verb import Data, verb
 from ckptfs.commit import wholeness
 from ckptfs.commit.other_weights import unreached_weights
-from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
 from ckptfs.commit.sides import SideChange
+from ckptfs.commit.stale import changed_message
 from ckptfs.formats.discovery.hub_cache import cache_warnings
 from ckptfs.formats.metadata import REMOVED, for_json
 from ckptfs.regexes import lazy_regex

@@ -8,11 +8,12 @@ import os
 from contextlib import suppress
 
 from ckptfs.commit.backup import back_up, withdraw
-from ckptfs.commit.plan import Plan, require_current
-from ckptfs.commit.publish import has_switched, publish, shared_size
-from ckptfs.commit.record import patch_phase
+from ckptfs.commit.plan import Plan
+from ckptfs.commit.publish import publish, shared_size
+from ckptfs.commit.record import has_switched, patch_phase
 from ckptfs.commit.recover import recover_locked
 from ckptfs.commit.sides import require_unchanged, write_in_place
+from ckptfs.commit.stale import require_current
 from ckptfs.errors import CkptfsError, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint, Location
 from ckptfs.formats.publication import Publication
@@ -26,10 +27,6 @@ UNCHANGED = "The checkpoint is unchanged"
 STILL_STAGED = f"{UNCHANGED} and the edits are still staged"
 # When a commit is worth a word about `--patch`. With many changes, finding out would itself take a while.
 _LARGE_COPY, _FEW_CHANGES = 10**9, 5000
-
-
-def has_landed(location: Location, stage: Stage) -> bool:
-    return has_switched(location, stage.committing)
 
 
 def require_writable(location: Location) -> None:
@@ -91,7 +88,7 @@ def commit_in_place(
             except BaseException:
                 # A rename on rclone may have stopped halfway. The stage must know the new file once it is in place.
                 is_halfway = rclone.holds(location.directory) and not os.path.lexists(location.path(location.anchor))
-                if not (is_halfway or patch_phase(location) or has_landed(location, stage)):
+                if not (is_halfway or patch_phase(location) or has_switched(location, stage.committing)):
                     take_back(location, kept)
                     if stage.committing:
                         with suppress(CkptfsError):

@@ -10,7 +10,7 @@ from ckptfs.commit.model_config import disagreements
 from ckptfs.commit.sides import SidePlan, plan_sides
 from ckptfs.commit.trainer_optimizer import with_optimizer
 from ckptfs.commit.wholeness import refusals_in_place
-from ckptfs.errors import Refused, Stale
+from ckptfs.errors import Refused
 from ckptfs.formats.interface import Checkpoint, Review
 from ckptfs.messages import Message, phrase
 from ckptfs.stage.net import DtypeChoice, Net, net_difference
@@ -91,20 +91,3 @@ def why_not_in_place(checkpoint: Checkpoint) -> str | None:
             location.name, f"this format ({checkpoint.kind}) is only read", phrase("Use: `commit --to PATH`")
         )
     return None
-
-
-def changed_message(name: str) -> str:
-    return Message(
-        name,
-        "another program changed the checkpoint after these edits were staged",
-        phrase(
-            "They are kept. If it was only touched or copied back, unmount any mount and run: `ckptfs stages "
-            "--rebase CHECKPOINT`. Otherwise copy out what you wrote (cp on a mount, or `ckptfs stages --export "
-            "CHECKPOINT --to DIR`), then run: `discard`"
-        ),
-    )
-
-
-def require_current(checkpoint: Checkpoint) -> None:
-    if not checkpoint.is_current():
-        raise Stale(changed_message(checkpoint.location.name))

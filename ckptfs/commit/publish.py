@@ -14,13 +14,13 @@ blocked side file gets an error.
 import errno
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 
 from ckptfs.commit import record as records
-from ckptfs.commit.record import Record, file_mark
+from ckptfs.commit.record import Record, file_mark, has_switched
 from ckptfs.commit.recover import clear, go_forward, recover_locked, sync_directories
 from ckptfs.errors import CkptfsError, Refused, Stale, StorageError
 from ckptfs.formats.interface import Location
@@ -65,19 +65,6 @@ def publish(location: Location, publication: Publication, before_switch: BeforeS
         if not is_failure:
             raise
         _finish(location)
-
-
-def has_switched(location: Location, marks: Sequence[str]) -> bool:
-    """Whether a publication has passed its commit point.
-
-    Each mark is the `file_mark` of a version of that file, followed by `/NAME` if the file is not the anchor.
-    """
-    # A patched file gets its mark only in the last step.
-    phase = records.patch_phase(location) if marks else None
-    if phase and (record := records.load(location)) and list(marks) == record.patch_marks():
-        return phase == records.DONE
-    pairs = (mark.partition("/") for mark in marks)
-    return any(file_mark(location.path(name or location.anchor)) == mark for mark, _, name in pairs)
 
 
 def check_names(location: Location, publication: Publication) -> None:

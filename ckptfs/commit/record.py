@@ -6,7 +6,7 @@ It is written whole before the first step that could not be undone by deleting t
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
 from ckptfs import storage
@@ -138,6 +138,19 @@ def file_mark(path: str) -> str | None:
     except OSError:
         return None
     return f"{inode}:{status.st_size}:{status.st_mtime_ns}"
+
+
+def has_switched(location: Location, marks: Sequence[str]) -> bool:
+    """Whether a publication has passed its commit point.
+
+    Each mark is the `file_mark` of a version of that file, followed by `/NAME` if the file is not the anchor.
+    """
+    # A patched file gets its mark only in the last step.
+    phase = patch_phase(location) if marks else None
+    if phase and (record := load(location)) and list(marks) == record.patch_marks():
+        return phase == DONE
+    pairs = (mark.partition("/") for mark in marks)
+    return any(file_mark(location.path(name or location.anchor)) == mark for mark, _, name in pairs)
 
 
 def digest(path: str) -> str | None:

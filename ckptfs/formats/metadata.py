@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 from ckptfs.regexes import lazy_regex
 from ckptfs.tensors import limits
@@ -43,7 +42,15 @@ def path_of(keys: Iterable[object]) -> str:
 
 
 def keys_of(path: str) -> list[str]:
-    return ["" if part == _EMPTY else unquote(part, errors="surrogateescape") for part in path.split("/") if part]
+    return ["" if part == _EMPTY else _unescaped(part) for part in path.split("/") if part]
+
+
+def _unescaped(part: str) -> str:
+    if "%" not in part:
+        return part
+    from urllib.parse import unquote
+
+    return unquote(part, errors="surrogateescape")
 
 
 def to_text(value: Any) -> str:

@@ -21,8 +21,6 @@ NAMES = (
     "orbax",
     "flax",
 )
-# Those that any checkpoint can be viewed as, each with the name that its loaders look for in a directory.
-VIEW_FORMATS = {"safetensors": "model.safetensors", "tensorflow": "model.ckpt", "pytorch": "pytorch_model.bin"}
 # Someone who names one of these wants that format, and must not get the default one under its name.
 _FOREIGN_EXTENSIONS = (".onnx", ".tflite", ".pb", ".mlmodel", ".npy")
 # It means TensorFlow, but is also what Lightning calls its PyTorch files.

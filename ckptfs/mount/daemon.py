@@ -113,6 +113,8 @@ def _filesystem(workspace: Workspace, settings: MountSettings, fuse: Fuse, point
 
 
 def _staged(workspace: Workspace) -> int:
+    if workspace.stage.is_empty():
+        return 0
     plan = workspace.plan()
     return len({*(change.path for change in plan.changes), *plan.net.drafts, *plan.net.parked}) + len(
         plan.sides.changes

@@ -58,11 +58,13 @@ class MountSettings(NamedTuple):
 
 def _for_daemon(settings: MountSettings) -> str:
     """The checkpoint's path. Only from this working directory can it be told that `org/name` means a cached model."""
+    path = settings.checkpoint
+    if settings.all_steps or os.path.lexists(path) or os.path.lexists(path + ".index"):
+        return path
     from ckptfs import formats
     from ckptfs.formats.discovery.hub_cache import snapshot_of
 
-    path = settings.checkpoint
-    return formats.locate(path).name if not settings.all_steps and snapshot_of(path) else path
+    return formats.locate(path).name if snapshot_of(path) else path
 
 
 def start(settings: MountSettings) -> wire.Message:

@@ -8,10 +8,10 @@ small reads. Raising it takes a write to /sys, which only root may make. A file 
 with, so each open can have its own.
 """
 
+import os
 import threading
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 from ckptfs.mount import mounts
 from ckptfs.vfs.interface import Reads
@@ -51,10 +51,12 @@ class Reading:
             with self._lock, suppress(OSError):
                 self._ahead_kb = kilobytes
                 setting, usual = self._setting
-                setting.write_text(str(max(kilobytes, usual)))
+                with open(setting, "w") as file:
+                    file.write(str(max(kilobytes, usual)))
 
     @cached_property
-    def _setting(self) -> tuple[Path, int]:
+    def _setting(self) -> tuple[str, int]:
         """Its file, and what it was before we changed it."""
-        setting = Path("/sys/class/bdi", mounts.device_at(self._mount_point) or "", "read_ahead_kb")
-        return setting, int(setting.read_text())
+        setting = os.path.join("/sys/class/bdi", mounts.device_at(self._mount_point) or "", "read_ahead_kb")
+        with open(setting) as file:
+            return setting, int(file.read())

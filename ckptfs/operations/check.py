@@ -10,8 +10,8 @@ import numpy as np
 from ckptfs import formats
 from ckptfs.analysis.scan import index_of, is_numeric, numbers, scan
 from ckptfs.commit.model_config import disagreements
-from ckptfs.commit.plan import changed_message
 from ckptfs.commit.recover import leftovers
+from ckptfs.commit.stale import changed_message
 from ckptfs.errors import Damaged, FormatError, InvalidArray, Stale
 from ckptfs.formats.discovery.pieces import piece_of
 from ckptfs.formats.interface import Checkpoint

@@ -16,9 +16,10 @@ from ckptfs.commit.in_place import commit_in_place, describe_in_place, require_w
 from ckptfs.commit.latest import list_new_step, require_state_file
 from ckptfs.commit.model_config import disagreements
 from ckptfs.commit.other_weights import unreached_weights
-from ckptfs.commit.plan import Plan, make_plan, require_current, why_not_in_place
+from ckptfs.commit.plan import Plan, make_plan, why_not_in_place
 from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
+from ckptfs.commit.stale import require_current
 from ckptfs.commit.swaps import following_state
 from ckptfs.commit.wholeness import not_carried, refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError

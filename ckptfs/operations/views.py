@@ -13,9 +13,9 @@ from ckptfs.formats.discovery.interface import DiscoverableFormat, Save
 from ckptfs.formats.discovery.side_files import PIPELINE_INDEX, model_name
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Output
-from ckptfs.formats.registry import VIEW_FORMATS
 from ckptfs.messages import phrase
 from ckptfs.operations.commit import CommitOptions, plan_copy
+from ckptfs.operations.view_formats import VIEW_FORMATS
 from ckptfs.storage import File, Source, disk
 from ckptfs.workspace import Workspace
 

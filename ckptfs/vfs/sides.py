@@ -18,7 +18,6 @@ from typing import Any
 from ckptfs.commit.sides import Sides
 from ckptfs.errors import AlreadyExists, CkptfsError, Frozen, NotEmpty, Refused
 from ckptfs.formats.metadata import REMOVED, Unshown, shown
-from ckptfs.operations.meta import parse_value
 from ckptfs.regexes import lazy_regex
 from ckptfs.stage.content import Content, WorkingCopy
 from ckptfs.storage import Source
@@ -366,6 +365,8 @@ class SideDirectories(Filesystem):
                 json.loads(text)
             except (ValueError, RecursionError) as error:
                 raise Refused(path, f"is not valid JSON ({error})") from None
+        from ckptfs.operations.meta import parse_value  # it brings all that reviews an edit
+
         return parse_value(self._workspace.sides(), path, text)
 
     def after_command(self) -> None:

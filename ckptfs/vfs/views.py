@@ -17,7 +17,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ckptfs.errors import CkptfsError
-from ckptfs.formats.registry import VIEW_FORMATS
+from ckptfs.operations.view_formats import VIEW_FORMATS
 from ckptfs.tensors.paths import CONTROL_DIRECTORY, join
 from ckptfs.vfs.interface import DIRECTORY, Attributes, Filesystem, Handle, Kernel, no_such_file
 from ckptfs.vfs.runner import Runner

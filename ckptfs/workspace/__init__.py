@@ -6,16 +6,14 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ckptfs import formats, storage
-from ckptfs.commit.plan import Plan, changed_message, make_plan, require_current
-from ckptfs.commit.sides import Sides
+from ckptfs.commit.stale import changed_message, require_current
 from ckptfs.errors import Blocked, CkptfsError, NotFound, Refused, Stale, UsageError
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.messages import Message, phrase
 from ckptfs.stage import home, inventory
-from ckptfs.stage.edit import Edit
 from ckptfs.stage.inventory import StageSummary
 from ckptfs.stage.net import DtypeChoice, has_edits
 from ckptfs.stage.stage import Stage
@@ -26,6 +24,12 @@ from ckptfs.tensors.paths import SUFFIX
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 from ckptfs.workspace.names import Names
+
+# Listing needs none of these, and they bring many modules. So the methods that make them import them.
+if TYPE_CHECKING:
+    from ckptfs.commit.plan import Plan
+    from ckptfs.commit.sides import Sides
+    from ckptfs.stage.edit import Edit
 
 # "look" shares the checkpoint's stage and creates nothing, "edit" holds it, "private" has one that ends with it.
 Mode = Literal["look", "edit", "private"]
@@ -159,10 +163,10 @@ class Workspace:
         """Whether a commit of this stage has passed its commit point."""
         if storage.is_remote(self.location.directory) or not (may_write or self.stage.committing):
             return False
-        from ckptfs.commit.in_place import has_landed
+        from ckptfs.commit.record import has_switched
         from ckptfs.commit.recover import recover, sync_directories
 
-        landed = has_landed(self.location, self.stage)
+        landed = has_switched(self.location, self.stage.committing)
         if may_write and os.access(self.location.directory, os.W_OK):
             self.recovered = recover(self.location, make_durable=landed) or self.recovered
         elif landed and self.mode == "edit":  # the stage is about to forget these edits
@@ -236,14 +240,20 @@ class Workspace:
             and summary.is_gone()
         ]
 
-    def plan(self, dtypes: DtypeChoice = None) -> Plan:
+    def plan(self, dtypes: DtypeChoice = None) -> "Plan":
+        from ckptfs.commit.plan import make_plan
+
         return make_plan(self.checkpoint, self.stage, dtypes)
 
-    def edit(self) -> Edit:
+    def edit(self) -> "Edit":
+        from ckptfs.stage.edit import Edit
+
         return Edit(self.stage)
 
-    def sides(self) -> Sides:
+    def sides(self) -> "Sides":
         """The side files and metadata as they now are, staged edits included."""
+        from ckptfs.commit.sides import Sides
+
         with self.stage.lock:
             return Sides(self.checkpoint, self.stage)
 

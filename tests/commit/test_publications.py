@@ -12,8 +12,8 @@ import pytest
 
 from ckptfs import formats
 from ckptfs.commit.export import export
-from ckptfs.commit.publish import has_switched, publish
-from ckptfs.commit.record import record_name
+from ckptfs.commit.publish import publish
+from ckptfs.commit.record import has_switched, record_name
 from ckptfs.commit.recover import recover
 from ckptfs.errors import AlreadyExists, CkptfsError, FormatError, Refused, Stale
 from ckptfs.formats.interface import Location

@@ -7,7 +7,7 @@ import pytest
 
 import ckptfs
 from ckptfs.errors import Damaged
-from ckptfs.formats.registry import VIEW_FORMATS
+from ckptfs.operations.view_formats import VIEW_FORMATS
 from ckptfs.operations.views import ViewFiles
 from ckptfs.storage.local import LocalFile
 from tests.support import cli, staging, tf_oracle

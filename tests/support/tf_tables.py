@@ -1,7 +1,8 @@
 """Tables with valid checksums around any content, and V1 checkpoints written by TensorFlow."""
 
 from ckptfs.formats.tensorflow import checksum
-from ckptfs.formats.tensorflow.table import FOOTER_SIZE, MAGIC, build_table, read_table, varint
+from ckptfs.formats.tensorflow.magic import FOOTER_SIZE, MAGIC
+from ckptfs.formats.tensorflow.table import build_table, read_table, varint
 from ckptfs.tensors.ranges import Memory
 from tests.support.tf_oracle import tensorflow
 

@@ -16,7 +16,6 @@ from ckptfs.formats.tensorflow import table
 from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle
 from ckptfs.formats.tensorflow.dtypes import NUMBERS
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, shards_on_disk
-from ckptfs.formats.tensorflow.writer import Item, write_in_place, write_new
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import RESOURCE, STRING, VARIANT
@@ -26,11 +25,14 @@ from ckptfs.text import some
 
 if TYPE_CHECKING:
     from ckptfs.formats.tensorflow.meta_graph import MetaGraph
+    from ckptfs.formats.tensorflow.writer import Item
 
 _RESERVED = "this key would make TensorFlow take the checkpoint for an object-based one. Rename it"
 
 
 def create(target: Location, contents: Contents) -> Publication:
+    from ckptfs.formats.tensorflow.writer import Item, write_new
+
     def unstorable(key: str, value: Tensor) -> str | None:
         return _unnameable(key, may_be_graph=value.dtype is STRING and not value.shape) or _unstorable(value)
 
@@ -136,7 +138,9 @@ class KeyedCheckpoint(Checkpoint):
     def _new_key(self, change: Change) -> str:
         return self.key_for(change.path)
 
-    def _items(self, changes: Sequence[Change]) -> list[Item]:
+    def _items(self, changes: Sequence[Change]) -> "list[Item]":
+        from ckptfs.formats.tensorflow.writer import Item
+
         touched = {change.origin for change in changes}
         items = [Item(tensor.key or "", tensor) for path, tensor in self.tensors.items() if path not in touched]
         for change in changes:
@@ -147,6 +151,8 @@ class KeyedCheckpoint(Checkpoint):
 
     def _export(self, changes: Sequence[Change], target: Location, source: Bundle | None) -> Publication:
         """The new checkpoint gets the `.meta` too, if that still describes it."""
+        from ckptfs.formats.tensorflow.writer import write_new
+
         publication = write_new(target, self._items(changes), source)
         if self.stale_graphs(changes) or not self.companions():
             return publication
@@ -167,6 +173,8 @@ class BundleCheckpoint(KeyedCheckpoint):
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         if target:
             return self._export(changes, target, self.bundle)
+        from ckptfs.formats.tensorflow.writer import write_in_place
+
         erase = any(change.op == "deleted" for change in changes)
         return write_in_place(self.location, self.bundle, self._items(changes), erase, compact)
 

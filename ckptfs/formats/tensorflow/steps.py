@@ -11,7 +11,7 @@ from ckptfs.formats.discovery.directory import is_directory, is_file
 from ckptfs.formats.discovery.numbering import Number, Numbering
 from ckptfs.formats.tensorflow import filenames
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, SHARD_SUFFIX, V1_SHARD_SUFFIX, VARIABLES_PREFIX
-from ckptfs.formats.tensorflow.table import is_table
+from ckptfs.formats.tensorflow.magic import is_table
 from ckptfs.regexes import lazy_regex
 from ckptfs.text import natural_order
 

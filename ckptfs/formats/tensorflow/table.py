@@ -15,11 +15,10 @@ from collections.abc import Iterable, Iterator
 from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.tensorflow import checksum
+from ckptfs.formats.tensorflow.magic import FOOTER_SIZE, MAGIC, is_table
 from ckptfs.storage import File, Source
 from ckptfs.tensors import limits
 
-MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
-FOOTER_SIZE = 48
 TRAILER_SIZE = 5
 
 Handle = tuple[int, int]
@@ -51,10 +50,6 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
         if byte < 0x80:
             return number, position + index + 1
     raise Corrupt("a number is cut short")
-
-
-def is_table(file: Source) -> bool:
-    return file.size >= FOOTER_SIZE and file.read(file.size - len(MAGIC)) == MAGIC
 
 
 def read_table(file: Source) -> Iterator[Record]:
