@@ -93,7 +93,7 @@ class Refused(CkptfsError):
 
 
 class Blocked(Refused):
-    """A file that `commit --patch` is writing in, or was when it was interrupted."""
+    """A file of tensors that a commit has made unreadable while it runs, or when it was interrupted."""
 
 
 class ReadOnly(CkptfsError):

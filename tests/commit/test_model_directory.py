@@ -184,6 +184,21 @@ def test_a_commit_to_several_components_never_loads_as_a_mix(pipeline, tmp_path,
     crash_everywhere(tmp_path, state_dir, pipeline, ["commit", pipeline], is_unblocked)
 
 
+def test_status_settles_a_commit_that_left_components_unreadable(pipeline, tmp_path, state_dir):
+    cli.ok("zero", pipeline, "*/a/w")
+    outcomes = set()
+
+    def check():
+        status = cli.data("status", pipeline)
+        assert is_unblocked(visible(pipeline)) and not status["blockers"]
+        weights = safetensors_oracle.load(pipeline / "unet/diffusion_pytorch_model.safetensors")
+        outcomes.add((bool(status["changes"]), bool(weights["a.w"].any())))
+
+    with SimulatedDisk(tmp_path, state_dir) as simulated:
+        simulated.crash_everywhere(lambda: cli.ok("commit", pipeline), check)
+    assert outcomes == {(True, True), (False, False)}
+
+
 def test_a_commit_to_one_component_always_loads(pipeline, tmp_path, state_dir):
     cli.ok("zero", pipeline, "text_encoder/**")
 

@@ -7,10 +7,11 @@ from ckptfs import storage
 from ckptfs.errors import NotFound, Refused
 from ckptfs.formats.discovery.locate import locate_directly, open_checkpoint
 from ckptfs.formats.discovery.side_files import components_of, is_weights, model_name
+from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.interface import Location, Options, Review
 from ckptfs.formats.joined import JoinedCheckpoint, Place
 from ckptfs.formats.patching import WITHOUT_PATCH
-from ckptfs.formats.publication import Output, Publication
+from ckptfs.formats.publication import BLOCKER, Output, Publication
 from ckptfs.messages import Message
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.paths import Naming
@@ -29,6 +30,7 @@ class PipelineCheckpoint(JoinedCheckpoint):
         self._unread: list[str] = []
         for name in components_of(location.directory):
             files = storage.list_directory(location.path(name))
+            _refuse_blocked(location.path(name), files)
             if choices := _loadable(files):
                 first, *self._variants[name] = choices
                 parts[name] = open_checkpoint(locate_directly(location.path(f"{name}/{first}")), options)
@@ -101,6 +103,13 @@ class PipelineCheckpoint(JoinedCheckpoint):
 
     def unaccounted(self) -> list[str]:
         return [*super().unaccounted(), *self._unread]
+
+
+def _refuse_blocked(directory: str, files: Sequence[str]) -> None:
+    """A blocked shard would otherwise pass for a damaged one."""
+    for path in (f"{directory}/{file}" for file in files if is_weights(file)):
+        if (status := storage.stat(path)) and status.size == len(BLOCKER) and not status.is_directory:
+            refuse_placeholder(storage.open_file(path))
 
 
 def _loadable(files: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ckptfs import storage
-from ckptfs.errors import CkptfsError, Corrupt, FormatError, NotFound, Refused, StorageError
+from ckptfs.errors import Blocked, CkptfsError, Corrupt, FormatError, NotFound, StorageError
 from ckptfs.formats.discovery import foreign
 from ckptfs.formats.discovery.directory import first_members, is_file
 from ckptfs.formats.publication import BLOCKER
@@ -21,7 +21,7 @@ def refuse_placeholder(file: storage.File) -> None:
     if not start:
         raise Corrupt(file.path, "the file is empty", "Copy or download it again")
     if start == BLOCKER[:64]:
-        raise Refused(file.path, "a commit is running or was interrupted", phrase("Finish it with: `commit MODEL_DIR`"))
+        raise Blocked(file.path, "a commit is running or was interrupted", phrase("Finish it with: `commit MODEL_DIR`"))
     if start.startswith(_LFS_POINTER):
         raise FormatError(file.path, "a Git LFS pointer, not the file itself", "Run: git lfs pull")
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):

@@ -55,6 +55,7 @@ def test_a_crash_in_a_commit_to_two_items_never_leaves_a_mix(tmp_path, state_dir
             found.add(values())
         except UnicodeDecodeError:
             found.add("blocked")
+        assert bool(cli.data("status", step)["changes"]) == (values() == (1, 1))
         recover(formats.locate(str(step)))
         assert values() in ((1, 1), (0, 0))
 
