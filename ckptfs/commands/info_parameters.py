@@ -47,7 +47,7 @@ def _render_info(data: Data) -> Iterator[str]:
     yield from columns(((label.ljust(10), *rest) for label, *rest in rows), right={2, 3})
 
 
-@verb("info", render=_render_info, example="info runs/bert", reports_pieces=True)
+@verb("info", render=_render_info, example="info runs/bert", reports_pieces=True, only_lists=True)
 def info(workspace: Workspace) -> Data:
     """Show the format, the files, the step, and the size by dtype and by role."""
     checkpoint, tensors, role_of = workspace.checkpoint, workspace.tensors, Roles(workspace).of
@@ -90,7 +90,7 @@ def _render_parameters(data: Data) -> Iterator[str]:
     return columns([*rows, ("total", f"{total:,}")], right={1, 2})
 
 
-@verb("parameters", render=_render_parameters, example="parameters runs/bert bert/encoder")
+@verb("parameters", render=_render_parameters, example="parameters runs/bert bert/encoder", only_lists=True)
 @click.argument("path", default=".", type=TREE_PATH)
 @role_option
 def parameters(workspace: Workspace, path: str = "/", roles: Sequence[str] = ()) -> Data:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import click
 
 from ckptfs.commands.options import role_option
-from ckptfs.commands.render import columns, signature, type_data, with_names
+from ckptfs.commands.render import columns, is_unknown, signature, type_data, with_names
 from ckptfs.commands.verb import TREE_PATH, Data, Line, verb
 from ckptfs.tensors.paths import join, parent
 from ckptfs.text import counted, format_shape, format_size, natural_order
@@ -36,11 +36,11 @@ def _names_option(help: str, with_json: bool = False) -> Callable[[Callable[...,
 
 def _render_tensors(rows: Data) -> Iterator[Line]:
     for row in rows:
-        cells = row["path"], row["dtype"], format_shape(row["shape"]), str(row["bytes"])
+        cells = row["path"], row["dtype"], "?" if is_unknown(row) else format_shape(row["shape"]), str(row["bytes"])
         yield (*cells, row["name"]) if "name" in row else cells
 
 
-@verb("tensors", render=_render_tensors, example="tensors runs/bert '**/kernel'")
+@verb("tensors", render=_render_tensors, example="tensors runs/bert '**/kernel'", only_lists=True)
 @click.argument("pattern", default=".", type=TREE_PATH)
 @role_option
 @_names_option("Add the name that the program gave each, where the file has one.", with_json=True)
@@ -90,7 +90,7 @@ def _entry_cells(entry: Data) -> tuple[str, ...]:
     )
 
 
-@verb("ls", render=_render_entries, example="ls runs/bert bert/encoder -l")
+@verb("ls", render=_render_entries, example="ls runs/bert bert/encoder -l", only_lists=True)
 @click.argument("path", default=".", type=TREE_PATH)
 @click.option("-l", "is_long", is_flag=True, help="Add each one's dtype, shape, size and role.")
 @click.option("-R", "recursive", is_flag=True, help="List the tensors at every depth.")

@@ -102,7 +102,12 @@ def with_names(rows: Iterable[Data], names: Mapping[str, str]) -> list[Data]:
 
 def signature(row: Data) -> str:
     """The dtype and shape of a row that has the fields of `type_data`, as one word."""
-    return f"{row.get('stored_type', row['dtype'])}{format_shape(row['shape'])}"
+    return str(row.get("stored_type", row["dtype"])) + ("" if is_unknown(row) else format_shape(row["shape"]))
+
+
+def is_unknown(row: Data) -> bool:
+    """Whether the row is of a tensor whose value is not to be had. Its shape then means nothing."""
+    return bool(row["dtype"] == "unknown")
 
 
 def done(data: Data, past: str, present: str) -> str:

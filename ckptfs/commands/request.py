@@ -78,7 +78,12 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
         if workspace is None:
             return Reply(request.verb.run(**request.arguments))
         notices = _check_orphans(request.verb, workspace)
-        data = request.verb.run(workspace, **request.arguments)
+        shown = workspace
+        if request.verb.only_lists:
+            from ckptfs.workspace import listing
+
+            shown, notices = listing.for_listing(workspace), [*notices, *listing.notices(workspace)]
+        data = request.verb.run(shown, **request.arguments)
     except OSError as error:
         raise StorageError.of(error) from None
     if workspace.recovered:

@@ -79,7 +79,7 @@ def _render(data: Data) -> Iterator[str]:
     yield f"{counted(data['tensors'], 'tensor')}, {format_size(data['bytes'])}"
 
 
-@verb("tree", render=_render, example="tree runs/bert --role weight")
+@verb("tree", render=_render, example="tree runs/bert --role weight", only_lists=True)
 @click.argument("pattern", default=".", type=TREE_PATH)
 @role_option
 def tree(workspace: Workspace, pattern: str | None = None, roles: Sequence[str] = ()) -> Data:

@@ -138,6 +138,8 @@ class Verb(NamedTuple):
     uses_editor: bool = False
     # Its data tells the whole state of the stage. So it gets no notices, and a mount answers it during another command.
     reports_stage: bool = False
+    # It reads no values, so it also shows the tensors whose values are not to be had, as in a stale stage.
+    only_lists: bool = False
     # Its own output says when the checkpoint is a piece of a larger one.
     reports_pieces: bool = False
     # It writes the staged tensors to disk, so it is refused where a run has moved on from the step that has the edits.

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from ckptfs.errors import CkptfsError
 from ckptfs.regexes import lazy_regex
+from ckptfs.stage.values import UNKNOWN
 from ckptfs.tensors.paths import leaf, parent
 from ckptfs.workspace import Workspace
 from ckptfs.workspace.roles import Roles
@@ -29,8 +30,12 @@ def step_of(workspace: Workspace) -> int | None:
 
 
 def without_repeats(workspace: Workspace, paths: Iterable[str]) -> list[str]:
-    """`paths`, with only the first name of each tied weight, and the first copy of one that is stored twice."""
+    """`paths`, with only the first name of each tied weight, and the first copy of one that is stored twice.
+
+    A tensor of unknown shape is left out too.
+    """
     checkpoint = workspace.checkpoint
+    paths = (path for path in paths if workspace.tensors[path].dtype is not UNKNOWN)
     ties = {checkpoint.tensors[path]: tie[0] for tie in checkpoint.structure.ties() for path in tie}
     copies = {path: group[0] for group, is_certain in checkpoint.copies() if is_certain for path in group}
     firsts: dict[tuple[bool, str], str] = {}

@@ -138,6 +138,17 @@ def origins(stage: Stage) -> dict[str, str]:
     return {path: path for path in stage.base if path not in gone} | moved
 
 
+def unknown_paths(stage: Stage) -> list[str]:
+    """The staged tensors whose values are not to be had."""
+    with stage.lock:
+        edited = _edited(stage)
+    return [
+        name[: -len(SUFFIX)]
+        for name, node in edited.items()
+        if (stage.stale or node.value.links) and value_of(stage, name, node).dtype is UNKNOWN
+    ]
+
+
 def _unedited(stage: Stage) -> dict[str, Tensor]:
     overlay = stage.overlay
     return {path: tensor for path, tensor in stage.base.items() if path + SUFFIX not in overlay}
@@ -162,8 +173,9 @@ def stored_sources(stage: Stage) -> dict[str, str | None]:
 class StagedTensors(Mapping[str, Tensor]):
     """The staged state by path, as it changes. A draft leaves its last whole value here."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    def __init__(self, stage: Stage, shows_unknown: bool = False) -> None:
+        """With `shows_unknown`, a value that is not to be had has the dtype UNKNOWN. Otherwise looking it up raises."""
+        self._stage, self._value_of = stage, value_of if shows_unknown else known_value_of
 
     def __getitem__(self, path: str) -> Tensor:
         stage, name = self._stage, path + SUFFIX
@@ -178,7 +190,7 @@ class StagedTensors(Mapping[str, Tensor]):
         stage, moved = self._stage, unedited_path(node)
         if moved is not None and path not in stage.base and (tensor := stage.base.get(moved)) and not stage.stale:
             return tensor
-        return known_value_of(stage, name, node)
+        return self._value_of(stage, name, node)
 
     def items(self) -> ItemsView[str, Tensor]:
         """As they now are. It is several times quicker than looking each path up."""

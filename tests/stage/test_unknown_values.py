@@ -32,9 +32,6 @@ def stale(tmp_path):
         "stats",
         "stats z",
         "shape z",
-        "tensors",
-        "ls -l",
-        "info",
         "check",
         "diff",
         "convert {}/out.npz",
@@ -51,6 +48,22 @@ def test_names_and_status_of_a_stale_stage_still_show(stale):
     assert "z" in cli.ok("ls", stale).split()
     changes = {change["path"]: change for change in cli.data("status", stale)["changes"]}
     assert (changes["z"]["from"], changes["z"]["dtype"], changes["z"]["notes"]) == ("a", "unknown", [])
+
+
+@pytest.mark.parametrize("command", ["tensors", "ls -l", "tree", "info", "parameters"])
+def test_a_stale_stage_is_listed_with_a_word_of_what_is_unknown(stale, command):
+    verb, *rest = command.split()
+    result = cli.run(verb, stale, *rest)
+    assert result.status == 0 and ("unknown" in result.out or verb == "parameters")
+    assert "twin, z: came from a checkpoint that has changed" in result.err and "another program changed" in result.err
+
+
+def test_sizes_of_a_stale_stage_are_those_of_the_known_tensors(stale):
+    rows = {row["path"]: row for row in cli.data("tensors", stale)}
+    assert [rows["b"][field] for field in ("dtype", "shape", "bytes")] == ["float32", [4], 16]
+    assert "z\tunknown\t?\t0" in cli.ok("tensors", stale)
+    known = [row for row in rows.values() if row["dtype"] != "unknown" and row["role"] == "weight"]
+    assert cli.data("info", stale)["parameters"] == sum(np.prod(row["shape"]) for row in known)
 
 
 def test_a_mount_of_a_stale_stage_serves_written_values_and_no_byte_of_moved_ones(stale, mount):
@@ -73,7 +86,7 @@ def test_a_value_whose_staged_bytes_were_deleted_is_not_saved_as_an_empty_array(
 
 
 def test_the_commands_that_the_refusal_names_rescue_the_edits(tmp_path, stale):
-    refusal = cli.fails("tensors", stale)
+    refusal = cli.fails("stats", stale)
     for command in ("stages --export CHECKPOINT --to DIR", "stages --rebase CHECKPOINT"):
         assert command in refusal
         cli.ok(*({"CHECKPOINT": stale, "DIR": tmp_path / "out"}.get(word, word) for word in command.split()))
