@@ -7,6 +7,7 @@ from ckptfs import storage
 from ckptfs.commit import swaps
 from ckptfs.commit.copies import with_copies
 from ckptfs.commit.model_config import disagreements
+from ckptfs.commit.numbered_state import after_removals
 from ckptfs.commit.sides import SidePlan, plan_sides
 from ckptfs.commit.trainer_optimizer import with_optimizer
 from ckptfs.commit.wholeness import refusals_in_place
@@ -53,8 +54,10 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
         return Plan(changes, net, [], [stage.stale], [], sides)
     of_config = disagreements(checkpoint, stage) if changes or sides.changes else []
     sides = with_optimizer(sides, checkpoint, stage) if changes else sides
+    numbered = after_removals(checkpoint, net, sides, changes)
+    sides = numbered.sides
     checkpoint = form or sides.checkpoint
-    copies = with_copies(checkpoint, changes)
+    copies = with_copies(checkpoint, numbered.changes)
     review = swaps.review(checkpoint, net, copies.changes) if changes or sides.inner else Review([])
     frozen = [
         Message(change.origin, f"is frozen, and would be {change.op} along with its variable", "Thaw it first")
@@ -72,7 +75,7 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
     graphs = [] if blockers else [name for name in checkpoint.stale_graphs(review.changes) if name not in sides.files]
     cure = phrase("To carry renames and deletions into it, use: `commit --update-meta`")
     stale = [Message(name, _STALE_GRAPH, cure) for name in graphs]
-    warnings = [*copies.warnings, *review.warnings, *of_config, *stale]
+    warnings = [*copies.warnings, *review.warnings, *numbered.warnings, *of_config, *stale]
     return Plan(review.changes, net, warnings, blockers, in_place, sides, stale, of_config)
 
 

@@ -103,6 +103,9 @@ class Checkpoint(ABC):
     can_quantize = False
     # Whether its contents say if it has other files, so that a name like a shard's means nothing.
     knows_its_parts = False
+    # Whether numbered optimizer state goes with a removed weight. It is for a format whose loader fails on a missing
+    # weight, so that the program cannot have kept the parameter.
+    renumbers_state = False
 
     @abstractmethod
     def review(self, changes: Sequence[Change]) -> Review:

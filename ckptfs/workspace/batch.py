@@ -10,6 +10,7 @@ from typing import Any
 from ckptfs.commit import swaps
 from ckptfs.commit.copies import with_copies
 from ckptfs.commit.model_config import disagreements
+from ckptfs.commit.numbered_state import after_removals
 from ckptfs.commit.sides import plan_sides
 from ckptfs.commit.trainer_optimizer import with_optimizer
 from ckptfs.commit.wholeness import refusals_in_place
@@ -110,12 +111,14 @@ def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
     sides = plan_sides(checkpoint, stage)
     if not (changes or sides.inner):
         return Review([], refusals=sides.blockers)
-    copies = with_copies(sides.checkpoint, changes)
+    numbered = after_removals(checkpoint, net, sides, changes)
+    sides = numbered.sides
+    copies = with_copies(sides.checkpoint, numbered.changes)
     review = swaps.review(sides.checkpoint, net, copies.changes)
     in_place = [*review.refusals_in_place, *refusals_in_place(checkpoint, review.changes)]
     refusals = [*sides.blockers, *copies.refusals, *review.refusals]
     in_place += with_optimizer(sides, checkpoint, stage).stale
-    warnings = [*copies.warnings, *review.warnings, *of_config]
+    warnings = [*copies.warnings, *review.warnings, *numbered.warnings, *of_config]
     return Review(review.changes, warnings, refusals, in_place)
 
 

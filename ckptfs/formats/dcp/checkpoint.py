@@ -39,6 +39,7 @@ from ckptfs.text import some
 
 class DistributedCheckpoint(Checkpoint):
     structure: Optimizers
+    renumbers_state = True
 
     def __init__(self, location: Location, options: Options) -> None:
         self.location, self.naming = location, Naming("/" if options.raw else ".")
@@ -46,7 +47,7 @@ class DistributedCheckpoint(Checkpoint):
         self.kind = "PyTorch distributed" + (", an index for each rank" if is_per_rank else "")
         names = rank_indexes(storage.list_directory(location.directory)) if is_per_rank else []
         indexes = [storage.open_file(location.path(name), among=len(names)) for name in names or [location.anchor]]
-        self._index = _merged(indexes)
+        self._index = _in_saved_order(_merged(indexes))
         entries = self._index.entries
         self._data = DataFiles(location.directory, entries.values(), options.verify)
         self.files = [*indexes, *self._data.files.values()]
@@ -78,7 +79,7 @@ class DistributedCheckpoint(Checkpoint):
 
     def with_metadata(self, changes: Mapping[str, Any]) -> Checkpoint:
         changed, keys = copy.copy(self), {path_of_item(key): key for key in self._items}
-        changed._item_edits = {}
+        changed._item_edits = dict(self._item_edits)
         edits = changed._item_edits
         for path, value in changes.items():
             key = next((keys[scope] for scope in (path, *ancestors(path)) if scope in keys), key_of_item(path))
@@ -267,6 +268,14 @@ class DistributedCheckpoint(Checkpoint):
         """A rank that has nothing to save still makes its file."""
         status = storage.stat(self.location.path(name))
         return not (status and status.size)
+
+
+def _in_saved_order(index: Index) -> Index:
+    """Entries go by the rank that wrote each. The nesting has the state dict's order, which numbers its parameters."""
+    entries, nesting = index.entries, index.nesting or {}
+    if list(entries) == list(nesting):
+        return index
+    return replace(index, entries={key: entries[key] for key in nesting if key in entries} | entries)
 
 
 def _merged(files: Sequence[storage.File]) -> Index:

@@ -1,6 +1,6 @@
 """The state of optax, which repeats the parameters' tree: `opt_state/0/mu/fc/kernel` is for `params/fc/kernel`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from ckptfs.formats.optimizer_state import ACCUMULATOR, UNKNOWN, Part
@@ -11,7 +11,10 @@ from ckptfs.tensors.changes import Change
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
-_STATE = lazy_regex(r"(?:.*?/)?(?:\w+_)?(?:opt_states?|optimizer_states?|param_states)(?:/|\Z)")
+# Under a plainer name, only the numbers of a chain of transformations tell that it is the state itself.
+_STATE = lazy_regex(
+    r"(?:.*?/)?(?:\w+_)?(?:opt_states?|optimizer_states?|param_states|optim(?:izer)?(?=/[0-9]+/))(?:/|\Z)"
+)
 # flax.optim and NNX keep the model inside the optimizer.
 _MODEL = lazy_regex(r"(?:.*/)?_?optimizer/(?:target|model)/")
 _RANDOM = lazy_regex(r"(?:.*/)?(?:\w+_)?(?:rngs?|prng_key|rng_key)(?:/|\Z)")
@@ -71,6 +74,26 @@ class OptaxStructure(Structure):
                 if ending and not ending.isdigit() and ending.removesuffix("/value") != "count":
                     slots[path] = endings[ending], ending
         return slots
+
+    def state_outside(self, scope: str) -> dict[str, str]:
+        """For each weight within `scope` that has state elsewhere, one piece of that. Keys are relative to `scope`."""
+        inside = scope + "/"
+        pairs = ((weight, path) for path, (weights, _) in self._slots.items() for weight in weights)
+        return {
+            w.removeprefix(inside): path for w, path in pairs if w.startswith(inside) and not path.startswith(inside)
+        }
+
+    def unfollowed(self, changes: Sequence[Change], trained: Collection[str]) -> list[str]:
+        """The paths of the changes that state kept in another checkpoint, for the weights `trained`, would not fit."""
+        return [
+            change.origin or change.path
+            for change in changes
+            if (change.origin is None and not self.role(change.path) and not _STATISTICS.match(change.path))
+            or (change.origin in trained and self._alters_layout(change))
+        ]
+
+    def _alters_layout(self, change: Change) -> bool:
+        return _is_moved(change) or not change.value or change.value.shape != self._tensors[change.path].shape
 
     def with_followers(self, changes: Sequence[Change]) -> tuple[list[Change], list[str]]:
         """`changes`, with the state of each moved or removed weight going the same way. Also returns warnings."""

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from ckptfs import storage
-from ckptfs.errors import Damaged, FormatError, NotFound, Refused, Stale
+from ckptfs.errors import CkptfsError, Damaged, FormatError, NotFound, Refused, Stale
 from ckptfs.formats import accounting, metadata
 from ckptfs.formats.flax import msgpack
 from ckptfs.formats.flax.optax import OptaxStructure
@@ -28,7 +28,7 @@ from ckptfs.messages import Message, phrase
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import NAME_MAX, Naming, encode, join, leaf
+from ckptfs.tensors.paths import NAME_MAX, Naming, encode, join, leaf, parent
 from ckptfs.tensors.ranges import Memory
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
@@ -136,6 +136,7 @@ class OrbaxCheckpoint(Checkpoint):
         )
 
     def review(self, changes: Sequence[Change]) -> Review:
+        beside = self._state_beside(changes)
         changes, warnings = self.structure.with_followers(changes)
         result = self._edited(changes)
         refusals, in_place = list(result.refusals), []
@@ -155,7 +156,32 @@ class OrbaxCheckpoint(Checkpoint):
                     cause = "Zarr 3 keeps a scalar in a file where an array has a directory"
                     way_out = phrase("Remove it and commit before adding it, or use: `commit --to PATH`")
                     in_place.append(Message(self.naming.path(scope + keys), cause, way_out))
-        return Review(changes, [*warnings, *result.warnings], refusals, in_place)
+        return Review(changes, [*warnings, *beside, *result.warnings], refusals, in_place)
+
+    def _state_beside(self, changes: Sequence[Change]) -> list[str]:
+        """For one item of a step, a warning of edits that optimizer state in another item does not follow."""
+        if "" not in self._scopes or not self.structure.unfollowed(changes, self.tensors):
+            return []
+        state = self._state_in_other_items
+        if not (paths := self.structure.unfollowed(changes, state) if state else []):
+            return []
+        items = some(sorted({path.partition("/")[0] for path in state.values()}))
+        return [
+            Message(
+                some(paths),
+                f"the optimizer state is in another item of the step ({items}), and does not follow",
+                f"If training is to resume, make this edit on {parent(self.location.directory)} instead",
+            )
+        ]
+
+    @cached_property
+    def _state_in_other_items(self) -> dict[str, str]:
+        step, item = parent(self.location.directory), leaf(self.location.directory)
+        with suppress(CkptfsError):  # an item that cannot be read must not hinder edits of this one
+            if item in (items := items_of(step)) and len(items) > 1:
+                whole = OrbaxCheckpoint(Location(self.location.format, step, step, join(item, items[item])))
+                return whole.structure.state_outside(self.naming.path([item]))
+        return {}
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         folder, tree = self._state.folder, self._edited(changes).tree

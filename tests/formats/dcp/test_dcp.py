@@ -211,6 +211,70 @@ def test_numbered_state_follows_restacked_layers(tmp_path):
     assert moments(new) == [moments(old)[number] for number in (2, 0, 1, 1)]
 
 
+def numbered(names, groups=lambda model: model.parameters()):
+    torch = torch_oracle.pytorch()
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(3, 3, bias=False) for name in names})
+    optimizer = torch.optim.Adam(groups(model))
+    sum(number * weight.sum() for number, weight in enumerate(model.parameters(), 1)).backward()
+    optimizer.step()
+    return optimizer, {"model": model.state_dict(), "optim": optimizer.state_dict()}
+
+
+def resumed_gradients(path, *model):
+    """Each weight's gradient was its place in the saved model, and its first moment is a tenth of that."""
+    optimizer, state = numbered(*model)
+    optimizer.load_state_dict(dcp_oracle.load_into(path, state)["optim"])
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    return [round(10 * optimizer.state[weight]["exp_avg"].mean().item()) for weight in weights]
+
+
+@pytest.mark.parametrize(
+    ("commands", "names", "gradients"),
+    [
+        ("rm -r model/b", "acd", [1, 3, 4]),
+        ("rm -r model/a model/d optim/state/0; meta optim/param_groups/0/lr 0.5", "bc", [2, 3]),
+        ("rm -r model/c; mv model/a model/z", "zbd", [1, 2, 4]),
+        ("rm -r model/b; commit; rm -r model/a", "cd", [3, 4]),
+    ],
+)
+def test_numbered_state_follows_a_removal(saved, tmp_path, commands, names, gradients):
+    edit(path := shutil.copytree(saved / "numbered", tmp_path / "ck"), commands)
+    assert resumed_gradients(path, names) == gradients
+
+
+def test_numbered_state_with_names_follows_a_removal_in_any_order(tmp_path):
+    def groups(model):
+        named = list(model.named_parameters())
+        return [{"params": named[-2:]}, {"params": named[:-2]}]
+
+    edit(path := dcp_oracle.save_object(tmp_path / "ck", numbered("abcd", groups)[1]), "rm -r model/a")
+    assert resumed_gradients(path, "bcd", groups) == [3, 4, 2]
+    assert dcp_oracle.load_object(path)["optim"]["param_groups"][1]["param_names"] == ["b.weight"]
+
+
+@pytest.mark.parametrize(
+    ("name", "trained", "commands", "is_warned"),
+    [
+        ("one weight is frozen", slice(3), "rm -r model/1", True),
+        ("another takes its place", slice(4), "cp model/0 model/x; rm -r model/1", True),
+        ("after layers", slice(4), "layers model --drop 0; rm -r model/0", True),
+        ("only layers", slice(4), "layers model --keep 1,0,0", False),
+        ("plain.pt", slice(4), "rm -r model/1", True),
+        ("plain.pt", slice(4), "rm -r model/1; strip", False),
+        ("only the optimizer is left", slice(4), "rm -r model", False),
+    ],
+)
+def test_numbered_state_that_cannot_follow_a_removal_is_warned_of(tmp_path, name, trained, commands, is_warned):
+    state = numbered("0123", lambda model: list(model.parameters())[trained])[1]
+    if name.endswith(".pt"):
+        torch_oracle.pytorch().save(state, path := tmp_path / name)
+    else:
+        path = dcp_oracle.save_object(tmp_path / "ck", state)
+    cli.ok("shell", path, "-c", commands)
+    status = cli.ok("status", path)
+    assert ("does not follow this removal" in status) == is_warned and "follows its weight" not in status
+
+
 def test_moved_scopes_keep_their_nesting_and_their_items(trained):
     before = dcp_oracle.load_object(trained)
     edit(trained, "mv model net; mv optim opt")

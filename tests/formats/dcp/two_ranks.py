@@ -38,6 +38,14 @@ def save_all(directory):
     weights, moments = get_state_dict(model, optimizer)
     dcp.save({"model": weights, "optim": moments, "epoch": 3}, checkpoint_id=f"{directory}/trained")
 
+    # Every rank has all of this, so they share out the writing, and the index lists one rank's after the other's.
+    torch.manual_seed(0)
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(3, 3, bias=False) for name in "abcd"})
+    optimizer = torch.optim.Adam(model.parameters())
+    sum(number * weight.sum() for number, weight in enumerate(model.parameters(), 1)).backward()
+    optimizer.step()
+    dcp.save({"model": model.state_dict(), "optim": optimizer.state_dict()}, checkpoint_id=f"{directory}/numbered")
+
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

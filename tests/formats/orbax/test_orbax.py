@@ -137,6 +137,20 @@ def test_a_sequential_read_does_not_decode_a_chunk_for_every_block(tmp_path, mon
     assert len(started) <= most
 
 
+@pytest.mark.parametrize("name", ["opt_state", "optimizer"])
+def test_state_in_another_item_follows_if_the_step_is_named_and_is_warned_of_if_not(tmp_path, name):
+    state, step = trained_state()[0], tmp_path / "7"
+    save_tree(item := step / "params", state["params"])
+    save_tree(step / name, state["opt_state"])
+    cli.ok("zero", item, "fc/kernel")
+    assert not cli.data("status", item)["warnings"]
+    cli.ok("mv", item, "head", "top")
+    assert f"head/kernel: the optimizer state is in another item of the step ({name})" in cli.ok("status", item)
+    cli.ok("discard", item)
+    cli.ok("shell", step, "-c", "mv params/head params/top; commit")
+    assert {"1/0/mu/top/kernel", "1/0/nu/top/kernel"} <= {key.replace(".", "/") for key in load_orbax(step / name)}
+
+
 def trained_state():
     orbax()
     import jax
