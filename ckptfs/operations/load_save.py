@@ -7,8 +7,6 @@ from ckptfs import storage
 from ckptfs.commit import wholeness
 from ckptfs.errors import AlreadyExists, InvalidArray, NotFound, Refused, UsageError
 from ckptfs.formats.zip import is_zip
-from ckptfs.formats.zip.archive import Archive
-from ckptfs.formats.zip.writer import ZipWriter
 from ckptfs.messages import phrase
 from ckptfs.stage.values import kept_dtype
 from ckptfs.storage import Source, disk, progress
@@ -47,6 +45,8 @@ def _files_for(workspace: Workspace, name: str, source: str) -> Iterator[tuple[s
             for path in _npy_files(source)
         }
     elif is_zip(file := storage.open_file(source)):
+        from ckptfs.formats.zip.archive import Archive
+
         members = Archive(file).members.items()
         files = {n: (f"{source}: {n}", member.data(n)) for n, member in members if is_tensor_file(n)}
     else:
@@ -152,6 +152,8 @@ def _write_files(workspace: Workspace, files: Mapping[str, Tensor], overwrite: b
 
 
 def _write_archive(path: str, files: Mapping[str, Tensor]) -> None:
+    from ckptfs.formats.zip.writer import ZipWriter
+
     disk.make_directories(os.path.dirname(path))
     with disk.replace(path) as sink:
         writer = ZipWriter(sink)
