@@ -69,7 +69,7 @@ class Access:
         """What the command of that name prints with `--json`."""
         from ckptfs.commands.table import find_verb
 
-        with self() as workspace, closing_dropped_files(lambda: workspace.checkpoint.files):
+        with self() as workspace, closing_dropped_files(workspace.files_in_use):
             return for_python(find_verb(verb).run(workspace, **arguments))
 
     def close(self, warn: bool = True) -> None:

@@ -27,6 +27,13 @@ _links: "weakref.WeakValueDictionary[tuple[str, str, bool], Link]" = weakref.Wea
 _pins: "weakref.WeakKeyDictionary[Checkpoint, str]" = weakref.WeakKeyDictionary()
 
 
+def linked_files() -> list[storage.File]:
+    """The files that links in this process keep open."""
+    with _lock:
+        checkpoints = [link._checkpoint for link in _links.values()]
+    return [file for checkpoint in checkpoints if checkpoint for file in checkpoint.files]
+
+
 def _pin_of(checkpoint: "Checkpoint") -> str:
     """Its fingerprint and a few of its bytes, made short: every value that reads from it repeats this.
 

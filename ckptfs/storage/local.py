@@ -245,8 +245,8 @@ class LocalFile(File):
 def closing_dropped_files(in_use: Callable[[], Iterable[File]] = tuple) -> Iterator[None]:
     """At its end, close the files that were opened in it, or were `in_use`, if nothing needs them any more.
 
-    A file closes when it is dropped, but a parsed index may have cycles, and the collector can wait for long.
-    Until then a file that a commit replaced keeps its space on disk.
+    A file usually closes when it is dropped. But a pickle may have cycles, and the collector can wait for long, while
+    a file that a commit replaced keeps its space on disk. A collection takes a second once a framework is loaded.
     """
     with _lock:
         others = weakref.WeakSet(set(_open_files).difference(in_use()))

@@ -79,7 +79,7 @@ class Runner:
         watcher = watcher or Progress()
         if request.verb.reports_stage:
             return self._status(request)
-        with progress.watched_by(watcher), closing_dropped_files(lambda: self._workspace.checkpoint.files):
+        with progress.watched_by(watcher), closing_dropped_files(self._workspace.files_in_use):
             return self._run(request, watcher)
 
     def _status(self, request: Request) -> Reply:

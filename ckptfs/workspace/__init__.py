@@ -3,6 +3,7 @@
 import copy
 import os
 import posixpath
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ckptfs.commit.stale import changed_message, require_current
 from ckptfs.errors import Blocked, CkptfsError, NotFound, Refused, Stale, UsageError
 from ckptfs.formats.interface import Checkpoint, Location, Options
 from ckptfs.messages import Message, phrase
-from ckptfs.stage import home, inventory
+from ckptfs.stage import home, inventory, links
 from ckptfs.stage.inventory import StageSummary
 from ckptfs.stage.net import DtypeChoice, has_edits
 from ckptfs.stage.stage import Stage
@@ -69,7 +70,8 @@ class Workspace:
     def _open_stage(self, directory: str | None) -> Stage:
         if self.mode == "private":
             self.directory = home.private_directory()
-            return Stage.temporary(self.directory, self._hold_private)
+            this = weakref.proxy(self)  # a cycle would keep the checkpoint's files open after it is dropped
+            return Stage.temporary(self.directory, lambda: this._hold_private())
         self.directory = directory or home.stage_directory(self.location.name)
         take = home.Hold.exclusive if self.mode == "edit" else home.Hold.shared
         self.hold = take(self.directory, self.location.name)
@@ -202,6 +204,9 @@ class Workspace:
         fork.stage = self.stage.fork()
         fork.mode, fork.hold, fork.tensors = "look", None, StagedTensors(fork.stage)
         return fork
+
+    def files_in_use(self) -> list[storage.File]:
+        return [*self.checkpoint.files, *links.linked_files()]
 
     def is_current(self) -> bool:
         return self.checkpoint.is_current()

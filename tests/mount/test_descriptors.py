@@ -86,3 +86,18 @@ def test_the_api_leaves_nothing_open(tmp_path, state_dir, kind):
 def test_the_shell_keeps_no_file_between_commands(tmp_path):
     cli.ok("shell", KINDS["pytorch"].save(tmp_path, staging.values()), "-c", "rm a; commit")
     assert open_under(tmp_path) == []
+
+
+@every_kind
+def test_the_api_lets_go_of_files_without_a_collection(tmp_path, kind, monkeypatch):
+    """A collection takes a second in a process that has loaded a framework."""
+    path, other = (kind.save(tmp_path / name, staging.values()) for name in ("run", "other"))
+    monkeypatch.setattr(gc, "collect", lambda: pytest.fail("it ran a collection"))
+    with ckptfs.open(path) as checkpoint:
+        checkpoint.diff(other)
+        checkpoint.check()
+        checkpoint.graft(other, "a", overwrite=True, link=True)
+        checkpoint["big"] = checkpoint["big"] + 1
+        checkpoint.commit(compact=True)
+        assert replaced_under(tmp_path) == []
+    assert open_under(tmp_path / "run") == []

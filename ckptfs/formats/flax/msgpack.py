@@ -176,28 +176,29 @@ def read_tree(source: Source, path: str) -> tuple[PyTree[Leaf], int]:
     if not isinstance(root.value, dict | list):
         raise FormatError(path, "holds one value, not a tree")
 
-    def add(keys: Keys, item: _Item) -> None:
-        value, start, stop = item
-        if isinstance(value, Tensor):
-            tensor = Tensor(value.dtype, value.shape, value.data, "/".join(keys))
-            tree.leaves[keys] = Leaf(tensor, None, Range(source, start, stop - start))
-        elif isinstance(value, dict) and (value or not keys):
-            if any(isinstance(key, int) for key in value):
-                tree.containers[keys] = "numbered"
-            for key, inner in value.items():
-                add((*keys, str(key)), inner)
-            value.clear()  # so that the leaves can have its memory
-        elif isinstance(value, list) and not (keys and all(map(_is_plain, value))):
-            tree.containers[keys] = "list"
-            for index, inner in enumerate(value):
-                add((*keys, str(index)), inner)
-        else:
-            plain = [inner.value for inner in value] if isinstance(value, list) else value
-            shown = Unshown("bytes") if isinstance(plain, Source) else plain
-            tree.leaves[keys] = Leaf(None, shown, Range(source, start, stop - start))
-
-    add((), root)
+    _add_leaves(tree, source, (), root)
     return tree, parser.position
+
+
+def _add_leaves(tree: PyTree[Leaf], source: Source, keys: Keys, item: _Item) -> None:
+    value, start, stop = item
+    if isinstance(value, Tensor):
+        tensor = Tensor(value.dtype, value.shape, value.data, "/".join(keys))
+        tree.leaves[keys] = Leaf(tensor, None, Range(source, start, stop - start))
+    elif isinstance(value, dict) and (value or not keys):
+        if any(isinstance(key, int) for key in value):
+            tree.containers[keys] = "numbered"
+        for key, inner in value.items():
+            _add_leaves(tree, source, (*keys, str(key)), inner)
+        value.clear()  # so that the leaves can have its memory
+    elif isinstance(value, list) and not (keys and all(map(_is_plain, value))):
+        tree.containers[keys] = "list"
+        for index, inner in enumerate(value):
+            _add_leaves(tree, source, (*keys, str(index)), inner)
+    else:
+        plain = [inner.value for inner in value] if isinstance(value, list) else value
+        shown = Unshown("bytes") if isinstance(plain, Source) else plain
+        tree.leaves[keys] = Leaf(None, shown, Range(source, start, stop - start))
 
 
 def _is_plain(item: _Item) -> bool:
@@ -229,21 +230,26 @@ def value_bytes(keys: Keys, value: Any) -> Source:
 
 def tree_bytes(tree: PyTree[Any]) -> Concatenation:
     parts: list[Source | bytes] = []
-    name = lru_cache(maxsize=4096)(_text)
 
-    def add(keys: Keys, items: dict[str, Any]) -> None:
-        container = tree.containers.get(keys)
-        parts.append(_header("list" if container == "list" else "map", len(items)))
-        for key, item in items.items():
-            if container != "list":
-                parts.extend(_pack(int(key)) if container else [name(key)])
-            if isinstance(item, dict):
-                add((*keys, key), item)
-            else:
-                parts.extend([item.packed] if item.packed else _pack(item.tensor or item.value))
-
-    add((), tree.nested())
+    _add_parts(parts, tree, (), tree.nested())
     return _joined(parts)
+
+
+@lru_cache(maxsize=4096)
+def _packed_key(key: str) -> bytes:
+    return _text(key)
+
+
+def _add_parts(parts: list[Source | bytes], tree: PyTree[Any], keys: Keys, items: dict[str, Any]) -> None:
+    container = tree.containers.get(keys)
+    parts.append(_header("list" if container == "list" else "map", len(items)))
+    for key, item in items.items():
+        if container != "list":
+            parts.extend(_pack(int(key)) if container else [_packed_key(key)])
+        if isinstance(item, dict):
+            _add_parts(parts, tree, (*keys, key), item)
+        else:
+            parts.extend([item.packed] if item.packed else _pack(item.tensor or item.value))
 
 
 def _joined(parts: Iterable[Source | bytes]) -> Concatenation:

@@ -1,8 +1,9 @@
 """A .weights.json and the HDF5 files that it lists, as one checkpoint. A tensor stays in its shard, even if renamed."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ckptfs import storage
@@ -17,6 +18,13 @@ from ckptfs.messages import Message
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.paths import Naming, parent, scopes_of
 from ckptfs.tensors.tensor import Tensor
+
+
+def _attributes(shards: Iterable[KerasCheckpoint]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for shard in shards:
+        found |= attributes_of(shard.weights.hdf5)
+    return found
 
 
 class ShardedCheckpoint(Checkpoint):
@@ -42,7 +50,7 @@ class ShardedCheckpoint(Checkpoint):
         self.tensors, self.files = tensors, [index, *(shard.files[0] for shard in self._shards.values())]
         groups = sorted({group for shard in self._shards.values() for group in shard.weights.hdf5.names.groups})
         by_key = {tensor.key or "": tensor for tensor in tensors.values()}
-        layer_names = LayerNames(by_key, groups, self.naming, self._attributes)
+        layer_names = LayerNames(by_key, groups, self.naming, partial(_attributes, self._shards.values()))
         self.structure = self._dialect = Dialect(self.kind, layer_names=layer_names)
         listing = ascii([index.version, *(shard.fingerprint for shard in self._shards.values())])
         self.fingerprint = hashlib.sha256(listing.encode()).hexdigest()
@@ -51,12 +59,6 @@ class ShardedCheckpoint(Checkpoint):
         if not storage.stat(path := self.location.path(name)):
             raise Damaged(self.location.name, f"its shard {name} is missing", "Copy or download it again")
         return KerasCheckpoint(self.location.format.target(path), verify)
-
-    def _attributes(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for shard in self._shards.values():
-            found |= attributes_of(shard.weights.hdf5)
-        return found
 
     def unaccounted(self) -> list[str]:
         return [reason for shard in self._shards.values() for reason in shard.unaccounted()]

@@ -123,6 +123,13 @@ class Tree:
         self.separator = self.naming.separator or "."
         self.leaves = self._name_leaves()
 
+    def __del__(self) -> None:
+        """Branches and their children refer to each other, which would keep the file open until a collection."""
+        branches = [self.root] if hasattr(self, "root") else []
+        for branch in branches:
+            branches += [child for child in branch.children.values() if type(child) is Branch]
+            del branch.children  # not cleared: a late use must fail, not find nothing
+
     def is_tensor(self, value: Value) -> bool:
         return type(value) is Storage or bool(self._layers(value))
 
