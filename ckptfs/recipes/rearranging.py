@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckptfs.recipes import Recipe
-from ckptfs.storage import Source, cache
-from ckptfs.tensors.layout import Assembled, Piece, boxes, c_strides, gather_ranges, strided
+from ckptfs.storage import Source
+from ckptfs.tensors.layout import Assembled, Piece, boxes, c_strides, gather_ranges
 from ckptfs.tensors.quantized import joined_rows, some_rows
 from ckptfs.tensors.ranges import Blocks, Concatenation, Range, Zeros
 from ckptfs.tensors.tensor import Shape, Tensor
-
-_LARGEST_BLOCK = 16_000_000
+from ckptfs.tensors.transposed import transposed
 
 
 def with_length(shape: Shape, axis: int, length: int) -> Shape:
@@ -28,13 +27,8 @@ class Transpose(Recipe):
 
     def tensor(self, inputs: Sequence[Tensor]) -> Tensor:
         [old] = inputs
-        strides, itemsize = c_strides(old.shape), old.dtype.itemsize
         shape = tuple(old.shape[axis] for axis in self.axes)
-        data = strided(old.data, shape, tuple(strides[axis] for axis in self.axes), itemsize)
-        if data is not old.data and isinstance(data, Assembled):
-            # Each block may take a pass over the input, so there should be few.
-            data.block_size = min(cache.capacity() // 2, _LARGEST_BLOCK) // itemsize * itemsize
-        return Tensor(old.dtype, shape, data)
+        return Tensor(old.dtype, shape, transposed(old.data, old.shape, self.axes, old.dtype.itemsize))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ Array = NDArray[Any]
 _LARGEST_READ = 4 << 20
 # Reading this many unwanted bytes costs about as much as one more call.
 _GAP_WORTH_SKIPPING = 32 << 10
+_STRIP = 32
 
 
 # Once it has freed a block this large, glibc's malloc keeps smaller ones for reuse. Otherwise it hands each chunk's
@@ -48,12 +49,21 @@ def gather(source: Source, first: int, strides: Sequence[int], out: Array) -> No
     if not any(reach) or (span <= _LARGEST_READ and gap < _GAP_WORTH_SKIPPING):
         buffer = np.empty(span, np.uint8)
         source.read_into(first * out.itemsize, buffer.data)
-        out[...] = np.ndarray(out.shape, out.dtype, buffer, 0, [step * out.itemsize for step in strides])
+        _copy(np.ndarray(out.shape, out.dtype, buffer, 0, [step * out.itemsize for step in strides]), out)
         return
     step = 1 if gap >= _GAP_WORTH_SKIPPING else (out.shape[axis] + 1) // 2
     for start in range(0, out.shape[axis], step):
         part = out[(slice(None),) * axis + (slice(start, start + step),)]
         gather(source, first + start * strides[axis], strides, part)
+
+
+def _copy(source: Array, out: Array) -> None:
+    """Where the last axis takes long strides, it goes a strip at a time, so that the processor's cache holds a strip."""
+    if not out.ndim or source.strides[-1] < 256 or out.size < out.shape[-1] * 256:
+        out[...] = source
+        return
+    for start in range(0, out.shape[-1], _STRIP):
+        out[..., start : start + _STRIP] = source[..., start : start + _STRIP]
 
 
 def gather_ranges(source: Source, shape: Shape, itemsize: int, axes: Sequence[range]) -> Array:
