@@ -58,7 +58,7 @@ def gather(source: Source, first: int, strides: Sequence[int], out: Array) -> No
 
 
 def _copy(source: Array, out: Array) -> None:
-    """Where the last axis takes long strides, it goes a strip at a time, so that the processor's cache holds a strip."""
+    """Where the last axis takes long strides, it goes by strips that fit the processor's cache."""
     if not out.ndim or source.strides[-1] < 256 or out.size < out.shape[-1] * 256:
         out[...] = source
         return

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfs import storage
-from ckptfs.errors import Damaged, FormatError, Refused, Unreachable
+from ckptfs.errors import Damaged, FormatError, Refused, Unavailable, Unreachable
 from ckptfs.formats import keyed
 from ckptfs.formats.dcp.data import DataFiles, places_by_file
 from ckptfs.formats.dcp.filenames import (
@@ -73,7 +73,7 @@ class DistributedCheckpoint(Checkpoint):
         for key in self._items:
             try:
                 found |= self._item(key).values()
-            except (Damaged, FormatError):
+            except (Damaged, FormatError, Unavailable):
                 found[path_of_item(key)] = Unshown("unreadable bytes")
         return found
 

@@ -2,7 +2,7 @@
 
 import math
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from ckptfs import storage
@@ -20,8 +20,9 @@ from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.ranges import Concatenation, Deferred, Range, Unreadable
 from ckptfs.tensors.tensor import Tensor
-from ckptfs.text import format_shape
+from ckptfs.text import format_shape, some
 
+_ZSTANDARD = "stream.zstd/1"
 _WAY_OUT = "Copy the file again, or replace or remove this value"
 
 
@@ -63,9 +64,7 @@ class DataFiles:
         assert place is not None
         file = self.files[place.file]
         if place.transforms:
-            from ckptfs.formats.dcp.compressed import decompressed
-
-            data = decompressed(key, data, place.transforms)
+            data = _decompressed(key, data, place.transforms, array=(id(self), key))
         try:
             saved = read_zipped(Archive(_Window(file, data), self._verify))
         except (Damaged, FormatError, Refused):
@@ -107,6 +106,15 @@ def places_by_file(entries: Iterable[Entry]) -> dict[str, set[Place]]:
         for place in entry.places():
             found.setdefault(place.file, set()).add(place)
     return found
+
+
+def _decompressed(key: str, stored: Source, transforms: Sequence[str], array: object) -> Source:
+    from ckptfs.formats.compressed import Decoded
+
+    if tuple(transforms) != (_ZSTANDARD,):
+        cause = f"was saved through an extension that ckptfs does not know ({some(transforms)})"
+        raise FormatError(key, cause, "Load it with PyTorch and save it without")
+    return Decoded(stored, "zstd", None, key, array)
 
 
 def _squeezed(shape: Iterable[int]) -> list[int]:

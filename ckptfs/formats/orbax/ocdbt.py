@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ckptfs.errors import Corrupt, Damaged, FormatError
+from ckptfs.formats.compressed import decompressed
 from ckptfs.formats.orbax.folder import AGAIN, Folder
-from ckptfs.formats.orbax.streams import decompressed
 from ckptfs.storage import Source
 from ckptfs.storage.crc32c import crc32c
 from ckptfs.tensors import limits

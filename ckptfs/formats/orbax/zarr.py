@@ -15,10 +15,10 @@ from itertools import product
 from typing import Any
 
 from ckptfs.errors import CkptfsError, Corrupt, Damaged, FormatError
+from ckptfs.formats.compressed import COMPRESSORS, Decoded
 from ckptfs.formats.flax.msgpack import jax_dtype
 from ckptfs.formats.orbax.folder import AGAIN
 from ckptfs.formats.orbax.ocdbt import Stored, part_of
-from ckptfs.formats.orbax.streams import COMPRESSORS, Decoded
 from ckptfs.storage import Source
 from ckptfs.storage.crc32c import crc32c
 from ckptfs.tensors import limits

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import ckptfs
 from ckptfs import formats
 from ckptfs.errors import CkptfsError, Damaged
+from ckptfs.formats import compressed
 from ckptfs.formats.dcp import writer
 from ckptfs.formats.dcp.boxes import Box, whole
 from ckptfs.tensors.ranges import Memory
@@ -356,14 +357,17 @@ def test_what_megatron_adds_is_kept_true(tmp_path):
     assert (copy / "common.pt").read_bytes() == b"arguments"
 
 
-def test_compressed_chunks_are_read_and_moved(tmp_path, expected):
+def test_compressed_chunks_are_moved_and_decoded_once(tmp_path, expected, monkeypatch):
     from torch.distributed.checkpoint._extension import ZStandard
 
     state = {"large": torch_oracle.as_tensor(expected["large"])}
     path = dcp_oracle.save_object(tmp_path / "small", state, _extensions=[ZStandard()])
     edit(path, "mv large moved")
+    started, decoder = [], compressed._decoder
+    monkeypatch.setattr(compressed, "_decoder", lambda *given: started.append(1) or decoder(*given))
     with ckptfs.open(path) as checkpoint:
         assert checkpoint["moved"].tobytes() == dcp_oracle.load(path)["moved"].tobytes() == expected["large"].tobytes()
+    assert len(started) == 1
 
 
 @pytest.mark.parametrize("inner", ["", "model"])

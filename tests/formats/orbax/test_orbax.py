@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import ckptfs
-from ckptfs.formats.orbax import streams, zarr
+from ckptfs.formats import compressed
+from ckptfs.formats.orbax import zarr
 from tests.support import cli, jax_oracle, staging
 from tests.support.jax_oracle import flat, load_orbax, orbax, restore, save_tree
 from tests.support.tf_oracle import bits
@@ -129,10 +130,10 @@ def test_a_sequential_read_does_not_decode_a_chunk_for_every_block(tmp_path, mon
     data, started, decoder = (
         ckptfs.formats.open_checkpoint(ckptfs.formats.locate(path)).tensors["w"].data,
         [],
-        streams._decoder,
+        compressed._decoder,
     )
-    monkeypatch.setattr(streams, "_MOST_WAITING", waiting)
-    monkeypatch.setattr(streams, "_decoder", lambda *given: started.append(1) or decoder(*given))
+    monkeypatch.setattr(compressed, "_MOST_WAITING", waiting)
+    monkeypatch.setattr(compressed, "_decoder", lambda *given: started.append(1) or decoder(*given))
     assert b"".join(data.read(start, 1 << 17) for start in range(0, data.size, 1 << 17)) == value.tobytes()
     assert len(started) <= most
 

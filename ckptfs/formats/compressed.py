@@ -1,25 +1,26 @@
-"""Compressed chunks, read at any offset in bounded memory.
+"""The compressed chunks of Orbax and of PyTorch's distributed checkpoints, read at any offset in bounded memory.
 
 A chunk is one frame that can only be decoded from its start, and a decoder cannot be copied. So the decoders that were
 used last wait where they stopped. A chunk that has to be started again and again is decoded into a temporary file.
 """
 
-import io
-import os
 import threading
 import zlib
 from collections import OrderedDict
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import Any
 
 from ckptfs.errors import Damaged, StorageError, import_extra
 from ckptfs.storage import Source, cache
+from ckptfs.storage.spill import Spills
+from ckptfs.storage.stream import Stream
+from ckptfs.tensors import limits
 from ckptfs.tensors.ranges import Blocks
 
 COMPRESSORS = ("zstd", "gzip")
 # A waiting decoder takes about 1 MB at the level that Orbax compresses with.
 _MOST_WAITING = 32
 _MOST_STARTS = 3
-_MOST_SPILLS = 2
 _INPUT_STEP = 128 << 10
 _LARGEST_WINDOW = 128 << 20
 
@@ -27,30 +28,21 @@ _lock = threading.Lock()
 # By chunk: the offset that its decoder has reached, and that decoder.
 _waiting: "OrderedDict[object, tuple[int, Any]]" = OrderedDict()
 # By array.
-_spills: "OrderedDict[object, _Spill]" = OrderedDict()
-
-
-class _Reader(io.RawIOBase):
-    def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._source.read(self._position, size)
-        self._position += len(data)
-        return data
+_spills = Spills(most=2)
 
 
 def _zstandard() -> Any:
-    return import_extra("zstandard", "zstd", "Reading an Orbax checkpoint")
+    return import_extra("zstandard", "zstd", "Reading a checkpoint that is compressed with Zstandard")
 
 
 def _decoder(stored: Source, compressor: str) -> Any:
+    stream: Any = Stream(stored)
     if compressor == "gzip":
         import gzip
 
-        return gzip.GzipFile(fileobj=_Reader(stored))
+        return gzip.GzipFile(fileobj=stream)
     decompressor = _zstandard().ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
-    return decompressor.stream_reader(_Reader(stored), _INPUT_STEP, read_across_frames=True)
+    return decompressor.stream_reader(stream, _INPUT_STEP, read_across_frames=True)
 
 
 def _read(decoder: Any, size: int) -> bytes | None:
@@ -71,28 +63,30 @@ def decompressed(stored: Source, limit: int) -> bytes | None:
     return bytes(whole)
 
 
-class _Spill:
-    """A nameless temporary file with decoded chunks of one array."""
-
-    def __init__(self) -> None:
-        import tempfile
-        import weakref
-
-        self.file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
-        self.offsets: dict[object, int] = {}
-        self.lock = threading.Lock()
-
-
 class Decoded(Blocks):
     block_size = 256 << 10
 
-    def __init__(self, stored: Source, compressor: str, size: int, name: str, array: object) -> None:
-        """`array` is the same for all the chunks of one array, which is called `name`."""
-        super().__init__(size)
+    def __init__(self, stored: Source, compressor: str, size: int | None, name: str, array: object) -> None:
+        """`array` is the same for all the chunks of one array, which is called `name`. `size` is None if unknown."""
+        super().__init__(size or 0)
         self._stored, self._compressor, self._name, self._array = stored, compressor, name, array
         self._starts = 0
         self._lock = threading.Lock()
+        if size is None:
+            self._measure()
+
+    def _measure(self) -> None:
+        """Only decoding tells the size. The blocks are cached, so a chunk that fits there is not decoded again."""
+        decoder = _decoder(self._stored, self._compressor)
+        while (block := _read(decoder, self.block_size)) != b"":
+            if block is None or self._size % self.block_size:
+                raise self._damaged()
+            cache.put((self._cache_key, self._size), block)
+            self._size += len(block)
+            limits.check(f"{self._name}: the size of a chunk", self._size, limits.TENSOR_BYTES)
+
+    def _damaged(self) -> Damaged:
+        return Damaged(self._name, "a chunk does not decompress to its size", "Copy or download the checkpoint again")
 
     def make(self, start: int, stop: int) -> bytes:
         with self._lock:
@@ -121,24 +115,17 @@ class Decoded(Blocks):
         size = min(self.block_size, self._size - start)
         block = _read(decoder, size)
         if block is None or len(block) != size or (start + size == self._size and _read(decoder, 1) != b""):
-            raise Damaged(
-                self._name, "a chunk does not decompress to its size", "Copy or download the checkpoint again"
-            )
+            raise self._damaged()
         return block
+
+    def _all_blocks(self) -> Iterator[bytes]:
+        decoder = _decoder(self._stored, self._compressor)
+        for start in range(0, self._size, self.block_size):
+            yield self._next_block(decoder, start)
 
     def _from_spill(self, start: int, stop: int) -> bytes:
         try:
-            with _lock:
-                spill = _spills[self._array] = _spills.get(self._array) or _Spill()
-                _spills.move_to_end(self._array)
-                if len(_spills) > _MOST_SPILLS:
-                    _spills.popitem(last=False)
-            with spill.lock:
-                if self._cache_key not in spill.offsets:
-                    offset, decoder = spill.file.tell(), _decoder(self._stored, self._compressor)
-                    spill.file.writelines(self._next_block(decoder, at) for at in range(0, self._size, self.block_size))
-                    spill.file.flush()
-                    spill.offsets[self._cache_key] = offset
-            return os.pread(spill.file.fileno(), stop - start, spill.offsets[self._cache_key] + start)
+            spill = _spills.of(self._array)
+            return spill.read(spill.offset_of(self._cache_key, self._all_blocks()) + start, stop - start)
         except OSError as error:
             raise StorageError.of(error, self._name, "It is decoded into a temporary file: see TMPDIR") from None
