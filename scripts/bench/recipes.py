@@ -27,6 +27,7 @@ LINEAR |= {"mlp.gate_proj": (INNER, WIDTH), "mlp.up_proj": (INNER, WIDTH), "mlp.
 # Job -> its model, its other input, and its peers.
 TABLE = {
     "cast": ("float32", "float32", ["numpy", "torch"]),
+    "cast-float16": ("float32", "float32", ["numpy", "torch"]),
     "merge": ("a", "b", ["numpy", "torch", "mergekit"]),
     "merge-lora": ("a", "lora", ["numpy", "torch", "peft"]),
 }
@@ -80,7 +81,8 @@ def cost(*commands: list[object]) -> Cost:
 
 def ours(job: str, model: Path, other: Path, out: Path) -> tuple[Cost, int]:
     """With the bytes that were staged."""
-    edit = [CKPTFS, job, model, *(["/", "bfloat16"] if job == "cast" else [other])]
+    verb, dtype = ("cast", "float16") if job == "cast-float16" else (job, "bfloat16")
+    edit = [CKPTFS, verb, model, *(["/", dtype] if verb == "cast" else [other])]
     spent = cost(edit, [CKPTFS, "commit", model, "--to", f"{out}/"])
     staged = sum(path.stat().st_size for path in Path(os.environ["CKPTFS_STATE_DIR"]).rglob("*") if path.is_file())
     shutil.rmtree(os.environ["CKPTFS_STATE_DIR"])

@@ -1,4 +1,4 @@
-"""The scripts that load everything: python recipes_peer.py numpy|torch|peft cast|merge|merge-lora MODEL OTHER OUT"""
+"""The scripts that load everything: python recipes_peer.py numpy|torch|peft JOB MODEL OTHER OUT"""
 
 import json
 import sys
@@ -15,18 +15,18 @@ if library == "peft":
     sys.exit()
 if library == "torch":
     from safetensors.torch import load_file, save_file
-    from torch import Tensor, bfloat16, float32
+    from torch import Tensor, bfloat16, float16, float32
 
     cast = Tensor.to
 else:
     from ml_dtypes import bfloat16
     from numpy import astype as cast
-    from numpy import float32
+    from numpy import float16, float32
     from safetensors.numpy import load_file, save_file
 
 tensors = load_file(model / "model.safetensors")
-if job == "cast":
-    tensors = {key: cast(value, bfloat16) for key, value in tensors.items()}
+if job.startswith("cast"):
+    tensors = {key: cast(value, float16 if job == "cast-float16" else bfloat16) for key, value in tensors.items()}
 elif job == "merge":
     for key, value in load_file(other / "model.safetensors").items():
         tensors[key] = cast((cast(tensors[key], float32) + cast(value, float32)) / 2, bfloat16)
