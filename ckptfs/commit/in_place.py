@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ckptfs.commit.backup import back_up, withdraw
 from ckptfs.commit.plan import Plan
-from ckptfs.commit.publish import publish, shared_size
+from ckptfs.commit.publish import check_space, publish, shared_size
 from ckptfs.commit.record import has_switched, patch_phase
 from ckptfs.commit.recover import recover_locked
 from ckptfs.commit.sides import require_unchanged, write_in_place
@@ -59,6 +59,22 @@ def _mention_patch(plan: Plan, publication: Publication) -> None:
             progress.notify(phrase("This commit writes {} anew. `--patch` would change only {}.", large, small))
 
 
+def _refuse_where_only_patch_fits(plan: Plan, publication: Publication) -> None:
+    """As `publish` would for want of room, but with the way out that needs no other disk."""
+    directory = plan.sides.checkpoint.location.directory
+    if (free := disk.free_space(directory)) >= publication.size:
+        return
+    from ckptfs.commit.patch import describe_patch, room_for
+
+    try:
+        room = room_for(describe_patch(plan))
+    except (CkptfsError, OSError):
+        return
+    if room <= free:
+        way_out = phrase("write only what changed, which needs {}, with: `commit --patch`", format_size(room))
+        check_space(directory, publication.size - shared_size(directory, publication), way_out)
+
+
 def commit_in_place(
     checkpoint: Checkpoint, stage: Stage, plan: Plan, compact: bool, backup: bool, patch: bool = False
 ) -> tuple[Publication, str | None]:
@@ -78,6 +94,8 @@ def commit_in_place(
             require_current(checkpoint)
             try:
                 publication = describe_in_place(plan, compact, patch)
+                if not (patch or compact or backup):
+                    _refuse_where_only_patch_fits(plan, publication)
                 kept = back_up(checkpoint, publication) if backup else None
                 if publication.patches:
                     from ckptfs.commit.patch import patch_in_place

@@ -21,6 +21,7 @@ from functools import partial
 
 from ckptfs import storage
 from ckptfs.commit import record as records
+from ckptfs.commit import signals
 from ckptfs.commit.patched_file import PatchedFile, first_hole, overtaken, sample
 from ckptfs.commit.plan import Plan
 from ckptfs.commit.publish import NOT_CLEARED, BeforeSwitch, check_names, check_space
@@ -113,10 +114,14 @@ def _why_no_room(path: str, patch: Patch) -> str | None:
 
 def patch_in_place(location: Location, publication: Publication, before_switch: BeforeSwitch) -> None:
     """As `publish`, for a publication from `describe_patch`."""
-    needed = 2 * sum(size for patch in publication.patches for _, size in _candidates(patch))
-    needed += sum(output.size for output in publication.replacements)
-    check_space(location.directory, needed)
+    check_space(location.directory, room_for(publication))
     _Patcher(location, publication).run(before_switch)
+
+
+def room_for(publication: Publication) -> int:
+    """The free space that a patch needs: for the old bytes, the new ones, and the files that it replaces."""
+    changed = sum(size for patch in publication.patches for _, size in _candidates(patch))
+    return 2 * changed + sum(output.size for output in publication.replacements)
 
 
 def _candidates(patch: Patch) -> list[tuple[int, int]]:
@@ -183,7 +188,7 @@ class _Patcher:
         self.has_begun = self.is_done = self.is_settled = False
 
     def run(self, before_switch: BeforeSwitch) -> None:
-        with ExitStack() as readers:
+        with signals.interrupting_once() as hold_signals, ExitStack() as readers:
             try:
                 spool = _Spool(self.location)
                 with spool.file:  # on a full disk, its room is then free for rolling back
@@ -193,9 +198,11 @@ class _Patcher:
                             own_patch(self.location.path(patch.name), partial(self._outcome, patch, place))
                         )
                     self._write(spool)
+                hold_signals()
                 recover_locked(self.location)
                 self.is_settled = True
             except BaseException as error:
+                hold_signals()
                 self._settle_after(error)
 
     def _prepare(self, spool: _Spool, before_switch: BeforeSwitch) -> None:

@@ -11,10 +11,10 @@ stand together, and `storage/remote/overwrite.py` can put the old one back.
 
 import secrets
 import signal
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 
+from ckptfs.commit import signals
 from ckptfs.errors import AlreadyExists, Busy, Cancelled, CkptfsError, Stale, StorageError
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Output, Publication
@@ -177,7 +177,7 @@ def _give_up(overwrite: Overwrite, is_begun: bool) -> str:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Put off cancelling, and a first Ctrl-C or SIGTERM, until the end. A failure is reported in their place."""
+    """Put off cancelling, and a first Ctrl-C or other signal, until the end. A failure is reported in their place."""
     received: list[int] = []
 
     def put_off(number: int, _frame: object) -> None:
@@ -185,12 +185,7 @@ def _uninterrupted() -> Iterator[None]:
         if len(received) > 1:
             raise KeyboardInterrupt
 
-    with ExitStack() as stack:
-        stack.enter_context(progress.watched_by(progress.Progress()))
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                    stack.callback(signal.signal, number, signal.signal(number, put_off))
+    with progress.watched_by(progress.Progress()), signals.handled_by(put_off):
         yield
     if received:
         signal.raise_signal(received[0])

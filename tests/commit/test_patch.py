@@ -253,13 +253,14 @@ def test_other_formats_and_contradictory_flags_are_refused(model, tmp_path):
 def test_a_small_disk_that_cannot_insert_takes_values_and_refuses_a_longer_header(tmp_path):
     with filesystems.mounted(tmp_path / "disk", "-t", "tmpfs", "-o", "size=6m", "tmpfs") as point:
         cli.ok("zero", path := ONE.save(point, OLD), "a")
-        assert "is free" in cli.fails("commit", path)
+        assert "is free. Make room, or write only what changed" in cli.fails("commit", path)
         patched(path)
         assert ONE.bits(path) == bits(OLD | {"a": OLD["a"] * 0})
         cli.ok("mv", path, "a", LONG)
         assert "this filesystem cannot insert" in refusal(path, point)
         cli.ok("discard", path), cli.ok("zero", path, "big")
         before = staging.files_under(point)
+        assert "--patch" not in cli.fails("commit", path)
         assert "is free" in cli.fails("commit", path, "--patch") and staging.files_under(point) == before
 
 

@@ -4,7 +4,9 @@ import errno
 import json
 import os
 import shutil
+import signal
 import subprocess
+import sys
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -160,6 +162,29 @@ def test_a_process_that_outlives_its_failed_patch_shows_the_edits_and_can_try_ag
     with SimulatedDisk(commit.root, state_dir) as simulated:
         assert simulated.fail_everywhere(attempt, check, code, lasting) > 10
     workspaces.pop().close()
+
+
+# Each step that writes is followed by the signal: that of the patch, and then that of rolling it back.
+SIGNALLED = """
+import signal, sys
+from ckptfs.cli.main import main
+from ckptfs.commit.patched_file import PatchedFile
+
+number = int(sys.argv.pop())
+signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+for name in ("write", "put_back"):
+    setattr(PatchedFile, name, lambda *a, real=getattr(PatchedFile, name): (real(*a), signal.raise_signal(number)))
+main()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
+def test_a_signal_ends_a_patch_only_when_the_old_bytes_are_back_even_if_it_comes_twice(scenario, number):
+    commit = scenario("values")
+    result = subprocess.run([sys.executable, "-c", SIGNALLED, *commit.words, str(int(number))], timeout=60)
+    assert result.returncode == (130 if number == signal.SIGINT else -number)
+    assert commit.contents() == commit.files
+    commit.check(has_landed=False)
 
 
 @pytest.mark.parametrize("name", ["values", "gguf inserted"])
