@@ -48,6 +48,7 @@ def run_at(place: Target, request: Request) -> Reply:
             place.point, "its process has ended", f"Staged edits are kept. Run: ckptfs umount {place.point}"
         )
     with Workspace(place, "edit" if request.edits else "look") as workspace:
+        workspace.is_for_one_command = True
         return execute(request, workspace)
 
 

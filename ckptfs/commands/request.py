@@ -89,7 +89,7 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
     if workspace.recovered:
         notices.append(f"An interrupted commit was {workspace.recovered}.")
         workspace.recovered = None
-    if not request.verb.reports_stage:
+    if not (request.verb.reports_stage or workspace.is_outdated):
         notices += () if request.verb.report_damage else workspace.checkpoint.damage
         if not request.verb.reports_pieces:
             from ckptfs.commit import wholeness

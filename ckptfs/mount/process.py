@@ -12,7 +12,7 @@ def tune_process() -> None:
     # Commands multiply only small matrices, and starting BLAS's threads takes time and memory.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # An index is very many objects and no cycles. At the usual threshold, a third of opening it is spent looking.
-    gc.set_threshold(100_000)
+    gc.set_threshold(100_000, 100)
 
 
 def tune_for(tensors: int) -> None:

@@ -21,7 +21,7 @@ from ckptfs.commit.publish import NOT_CLEARED
 from ckptfs.commit.recover import recover
 from ckptfs.commit.stale import require_current
 from ckptfs.commit.swaps import following_state
-from ckptfs.commit.wholeness import not_carried, refusals_in_place, require_whole
+from ckptfs.commit.wholeness import not_carried, notices, refusals_in_place, require_whole
 from ckptfs.errors import AlreadyExists, Refused, Stale, StorageError, UsageError
 from ckptfs.formats.discovery.hub_cache import cache_warnings
 from ckptfs.formats.discovery.side_files import PIPELINE_INDEX, is_training_state
@@ -147,12 +147,13 @@ def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -
     snapshots = list(stage.snapshot_times())
     if dry_run:
         return CommitResult(location.name, plan, describe_in_place(plan, compact, options.patch), None, snapshots)
+    is_sound = workspace.is_for_one_command and not (workspace.checkpoint.damage or notices(workspace.checkpoint))
     publication, kept = commit_in_place(workspace.checkpoint, stage, plan, compact, options.backup, options.patch)
-    # The new checkpoint is opened beside the old one, so let go of all that is not reported.
+    # The new checkpoint may be opened beside the old one, so let go of all that is not reported.
     publication = publication.summary()
     plan.net.moves.clear()
     try:
-        workspace.reopen(recover=False, forget=True)
+        workspace.forget_committed(is_sound)
     except StorageError as error:
         raise StorageError(error, hint=NOT_CLEARED, errno=error.errno) from None
     plan = replace(plan, sides=replace(plan.sides, checkpoint=workspace.checkpoint))  # which frees the old one

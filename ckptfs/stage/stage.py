@@ -203,6 +203,10 @@ class Stage:
         """Whether it has edits, snapshots, undo steps or drafts."""
         return bool(self.is_tied() or self.history.newest or any(map(is_tensor_file, self.loose)))
 
+    def outlasts_commit(self) -> bool:
+        """Whether it has scratch files or freezes, which a commit leaves."""
+        return bool(self._frozen) or not all(map(is_marker, self.loose))
+
     def is_empty(self, but_for_undo: bool = False) -> bool:
         return not (self.is_tied() or self.loose or self._frozen or (self.history.newest and not but_for_undo))
 

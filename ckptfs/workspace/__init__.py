@@ -56,6 +56,8 @@ class Workspace:
         self.hold: home.Hold | None = None
         # What became of an interrupted commit that was found.
         self.recovered: str | None = None
+        # Set by one who will close it after one command. Once that has committed, `checkpoint` may be outdated.
+        self.is_for_one_command = self.is_outdated = False
         self.stage = self._open_stage(directory)
         self.tensors = StagedTensors(self.stage)
         try:
@@ -121,6 +123,18 @@ class Workspace:
             else:
                 stage.attach(checkpoint.tensors, checkpoint.naming, None if is_same else changed_message(location.name))
             self._follow_freezes()
+
+    def forget_committed(self, is_sound: bool) -> None:
+        """After a commit in place. `is_sound` is whether the checkpoint had nothing that a notice would tell of.
+
+        Opening it again can take as long as the commit did, so that is left out where nothing would come of it.
+        """
+        stage = self.stage
+        if self.is_for_one_command and is_sound and not stage.outlasts_commit():
+            stage.start_over({}, self.checkpoint.naming, **self.identity())
+            self.is_outdated = True
+        else:
+            self.reopen(recover=False, forget=True)
 
     def _open_checkpoint(self, keeps_edits: bool) -> Checkpoint:
         """If the edits were staged by a release that listed other tensors for this file, it is listed that way."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from ckptfs import formats
 from ckptfs.cli.main import run
 from ckptfs.errors import NotADirectory
 from ckptfs.operations import mv_cp_rm
@@ -140,3 +141,17 @@ def test_a_damaged_large_step_is_reported(path):
     database.close()
     with editing(path) as workspace, pytest.raises(DamagedStage):
         revert.undo(workspace.stage)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_commit_by_command_opens_the_result_only_for_a_stage_that_stays(path, monkeypatch, is_frozen):
+    cli.ok("mv", path, "model/layers/0", "model/layers/9")
+    if is_frozen:
+        cli.ok("freeze", path, KEYS[-1])
+    opened, open_checkpoint = [], formats.open_checkpoint
+    monkeypatch.setattr(formats, "open_checkpoint", lambda *given: opened.append(given) or open_checkpoint(*given))
+    cli.ok("commit", path)
+    assert len(opened) == 1 + is_frozen
+    assert firsts(path) == {key.replace("layers.0", "layers.9"): number for number, key in enumerate(KEYS)}
+    assert cli.changes(path) == set()
+    assert cli.run("rm", path, KEYS[-1]).status == 2 * is_frozen
