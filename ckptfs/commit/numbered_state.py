@@ -85,7 +85,7 @@ def _still_listed(model: Model, found: StateList, net: Net, deleted: set[str], s
     lists = [staged.get(path, model.metadata[path]) for path in (f"{group}/params" for group in found.groups)]
     dropped = sum(map(len, found.passes)) - sum(len(each) for each in lists if isinstance(each, list))
     added = sum(change.op == "added" and not is_within(change.path, found.scope) for change in net.changes)
-    fewer = sum(model.roles[path] == "weight" for path in deleted) - added
+    fewer = len(deleted & {owner for entry in chain(*found.passes) for owner in entry.owners}) - added
     return set(chain(*owners)) if min(len(owners), fewer) > dropped else set()
 
 

@@ -77,6 +77,7 @@ def test_training_resumes(tmp_path, kind, order):
     assert_resumes(path, net, optimizer, order, kind)
 
 
+@pytest.mark.filterwarnings("error:.*does not follow")
 @pytest.mark.parametrize("commits", [False, True])
 def test_one_edit_builds_on_another(tmp_path, commits):
     net, optimizer = trained(path := tmp_path / "a.pt")
