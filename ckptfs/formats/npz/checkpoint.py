@@ -16,6 +16,7 @@ from ckptfs.tensors import npy
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.dtypes import UNNAMED_BYTE, DType
 from ckptfs.tensors.paths import SUFFIX, Naming
+from ckptfs.tensors.ranges import Range
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
@@ -38,12 +39,12 @@ class NpzCheckpoint(Checkpoint):
         # Members that go on after their array, as when np.save was called twice on one.
         self._overlong: list[str] = []
         is_remote = storage.is_remote(archive.file.path)
-        self._window = Window(archive.file, 0) if is_remote else Window(archive.file)
-        # By the size of a stored member: the last header that one had, as bytes and parsed. A few are repeated.
-        self._headers: dict[int, tuple[bytes, npy.Header]] = {}
+        self._window = Window(archive.file, 0 if is_remote else archive.page_size)
+        # By the size of a stored member: the last header that a plain array had, and that array. A few are repeated.
+        self._plain: dict[int, tuple[bytes, Tensor]] = {}
         members = self._prefetching() if is_remote else self._members.items()
         self._by_key = {key: self._tensor(key, member) for key, member in members}
-        del self._window, self._headers
+        del self._window, self._plain
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
 
     def _prefetching(self) -> Iterator[tuple[str, Member]]:
@@ -55,8 +56,15 @@ class NpzCheckpoint(Checkpoint):
             yield item
 
     def _tensor(self, key: str, member: Member) -> Tensor:
+        member.note_start(self._window.read(member.header_offset, LOCAL_HEADER.size))
+        if member.start is not None and not member.is_deflated and (known := self._plain.get(member.size)):
+            text, like = known
+            if self._window.read(member.start, len(text)) == text:
+                return Tensor(like.dtype, like.shape, Range(member.data(key), len(text), like.data.size), key)
         try:
-            header = self._header(key, member)
+            header = npy.read_header(member.unchecked(key))
+        except InvalidArray:
+            header = None
         except Damaged as error:
             self.damage.append(str(error))
             header = None
@@ -69,22 +77,10 @@ class NpzCheckpoint(Checkpoint):
         if header.dtype.kind == "string" and "U" in header.descr:
             self._unicode_keys.add(key)
         tensor = npy.tensor_in(member.data(key), header)
+        is_plain = type(tensor.data) is Range and member.size == header.file_size and not member.is_deflated
+        if is_plain and member.start is not None:
+            self._plain[member.size] = self._window.read(member.start, header.size), tensor
         return Tensor(tensor.dtype, tensor.shape, tensor.data, key, tensor.stored_size)
-
-    def _header(self, key: str, member: Member) -> npy.Header | None:
-        member.note_start(self._window.read(member.header_offset, LOCAL_HEADER.size))
-        start = None if member.is_deflated else member.start
-        if start is not None and (like := self._headers.get(member.size)):
-            text, header = like
-            if self._window.read(start, header.size) == text:
-                return header
-        try:
-            header = npy.read_header(member.unchecked(key))
-        except InvalidArray:
-            return None
-        if start is not None:
-            self._headers[member.size] = self._window.read(start, header.size), header
-        return header
 
     def left_behind(self, target: Location | None) -> list[str]:
         names = [name for name in self._archive.members if not name.endswith((SUFFIX, "/"))]

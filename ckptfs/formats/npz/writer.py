@@ -27,7 +27,7 @@ class Style:
     descr: npy.Descr | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but a frozen one takes three times as long to make
 class Item:
     """A member of the new archive: an old one to copy, or a new value."""
 

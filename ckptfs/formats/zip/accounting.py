@@ -7,6 +7,7 @@ A zip reader starts from the end. So it sees only the last of several archives i
 before a damaged directory entry, and takes either for the whole.
 """
 
+import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -21,15 +22,16 @@ from ckptfs.text import counted, some
 _END_SIZE, _COUNT_OFFSET, _LONGEST_COMMENT = 22, 10, 0xFFFF
 # Less than this between two members is their padding and descriptors. It is too little to hide a tensor in.
 _USUAL_SLACK = 128
+_LOCAL_FIELDS = struct.Struct("<4s2xH18x2H")
 
 
-def unaccounted(file: File, entries: Sequence[Member], directory_start: int) -> list[str]:
+def unaccounted(file: File, entries: Sequence[Member], directory_start: int, page_size: int) -> list[str]:
     end, count = _end_record(file)
     spans, misnamed = [(directory_start, end)], []
     entries = sorted(entries, key=lambda entry: entry.header_offset)
     starts = [*(entry.header_offset for entry in entries), directory_start]
     is_remote = storage.is_remote(file.path)
-    window = Window(file, 0) if is_remote else Window(file)
+    window = Window(file, 0 if is_remote else page_size)
     for entry, following in zip(entries, starts[1:], strict=True):
         span, is_named_alike = _span_of(window, entry, following, is_remote)
         if spans[-1][1] == span[0]:
@@ -71,7 +73,7 @@ def _span_of(file: Window, entry: Member, following: int, is_remote: bool) -> tu
     if is_remote and 0 <= slack < _USUAL_SLACK:
         return (start, following), True  # to read every header would take a request for each
     header = file.read(start, LOCAL_HEADER.size + len(name))
-    magic, _, flags, *_, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
+    magic, flags, name_size, extra_size = _LOCAL_FIELDS.unpack_from(header)
     if magic != LOCAL_MAGIC:
         return (start, start), False
     entry.note_start(header)  # a rewrite follows, and need not read it again

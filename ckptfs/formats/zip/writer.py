@@ -11,10 +11,21 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from ckptfs.errors import Refused
 from ckptfs.formats.publication import Output
 from ckptfs.formats.zip import END_MAGIC, LOCAL_MAGIC
+from ckptfs.formats.zip.directory import (
+    ALL_ONES,
+    END,
+    END_64,
+    END_64_MAGIC,
+    ENTRY_MAGIC,
+    LOCATOR,
+    LOCATOR_MAGIC,
+    ZIP64_FIELD,
+)
 from ckptfs.formats.zip.member import (
     DEFLATED,
     DESCRIPTOR_MAGIC,
@@ -25,29 +36,31 @@ from ckptfs.formats.zip.member import (
     Member,
     extend_crc,
 )
-from ckptfs.storage import Sink, Source, progress
+from ckptfs.storage import File, Sink, Source, progress
+from ckptfs.storage.local import LocalFile
 from ckptfs.storage.reflinks import block_size, padding_for
+from ckptfs.storage.stream import Window
 from ckptfs.tensors.ranges import Collector, Concatenation, Deferred, Guarded, Memory, checksum_of
 
 _DIRECTORY_ENTRY = struct.Struct("<4s6H3I5H2I")
 _CRC_IN_DIRECTORY_ENTRY = 16
-_END = struct.Struct("<4s4H2IH")
-_END_64 = struct.Struct("<4sQ2H2I4Q")
-_LOCATOR = struct.Struct("<4sIQI")
-_VERSION, _VERSION_64, _MADE_ON_UNIX = 20, 45, 3 << 8
+_VERSION, _VERSION_64 = 20, 45
+_MADE_BY = 3 << 8 | _VERSION_64  # on Unix
 _REGULAR_FILE, _DIRECTORY = 0o100644 << 16, 0o40755 << 16
-_ZIP64_FIELD, _PADDING_FIELD = b"\1\0", b"FB"
-_ALL_ONES, _MOST_IN_16_BITS = 0xFFFFFFFF, 0xFFFF
+_PADDING_FIELD = b"FB"
+_MOST_IN_16_BITS = 0xFFFF
 # Well under 32 bits: deflating can make data a little larger, after its header has been written.
 _LARGE = 1 << 31
 _MOST_PADDING = 1 << 15
+# A member under this size costs more to ask the system for than to copy.
+_SMALL, _PAGE = 4 << 10, 32 << 10
 _EARLIEST = (1980, 1, 1, 0, 0, 0)
 
 
 def estimate(members: Iterable[tuple[str, int]], alignment: int = 1) -> int:
     """About the size of an archive of members with these names and stored sizes."""
     overhead = LOCAL_HEADER.size + _DIRECTORY_ENTRY.size + 16 + alignment
-    return sum(2 * len(name) + size + overhead for name, size in members) + _END.size
+    return sum(2 * len(name) + size + overhead for name, size in members) + END.size
 
 
 @dataclass(slots=True)
@@ -71,14 +84,18 @@ class _Entry:
 
     def common_fields(self) -> tuple[int, ...]:
         """Version, flags, method, time and date, as both the local header and the directory have them."""
-        year, month, day, hour, minute, second = self.modified
         return (
             _VERSION_64 if self.is_large or self.offset >= _LARGE else _VERSION,
             self.flags | UTF8_NAME,
             DEFLATED if self.is_deflated else STORED,
-            hour << 11 | minute << 5 | second // 2,
-            (year - 1980) << 9 | month << 5 | day,
+            *_time_and_date(self.modified),
         )
+
+
+@lru_cache(maxsize=256)
+def _time_and_date(modified: tuple[int, ...]) -> tuple[int, int]:
+    year, month, day, hour, minute, second = modified
+    return hour << 11 | minute << 5 | second // 2, (year - 1980) << 9 | month << 5 | day
 
 
 class ZipWriter:
@@ -88,6 +105,9 @@ class ZipWriter:
         self._sink, self._alignment = sink, alignment
         self._directory = bytearray()
         self._count = 0
+        # On the file that a small member last came from. A sink that keeps sources unread has no use for one.
+        self._window: tuple[File, Window] | None = None
+        self._may_read = not isinstance(sink, Collector)
 
     def add(self, name: str, data: Source, deflate: bool = False) -> None:
         sink = self._sink
@@ -125,11 +145,30 @@ class ZipWriter:
         caller has a source of them that may have been checked already.
         """
         encoded = _encode(member.name if name is None else name)
+        if member.stored_size < _SMALL and self._may_read and self._copy_small(member, encoded):
+            return
         entry = _Entry(encoded, self._sink.position, 0, member.is_deflated, member.modified, member.size)
         entry.stored_size, entry.crc, entry.comment = member.stored_size, member.crc, member.comment
         self._write_header(entry, member.stored(tensor) if block_size(member.file) else None)
         self._sink.copy(self._stored(member, tensor, checked))
         self._list(entry)
+
+    def _copy_small(self, member: Member, name: bytes) -> bool:
+        """The same bytes as `copy` gives, in one write, if the member needs no zip64 field and is known to be there."""
+        file, start, offset, size = member.file, member.start, self._sink.position, member.stored_size
+        if start is None or max(offset, member.size) >= _LARGE or type(file) is not LocalFile:
+            return False
+        if not self._window or self._window[0] is not file:
+            self._window = file, Window(file, _PAGE)
+        time, date = _time_and_date(member.modified)
+        method, comment = DEFLATED if member.is_deflated else STORED, member.comment
+        fields = _VERSION, UTF8_NAME, method, time, date, member.crc, size, member.size, len(name)
+        extra = _padding_field(self._padding(offset + LOCAL_HEADER.size + len(name), None))
+        data = self._window[1].read(start, size)
+        self._sink.write(LOCAL_HEADER.pack(LOCAL_MAGIC, *fields, len(extra)) + name + extra + data)
+        progress.advance(size)
+        self._add_entry(fields, name, b"", comment, offset)
+        return True
 
     def _stored(self, member: Member, tensor: str | None, checked: Source | None) -> Source:
         return member.stored(tensor)
@@ -142,21 +181,20 @@ class ZipWriter:
         start = sink.position
         self._write_directory()
         if count >= _MOST_IN_16_BITS or start + size >= _LARGE:
-            rest = _END_64.size - 12
-            sink.write(_END_64.pack(b"PK\6\6", rest, _VERSION_64, _VERSION_64, 0, 0, count, count, size, start))
-            sink.write(_LOCATOR.pack(b"PK\6\7", 0, start + size, 1))
+            rest = END_64.size - 12
+            sink.write(END_64.pack(END_64_MAGIC, rest, _VERSION_64, _VERSION_64, 0, 0, count, count, size, start))
+            sink.write(LOCATOR.pack(LOCATOR_MAGIC, 0, start + size, 1))
         count = min(count, _MOST_IN_16_BITS)
-        size, start = min(size, _ALL_ONES), min(start, _ALL_ONES)
-        sink.write(_END.pack(END_MAGIC, 0, 0, count, count, size, start, len(comment)) + comment)
+        size, start = min(size, ALL_ONES), min(start, ALL_ONES)
+        sink.write(END.pack(END_MAGIC, 0, 0, count, count, size, start, len(comment)) + comment)
 
     def _write_header(self, entry: _Entry, old: Source | None = None) -> None:
         """`old` is the member's bytes in another archive, whose blocks the new one may be able to share."""
         sizes, extra = (0, 0) if entry.flags & HAS_DESCRIPTOR else (entry.stored_size, entry.size), b""
         if entry.is_large:
-            sizes, extra = (_ALL_ONES, _ALL_ONES), _zip64_field(sizes[::-1])
+            sizes, extra = (ALL_ONES, ALL_ONES), _zip64_field(sizes[::-1])
         end = entry.offset + LOCAL_HEADER.size + len(entry.name) + len(extra)
-        if size := self._padding(end, old):
-            extra += _field(_PADDING_FIELD, bytes(size - 4))
+        extra += _padding_field(self._padding(end, old))
         header = LOCAL_HEADER.pack(LOCAL_MAGIC, *entry.common_fields(), entry.crc, *sizes, len(entry.name), len(extra))
         self._sink.write(header + entry.name + extra)
 
@@ -171,17 +209,16 @@ class ZipWriter:
     def _list(self, entry: _Entry) -> None:
         numbers = (entry.size, entry.stored_size, entry.offset)
         extra = _zip64_field(number for number in numbers if number >= _LARGE) if max(numbers) >= _LARGE else b""
-        size, stored_size, offset = (_ALL_ONES if number >= _LARGE else number for number in numbers)
-        self._directory += _DIRECTORY_ENTRY.pack(
-            b"PK\1\2",
-            _MADE_ON_UNIX | _VERSION_64,
-            *entry.common_fields(),
-            *(entry.crc, stored_size, size, len(entry.name), len(extra)),
-            *(len(entry.comment), 0, 0),  # the first disk, no internal attributes
-            _DIRECTORY if entry.name.endswith(b"/") else _REGULAR_FILE,
-            offset,
-        )
-        self._directory += entry.name + extra + entry.comment
+        size, stored_size, offset = (ALL_ONES if number >= _LARGE else number for number in numbers)
+        fields = *entry.common_fields(), entry.crc, stored_size, size, len(entry.name)
+        self._add_entry(fields, entry.name, extra, entry.comment, offset)
+
+    def _add_entry(self, fields: tuple[int, ...], name: bytes, extra: bytes, comment: bytes, offset: int) -> None:
+        """`fields` are those from the version to the length of the name."""
+        mode = _DIRECTORY if name[-1:] == b"/" else _REGULAR_FILE
+        # The zeros are the first disk, and no internal attributes.
+        head = _DIRECTORY_ENTRY.pack(ENTRY_MAGIC, _MADE_BY, *fields, len(extra), len(comment), 0, 0, mode, offset)
+        self._directory += head + name + extra + comment
         self._count += 1
 
 
@@ -259,13 +296,19 @@ def unfit_name(name: str) -> str | None:
 
 
 def _encode(name: str) -> bytes:
-    if reason := unfit_name(name):
+    is_usual = name.isascii() and len(name) <= _MOST_IN_16_BITS and "\0" not in name
+    if not is_usual and (reason := unfit_name(name)):
         raise Refused(name[:80], reason)
     return name.encode()
 
 
 def _zip64_field(numbers: Iterable[int]) -> bytes:
-    return _field(_ZIP64_FIELD, b"".join(number.to_bytes(8, "little") for number in numbers))
+    return _field(ZIP64_FIELD, b"".join(number.to_bytes(8, "little") for number in numbers))
+
+
+@lru_cache(maxsize=128)
+def _padding_field(size: int) -> bytes:
+    return _field(_PADDING_FIELD, bytes(size - 4)) if size else b""
 
 
 def _field(kind: bytes, body: bytes) -> bytes:

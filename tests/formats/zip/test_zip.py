@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError, Damaged, FormatError, Refused
-from ckptfs.formats.zip import inflate, is_zip, writer
+from ckptfs.formats.zip import archive as archive_module
+from ckptfs.formats.zip import directory, inflate, is_zip, writer
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.formats.zip.writer import ZipWriter
 from ckptfs.storage import disk
 from ckptfs.tensors import limits
-from ckptfs.tensors.ranges import Memory, Zeros
+from ckptfs.tensors.ranges import Collector, Concatenation, Memory, Zeros
 
 CONTENTS = {"a": b"first member " * 20, "dir/é": bytes(range(256)), "empty": b""}
 METHODS = pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
@@ -165,3 +166,44 @@ def test_a_mutated_archive_gives_true_bytes_or_a_clear_error(method, edits):
             assert member.data().read() in CONTENTS.values() or not member.has_crc
     except CkptfsError as error:
         assert str(error).startswith("held.zip: ")
+
+
+def described(members):
+    return [[getattr(member, name) for name in member.__slots__ if name != "file"] for member in members]
+
+
+def written(members, sink, alignment=1):
+    out = ZipWriter(sink, alignment)
+    for member in members:
+        out.copy(member, "new/" + member.name)
+    out.finish()
+
+
+@settings(max_examples=300)
+@given(st.booleans(), st.lists(st.tuples(st.integers(1, 330), st.integers(0, 255)), max_size=3))
+def test_a_directory_that_is_read_from_its_bytes_is_what_zipfile_reads(is_large, mutations):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(zipfile, "ZIP64_LIMIT", 100 if is_large else zipfile.ZIP64_LIMIT)
+        data = bytearray(packed(method=zipfile.ZIP_DEFLATED if len(mutations) % 2 else zipfile.ZIP_STORED))
+    for back, value in mutations:
+        data[-back] = value
+    usual = directory.usual_directory(file := Held(bytes(data)), True)
+    assert usual or mutations
+    if usual:
+        members, start, comment = archive_module._any_directory(file, True)
+        assert (described(usual[0]), usual[1], b"") == (described(members), start, comment)
+
+
+@METHODS
+@pytest.mark.parametrize("alignment", [1, 64])
+def test_small_members_are_copied_with_few_reads_to_the_same_bytes(tmp_path, monkeypatch, method, alignment):
+    (tmp_path / "in.zip").write_bytes(packed(CONTENTS | {f"{n}": b"x" * n for n in range(100)}, method))
+    archive = Archive(file := storage.open_file(str(tmp_path / "in.zip")))
+    assert not archive.unaccounted
+    written(archive.members.values(), unread := Collector(), alignment)
+    reads, real = [], type(file).read_into
+    monkeypatch.setattr(type(file), "read_into", lambda *arguments: reads.append(1) or real(*arguments))
+    with disk.create(str(tmp_path / "out.zip")) as sink:
+        written(archive.members.values(), sink, alignment)
+    assert len(reads) == 1
+    assert (tmp_path / "out.zip").read_bytes() == Concatenation(unread.parts).read()
