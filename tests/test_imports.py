@@ -26,7 +26,7 @@ def test_no_modules_import_each_other_in_a_circle():
 SLOW = ["numpy", "google.protobuf", "h5py", "fsspec", "concurrent.futures", "logging", "subprocess", "socket"]
 NOT_FOR_SAFETENSORS = ["google_crc32c", "urllib.parse", "zipfile", "ckptfs.formats.tensorflow.table"]
 NOT_FOR_EDITING = ["shutil", "ckptfs.commit.plan", "ckptfs.commit.publish", "ckptfs.commit.backup"]
-NOT_FOR_LISTING = [*NOT_FOR_EDITING, "ckptfs.commit.sides", "ckptfs.commit.swaps", "ckptfs.stage.edit"]
+NOT_FOR_LISTING = [*NOT_FOR_EDITING, "ckptfs.commit.sides", "ckptfs.commit.swaps", "ckptfs.recipes"]
 
 
 def loaded_by(code, *words):

@@ -14,6 +14,11 @@ from ckptfs.workspace.roles import Roles
 from ckptfs.workspace.selection import names_of, select
 
 
+def _table_row(workspace: Workspace, path: str) -> Data:
+    tensor = workspace.tensors[path]
+    return {"path": path, **type_data(tensor), "bytes": tensor.stored_bytes}
+
+
 def _tensor_row(workspace: Workspace, roles: Roles, path: str) -> Data:
     tensor = workspace.tensors[path]
     return {
@@ -47,8 +52,9 @@ def _render_tensors(rows: Data) -> Iterator[Line]:
 def tensors(workspace: Workspace, pattern: str | None = None, roles: Sequence[str] = (), names: bool = False) -> Data:
     """List tensors: path, dtype, shape and bytes, separated by tabs."""
     known, paths = Roles(workspace), sorted(select(workspace, pattern, roles), key=natural_order)
-    rows = [_tensor_row(workspace, known, path) for path in paths]
-    return with_names(rows, names_of(workspace).by_path) if names else rows
+    if not names:  # so not JSON either, and the table shows no roles, which take time to find
+        return [_table_row(workspace, path) for path in paths]
+    return with_names([_tensor_row(workspace, known, path) for path in paths], names_of(workspace).by_path)
 
 
 def _render_shape(row: Data) -> Iterator[Line]:

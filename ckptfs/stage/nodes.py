@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple
 
 from ckptfs.errors import Stale
 from ckptfs.stage.blobs import BlobStore
-from ckptfs.stage.computed import Computed, Linked
 from ckptfs.stage.content import Content
 from ckptfs.stage.value import Value
 from ckptfs.storage import Source
@@ -97,11 +96,23 @@ def side_path(name: str) -> str:
     return name[:-1].partition("/")[2]
 
 
+def _decode_linked(fields: Any, _: BlobStore) -> Value:
+    from ckptfs.stage.computed import Linked  # few stages have these two kinds, which bring the recipes
+
+    return Linked.decode(fields)
+
+
+def _decode_computed(fields: Any, blobs: BlobStore) -> Value:
+    from ckptfs.stage.computed import Computed
+
+    return Computed.decode(fields, lambda value: _decode_value(value, blobs))
+
+
 _DECODERS: dict[str, Callable[[Any, BlobStore], Value]] = {
     "stored": lambda path, _: Stored(path),
     "written": lambda fields, blobs: Written(_content(fields, blobs)),
-    "linked": lambda fields, _: Linked.decode(fields),
-    "computed": lambda fields, blobs: Computed.decode(fields, lambda value: _decode_value(value, blobs)),
+    "linked": _decode_linked,
+    "computed": _decode_computed,
     "side": lambda fields, blobs: Side(
         fields["data"] and _content(fields["data"], blobs), fields["version"], fields["original"]
     ),
