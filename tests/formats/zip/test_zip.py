@@ -184,7 +184,7 @@ def written(members, sink, alignment=1):
 def test_a_directory_that_is_read_from_its_bytes_is_what_zipfile_reads(is_large, mutations):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(zipfile, "ZIP64_LIMIT", 100 if is_large else zipfile.ZIP64_LIMIT)
-        data = bytearray(packed(method=zipfile.ZIP_DEFLATED if len(mutations) % 2 else zipfile.ZIP_STORED))
+        data = bytearray(packed(method=zipfile.ZIP_DEFLATED if len(mutations) % 2 else zipfile.ZIP_STORED, zip64=True))
     for back, value in mutations:
         data[-back] = value
     usual = directory.usual_directory(file := Held(bytes(data)), True)
