@@ -43,6 +43,8 @@ class _PickleStructure(Structure):
         self._contents = contents
 
     def role(self, path: str) -> Role | None:
+        if not self._contents.tree.has_optimizer:
+            return None
         leaf = self._contents.tree.leaves.get(path)
         # A model may be kept in the same dict as an optimizer's two parts, which is why they are named.
         parts = {up.label for up in (lineage(leaf) if leaf else ()) if up.parent and up.parent.is_optimizer}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ckptfs.formats.pytorch.nodes import Call, Dict, Document, Value
+from ckptfs.formats.pytorch.nodes import TENSOR_V2, Call, Dict, Document, Value
 from ckptfs.formats.pytorch.rebuild import interpret, layers
 from ckptfs.formats.pytorch.storages import Storage, pickled
 from ckptfs.formats.pytorch.styles import body
@@ -59,26 +59,38 @@ class Contents:
         # By id. A NumPy array that is shown twice has one storage.
         interpreted: dict[int, View | tuple[DType, Shape]] = {}
         sound: set[tuple[int, ...]] = set()
+        # By form, the first tensor that is all of its storage. The others of that form need no interpreting.
+        wholes: dict[tuple[int, ...] | None, View] = {}
+        is_whole = []
         for path, leaf in self.tree.leaves.items():
+            like = wholes.get(form := _form_of(leaf.value))
+            is_whole.append(like is not None)
+            if like:
+                self.views[path] = View(leaf.value.operands[1][0], like.dtype, like.shape, 0, like.strides)
+                continue
             identity = id(leaf.value)
             found = interpreted.get(identity) or interpret(leaf.value, path, sound)
             if not (isinstance(found, View) and isinstance(found.storage.origin, Member)):
                 interpreted[identity] = found
             if isinstance(found, View):
                 self.views[path] = found
+                if form and found.is_whole_storage:
+                    wholes[form] = found
             else:
                 description, self._opaque_storages[path] = self._describe(leaf.value)
                 opaque[path] = found, description
         # Whether any storage has several tensors.
         self.shares_storages = len({view.storage for view in self.views.values()}) < len(self.views)
-        for path in self.views:
-            self.views[path].storage.users = path
+        for path, view in self.views.items():
+            view.storage.users = path
         for storage, paths in self.users.items() if self.shares_storages or opaque else ():
             storage.users = some(paths)
         self.tensors: dict[str, Tensor] = {}
-        for path, leaf in self.tree.leaves.items():
-            if view := self.views.get(path):
-                self.tensors[path] = Tensor(view.dtype, view.shape, view.values(path), leaf.key)
+        for (path, leaf), is_plain in zip(self.tree.leaves.items(), is_whole, strict=True):
+            if path in self.views:
+                view = self.views[path]
+                data = view.storage.data() if is_plain else view.values(path)
+                self.tensors[path] = Tensor(view.dtype, view.shape, data, leaf.key)
             else:
                 (dtype, shape), description = opaque[path]
                 data = Concatenation([description, *(storage.data() for storage in self._opaque_storages[path])])
@@ -130,6 +142,15 @@ class Contents:
         self._described += min(description.size, _LARGEST_DESCRIPTION)
         limits.check("the size of its opaque tensors' pickles", self._described, limits.BLOCK_BYTES)
         return description, storages
+
+
+def _form_of(value: Value) -> tuple[int, ...] | None:
+    """Of an ordinary tensor, what tells all about it but which storage it has. The reader shares equal parts."""
+    if type(value) is not Call or value.function is not TENSOR_V2 or len(arguments := value.operands[1]) != 6:
+        return None
+    if type(storage := arguments[0]) is not Storage:
+        return None
+    return id(storage.kind), storage.count, id(arguments[1]), id(arguments[2]), id(arguments[3])
 
 
 def other_values(root: Branch) -> Iterator[str]:

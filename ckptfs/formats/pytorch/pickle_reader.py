@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 from ckptfs.errors import Corrupt
@@ -50,8 +51,13 @@ _TENSORS = [
     re.compile(_TENSOR % {b"get": _GET, b"integer": _INTEGER, b"shape": _SHAPE, b"put": put}, re.DOTALL)
     for put in (rb"r(....)", rb"()")
 ]
-_PUTS, _PUT_GROUPS = struct.Struct("<7I"), (5, 8, 11, 13, 16, 17, 18)
-_FORM_GROUPS = (1, 2, 6, 7, 9, 10, 12, 14, 15)
+_PUTS, _puts_in = struct.Struct("<7I"), itemgetter(4, 7, 10, 12, 15, 16, 17)
+_form_in = itemgetter(0, 1, 5, 6, 8, 9, 11, 13, 14)
+# What follows a key in a state dict: the start of a tensor's call, or in `_metadata` all of {"version": 1}.
+# Again as PyTorch spells it, and as ckptfs does.
+_AFTER_KEY = re.compile(
+    rb"(?:r(....))?(?:(%(get)b)\(|\}r(....)(%(get)b)K(.)s|\}\((%(get)b)K(.)u)" % {b"get": _GET}, re.DOTALL
+)
 
 Resolve = Callable[[Value], Value]
 
@@ -161,14 +167,17 @@ class _Reader:
     def whole_tensor(self) -> bool:
         """Interpret all of a tensor's call, if it is spelled in the usual way."""
         found = _TENSORS[0].match(self.data, self.at) or _TENSORS[1].match(self.data, self.at)
-        if not found or self.resolve is None or found[3][0] != len(found[4]):
+        if not found or self.resolve is None:
             return False
-        first, puts, spelling = len(self.memo), b"".join(found.group(*_PUT_GROUPS)), found.group(*_FORM_GROUPS)
+        groups, first = found.groups(), len(self.memo)
+        if groups[2][0] != len(key := groups[3]):
+            return False
+        puts, spelling = b"".join(_puts_in(groups)), _form_in(groups)
         form = self.forms.get(spelling) or self.form(spelling)
         if not form or (puts and puts != _PUTS.pack(*range(first, first + 7))):
             return False
         tag, kind, device, count, offset, shape, strides, learns, hooks = form
-        identifier = tag, kind, found[4].decode(), device, count
+        identifier = tag, kind, key.decode(), device, count
         arguments = self.resolve(identifier), offset, shape, strides, learns, hooks
         self.stack[-1] = tensor = Call(op.REDUCE, (TENSOR_V2, arguments))
         if puts:
@@ -190,11 +199,37 @@ class _Reader:
         return form
 
     def text(self) -> None:
-        """As `sized`, with fewer calls, since there is a key for each tensor."""
-        if (size := self.four_bytes()) > _LONGEST_ARGUMENT:
-            self.verbatim(self.at - 5, size)
-        else:
-            self.stack.append(self.take(size).decode("utf-8", "surrogatepass"))
+        """As `sized`, with fewer calls, since there is a key for each tensor. Its value is often read with it."""
+        data, at = self.data, self.at + 4
+        size = _FOUR_BYTES.unpack_from(data, at - 4)[0]
+        if size > _LONGEST_ARGUMENT:
+            self.at = at
+            self.verbatim(at - 5, size)
+            return
+        self.at = end = at + size
+        if end > len(data):
+            raise IndexError
+        self.stack.append(data[at:end].decode("utf-8", "surrogatepass"))
+        if found := _AFTER_KEY.match(data, end):
+            self.after_key(found)
+
+    def after_key(self, found: re.Match[bytes]) -> None:
+        """Interpret the opcodes that were found, unless they use the memo in an unusual way."""
+        key_put, function, put, name, version, own_name, own_version = found.groups()
+        memo, stack, get = self.memo, self.stack, function or name or own_name
+        first, place = len(memo), int.from_bytes(get[1:], "little")
+        if place >= first or (got := memo[place]) is _UNSET or (key_put and key_put != _FOUR_BYTES.pack(first)):
+            return
+        if put and (not key_put or put != _FOUR_BYTES.pack(first + 1)):
+            return
+        if key_put:
+            memo.append(stack[-1])
+        self.document.shared[id(got)], self.at = got, found.end()
+        stack.append(got if function else Dict((got, (version or own_version)[0])))
+        if function:
+            self.mark()
+        elif put:
+            memo.append(stack[-1])
 
     def short_text(self) -> None:
         text = self.take(self.byte()).decode("utf-8", "surrogatepass")

@@ -28,7 +28,7 @@ _CONSTANTS = {None: op.NONE, True: op.NEWTRUE, False: op.NEWFALSE}
 _SHORT_TUPLES = {0: op.EMPTY_TUPLE, 1: op.TUPLE1, 2: op.TUPLE2, 3: op.TUPLE3}
 _TAKE_A_MARK = (op.TUPLE, op.OBJ, op.FROZENSET)
 
-# Gives a tuple of four or more strings, numbers and globals.
+# Gives the tag that all have, a class, a key, a device and a count.
 Identify = Callable[[Value], tuple[Value, ...]]
 
 
@@ -58,6 +58,8 @@ class _Writer:
         self.memo: dict[Hashable, bytes] = {}
         # The opcodes for a tensor's offset, shape, strides and flag, by the ids of these.
         self.forms: dict[tuple[int, ...], bytes] = {}
+        # A tensor's opcodes before and after the key of its storage, once they put nothing more in the memo.
+        self.around_key: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
         self.repeated: dict[Repeated, bytes] = {}
 
     def whole(self) -> Iterator[Value]:
@@ -125,13 +127,26 @@ class _Writer:
             form = self.forms[identities] = _form(offset, shape, strides, learns)
         if not form:
             return False
-        self._write_object(TENSOR_V2)
-        self.out += op.MARK
-        self.write(storage)
-        self.out += form
-        self._write_object(ORDERED_DICT)
-        self.out += op.EMPTY_TUPLE + op.REDUCE + op.TUPLE + op.REDUCE
-        self._remember_if_shared(node)
+        tag, kind, key, device, count = self.identify(storage)
+        if around := self.around_key.get(alike := (*identities, id(kind), id(device), count)):
+            self.out += around[0] + _text(key) + around[1]
+        else:
+            start, remembered = len(self.out), len(self.memo)
+            self._write_object(TENSOR_V2)
+            self.out += op.MARK + op.MARK
+            self.write(tag)
+            self.write(kind)
+            before = bytes(self.out[start:])
+            self.out += _text(key)
+            start = len(self.out)
+            self.write(device)
+            self.out += _integer(count) + op.TUPLE + op.BINPERSID + form
+            self._write_object(ORDERED_DICT)
+            self.out += op.EMPTY_TUPLE + op.REDUCE + op.TUPLE + op.REDUCE
+            if len(self.memo) == remembered:
+                self.around_key[alike] = before, bytes(self.out[start:])
+        if id(node) in shared:
+            self._remember(id(node))
         return True
 
     def _first_times(self, repeated: Repeated) -> Iterator[Value]:
@@ -175,8 +190,25 @@ class _Writer:
     def _batch(self, values: list[Value], opcode: bytes) -> Iterator[Value]:
         if values:
             self.out += op.MARK
-            yield from values
+            yield from self._entries(values) if opcode == op.SETITEMS else values
             self.out += opcode
+
+    def _entries(self, pairs: list[Value]) -> Iterator[Value]:
+        """Write what fills a large state dict: keys, tensors and {"version": 1}. Yields any other value."""
+        shared, replaced = self.document.shared, self.document.replaced
+        for value in pairs:
+            kind = type(value)
+            if id(value) in shared or id(value) in replaced:
+                yield value
+            elif kind is str:
+                self.out += _text(value)
+            elif kind is Dict and len(value) == 2 and type(value[1]) is int and (get := self._fetch(value[0])):
+                self.out += op.EMPTY_DICT + op.MARK + get + _integer(value[1]) + op.SETITEMS
+            elif not (kind is Call and self._write_tensor(value)):
+                yield value
+
+    def _fetch(self, key: Value) -> bytes | None:
+        return self.memo.get(id(key)) if type(key) is str else None
 
     def _steps(self, steps: Iterable[tuple[bytes, Value]]) -> Iterator[Value]:
         for opcode, operand in steps:

@@ -26,6 +26,8 @@ class Spot(NamedTuple):
 class Placer:
     def __init__(self, drafts: Drafts) -> None:
         self._drafts, self._separator = drafts, drafts.tree.separator
+        # The state dict that the last key led into, and its prefix. The next key nearly always leads there too.
+        self._last: tuple[str, Draft] | None = None
 
     def is_container(self, key: str) -> bool:
         draft, rest = self._trail(key.split(self._separator))[-1]
@@ -33,21 +35,38 @@ class Placer:
 
     def expect(self, key: str, origin: Leaf) -> None:
         """A dotted key that only loses a prefix, and so rises to an outer dict, makes a state dict of that one."""
+        if self._last and key.startswith(self._last[0]):
+            return
         draft, rest = self._trail(key.split(self._separator))[-1]
+        self._note_last(key, draft, rest)
         part = next(iter(self._drafts.parts(draft)), None) if len(rest) > 1 else None
         if not part or not part.is_open_dict or part.style.is_flat:
             return
         if self._is_end_of_key(rest, origin) and any(up is draft.branch for up in lineage(origin)):
             part.style.flatten()
 
+    def _note_last(self, key: str, draft: Draft, rest: Sequence[str]) -> None:
+        """Until a container moves or is made, all keys with that prefix lead here, if none can lead further in."""
+        parts = self._drafts.parts(draft)
+        is_end = len(parts) == 1 and parts[0].is_open_dict and not parts[0].has_containers and parts[0].style.is_flat
+        self._last = (key[: len(key) - len(self._separator.join(rest))], parts[0]) if is_end else None
+
     def _is_end_of_key(self, names: Sequence[str], origin: Leaf | Branch | None) -> bool:
         return isinstance(origin, Leaf) and origin.label.split(self._separator)[-len(names) :] == list(names)
 
     def place(self, key: str, value: Value, origin: Leaf | Branch | None = None) -> Spot:
         """Put `value` in the deepest container that `key` leads into. `origin` is where it has been taken from."""
+        if self._last and type(value) is not Draft and key.startswith(self._last[0]):
+            part, label = self._last[1], key[len(self._last[0]) :]
+            if part.is_free(label):
+                return self._fill(part, label, value, origin)
         *outer, deepest = self._trail(key.split(self._separator))
+        self._last = None
         try:
-            return self._put(*deepest, value, origin)
+            spot = self._put(*deepest, value, origin)
+            if type(value) is not Draft:
+                self._note_last(key, *deepest)
+            return spot
         except Unplaceable:
             for draft, rest in reversed(outer):
                 part, label = self._drafts.parts(draft)[0], self._separator.join(rest)

@@ -16,6 +16,7 @@ from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.ranges import Range, Unreadable, Zeros
 
 _LONGEST_DEVICE = 256
+_MOST_REMEMBERED = 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -41,12 +42,16 @@ class Storage(External):
     def data(self) -> Source:
         """Little-endian and checked. All its tensors share it, so that it is checked once."""
         if self._data is None:
-            origin = self.origin
+            origin, element = self.origin, ELEMENTS[self.kind.name]
+            size = self.count * element.itemsize
+            if type(origin) is Member and origin.size == size and not self.is_big_endian:  # nearly always
+                self._data = origin.data(self.users)
+                return self._data
             if isinstance(origin, str):
-                origin = Unreadable(self.size, Damaged(self.users or "a storage", origin))
+                origin = Unreadable(size, Damaged(self.users or "a storage", origin))
             elif isinstance(origin, Member):
                 origin = origin.data(self.users)
-            self._data = in_byte_order(part_of(origin, 0, self.size), self.element, self.is_big_endian)
+            self._data = in_byte_order(part_of(origin, 0, size), element, self.is_big_endian)
         return self._data
 
 
@@ -76,12 +81,22 @@ class StorageTable:
     def __init__(self, missing: str) -> None:
         self.by_key: dict[str, Storage] = {}
         self._missing = missing
+        # By their ids, a class, device and count that have passed together. A few are repeated.
+        self._sound: dict[tuple[int, int, int], tuple[Value, ...]] = {}
 
     def resolve(self, identifier: Value) -> Storage:
         # A match statement would take several times as long, for each tensor.
         is_five = type(identifier) in (tuple, list) and len(identifier) == 5
         parts: Value = identifier if is_five else (None,) * 5
         tag, kind, key, device, count = parts
+        if not (tag == "storage" and isinstance(key, str) and (id(kind), id(device), id(count)) in self._sound):
+            self._check(*parts)
+        storage = Storage(kind, device, count, self._missing if count else Zeros(0))
+        first = self.by_key.setdefault(key, storage)
+        # Only an empty storage can be of several types.
+        return first if count else storage
+
+    def _check(self, tag: Value, kind: Value, key: Value, device: Value, count: Value) -> None:
         is_named = tag == "storage" and type(kind) is Global and isinstance(key, str) and isinstance(device, str)
         if not (is_named and is_count(count)):
             raise FormatError("its pickle refers to something outside itself that is not a storage")
@@ -89,10 +104,8 @@ class StorageTable:
             raise FormatError(f"it has a storage of the unknown class {kind.name[:80]}")
         limits.check("the length of a device's name", len(device), _LONGEST_DEVICE)
         limits.check("the size of a storage", count * element.itemsize, limits.TENSOR_BYTES)
-        storage = Storage(kind, device, count, self._missing if count else Zeros(0))
-        first = self.by_key.setdefault(key, storage)
-        # Only an empty storage can be of several types.
-        return first if count else storage
+        if len(self._sound) < _MOST_REMEMBERED:
+            self._sound[id(kind), id(device), id(count)] = kind, device, count
 
 
 def pickled(document: Document, limit: int = limits.INDEX_BYTES) -> tuple[Source, list[Storage]]:

@@ -107,6 +107,7 @@ class Tree:
         self.document, self.raw, self.first_listing = document, raw, first_listing
         # Whether the first listing and today's differ for this file.
         self.has_two_listings = False
+        self.has_optimizer = False
         self.is_lone = self.is_tensor(document.root)
         self.root = Branch(Dict([LONE, document.root]) if self.is_lone else document.root, None, 0, None)
         # By id, how many places each shared container is shown at.
@@ -182,17 +183,24 @@ class Tree:
         if type(container) is Dict:
             self._unshown += [key for key, _ in found if type(key) in _WALKED]
             branch.is_optimizer = {"state", "param_groups"} <= {key for key, _ in found if isinstance(key, str)}
+            self.has_optimizer |= branch.is_optimizer
         elif type(container) is Call:
             operands = container.operands
             self._unshown += [part for part in (*operands[:1], *operands[2:], container.later) if type(part) in _WALKED]
             if found[ARGUMENTS][1] is None:
                 self._unshown.append(operands)
+        replaced = self.document.replaced
         for index, (key, value) in enumerate(found):
             if type(value) not in _WALKED:
                 continue
-            value = self.document.replaced.get(id(value), value)
-            if (tensor := self._layers(value)) or type(value) is Storage:
-                self._add_leaf(Leaf(value, branch, index, label_of(key, index)), tensor)
+            if replaced:
+                value = replaced.get(id(value), value)
+            if type(key) is str and type(value) is Call and value.function is TENSOR_V2 and value.state is None:
+                self._add_leaf(Leaf(value, branch, index, key))
+            elif (tensor := self._layers(value)) or type(value) is Storage:
+                self._add_leaf(Leaf(value, branch, index, label_of(key, index)))
+                if len(tensor) > 1 or (tensor and tensor[0].state is not None):
+                    self._unshown += attributes(tensor)
             elif key == METADATA and branch.mode is Mode.FIXED and not is_repeat and self._only_has_versions(value):
                 self._allowance += _REPEATS_PER_ENTRY * len(entries(value)[PAIRS][1])
             elif self._admit(value):
@@ -210,11 +218,10 @@ class Tree:
             and self.document.shared.keys().isdisjoint(map(id, chain([value], versions)))
         )
 
-    def _add_leaf(self, leaf: Leaf, tensor: list[Call]) -> None:
+    def _add_leaf(self, leaf: Leaf) -> None:
         self._found.append(leaf)
-        limits.check("the number of its tensors", len(self._found), limits.TENSORS)
-        if len(tensor) > 1 or (tensor and tensor[0].state is not None):
-            self._unshown += attributes(tensor)
+        if len(self._found) > limits.TENSORS:
+            limits.check("the number of its tensors", len(self._found), limits.TENSORS)
         leaf.parent.children[leaf.index] = leaf
         leaf.parent.count += 1
 
@@ -243,25 +250,20 @@ class Tree:
             parent.children[branch.index] = branch
             parent.count += branch.count
 
-    def _descend(self) -> Iterator[Branch | Leaf]:
-        pending: list[Branch | Leaf] = [self.root]
-        while pending:
-            place = pending.pop()
-            yield place
-            if isinstance(place, Branch):
-                pending += place.children.values()
-
     def _name_leaves(self) -> dict[str, Leaf]:
         """By path. Where two would share a key, as with 1 and "1", the later gets a number: 1~2."""
-        total = 0
-        for place in self._descend():
-            name = (place.parent.prefix if place.parent else "") + (place.label or "")
-            total += len(name)
-            limits.check("the length of all its names together", total, limits.BLOCK_BYTES)
-            if isinstance(place, Leaf):
-                place.key = name
-            else:
-                place.prefix = name if place.label is None else name + self.separator
+        total, pending = 0, [self.root]
+        while pending:
+            branch = pending.pop()
+            for place in branch.children.values():
+                name = branch.prefix + (place.label or "")
+                if (total := total + len(name)) > limits.BLOCK_BYTES:
+                    limits.check("the length of all its names together", total, limits.BLOCK_BYTES)
+                if isinstance(place, Leaf):
+                    place.key = name
+                else:
+                    place.prefix = name if place.label is None else name + self.separator
+                    pending.append(place)
         taken, uses = {leaf.key for leaf in self._found}, Counter[str]()
         for leaf in sorted(self._found, key=self._arrays.__contains__) if len(taken) < len(self._found) else ():
             key = leaf.key

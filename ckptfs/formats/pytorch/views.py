@@ -46,6 +46,12 @@ class View:
         return self.offset * itemsize, (self.offset + _reach(self.shape, self.strides) + 1) * itemsize
 
     @property
+    def is_whole_storage(self) -> bool:
+        """Whether its values are just the bytes of its storage, and there are some."""
+        is_packed = self.strides == packed_strides(self.shape) and not self.flags
+        return is_packed and self.storage.size > 0 and self.span == (0, self.storage.size)
+
+    @property
     def has_gaps(self) -> bool:
         """Whether its span holds bytes that are not its own."""
         covered = 1

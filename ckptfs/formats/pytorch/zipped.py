@@ -110,7 +110,7 @@ def _write(members: list[tuple[str, Member | Source | Storage]], packing: Packin
     for name, content in members:
         if isinstance(content, Member):
             writer.copy(content, name)
-        elif isinstance(content, Source):
+        elif not isinstance(content, Storage):
             writer.add(name, content)
         elif isinstance(content.origin, Member):
             writer.copy(content.origin, name, content.users, content.data())
