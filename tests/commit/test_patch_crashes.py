@@ -21,12 +21,13 @@ from ckptfs.commit.patched_file import PatchedFile
 from ckptfs.commit.recover import recover
 from ckptfs.errors import CkptfsError
 from ckptfs.operations import commit as operation
+from ckptfs.stage import journal
 from ckptfs.storage import disk
 from ckptfs.tensors.arrays import to_array
 from ckptfs.workspace import locate
 from tests.conftest import skip_unless_ci
 from tests.support import cli, staging
-from tests.support.crashing import SimulatedDisk
+from tests.support.crashing import SimulatedDisk, dump_journal
 from tests.support.kinds import KINDS
 from tests.support.tf_oracle import bits
 
@@ -63,7 +64,7 @@ class Patching:
         staging.stage(self.path, **edits)
         if has_config:
             cli.ok("meta", self.path, "config.json/eps", "2")
-        self.changes = cli.changes(self.path)
+        self.changes, self.seen = cli.changes(self.path), set()
 
     def contents(self, root=None):
         return {path.name: path.read_bytes() for path in (root or self.root).iterdir()}
@@ -87,8 +88,23 @@ class Patching:
         assert changes == (set() if settled == self.new else self.changes)
         if settled == self.old:
             assert self.files.items() <= self.contents().items()
-        cli.ok(*self.words)
-        assert self.loaded() == self.new and self.contents().keys() == self.files.keys()
+        if self.is_first("retry"):
+            cli.ok(*self.words)
+            assert self.loaded() == self.new and self.contents().keys() == self.files.keys()
+
+    def is_first(self, *purpose):
+        """Many failures leave the same files and the same stage, and each such state is put to a purpose once."""
+        stage = {
+            path: dump_journal(path) if path.name == journal.FILE_NAME else path.read_bytes()
+            for path in sorted(Path(os.environ["CKPTFS_STATE_DIR"]).rglob("*"))
+            if path.is_file()
+        }
+        # Only a stage goes by the files' times.
+        has_journal = any(path.name == journal.FILE_NAME for path in stage)
+        times = [(path, path.stat().st_mtime_ns) for path in self.root.glob("[!.]*") if has_journal]
+        count = len(self.seen)
+        self.seen.add((purpose, frozenset([*self.contents().items(), *times, *stage.items()])))
+        return len(self.seen) > count
 
     def check_done(self):
         assert self.loaded() == self.new
@@ -98,7 +114,8 @@ class Patching:
         assert result.status in (0, 2) and "Traceback" not in result.err
         if "checkpoint is unchanged" in result.err:
             assert self.loaded() == self.old
-        self.check(has_landed=result.status == 0 or " written, but " in result.err)
+        if self.is_first("check", has_landed := result.status == 0 or " written, but " in result.err):
+            self.check(has_landed)
 
     def kill(self, step, instead=None):
         """Stop as kill -9 would, after a step of `PatchedFile`, or after something else in its stead."""
@@ -157,7 +174,8 @@ def test_a_process_that_outlives_its_failed_patch_shows_the_edits_and_can_try_ag
         with workspaces.pop() as workspace:
             assert bits({path: to_array(tensor) for path, tensor in workspace.tensors.items()}) == commit.new[0]
             operation.commit(workspace, options)
-        commit.check_done()
+        if commit.is_first("done"):
+            commit.check_done()
 
     with SimulatedDisk(commit.root, state_dir) as simulated:
         assert simulated.fail_everywhere(attempt, check, code, lasting) > 10

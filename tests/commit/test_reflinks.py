@@ -21,7 +21,7 @@ from tests.support.crashing import SimulatedDisk
 from tests.support.kinds import KINDS, kinds
 from tests.support.tf_oracle import bits
 
-BLOCK, LARGE = 4096, 1 << 20
+BLOCK, LARGE = 4096, 1 << 19
 SAFETENSORS, GGUF = KINDS["safetensors"], KINDS["gguf"]
 sharing_kinds = kinds(
     *("safetensors", "safetensors-shards", "pytorch", "pytorch-shards", "gguf", "gguf-split", "npz"),
@@ -141,7 +141,7 @@ def test_an_xfs_without_reflinks_gets_a_copy_and_must_have_room_for_it(tmp_path)
 def test_safetensors_of_many_small_tensors_are_shared_too(place):
     old = model(layers=400, size=5000)
     staging.stage(target := SAFETENSORS.save(place, old), **EDITS[0])
-    assert growth(place, "commit", target) < LARGE // 8
+    assert growth(place, "commit", target) < 32 * BLOCK
     assert SAFETENSORS.bits(target) == bits(staging.edited(old, **EDITS[0]))
 
 
@@ -267,10 +267,11 @@ def test_a_crash_or_a_full_disk_at_any_point_leaves_all_old_or_all_new(place, mo
 
 
 def test_the_header_of_a_large_safetensors_file_has_room_that_does_not_grow(tmp_path):
-    target, sizes = safetensors_oracle.save(tmp_path / "m.safetensors", {"a": OLD["l0/weight"]}), []
+    large = np.tile(OLD["l0/weight"], 2)
+    target, sizes = safetensors_oracle.save(tmp_path / "m.safetensors", {"a": large}), []
     for old, new in ("ab", "bc", "cd"):
         staging.stage(target, move={old: new})
         cli.ok("commit", target)
         sizes.append(os.path.getsize(target))
         assert b"}" + b" " * BLOCK in Path(target).read_bytes()[: 2 * BLOCK]
-    assert sizes == sizes[:1] * 3 and SAFETENSORS.bits(target) == bits({"d": OLD["l0/weight"]})
+    assert sizes == sizes[:1] * 3 and SAFETENSORS.bits(target) == bits({"d": large})
