@@ -1,14 +1,14 @@
-import gc
 import os
 import shutil
 import stat
-import sys
+import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import mounting
+from tests.support import garbage, mounting
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # JAX reads these when it is first imported, which TensorFlow or Flax may do before any test of Orbax.
@@ -27,24 +27,23 @@ def skip_unless_ci(reason):
     pytest.skip(reason)
 
 
+@pytest.fixture(autouse=True)
+def freeze_imports(request):
+    garbage.freeze_imports()
+    with garbage.freezing_imports() if request.node.get_closest_marker("hypothesis") else nullcontext():
+        yield
+
+
 @pytest.fixture(scope="session")
-def frozen_modules():
-    return set()
+def state_dirs(tmp_path_factory):
+    """They are kept apart because `mktemp` lists all that it has made."""
+    return tmp_path_factory.mktemp("state")
 
 
 @pytest.fixture(autouse=True)
-def freeze_imports(frozen_modules):
-    """Closing a checkpoint may collect garbage, which takes a second if it has to go through the frameworks."""
-    if len(sys.modules) > len(frozen_modules) + 100:
-        frozen_modules.update(sys.modules)
-        gc.collect()
-        gc.freeze()
-
-
-@pytest.fixture(autouse=True)
-def state_dir(tmp_path_factory, monkeypatch):
+def state_dir(state_dirs, monkeypatch):
     """Each test has stages of its own, outside its tmp_path."""
-    directory = tmp_path_factory.mktemp("state") / "ckptfs"
+    directory = Path(tempfile.mkdtemp(dir=state_dirs), "ckptfs")
     monkeypatch.setenv("CKPTFS_STATE_DIR", str(directory))
     return directory
 

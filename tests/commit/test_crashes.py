@@ -63,6 +63,7 @@ class Commit:
 
     def __init__(self, scenario, root):
         self.scenario, self.kind, self.root = scenario, scenario.kind, root
+        self.loaded = {}
         self.source = self.target = self.kind.save(root / "source", scenario.old)
         self.old, self.new = bits(scenario.old), bits(staging.edited(scenario.old, **scenario.edits))
         self.words = ["commit", self.source, *scenario.flags]
@@ -84,7 +85,15 @@ class Commit:
 
     def on_disk(self):
         anchors = (Path(self.target), Path(self.target + ".index"))
-        return self.kind.bits(self.target) if any(anchor.exists() for anchor in anchors) else None
+        return self.bits_of(Path(self.target)) if any(anchor.exists() for anchor in anchors) else None
+
+    def bits_of(self, path):
+        """The library is asked once about each content of the directory."""
+        found = sorted(path.parent.rglob("*"))
+        key = path, tuple((str(file), file.read_bytes() if file.is_file() else None) for file in found)
+        if key not in self.loaded:
+            self.loaded[key] = self.kind.bits(path)
+        return self.loaded[key]
 
     def recover(self):
         if self.scenario.to:
@@ -110,7 +119,7 @@ class Commit:
         backups = list(self.root.glob("source/*.bak*"))
         assert bool(backups) == ("--backup" in self.words)
         for backup in backups:
-            assert self.kind.bits(backup / self.kind.file_name) == self.old
+            assert self.bits_of(backup / self.kind.file_name) == self.old
 
     def check_done(self):
         self.check(has_landed=True)
@@ -179,7 +188,7 @@ class Rollback:
         assert commit.on_disk() == commit.old and not cli.changes(commit.source)
         assert commit.names_on_disk() == self.names and self.in_backup() == self.saved
         replaced = "" if commit.kind is SAVED_MODEL else commit.kind.file_name
-        assert commit.kind.bits(Path(self.backup + "2", replaced)) == commit.new
+        assert commit.bits_of(Path(self.backup + "2", replaced)) == commit.new
 
     def check_result(self, result):
         assert result.status in (0, 2) and "Traceback" not in result.err

@@ -11,12 +11,13 @@ inodes and times, for `check` to look at.
 
 import errno
 import os
+import re
 import shutil
 import sqlite3
 import stat
 import tempfile
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations, count
 from pathlib import Path
@@ -24,6 +25,7 @@ from unittest import mock
 
 from ckptfs.stage import durability, journal
 from ckptfs.storage import disk
+from tests.support import garbage
 
 _CALLS = (
     *("open_new", "write_at", "copy_at", "clone_at", "truncate", "fallocate", "set_time", "sync", "sync_path"),
@@ -31,6 +33,9 @@ _CALLS = (
 )
 # SQLite makes its transactions atomic, so its files are seen as one: the rows.
 _SQLITE_FILES = (journal.FILE_NAME + "-wal", journal.FILE_NAME + "-shm")
+# What differs between two runs of one action: a commit record's marks of files, and the ends of temporary names.
+_MARK = re.compile(rb'(?<=")\d+:\d+:\d+(?=")')
+_RANDOM_END = re.compile(r"(?<=\.ckptfs-)[0-9a-f]{8}$")
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,29 @@ class _Image:
     when: str = field(default="", compare=False)
 
     def key(self):
-        return tuple((path, file) for path, _, file in self.entries)
+        """Equal for images that differ only in inode numbers, times and random names, as two recoveries' do.
+
+        A mark is only ever compared, so it counts by the files that have it, and by where else it is written.
+        """
+        ends, marks, owners = {}, {}, {}
+        entries = [
+            (_RANDOM_END.sub(lambda end: f"<{ends.setdefault(end[0], len(ends))}>", path), inode, file)
+            for path, inode, file in self.entries
+        ]
+        for path, inode, file in entries:
+            if file:
+                owners.setdefault(b"%d:%d:%d" % (inode, len(file.content), file.mtime_ns), []).append(path)
+
+        def meaning(mark):
+            return ascii((marks.setdefault(mark[0], len(marks)), owners.get(mark[0]))).encode()
+
+        def plain(path, inode, file):
+            if not path.endswith((".ckptfs-commit", ".ckptfs-commit-new")):
+                return file
+            content = file.content.replace(b'"inode": %d,' % inode, b'"inode": its own,')
+            return replace(file, content=_MARK.sub(meaning, content))
+
+        return tuple((path, plain(path, inode, file)) for path, inode, file in entries)
 
 
 class SimulatedDisk:
@@ -75,6 +102,7 @@ class SimulatedDisk:
         self._set_times = set()
 
     def __enter__(self):
+        garbage.freeze_imports()
         self._stack = stack = ExitStack()
         for root in self._roots:
             os.makedirs(root, exist_ok=True)

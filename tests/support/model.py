@@ -24,7 +24,7 @@ from ckptfs.commands.request import output_lines, parse
 from ckptfs.commands.verb import Place
 from ckptfs.errors import Busy, CkptfsError
 from ckptfs.vfs.mounted import MountedCheckpoint
-from tests.support import cli, mounting, staging
+from tests.support import cli, garbage, mounting, staging
 from tests.support.tf_oracle import bits
 
 ARRAYS = [np.float32([1, 2]), np.float32([3, 4]), np.float32([5, 6]), np.float32([[7], [8], [9]]), np.int64([1, 2])]
@@ -175,6 +175,9 @@ class Model(RuleBasedStateMachine):
         super().__init__()
         self.kind, self.directory = kind, Path(tempfile.mkdtemp(dir=directory)) / "checkpoint"
         self.target = kind.save(self.directory, START)
+        garbage.freeze_imports()
+        # `status` opens every other stage, so each example has its own place. The state_dir fixture undoes this.
+        os.environ["CKPTFS_STATE_DIR"] = str(self.directory.with_name("state"))
         self.driver = make_driver(self.target)
         # All by file name. `tensors` has those under scratch names too; `loose` has drafts and scratch files.
         self.loose, self.ever_named = {}, set()
