@@ -80,9 +80,11 @@ def looking_at(directory: str) -> Iterator[Stage]:
         yield Stage(journal, BlobStore(directory))
 
 
-def summaries() -> Iterator[StageSummary]:
+def summaries(but: str | None = None) -> Iterator[StageSummary]:
+    """Of every stage, except that of the checkpoint named `but`."""
+    skipped = but and home.stage_directory(but)
     for directory in home.stage_directories():
-        if not os.path.basename(directory).startswith(home.PRIVATE_PREFIX):
+        if directory != skipped and not os.path.basename(directory).startswith(home.PRIVATE_PREFIX):
             yield summarise(directory)
 
 

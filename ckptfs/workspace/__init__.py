@@ -253,7 +253,7 @@ class Workspace:
 
         return [
             summary
-            for summary in _stages_with_edits()
+            for summary in _stages_with_edits(but=self.location.name)
             if summary.checkpoint != self.location.name
             and (summary.fingerprint == self.checkpoint.fingerprint or is_near(summary.checkpoint or ""))
             and summary.is_gone()
@@ -367,7 +367,7 @@ def locate(path: str) -> Location:
     directory = storage.absolute(path)
     if location.picked_from is None and location.name.startswith(directory + "/") and _orphans_at(directory):
         location = replace(location, picked_from=directory)  # the one step that is left of a run
-    for summary in _stages_with_edits() if location.picked_from is not None else ():
+    for summary in _stages_with_edits(but=location.name) if location.picked_from is not None else ():
         name = summary.checkpoint or location.name
         is_sibling = name != location.name and _run_of(name, location) == _run_of(location.name, location)
         if is_sibling and storage.stat(summary.anchor or name) and is_staged_upon(name):
@@ -384,7 +384,7 @@ def _refuse_hiding_edited_part(path: str, location: Location) -> None:
     """A shard or a component that is named alone has a stage of its own, which the whole would not show."""
     if not location.anchor.endswith(".json"):
         return
-    names = (summary.checkpoint or "" for summary in _stages_with_edits())
+    names = (summary.checkpoint or "" for summary in _stages_with_edits(but=location.name))
     inner = [name for name in names if name.startswith(location.directory + "/") and name != location.name]
     if inner and not is_staged_upon(location.name):
         own = {file.path for file in formats.open_checkpoint(location).files}
@@ -394,8 +394,8 @@ def _refuse_hiding_edited_part(path: str, location: Location) -> None:
             )
 
 
-def _stages_with_edits() -> list[StageSummary]:
-    return [summary for summary in inventory.summaries() if summary.entries]
+def _stages_with_edits(but: str | None = None) -> list[StageSummary]:
+    return [summary for summary in inventory.summaries(but) if summary.entries]
 
 
 def _orphans_at(path: str) -> list[StageSummary]:
