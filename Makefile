@@ -15,7 +15,7 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.test
 	-@scripts/system-packages.sh fuse3 libfuse2 rsync vim zsh fish rclone exfat-fuse exfatprogs xfsprogs locales
 	@$(COMPILE)
-	$(BIN)/pytest -n 2 $(PYTEST_FLAGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST_FLAGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
