@@ -55,8 +55,7 @@ class KerasCheckpoint(Checkpoint):
         self.structure = self._dialect = replace(dialect, layer_names=names) if dialect.is_keras else dialect
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
         self.kind = "Keras archive" if self._archive else self._dialect.kind
-        listing = ascii([file.version, *((key, tensor.describe()) for key, tensor in self._by_key.items())])
-        self.fingerprint = self._archive.fingerprint if self._archive else hashlib.sha256(listing.encode()).hexdigest()
+        self.fingerprint = self._archive.fingerprint if self._archive else _fingerprint(file.version, self._by_key)
         self._new_members: Mapping[str, Source | None] = {}
         self._new_attributes: Mapping[str, str | None] = {}
 
@@ -328,6 +327,13 @@ class KerasCheckpoint(Checkpoint):
         if not all(c.op == "renamed" and c.value is self.tensors[c.origin or ""] for c in changes):
             return False
         return not (self.unaccounted() or any(isinstance(tensor.data, Unreadable) for tensor in self.tensors.values()))
+
+
+def _fingerprint(version: str, tensors: Mapping[str, Tensor]) -> str:
+    forms = {(tensor.dtype, tensor.shape): tensor for tensor in tensors.values()}
+    described = {form: tensor.describe() for form, tensor in forms.items()}
+    listing = [version, *((key, described[tensor.dtype, tensor.shape]) for key, tensor in tensors.items())]
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()
 
 
 def _member(archive: Archive | None, name: str) -> bytes:

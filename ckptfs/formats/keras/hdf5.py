@@ -28,6 +28,7 @@ _DISK_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _TRUNCATED = lazy_regex(r"truncated file: eof = (\d+),.* stored_eof = (\d+)")
 # The library's default of 32 MB counts bytes as they are on disk, and takes ten times that.
 _METADATA_CACHE_SIZE = 1 << 20
+_DATASETS, _GROUPS = (Contiguous, h5py.h5d.DatasetID), (list, h5g.GroupID)
 
 # Files that nothing uses any more, and that are yet to be closed.
 _retired: list[Any] = []
@@ -102,7 +103,6 @@ class Hdf5File:
         seen = {names.addresses[""]: ""}
         # A plain group is not opened, and has None for its identifier.
         stack: list[tuple[str, Any, Iterator[tuple[bytes, int | None]]]] = [("", root, iter(_links_in(root)))]
-        long_name, many = f"{self.path}: the length of a name", f"{self.path}: the number of objects"
         while stack:
             prefix, group, links = stack[-1]
             name, address = next(links, (None, None))
@@ -112,8 +112,9 @@ class Hdf5File:
             key = prefix + decode(name)
             if name in (b"", b".") or b"/" in name:  # opening it would follow links
                 raise ValueError(f"the impossible name {key!r}")
-            limits.check(long_name, len(key), limits.KEY_BYTES)
-            limits.check(many, len(seen), limits.TENSORS)
+            if len(key) > limits.KEY_BYTES or len(seen) > limits.TENSORS:
+                limits.check(f"{self.path}: the length of a name", len(key), limits.KEY_BYTES)
+                limits.check(f"{self.path}: the number of objects", len(seen), limits.TENSORS)
             if address is None:
                 names.others.append(key)
                 names.links.append(key)
@@ -121,9 +122,9 @@ class Hdf5File:
             found: Any = plain.at(address) or (self.open(key) if group is None else h5o.open(group, name))
             if seen.setdefault(address, key) != key:
                 names.first_names[key] = seen[address]
-            if isinstance(found, (Contiguous, h5py.h5d.DatasetID)):
+            if isinstance(found, _DATASETS):
                 yield key, found
-            elif isinstance(found, (list, h5g.GroupID)) and key not in names.first_names:
+            elif isinstance(found, _GROUPS) and key not in names.first_names:
                 names.groups.append(key)
                 names.addresses[key] = address
                 if isinstance(found, list):
