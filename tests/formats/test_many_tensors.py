@@ -1,13 +1,20 @@
 """The shortcuts for files of many tensors give what each format's library gives, and do spare the work."""
 
+import copy
 import pickle
 from collections import OrderedDict
 
 import h5py
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from ckptfs import storage
+from ckptfs.errors import CkptfsError
+from ckptfs.formats.dcp import index as dcp
 from ckptfs.formats.keras import datasets, rebuild
+from ckptfs.formats.keras.plain_objects import PlainObjects
 from ckptfs.formats.pytorch import pickle_reader
 from ckptfs.formats.pytorch.pickle_writer import write_pickle
 from ckptfs.tensors.ranges import Memory
@@ -51,7 +58,7 @@ def test_repeated_descriptions_survive_two_renames_and_a_conversion(kind, tmp_pa
 
 def test_ordinary_tensors_are_read_whole_from_pytorchs_pickle_and_from_ours(tmp_path, monkeypatch):
     path = torch_oracle.save(tmp_path / "m.pt", {key.replace("/", "."): v for key, v in experts("model").items()})
-    marks = count_calls(monkeypatch, pickle_reader._Reader, "pop_marked")
+    marks = count_calls(monkeypatch, pickle_reader.Reader, "pop_marked")
     ok("tensors", path)
     assert 0 < len(marks) < 2 * 35  # two for each of the first tensors, whose places in the memo take one byte
     rename(path, "model", "trunk")
@@ -128,3 +135,110 @@ def test_a_rename_suits_every_layout_of_hdf5(tmp_path, options):
     rename(path, "model", "trunk")
     assert bits(keras_oracle.load(path)) == bits(experts("trunk", 12))
     ok("check", path)
+
+
+def test_headers_of_hdf5_that_repeat_are_taken_apart_once(tmp_path, monkeypatch):
+    path = keras_oracle.save(tmp_path / "m.h5", values := experts("model", 100))
+    parsed = count_calls(monkeypatch, PlainObjects, "_messages")
+    ok("convert", path, tmp_path / "out.npz")
+    assert 0 < len(parsed) < 20
+    with np.load(tmp_path / "out.npz") as found:
+        assert bits(dict(found)) == bits(values)
+
+
+def dcp_index(keys_are_copies=False, **attributes):
+    """The pickle of an index as PyTorch makes it, and the places in it."""
+    torch = torch_oracle.pytorch()
+    from torch.distributed.checkpoint import filesystem, metadata
+
+    described, stored, places = {}, {}, {}
+    for number in range(60):
+        key, shape = f"model.é{number}", [(), (4,), (4, 300), (4, 1, 1, 70_000)][number % 4]
+        corners = [(0,) * len(shape), (2, *shape[1:])][: 1 + bool(shape)]
+        chunks = [metadata.ChunkStorageMetadata(torch.Size(corner), torch.Size(shape)) for corner in corners]
+        described[key] = metadata.TensorStorageMetadata(metadata.TensorProperties(), torch.Size(shape), chunks)
+        for rank, corner in enumerate(corners):
+            places[key, corner] = place = ["a.distcp", "b.distcp"][rank], (1 << number) - 1, number * 1500
+            which = metadata.MetadataIndex(key.encode().decode() if keys_are_copies else key, corner, rank)
+            stored[which] = filesystem._StorageInfo(*place)
+    index = metadata.Metadata(described, storage_data=stored)
+    vars(index).update({name: pick(stored) for name, pick in attributes.items()})
+    return pickle.dumps(index, 4), places
+
+
+def read_dcp_index(directory, data):
+    (directory / ".metadata").write_bytes(data)
+    return dcp.read_index(storage.open_file(str(directory / ".metadata")))
+
+
+def places_in(index):
+    return {(key, c.corner): c.place and c.place[:3] for key, entry in index.entries.items() for c in entry.chunks}
+
+
+@pytest.mark.parametrize("keys_are_copies", [False, True])
+def test_rows_of_places_are_read_whole_from_pytorchs_index_and_from_ours(tmp_path, monkeypatch, keys_are_copies):
+    data, places = dcp_index(keys_are_copies)
+    as_nodes = count_calls(monkeypatch, dcp, "_located")
+    for _ in range(2):
+        index = read_dcp_index(tmp_path, data)
+        assert places_in(index) == places
+        data = dcp.write_index(index).read()
+        found = pickle.loads(data).storage_data.items()
+        assert {
+            (which.fqn, tuple(which.offset)): (at.relative_path, at.offset, at.length) for which, at in found
+        } == places
+    assert len(as_nodes) < len(places)  # of twice as many: only the first rows, and offsets of 47 bits or more
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda stored: stored,
+        lambda stored: list(stored.values())[30],
+        lambda stored: {copy.copy(which): copy.copy(at) for which, at in stored.items()},
+    ],
+    ids=["the table", "a row", "a like table"],
+)
+def test_places_that_an_index_also_has_elsewhere_are_kept_there(tmp_path, pick):
+    data, places = dcp_index(extra=pick)
+    index = read_dcp_index(tmp_path, data)
+    assert places_in(index) == places
+    assert pickle.loads(dcp.write_index(index).read()).extra == pickle.loads(data).extra
+
+
+def test_a_mutated_index_means_the_same_with_and_without_the_shortcut(tmp_path):
+    whole, _ = dcp_index()
+
+    def outcome(data):
+        try:
+            index = read_dcp_index(tmp_path, data)
+        except CkptfsError as error:
+            return str(error)
+        return places_in(index), index.unaccounted
+
+    @settings(max_examples=120, deadline=None)
+    @given(st.integers(whole.index(b"storage_data"), len(whole) - 1), st.integers(0, 255))
+    def check(place, value):
+        found = outcome(data := whole[:place] + bytes([value]) + whole[place + 1 :])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dcp, "_read_with_rows", lambda file: None)
+            assert outcome(data) == found
+
+    check()
+
+
+def test_module_versions_are_read_with_their_keys_and_follow_two_renames(tmp_path, monkeypatch):
+    torch = torch_oracle.pytorch()
+
+    def model(name):
+        return torch.nn.ModuleDict({name: torch.nn.Sequential(*(torch.nn.BatchNorm1d(2) for _ in range(150)))})
+
+    torch.save(model("model").state_dict(), path := tmp_path / "m.pt")
+    for old, new in (("model", "trunk"), ("trunk", "body")):
+        filled = count_calls(monkeypatch, pickle_reader.Reader, "set_items")
+        ok("tensors", path)
+        assert 0 < len(filled) < 10
+        rename(path, old, new)
+    found, expected = torch_oracle.load_object(path), model("body").state_dict()
+    assert list(found) == list(expected) and dict(found._metadata) == dict(expected._metadata)
+    assert len(set(map(id, found._metadata.values()))) == len(expected._metadata)

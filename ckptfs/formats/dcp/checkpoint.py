@@ -22,8 +22,9 @@ from ckptfs.formats.dcp.filenames import (
     unused_names,
 )
 from ckptfs.formats.dcp.following import Optimizers, renested
-from ckptfs.formats.dcp.index import Entry, Index, Place, item_at, read_index, write_index
+from ckptfs.formats.dcp.index import Entry, Index, item_at, read_index, write_index
 from ckptfs.formats.dcp.items import Item, key_of_item, path_of_item
+from ckptfs.formats.dcp.places import Place
 from ckptfs.formats.dcp.writer import NewFile, write_new
 from ckptfs.formats.discovery.directory import is_file
 from ckptfs.formats.interface import Checkpoint, Location, Options, Review
@@ -195,7 +196,7 @@ class DistributedCheckpoint(Checkpoint):
         if target:
             companions = {name: storage.open_file(self.location.path(name)) for name in self.companions()}
             return write_new(target, outputs, index, companions)
-        kept = {place.file for entry in entries.values() for place in entry.places()}
+        kept = places_by_file(entries.values()) if moved else used
         return Publication(
             "rewritten" if moved else "appended" if outputs else "index only",
             [*outputs, Output.of(INDEX, write_index(index))],

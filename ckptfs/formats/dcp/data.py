@@ -2,13 +2,15 @@
 
 import math
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import partial
+from dataclasses import dataclass
 
 from ckptfs import storage
 from ckptfs.errors import Damaged, FormatError, NotFound, Refused
 from ckptfs.formats.dcp.boxes import Box, whole
-from ckptfs.formats.dcp.index import Chunk, Entry, Place
+from ckptfs.formats.dcp.index import Chunk, Entry
+from ckptfs.formats.dcp.places import Place
 from ckptfs.formats.pytorch.contents import Saved
 from ckptfs.formats.pytorch.rebuild import interpret, layers
 from ckptfs.formats.pytorch.views import View
@@ -78,17 +80,19 @@ class DataFiles:
         if not dtype.itemsize:
             stored = Concatenation([self.stored(key, chunk.place) for chunk in entry.chunks])
             return Tensor(dtype, entry.shape, stored, key)
+        if len(entry.chunks) == 1 and (chunk := entry.chunks[0]).shape == entry.shape:
+            is_whole = chunk.corner == (0,) * len(entry.shape) and (size := math.prod(entry.shape) * dtype.itemsize)
+            if is_whole and chunk.place and chunk.place.file not in self.damage:
+                return Tensor(dtype, entry.shape, Deferred(size, _Unread(self, key, dtype, chunk)), key)
         boxes = []
         for chunk in entry.chunks:
             data = self.stored(key, chunk.place)
             if not isinstance(data, Unreadable):
-                data = Deferred(math.prod(chunk.shape) * dtype.itemsize, partial(self._values, key, dtype, chunk))
-                if len(entry.chunks) == 1 and data.size and chunk[:2] == ((0,) * len(entry.shape), entry.shape):
-                    return Tensor(dtype, entry.shape, data, key)
+                data = Deferred(math.prod(chunk.shape) * dtype.itemsize, _Unread(self, key, dtype, chunk))
             boxes.append(Box(chunk.corner, chunk.shape, data))
         return Tensor(dtype, entry.shape, whole(key, entry.shape, dtype.itemsize, boxes), key)
 
-    def _values(self, key: str, dtype: DType, chunk: Chunk) -> Source:
+    def values(self, key: str, dtype: DType, chunk: Chunk) -> Source:
         root = self.load(key, chunk.place).document.root
         view = interpret(root, key) if layers(root) else None
         if not (isinstance(view, View) and view.dtype is dtype and _squeezed(view.shape) == _squeezed(chunk.shape)):
@@ -100,12 +104,26 @@ class DataFiles:
         return max(self.files[name].size - sum(place.length for place in places), 0) if name in self.files else 0
 
 
+@dataclass(slots=True)
+class _Unread:
+    """Called, it gives a chunk's values. It takes a third of the memory of a `partial`."""
+
+    files: DataFiles
+    key: str
+    dtype: DType
+    chunk: Chunk
+
+    def __call__(self) -> Source:
+        return self.files.values(self.key, self.dtype, self.chunk)
+
+
 def places_by_file(entries: Iterable[Entry]) -> dict[str, set[Place]]:
-    found: dict[str, set[Place]] = {}
+    found: dict[str, set[Place]] = defaultdict(set)
     for entry in entries:
-        for place in entry.places():
-            found.setdefault(place.file, set()).add(place)
-    return found
+        for _, _, place in entry.chunks:
+            if place:
+                found[place.file].add(place)
+    return dict(found)
 
 
 def _decompressed(key: str, stored: Source, transforms: Sequence[str], array: object) -> Source:

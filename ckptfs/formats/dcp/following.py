@@ -57,7 +57,8 @@ class Optimizers(Structure):
     @cached_property
     def _slots(self) -> dict[str, _Slot]:
         with_groups = {match[1] for match in map(_GROUPS.fullmatch, self._items) if match}
-        matches = filter(None, map(_OF_PARAMETER.fullmatch, (*self._tensors, *self._items)))
+        keys = (key for key in (*self._tensors, *self._items) if "state." in key or "param_groups." in key)
+        matches = filter(None, map(_OF_PARAMETER.fullmatch, keys))
         return {m[0]: _Slot(*m.groups()) for m in matches if m[1] in with_groups or _OPTIMIZER.search(m[1])}
 
     @cached_property
@@ -67,7 +68,7 @@ class Optimizers(Structure):
         for slot in self._slots.values():
             users.setdefault(slot.parameter, set()).add(slot.optimizer)
         counts: dict[str, Counter[str]] = {}
-        for key in self._tensors.keys() - self._slots.keys():
+        for key in self._tensors.keys() - self._slots.keys() if users else ():
             for scope in _scopes(key):
                 for optimizer in () if _AVERAGED.search(scope) else users.get(key[len(scope) :], ()):
                     counts.setdefault(optimizer, Counter())[scope] += 1
@@ -82,7 +83,7 @@ class Optimizers(Structure):
         return {key: weight for key, weight in named if weight in self._tensors}
 
     def role(self, path: str) -> Role | None:
-        slot = self._slots.get(self._naming.key_of(path))
+        slot = self._slots.get(self._naming.key_of(path)) if self._slots else None
         return None if slot is None else "optimizer" if slot.part == "state" else "other"
 
     def owners(self) -> dict[str, str]:
@@ -250,6 +251,8 @@ def renested(old: Mapping[str, Nesting], origins: Mapping[str, str | None]) -> d
             containers.setdefault(scope, (container, type(path[depth]) is int))
         return path
 
+    if all(len(path) == 1 for path in old.values()):  # a flat state dict, and so it stays
+        return {key: old.get(key) or (key,) for key in origins}
     for path in old.values():
         register(path)
     new = {

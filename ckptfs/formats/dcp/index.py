@@ -9,19 +9,19 @@
 Classes are told by name alone, because their modules differ between versions of PyTorch.
 """
 
-from collections.abc import Callable, Mapping
+import pickle as op
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
-from pickle import NEWOBJ
 from typing import NamedTuple
 
 from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.accounting import unexplained
+from ckptfs.formats.dcp.places import SIZE, Place, RowReader, Rows, row_parts
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.pytorch import dtypes
-from ckptfs.formats.pytorch.nodes import Call, Dict, Document, Global, Repeated, Value, call
+from ckptfs.formats.pytorch.nodes import Call, Dict, Document, Global, Repeated, Spelled, Value, call
 from ckptfs.formats.pytorch.pickle_reader import read_pickle
-from ckptfs.formats.pytorch.pickle_writer import write_pickle
+from ckptfs.formats.pytorch.pickle_writer import Writer, spell_integer, spell_text, spell_tuple, write_pickle
 from ckptfs.formats.pytorch.storages import is_count, is_shape
 from ckptfs.storage import File, Source
 from ckptfs.tensors import limits
@@ -29,24 +29,15 @@ from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.tensor import Shape
 from ckptfs.text import some
 
+_TENSOR = "TensorStorageMetadata"
 _PACKAGE = "torch.distributed.checkpoint"
-_SIZE = Global("torch", "Size")
 # Megatron notes the shape that a flattened tensor had, by key.
 _MEGATRON_NOTES = "mcore_data"
 # If these plans match its own, Megatron writes this index again for its next save, whose chunks it would not describe.
 _MEGATRON_PLANS = "all_local_plans"
 
 Nesting = tuple[str | int, ...]
-
-
-class Place(NamedTuple):
-    """Where one `torch.save` archive lies."""
-
-    file: str
-    offset: int
-    length: int
-    # What was done to the archive, such as compressing it.
-    transforms: tuple[str, ...] = ()
+_NESTING_TYPES = {str, int}
 
 
 class Chunk(NamedTuple):
@@ -56,7 +47,7 @@ class Chunk(NamedTuple):
     place: Place | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but a frozen one takes three times as long to make
 class Entry:
     """A tensor, or with no dtype an item, which has one chunk."""
 
@@ -66,9 +57,6 @@ class Entry:
     # The pickle's own objects, where it was read from one.
     properties: Value = None
     note: Value = None
-
-    def places(self) -> list[Place]:
-        return [chunk.place for chunk in self.chunks if chunk.place]
 
     def moved(self, move: Callable[[Place], Place]) -> "Entry":
         chunks = tuple([Chunk(corner, shape, place and move(place)) for corner, shape, place in self.chunks])
@@ -94,35 +82,60 @@ class Index:
 def read_index(file: File) -> Index:
     refuse_placeholder(file)
     try:
-        document, end = read_pickle(file, alike="TensorStorageMetadata")
-        return _interpret(document, file, end)
+        return _interpret(*(_read_with_rows(file) or read_pickle(file, alike=_TENSOR)), file)
     except FormatError as error:
         raise type(error)(file.path, error, "Copy or download it again") from None
 
 
-def _interpret(document: Document, file: File, end: int) -> Index:
+def _read_with_rows(file: File) -> tuple[Document, int] | None:
+    """None if anything is amiss, or if what was taken for rows of places is not in their table, and only there."""
+    try:
+        document, end = read_pickle(file, alike=_TENSOR, shortcut=(reader := RowReader()))
+        table = _fields(document.root, "Metadata").get("storage_data")
+    except FormatError:
+        return None
+    if not reader.made:
+        return document, end
+    if type(table) is not Dict or not document.shared.keys().isdisjoint(
+        map(id, (document.root, document.root.state, table, *reader.made))
+    ):
+        return None
+    return (document, end) if sum(type(key) is Rows for key in table[::2]) == len(reader.made) else None
+
+
+def _interpret(document: Document, end: int, file: File) -> Index:
     rest = _fields(document.root, "Metadata")
     described = _pairs(rest.pop("state_dict_metadata", None))
     limits.check("the number of its tensors", len(described), limits.TENSORS)
-    places = dict(_located(*pair) for pair in _pairs(rest.pop("storage_data", None)))
+    places: dict[tuple[str, Shape], Place] = {}
+    for index, info in _pairs(rest.pop("storage_data", None)):
+        places.update(index if type(index) is Rows else [_located(index, info)])
     notes = dict(_by_key(rest.get(_MEGATRON_NOTES)))
     entries: dict[str, Entry] = {}
     # A pickle can refer to one long list many times. Every real chunk takes more than this many bytes of it.
     budget = file.size // 8
     # By the id of a description, which many keys can have: its entry, with no places.
     forms: dict[int, Entry] = {}
+    unlisted = set(places)
     for key, value in described:
         if type(key) is not str:
             raise Corrupt("one of its keys is not text")
-        form = forms[id(value)] = forms.get(id(value)) or _entry(key, value)
-        chunks = tuple([Chunk(corner, shape, places.get((key, corner))) for corner, shape, _ in form.chunks])
-        entries[key] = Entry(form.dtype, form.shape, chunks, form.properties, notes.get(key) if form.dtype else None)
-        if (budget := budget - len(entries[key].chunks)) < 0:
+        if (form := forms.get(id(value))) is None:
+            form = forms[id(value)] = _entry(key, value)
+        if (budget := budget - len(form.chunks)) < 0:
             raise Corrupt("it lists more chunks than it describes")
-    listed = {(key, chunk.corner) for key, entry in entries.items() for chunk in entry.chunks}
+        chunks = []
+        for corner, shape, _ in form.chunks:
+            chunks.append(Chunk(corner, shape, places.get(which := (key, corner))))
+            unlisted.discard(which)
+        entries[key] = Entry(
+            form.dtype, form.shape, tuple(chunks), form.properties, notes.get(key) if form.dtype else None
+        )
+    if len(entries) < len(described):  # of two with one key, only the later lists chunks
+        unlisted = places.keys() - {(key, chunk.corner) for key, entry in entries.items() for chunk in entry.chunks}
     unaccounted = unexplained(file.path, file, [(0, end)], "its first pickle")
-    if unlisted := sorted({key for key, _ in places.keys() - listed}):
-        unaccounted.append(f"{file.path}: has the places of chunks that it does not list, for {some(unlisted)}")
+    if keys := sorted({key for key, _ in unlisted}):
+        unaccounted.append(f"{file.path}: has the places of chunks that it does not list, for {some(keys)}")
     nesting = None
     if type(rest.get("planner_data")) is Dict:
         nesting = {key: tuple(path) for key, path in _by_key(rest.pop("planner_data")) if _is_nesting(path)}
@@ -133,7 +146,7 @@ def _interpret(document: Document, file: File, end: int) -> Index:
 def _entry(key: str, value: Value) -> Entry:
     if _class_of(value) == "BytesStorageMetadata":
         return item_at(None)
-    fields = _fields(value, "TensorStorageMetadata")
+    fields = _fields(value, _TENSOR)
     properties, shape, listed = fields.get("properties"), _shape(fields.get("size")), fields.get("chunks")
     dtype = _dtype(properties)
     limits.check_shape(key, shape, dtype.itemsize)
@@ -181,7 +194,7 @@ def _by_key(value: Value) -> list[tuple[str, Value]]:
 
 
 def _shape(value: Value) -> Shape:
-    if type(value) is Call and value.function == _SIZE and value.operands[1]:
+    if type(value) is Call and value.function == SIZE and value.operands[1]:
         value = value.operands[1][0]
     shape: Shape = tuple(value) if type(value) is list else value
     if not is_shape(shape):
@@ -198,61 +211,107 @@ def _dtype(properties: Value) -> DType:
 
 
 def _is_nesting(path: Value) -> bool:
-    return type(path) in (tuple, list) and 0 < len(path) <= limits.RANK and set(map(type, path)) <= {str, int}
+    return type(path) in (tuple, list) and 0 < len(path) <= limits.RANK and _NESTING_TYPES.issuperset(map(type, path))
 
 
 def write_index(index: Index) -> Source:
-    shared = dict(index.shared)
-
-    @cache
-    def once(text: str) -> str:
-        """The pickle then refers back to it."""
-        shared[id(text)] = text
-        return text
-
-    @cache
-    def maker(name: str, module: str) -> tuple[Global, tuple[()]]:
-        return Global(f"{index.package}.{module}", name), ()
-
-    def make(name: str, module: str = "metadata", /, **fields: Value) -> Call:
-        return Call(
-            NEWOBJ, maker(name, module), state=Dict.of(zip(map(once, fields), fields.values(), strict=True)) or None
-        )
-
-    @cache
-    def size(shape: Shape) -> Repeated:
-        return Repeated(call(_SIZE, shape))
-
-    @cache
-    def tensor(
-        dtype: DType, shape: Shape, chunks: tuple[tuple[Shape, Shape], ...], properties: Call | None
-    ) -> Repeated:
-        boxes = [make("ChunkStorageMetadata", offsets=size(corner), sizes=size(sizes)) for corner, sizes in chunks]
-        properties = properties or _properties(dtype, index)
-        return Repeated(make("TensorStorageMetadata", properties=properties, size=size(shape), chunks=boxes))
-
-    described, stored = Dict(), Dict()
-    for key, entry in index.entries.items():
-        if entry.dtype is None:
-            described += [once(key), make("BytesStorageMetadata")]
-        else:
-            chunks = tuple([chunk[:2] for chunk in entry.chunks])
-            described += [once(key), tensor(entry.dtype, entry.shape, chunks, entry.properties)]
-        for number, (corner, _, place) in enumerate(entry.chunks):
-            if place:
-                which = {"index": number, "offset": size(corner)} if entry.dtype else {"index": None}
-                where = {"relative_path": once(place.file), "offset": place.offset, "length": place.length}
-                if place.transforms:
-                    where["transform_descriptors"] = list(place.transforms)
-                stored += [make("MetadataIndex", fqn=once(key), **which), make("_StorageInfo", "filesystem", **where)]
-    fields = {"state_dict_metadata": described, "planner_data": None, "storage_data": stored, **index.rest}
+    tables = _Tables(index)
+    fields: dict[str, Value] = {"state_dict_metadata": Spelled(tables.descriptions), "planner_data": None}
+    fields |= {"storage_data": Spelled(tables.places), **index.rest}
     fields.pop(_MEGATRON_PLANS, None)
     if index.nesting is not None:
-        fields["planner_data"] = Dict.of((once(key), path) for key, path in index.nesting.items())
+        fields["planner_data"] = Spelled(tables.nesting)
     if type(fields.get(_MEGATRON_NOTES)) is Dict:
         notes = ((key, entry.note) for key, entry in index.entries.items())
         fields[_MEGATRON_NOTES] = Dict.of(pair for pair in notes if pair[1] is not None)
-    return write_pickle(Document(make("Metadata", **fields), 4, shared), lambda external: ())
+    return write_pickle(Document(tables.make("Metadata", **fields), 4, tables.shared), lambda external: ())
+
+
+class _Tables:
+    """Writes the tables that have a row for each tensor. The first of them puts each key in the memo, as itself."""
+
+    def __init__(self, index: Index) -> None:
+        self._index, self.shared = index, dict(index.shared)
+        self._texts: dict[str, str] = {}
+
+    def _once(self, text: str) -> str:
+        """The pickle then refers back to it."""
+        text = self._texts.setdefault(text, text)
+        self.shared[id(text)] = text
+        return text
+
+    def _maker(self, name: str) -> Global:
+        return Global(f"{self._index.package}.{'filesystem' if name == '_StorageInfo' else 'metadata'}", name)
+
+    def make(self, name: str, /, **fields: Value) -> Call:
+        state = Dict.of(zip(map(self._once, fields), fields.values(), strict=True))
+        return Call(op.NEWOBJ, (self._maker(name), ()), state=state or None)
+
+    def _description(self, entry: Entry) -> Call:
+        if entry.dtype is None:
+            return self.make("BytesStorageMetadata")
+        boxes = [
+            self.make("ChunkStorageMetadata", offsets=call(SIZE, corner), sizes=call(SIZE, shape))
+            for corner, shape, _ in entry.chunks
+        ]
+        properties = entry.properties or _properties(entry.dtype, self._index)
+        return self.make(_TENSOR, properties=properties, size=call(SIZE, entry.shape), chunks=boxes)
+
+    def descriptions(self, writer: Writer) -> Iterator[Value]:
+        known: dict[tuple[Value, ...], Repeated] = {}
+        writer.out += op.EMPTY_DICT + op.MARK
+        for key, entry in self._index.entries.items():
+            writer.out += spell_text(key)
+            writer.remember(key)
+            form = entry.dtype, entry.shape, entry.properties, *[chunk[:2] for chunk in entry.chunks]
+            if (description := known.get(form)) is None:
+                description = known[form] = Repeated(self._description(entry))
+            yield description
+        writer.out += op.SETITEMS
+
+    def nesting(self, writer: Writer) -> Iterator[Value]:
+        def spell(part: str | int) -> bytes:
+            return spell_integer(part) if isinstance(part, int) else writer.memo.get(part) or spell_text(part)
+
+        writer.out += op.EMPTY_DICT + op.MARK
+        for key, path in (self._index.nesting or {}).items():
+            writer.out += spell(key) + spell_tuple([*map(spell, path)])
+        writer.out += op.SETITEMS
+        yield from ()
+
+    def places(self, writer: Writer) -> Iterator[Value]:
+        def fetch(name: str | Global) -> bytes:
+            return writer.memo[id(self._once(name)) if isinstance(name, str) else name]
+
+        makers = self._maker("MetadataIndex"), self._maker("_StorageInfo")
+        known: dict[tuple[int, Shape, str], tuple[bytes, ...]] = {}
+        # A file's first row is written as nodes, which puts all the names that later ones need in the memo.
+        files: set[str] = set()
+        writer.out += op.EMPTY_DICT + op.MARK
+        for key, entry in self._index.entries.items():
+            for number, (corner, _, place) in enumerate(entry.chunks):
+                if place is None:
+                    continue
+                file, offset, length, transforms = place
+                if file not in files or transforms or entry.dtype is None:
+                    yield from self._row(
+                        key, {"index": number, "offset": call(SIZE, corner)} if entry.dtype else {"index": None}, place
+                    )
+                    files.update([file] if entry.dtype else [])
+                    continue
+                if (parts := known.get(form := (number, corner, file))) is None:
+                    parts = known[form] = row_parts(fetch, makers, spell_integer(number), corner, file)
+                first, second, third, last = parts
+                writer.out += (
+                    first + writer.memo[key] + second + spell_integer(offset) + third + spell_integer(length) + last
+                )
+        writer.out += op.SETITEMS
+
+    def _row(self, key: str, which: dict[str, Value], place: Place) -> tuple[Call, Call]:
+        where = {"relative_path": self._once(place.file), "offset": place.offset, "length": place.length}
+        if place.transforms:
+            where["transform_descriptors"] = list(place.transforms)
+        return self.make("MetadataIndex", fqn=key, **which), self.make("_StorageInfo", **where)
 
 
 def _properties(dtype: DType, index: Index) -> Call:
@@ -264,4 +323,4 @@ def _properties(dtype: DType, index: Index) -> Call:
     module = f"{index.package}.metadata"
     layout = call(Global("torch.serialization", "_get_layout"), "torch.strided")
     state = (named, layout, False, call(Global(module, "_MEM_FORMAT_ENCODING"), 0), False)
-    return Call(NEWOBJ, (Global(module, "TensorProperties"), ()), state=state)
+    return Call(op.NEWOBJ, (Global(module, "TensorProperties"), ()), state=state)

@@ -9,7 +9,8 @@ from itertools import count, product
 from ckptfs import storage
 from ckptfs.errors import AlreadyExists
 from ckptfs.formats.dcp.filenames import COMPANIONS, DATA_SUFFIX, INDEX, unused_names
-from ckptfs.formats.dcp.index import Chunk, Entry, Index, Place, read_index, write_index
+from ckptfs.formats.dcp.index import Chunk, Entry, Index, read_index, write_index
+from ckptfs.formats.dcp.places import Place
 from ckptfs.formats.interface import Contents, Location
 from ckptfs.formats.keyed import by_key
 from ckptfs.formats.publication import Detour, Output, Publication

@@ -3,7 +3,7 @@
 None, bool, int, float, str, bytes, tuple and list stand for themselves. Nothing is hashed or compared in depth.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from pickle import REDUCE
@@ -52,6 +52,13 @@ class Repeated:
     """A value to be written at many places, as a new object at each. Its opcodes are worked out once."""
 
     value: Value
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Spelled:
+    """A value whose maker spells it. Given the writer, `write` adds opcodes, and yields any node that is due there."""
+
+    write: Callable[[Any], Iterator[Value]]
 
 
 class Dict(list[Value]):

@@ -40,15 +40,15 @@ _FOUR_BYTES = struct.Struct("<I")
 
 # The 30 opcodes that call TENSOR_V2 with ((tag, class, key, device, count), offset, shape, strides, learns, hooks).
 # They are most of a large pickle, so they are matched at once. Any other spelling is interpreted one by one.
-_INTEGER, _GET = rb"(?:K.|M..|J....)", rb"(?:h.|j....)"
-_SHAPE = rb"(?:%(n)b\x85|%(n)b{2}\x86|%(n)b{3}\x87|\(%(n)b{4,8}t)" % {b"n": _INTEGER}
+INTEGER, GET = rb"(?:K.|M..|J....)", rb"(?:h.|j....)"
+_SHAPE = rb"(?:%(n)b\x85|%(n)b{2}\x86|%(n)b{3}\x87|\(%(n)b{4,8}t)" % {b"n": INTEGER}
 _TENSOR = (
     rb"\((%(get)b|X\x07\0\0\0storage)(%(get)b)X(.)\0\0\0([0-9]+)%(put)b(%(get)b)(%(integer)b)t%(put)bQ"
     rb"(%(integer)b)(%(shape)b)%(put)b(%(shape)b)%(put)b([\x88\x89])(%(get)b)\)R%(put)bt%(put)bR%(put)b"
 )
 # PyTorch puts each of the seven objects in the memo, and ckptfs none.
 _TENSORS = [
-    re.compile(_TENSOR % {b"get": _GET, b"integer": _INTEGER, b"shape": _SHAPE, b"put": put}, re.DOTALL)
+    re.compile(_TENSOR % {b"get": GET, b"integer": INTEGER, b"shape": _SHAPE, b"put": put}, re.DOTALL)
     for put in (rb"r(....)", rb"()")
 ]
 _PUTS, _puts_in = struct.Struct("<7I"), itemgetter(4, 7, 10, 12, 15, 16, 17)
@@ -56,20 +56,26 @@ _form_in = itemgetter(0, 1, 5, 6, 8, 9, 11, 13, 14)
 # What follows a key in a state dict: the start of a tensor's call, or in `_metadata` all of {"version": 1}.
 # Again as PyTorch spells it, and as ckptfs does.
 _AFTER_KEY = re.compile(
-    rb"(?:r(....))?(?:(%(get)b)\(|\}r(....)(%(get)b)K(.)s|\}\((%(get)b)K(.)u)" % {b"get": _GET}, re.DOTALL
+    rb"(?:r(....))?(?:(%(get)b)\(|\}r(....)(%(get)b)K(.)s|\}\((%(get)b)K(.)u)" % {b"get": GET}, re.DOTALL
 )
 
 Resolve = Callable[[Value], Value]
+Shortcut = Callable[["Reader"], None]
 
 
 def read_pickle(
-    source: Source, start: int = 0, resolve: Resolve | None = None, alike: str | None = None
+    source: Source,
+    start: int = 0,
+    resolve: Resolve | None = None,
+    alike: str | None = None,
+    shortcut: Shortcut | None = None,
 ) -> tuple[Document, int]:
     """The pickle at `start`, and where it ends. `resolve` says what a persistent id stands for.
 
     `alike` names a class of which there are many objects with the same opcodes. Those are given as one node.
+    `shortcut` is called after each object that is given a state, and may interpret some of the opcodes that follow.
     """
-    reader = _Reader(source, start, resolve, alike)
+    reader = Reader(source, start, resolve, alike, shortcut)
     try:
         return reader.run(), reader.position
     except (IndexError, ValueError, struct.error):
@@ -86,9 +92,11 @@ class _Seen(NamedTuple):
     remembered: list[Value]
 
 
-class _Reader:
-    def __init__(self, source: Source, start: int, resolve: Resolve | None, alike: str | None) -> None:
-        self.source, self.resolve, self.alike = source, resolve, alike
+class Reader:
+    def __init__(
+        self, source: Source, start: int, resolve: Resolve | None, alike: str | None, shortcut: Shortcut | None
+    ) -> None:
+        self.source, self.resolve, self.alike, self.shortcut = source, resolve, alike, shortcut
         # The last few different objects of the class `alike`. Of the one being made: it, its place, the memo's size.
         self.seen: deque[_Seen] = deque(maxlen=_MOST_SEEN)
         self.making: tuple[Call | None, int, int] = None, 0, 0
@@ -108,17 +116,20 @@ class _Reader:
         return self.base + self.at
 
     def run(self) -> Document:
-        stop, refill_at = op.STOP[0], -1
+        stop, memoize, refill_at, memo = op.STOP[0], op.MEMOIZE[0], -1, self.memo
         while True:
             if (at := self.at) > refill_at:
                 refill_at, at = self._refill(), 0
             code = self.data[at]
             self.at = at + 1
-            if code == stop:
+            if code == memoize:  # a third of all, where it is used
+                memo.append(self.stack[-1])
+            elif code != stop:
+                _ACTIONS[code](self)
+            else:
                 self.document.root = self.stack.pop()
                 self.document.effects += [left for left in self.stack if type(left) is Call]
                 return self.document
-            _ACTIONS[code](self)
 
     def _refill(self) -> int:
         """Move the window on. Returns the last place in it from which any opcode can be read whole."""
@@ -194,7 +205,7 @@ class _Reader:
         got = [self.memo[place] for place in places]
         self.document.shared.update((id(value), value) for value in got)
         *names, function = ["storage", *got][-4:]
-        numbers = *_integers(count + offset), _integers(shape), _integers(strides)
+        numbers = *integers_in(count + offset), integers_in(shape), integers_in(strides)
         self.forms[spelling] = form = *names, *numbers, learns == op.NEWTRUE, Call(op.REDUCE, (function, ()))
         return form
 
@@ -272,6 +283,21 @@ class _Reader:
         self.document.shared[id(value)] = value
         self.stack.append(value)
 
+    def long_get(self) -> None:
+        at = self.at
+        self.at = at + 4
+        self.again(self.memo[_FOUR_BYTES.unpack_from(self.data, at)[0]])
+
+    def got(self, get: bytes) -> Value:
+        """What these opcodes would fetch from the memo, or None if that has nothing there."""
+        place = int.from_bytes(get[1:], "little")
+        return self.memo[place] if place < len(self.memo) and self.memo[place] is not _UNSET else None
+
+    @staticmethod
+    def unset(count: int) -> tuple[Value, ...]:
+        """For places in the memo that cannot be fetched."""
+        return (_UNSET,) * count
+
     def name(self, module: Value, name: Value) -> None:
         if type(module) is not str or type(name) is not str:
             raise ValueError
@@ -290,17 +316,17 @@ class _Reader:
         self.stack.append(node)
 
     def new_object(self) -> None:
-        kind, arguments = operands = self.pop_many(2)
-        node = Call(op.NEWOBJ, operands)
-        if type(kind) is Global and kind.name == self.alike and type(arguments) is tuple and not arguments:
+        arguments, kind = self.stack.pop(), self.stack.pop()
+        if is_alike := type(kind) is Global and kind.name == self.alike and type(arguments) is tuple and not arguments:
             for seen in self.seen:
                 if self.data.startswith(seen.opcodes, self.at) and seen.node.operands[0] is kind:
                     self.stack.append(seen.node)
                     self.memo += seen.remembered
                     self.at += len(seen.opcodes)
                     return
+        self.stack.append(node := Call(op.NEWOBJ, (kind, arguments)))
+        if is_alike:
             self.making = node, self.position, len(self.memo)
-        self.stack.append(node)
 
     def append(self, values: list[Value]) -> None:
         target = self.stack[-1]
@@ -331,6 +357,8 @@ class _Reader:
                 self.seen.appendleft(_Seen(target, self.data[start - self.base : self.at], self.memo[first:]))
         else:
             _do_later(target, op.BUILD, state)
+        if self.shortcut:
+            self.shortcut(self)
 
     def discard(self, values: list[Value]) -> None:
         """A call whose result is thrown away was made for its effect, which must not be lost."""
@@ -375,8 +403,8 @@ def _signed(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
 
 
-def _integers(opcodes: bytes) -> tuple[int, ...]:
-    each = re.findall(_INTEGER, opcodes, re.DOTALL)
+def integers_in(opcodes: bytes) -> tuple[int, ...]:
+    each = re.findall(INTEGER, opcodes, re.DOTALL)
     return tuple(int.from_bytes(found[1:], "little", signed=found[:1] == op.BININT) for found in each)
 
 
@@ -395,18 +423,17 @@ def _marked_call(opcode: bytes, operands: list[Value]) -> Call:
 
 
 # Protocol 0, which is all text, cannot hold a tensor.
-_BY_OPCODE: dict[bytes, Callable[[_Reader], object]] = {
-    op.PROTO: _Reader.protocol,
+_BY_OPCODE: dict[bytes, Callable[[Reader], object]] = {
+    op.PROTO: Reader.protocol,
     op.FRAME: lambda r: r.take(8),
-    op.MARK: _Reader.mark,
+    op.MARK: Reader.mark,
     op.POP: lambda r: r.discard([r.stack.pop()] if r.stack else r.pop_marked()),
     op.POP_MARK: lambda r: r.discard(r.pop_marked()),
     op.DUP: lambda r: r.again(r.stack[-1]),
     op.BINPUT: lambda r: r.put(r.number(1)),
     op.LONG_BINPUT: lambda r: r.put(r.four_bytes()),
-    op.MEMOIZE: lambda r: r.memo.append(r.stack[-1]),
     op.BINGET: lambda r: r.again(r.memo[r.byte()]),
-    op.LONG_BINGET: lambda r: r.again(r.memo[r.four_bytes()]),
+    op.LONG_BINGET: Reader.long_get,
     op.NONE: lambda r: r.stack.append(None),
     op.NEWTRUE: lambda r: r.stack.append(True),
     op.NEWFALSE: lambda r: r.stack.append(False),
@@ -418,8 +445,8 @@ _BY_OPCODE: dict[bytes, Callable[[_Reader], object]] = {
     op.LONG1: lambda r: r.sized(1, _signed),
     op.LONG4: lambda r: r.sized(4, None),
     op.BINFLOAT: lambda r: r.stack.extend(struct.unpack(">d", r.take(8))),
-    op.SHORT_BINUNICODE: _Reader.short_text,
-    op.BINUNICODE: _Reader.text,
+    op.SHORT_BINUNICODE: Reader.short_text,
+    op.BINUNICODE: Reader.text,
     op.BINUNICODE8: lambda r: r.sized(8, _text),
     op.SHORT_BINSTRING: lambda r: r.sized(1, _old_string),
     op.BINSTRING: lambda r: r.sized(4, _old_string),
@@ -448,11 +475,11 @@ _BY_OPCODE: dict[bytes, Callable[[_Reader], object]] = {
     op.EXT1: lambda r: r.extension(1),
     op.EXT2: lambda r: r.extension(2),
     op.EXT4: lambda r: r.extension(4),
-    op.REDUCE: _Reader.reduce,
-    op.NEWOBJ: _Reader.new_object,
+    op.REDUCE: Reader.reduce,
+    op.NEWOBJ: Reader.new_object,
     op.NEWOBJ_EX: lambda r: r.stack.append(Call(op.NEWOBJ_EX, r.pop_many(3))),
     op.OBJ: lambda r: r.collect(partial(_marked_call, op.OBJ)),
-    op.BUILD: _Reader.build,
-    op.BINPERSID: _Reader.persistent,
+    op.BUILD: Reader.build,
+    op.BINPERSID: Reader.persistent,
 }
-_ACTIONS = [_BY_OPCODE.get(bytes([code]), _Reader.unknown) for code in range(256)]
+_ACTIONS = [_BY_OPCODE.get(bytes([code]), Reader.unknown) for code in range(256)]

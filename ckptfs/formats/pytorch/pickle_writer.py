@@ -16,6 +16,7 @@ from ckptfs.formats.pytorch.nodes import (
     OldString,
     Payload,
     Repeated,
+    Spelled,
     Value,
     Verbatim,
 )
@@ -34,7 +35,7 @@ Identify = Callable[[Value], tuple[Value, ...]]
 
 def write_pickle(document: Document, identify: Identify, limit: int = limits.INDEX_BYTES) -> Source:
     """`identify` gives the persistent id of each External that is met."""
-    writer = _Writer(document, identify)
+    writer = Writer(document, identify)
     # Each yields the values to be written at that point, so that depth costs no recursion.
     pending = [writer.whole()]
     while pending:
@@ -49,7 +50,7 @@ def write_pickle(document: Document, identify: Identify, limit: int = limits.IND
     return Concatenation([*writer.parts, Memory(writer.out)])
 
 
-class _Writer:
+class Writer:
     def __init__(self, document: Document, identify: Identify) -> None:
         self.document, self.identify = document, identify
         self.parts: list[Source] = []
@@ -72,9 +73,9 @@ class _Writer:
         """Write `value`, or return what will."""
         kind = type(value)
         if kind is str and id(value) not in self.document.shared:
-            self.out += _text(value)
+            self.out += spell_text(value)
         elif kind is int:
-            self.out += _integer(value)
+            self.out += spell_integer(value)
         elif kind is bool or value is None:
             self.out += _CONSTANTS[value]
         elif kind is float:
@@ -83,6 +84,9 @@ class _Writer:
             if value not in self.repeated:
                 return self._first_times(value)
             self.out += self.repeated[value]
+        elif kind is Spelled:
+            steps: Iterator[Value] = value.write(self)
+            return steps
         elif isinstance(value, External):
             self.out += op.MARK
             for part in self.identify(value):
@@ -106,7 +110,7 @@ class _Writer:
             return self._batch(value, op.APPENDS if kind is list else op.SETITEMS)
         elif kind is Global:
             self.out += _name(value, self.document.protocol)
-            self._remember(value)
+            self.remember(value)
         else:
             self._literal(_spelled(value) if kind is Payload else value)
             self._remember_if_shared(value)
@@ -129,7 +133,7 @@ class _Writer:
             return False
         tag, kind, key, device, count = self.identify(storage)
         if around := self.around_key.get(alike := (*identities, id(kind), id(device), count)):
-            self.out += around[0] + _text(key) + around[1]
+            self.out += around[0] + spell_text(key) + around[1]
         else:
             start, remembered = len(self.out), len(self.memo)
             self._write_object(TENSOR_V2)
@@ -137,16 +141,16 @@ class _Writer:
             self.write(tag)
             self.write(kind)
             before = bytes(self.out[start:])
-            self.out += _text(key)
+            self.out += spell_text(key)
             start = len(self.out)
             self.write(device)
-            self.out += _integer(count) + op.TUPLE + op.BINPERSID + form
+            self.out += spell_integer(count) + op.TUPLE + op.BINPERSID + form
             self._write_object(ORDERED_DICT)
             self.out += op.EMPTY_TUPLE + op.REDUCE + op.TUPLE + op.REDUCE
             if len(self.memo) == remembered:
                 self.around_key[alike] = before, bytes(self.out[start:])
         if id(node) in shared:
-            self._remember(id(node))
+            self.remember(id(node))
         return True
 
     def _first_times(self, repeated: Repeated) -> Iterator[Value]:
@@ -163,7 +167,7 @@ class _Writer:
         elif isinstance(value, OldString):
             self.out += _sized(op.BINSTRING, encode(value), op.SHORT_BINSTRING)
         else:
-            self.out += _text(value) if isinstance(value, str) else _sized(op.BINBYTES, value)
+            self.out += spell_text(value) if isinstance(value, str) else _sized(op.BINBYTES, value)
 
     def _make(self, value: Value, operands: tuple[Value, ...], opcode: bytes) -> Iterator[Value]:
         is_marked = opcode in _TAKE_A_MARK
@@ -201,9 +205,9 @@ class _Writer:
             if id(value) in shared or id(value) in replaced:
                 yield value
             elif kind is str:
-                self.out += _text(value)
+                self.out += spell_text(value)
             elif kind is Dict and len(value) == 2 and type(value[1]) is int and (get := self._fetch(value[0])):
-                self.out += op.EMPTY_DICT + op.MARK + get + _integer(value[1]) + op.SETITEMS
+                self.out += op.EMPTY_DICT + op.MARK + get + spell_integer(value[1]) + op.SETITEMS
             elif not (kind is Call and self._write_tensor(value)):
                 yield value
 
@@ -217,13 +221,15 @@ class _Writer:
 
     def _remember_if_shared(self, value: Value) -> None:
         if id(value) in self.document.shared:
-            self._remember(id(value))
+            self.remember(id(value))
 
-    def _remember(self, key: Hashable) -> None:
+    def remember(self, key: Hashable) -> None:
+        """Put the value that was just written in the memo."""
         index = len(self.memo)
         put, get, width = (op.BINPUT, op.BINGET, 1) if index < 256 else (op.LONG_BINPUT, op.LONG_BINGET, 4)
-        self.out += put + index.to_bytes(width, "little")
-        self.memo[key] = get + index.to_bytes(width, "little")
+        place = index.to_bytes(width, "little")
+        self.out += put + place
+        self.memo[key] = get + place
 
 
 def _is_bare(node: Value, function: Global, count: int) -> bool:
@@ -239,11 +245,16 @@ def _form(offset: Value, shape: Value, strides: Value, learns: Value) -> bytes:
         return b""
     if len(shape) + len(strides) > 2 * limits.RANK or any(type(number) is not int for number in shape + strides):
         return b""
-    tuples = (
-        op.MARK * (len(numbers) > 3) + b"".join(map(_integer, numbers)) + _SHORT_TUPLES.get(len(numbers), op.TUPLE)
-        for numbers in (shape, strides)
-    )
-    return _integer(offset) + b"".join(tuples) + _CONSTANTS[learns]
+    return spell_integer(offset) + spell_shape(shape) + spell_shape(strides) + _CONSTANTS[learns]
+
+
+def spell_shape(numbers: tuple[int, ...]) -> bytes:
+    return spell_tuple([*map(spell_integer, numbers)])
+
+
+def spell_tuple(parts: list[bytes]) -> bytes:
+    """From the opcodes for each of its parts."""
+    return op.MARK * (len(parts) > 3) + b"".join(parts) + _SHORT_TUPLES.get(len(parts), op.TUPLE)
 
 
 def _spelled(payload: Payload) -> Verbatim:
@@ -251,7 +262,7 @@ def _spelled(payload: Payload) -> Verbatim:
     return Verbatim(payload.opcode + body.size.to_bytes(width, "little"), body)
 
 
-def _integer(value: int) -> bytes:
+def spell_integer(value: int) -> bytes:
     if 0 <= value < 256:
         return op.BININT1 + bytes([value])
     if -(1 << 31) <= value < 1 << 31:
@@ -259,14 +270,14 @@ def _integer(value: int) -> bytes:
     return _sized(op.LONG4, value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True), op.LONG1)
 
 
-def _text(value: str) -> bytes:
+def spell_text(value: str) -> bytes:
     data = value.encode("utf-8", "surrogatepass")
     return op.BINUNICODE + len(data).to_bytes(4, "little") + data
 
 
 def _name(value: Global, protocol: int) -> bytes:
     if protocol >= 4 or "\n" in value.module + value.name:
-        return _text(value.module) + _text(value.name) + op.STACK_GLOBAL
+        return spell_text(value.module) + spell_text(value.name) + op.STACK_GLOBAL
     return op.GLOBAL + f"{value.module}\n{value.name}\n".encode("utf-8", "surrogatepass")
 
 
