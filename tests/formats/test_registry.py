@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import ckptfs
 from ckptfs import formats
 from ckptfs.commit.destination import target_in
 from ckptfs.errors import FormatError, UsageError
@@ -36,6 +37,25 @@ def toy(monkeypatch):
 
 def test_every_name_that_the_help_offers_chooses_that_format():
     assert tuple(formats.for_output("out", name).name for name in registry.NAMES) == registry.NAMES
+
+
+@pytest.mark.parametrize(
+    ("source", "source_format", "dest", "expected"),
+    [
+        ("m.npz", "npz", "model.ckpt-9000", "tensorflow"),
+        ("m.safetensors", "safetensors", "model.ckpt-0", "tensorflow"),
+        ("m.npz", "npz", "model.ckpt-1.pt", "pytorch"),
+        ("m.npz", "npz", "copy-1", "npz"),
+        ("last.ckpt", "pytorch", "new.ckpt-1", "pytorch"),
+        ("last.ckpt", "dcp", "new.ckpt", "dcp"),
+        ("model.ckpt-1", "orbax", "model.ckpt-2", "orbax"),
+    ],
+)
+def test_ckpt_with_or_without_a_step_is_tensorflow_unless_the_source_is_so_named(
+    source, source_format, dest, expected, tmp_path
+):
+    with ckptfs.open(ckptfs.create(tmp_path / source, {"w": 1.0}, format=source_format)) as checkpoint:
+        assert formats.locate(checkpoint.commit(to=tmp_path / dest)).format.name == expected
 
 
 def test_an_extension_of_no_registered_format_is_refused():
