@@ -1,7 +1,7 @@
 """Checkpoints in which a tensor's key is all that a program finds it by."""
 
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -225,9 +225,19 @@ class NamedCheckpoint(BundleCheckpoint):
         leaving = {change.origin for change in changes if change.op in ("renamed", "deleted")}
         if self.bundle.has_graph and any(change.op != "modified" for change in changes):
             yield "the object graph is not kept up with literal keys, and restore goes by the graph"
-        elif slots := [
-            path
-            for path, tensor in (self.tensors.items() if leaving else ())
-            if parent(path) in leaving and path not in leaving and tensor.shape == self.tensors[parent(path)].shape
-        ]:
+        elif slots := [path for path in (self.tensors if leaving else ()) if self._is_left_slot(path, leaving)]:
             yield f"these look like optimizer slots of moved or deleted variables, and stay as they are: {some(slots)}"
+
+    def _is_left_slot(self, path: str, leaving: Container[str | None]) -> bool:
+        """Whether it stays, and looks like `w/Adam` or `train/w/Adam` of a `w` that leaves."""
+        if path in leaving:
+            return False
+        if (variable := parent(path)) in leaving:
+            return self.tensors[path].shape == self.tensors[variable].shape
+        while variable and variable not in self.tensors:
+            variable = variable.partition("/")[2]
+        if variable not in leaving:
+            return False
+        from ckptfs.formats.role_names import may_be_state
+
+        return may_be_state(path)

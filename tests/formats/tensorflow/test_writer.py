@@ -139,6 +139,14 @@ def test_moving_a_variable_from_its_slots_is_warned_of(tmp_path):
     assert not review(prefix, move={"w": "v", "w/Adam": "v/Adam"}).warnings
 
 
+def test_a_slot_under_an_optimizers_scope_is_warned_of_for_its_own_variable(tmp_path):
+    slot = "training/Adagrad/a/w/accumulator"
+    prefix = bundle(tmp_path, tensors={"w": NEW, "a/w": NEW, slot: NEW, "head/a/w/kernel": NEW})
+    assert review(prefix, move={"a/w": "v"}).warnings[0].endswith(f"are: {slot}")
+    assert review(prefix, delete=["a/w"]).warnings[0].endswith(f"are: {slot}")
+    assert not review(prefix, move={"w": "v"}).warnings
+
+
 def test_a_shard_of_another_count_is_reported_and_left_alone(tmp_path):
     prefix = bundle(tmp_path)
     shard(tmp_path, 0, 2).write_bytes(b"stray")
