@@ -40,7 +40,7 @@ def roll_back(
 ) -> Rollback:
     """Put back the backup `named`, or the latest. It stays as it is. With `keep`, what it replaces is backed up."""
     if storage.is_remote(location.directory):
-        raise Refused(location.name, "a URL is never changed in place, so it has no backup to put back")
+        raise Refused(location.name, "a URL has no backup to put back, unless an overwrite of it was interrupted")
     source = choose_backup(location.name, named)
     saved = _open_sound(source, location)
     require_writable(location)

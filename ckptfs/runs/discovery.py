@@ -65,6 +65,18 @@ def find_run(path: str, step_pattern: str | None = None, to_list: bool = False) 
     return Survey(path, step_pattern, to_list=to_list).find()
 
 
+def _cut_off(path: str) -> Damaged | None:
+    """The error for a URL whose files are missing because an overwrite of them has not finished."""
+    if storage.is_remote(path):
+        from ckptfs.storage.remote.overwrite import refuse_unsettled
+
+        try:
+            refuse_unsettled(path)
+        except Damaged as error:
+            return error
+    return None
+
+
 def _holds_steps(path: str) -> bool:
     with suppress(CkptfsError):
         return any(step.number is not None for step in Survey(path, by_size=True, to_list=True).look().steps)
@@ -92,7 +104,8 @@ class Survey:
             names = filter(folders.may_be_step, sorted(run.names)[:_MOST_LOOKED_INTO])
             inner = [name for name in names if _holds_steps(run.path(name))]
             advice = f"Name one below it: {some(inner)}" if inner else "Name the directory that a trainer saves to"
-            raise storage.why_unseen(run.directory) or NotFound(run.directory, "has no steps in it", advice)
+            reason = storage.why_unseen(run.directory) or _cut_off(run.directory)
+            raise reason or NotFound(run.directory, "has no steps in it", advice)
         if pattern is not None and all(step.number is None for step in run.steps):
             raise NotFound(pattern, "matches no step", f"Their names are: {some(step.name for step in run.steps)}")
         return run
@@ -220,7 +233,7 @@ class Survey:
         except (Damaged, FormatError, NotFound, Refused, Stale, StorageError, UsageError) as error:
             if isinstance(error, StorageError) and not _is_forbidden(error):
                 raise
-            problem = str(error)
+            problem = str(_cut_off(self._path(save.name)) or _cut_off(error.subject or "") or error)
         return Step(save, number, files, is_directory, location, problem)
 
     def _damage(self, location: Location, sizes: tuple[int, ...]) -> str | None:

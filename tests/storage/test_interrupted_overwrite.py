@@ -93,6 +93,14 @@ def test_a_rollback_that_is_cut_off_can_be_run_again(gcs, tmp_path):
     assert writes > 8
 
 
+@pytest.mark.parametrize(("kind", "name"), [(TF, DATA), (TF, ".index"), (SHARDS, "00002-of")])
+def test_a_listing_of_steps_names_the_way_out_too(gcs, tmp_path, kind, name):
+    words = prepare(kind, gcs, tmp_path)
+    assert "unless an overwrite of it was interrupted" in cli.fails("rollback", words[3])
+    interrupt(gcs, words, name)
+    assert f"ckptfs rollback {words[3]}" in str(cli.run("steps", f"{gcs.url}/run"))
+
+
 @pytest.mark.parametrize("way_out", ["rollback", "rerun"])
 def test_the_next_command_names_the_ways_out_and_both_work(store, tmp_path, way_out):
     interrupt(store, words := prepare(SHARDS, store, tmp_path), "00002-of")
