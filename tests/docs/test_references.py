@@ -1,9 +1,11 @@
-"""What the docs point to exists: pages, headings and source files."""
+"""What the docs point to exists: pages, headings, source files and options."""
 
 import re
+import shlex
 
 import pytest
 
+from ckptfs.cli.main import program
 from tests.support.docs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -36,6 +38,15 @@ def test_source_paths_exist(page):
     paths = re.findall(rf"(?<=[` ])(?:[\w/]+\.py|(?:{tops})/(?:\w+/)*)(?=[` ])", prose(page))
     paths = [path for path in paths if "NAME" not in path]
     assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "ckptfs" / path).exists()] == []
+
+
+@each_page
+def test_commands_parse_even_where_no_test_runs_them(page):
+    code = "".join(re.findall(r"(?ms)^```(?:sh|console)$(.*?)^```$", page.read_text())).replace("\\\n", "")
+    for line in re.findall(r"(?m)^(?:\$ )?ckptfs (.*)", code):
+        for command in line.split(" && ckptfs "):
+            verb, *arguments = shlex.split(command, comments=True)
+            program.get_command(None, verb).make_context(verb, arguments)
 
 
 def test_pages_that_the_source_names_exist():
