@@ -27,10 +27,12 @@ check-install: $(VENV)/.test
 	@scripts/system-packages.sh fuse3
 	scripts/check-install.sh
 
+# BENCH_FLAGS are for the first of its three parts, and leave out the others.
 bench: $(VENV)/.test
 	@scripts/system-packages.sh fuse3
 	@$(COMPILE)
-	$(BIN)/python -m scripts.bench.speed $(BENCH_FLAGS)
+	$(BIN)/python -m scripts.bench.speed $(if $(LIBFUSE),--libfuse $(LIBFUSE)) $(BENCH_FLAGS)
+	$(if $(BENCH_FLAGS),,$(MAKE) -j1 bench-edits bench-many)
 
 bench-preview: $(VENV)/.test
 	@scripts/system-packages.sh fuse3

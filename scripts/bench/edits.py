@@ -13,7 +13,7 @@ from sys import executable
 
 import numpy as np
 
-from scripts.bench.measure import agree, ckptfs, duration, heading, machine, process, row, work_directory
+from scripts.bench.measure import agree, ckptfs, duration, heading, machine, process, ratio_cells, row, work_directory
 from scripts.bench.model import bert_large
 from tests.support import filesystems
 from tests.support.kinds import KINDS
@@ -116,9 +116,8 @@ def report(pair: Pair, name: str, way: str, repeats: int) -> None:
     has_targets = name == "safetensors"
     for job in JOBS if has_targets else ["rename"]:
         ours, theirs = map(median, zip(*(getattr(pair, job)() for _ in range(repeats)), strict=True))
-        marks = (f"{target:g}" + (" (missed)" if theirs / ours < target else "") for target in targets)
-        cells = marks if has_targets else ("", "")
-        row(FORMATS[name], JOBS[job], title, duration(ours), duration(theirs), f"{theirs / ours:.3g}", *cells)
+        ratio = ratio_cells(theirs / ours, *(targets if has_targets else (None, None)))
+        row(FORMATS[name], JOBS[job], title, duration(ours), duration(theirs), *ratio)
 
 
 if __name__ == "__main__":

@@ -288,7 +288,7 @@ def main() -> None:
             job, peer, required, goal = TABLE[name]
             method, _, reads = name.partition(":")
             if reads not in environments:
-                row(job, "not measured: see --libfuse", peer, "", "", required, goal)
+                row(job, "not measured: it needs another libfuse", peer, "", "", required, goal)
                 continue
             jobs.scratch()
             with mock.patch.dict(os.environ, environments[reads]):
