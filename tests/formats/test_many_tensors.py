@@ -7,16 +7,22 @@ from collections import OrderedDict
 import h5py
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError
 from ckptfs.formats.dcp import index as dcp
+from ckptfs.formats.discovery.locate import locate_directly, open_checkpoint
 from ckptfs.formats.keras import datasets, rebuild
 from ckptfs.formats.keras.plain_objects import PlainObjects
 from ckptfs.formats.pytorch import pickle_reader
+from ckptfs.formats.pytorch.edit import Edit
 from ckptfs.formats.pytorch.pickle_writer import write_pickle
+from ckptfs.formats.pytorch.scope_rename import with_scope_renamed
+from ckptfs.formats.pytorch.sharing import Sharing
+from ckptfs.formats.pytorch.storages import pickled
+from ckptfs.tensors.changes import Change
 from ckptfs.tensors.ranges import Memory
 from tests.support import keras_oracle, torch_oracle
 from tests.support.cli import ok
@@ -242,3 +248,42 @@ def test_module_versions_are_read_with_their_keys_and_follow_two_renames(tmp_pat
     found, expected = torch_oracle.load_object(path), model("body").state_dict()
     assert list(found) == list(expected) and dict(found._metadata) == dict(expected._metadata)
     assert len(set(map(id, found._metadata.values()))) == len(expected._metadata)
+
+
+def test_renaming_a_module_by_its_prefix_gives_what_placing_each_tensor_gives(tmp_path):
+    torch = torch_oracle.pytorch()
+    names = st.lists(st.sampled_from("abc"), min_size=1, max_size=4).map(".".join)
+    taken = []
+
+    @settings(max_examples=150, deadline=None)
+    @given(st.lists(names, min_size=1, max_size=6), st.lists(names, max_size=4), st.sampled_from("abz"), st.data())
+    def check(keys, modules, name, data):
+        state = OrderedDict((key + ".w", torch.zeros(1)) for key in keys)
+        state._metadata = OrderedDict((module, {"version": n}) for n, module in enumerate(["", *modules, *keys]))
+        around = [
+            state,
+            dict(state),
+            {"m": state, "epoch": 1},
+            {"m": state, "n": state},
+            {"m": state, "m.a": torch.ones(1)},
+        ]
+        torch.save(data.draw(st.sampled_from(around)), path := tmp_path / "m.pt")
+        contents = open_checkpoint(locate_directly(str(path)))._contents
+        parts = next(iter(contents.tensors)).split("/")
+        depth = data.draw(st.integers(1, len(parts) - 1))
+        old, new = "/".join([*parts[:depth], ""]), "/".join([*parts[: depth - 1], name, ""])
+        moves = [
+            Change("renamed", new + path[len(old) :], path, tensor)
+            for path, tensor in contents.tensors.items()
+            if path.startswith(old)
+        ][: data.draw(st.sampled_from([None, None, 1]))]
+        assume(not any(move.path in contents.tensors for move in moves))
+        if document := with_scope_renamed(contents.tree, moves):
+            edit = Edit(contents, moves, Sharing(contents, moves, compact=False, may_read=False))
+            edit.check_paths()
+            assert (edit.refusals, edit.warnings) == ([], [])
+            assert pickled(document)[0].read() == pickled(edit.document)[0].read()
+            taken.append(moves)
+
+    check()
+    assert len(taken) > 15

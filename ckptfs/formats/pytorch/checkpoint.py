@@ -22,6 +22,7 @@ from ckptfs.formats.pytorch.metadata import PickleMetadata
 from ckptfs.formats.pytorch.nodes import Document
 from ckptfs.formats.pytorch.optimizer_state import optimizer_state
 from ckptfs.formats.pytorch.rebuild import layers
+from ckptfs.formats.pytorch.scope_rename import with_scope_renamed
 from ckptfs.formats.pytorch.sharing import Sharing, cut_down
 from ckptfs.formats.pytorch.styles import metadata_of
 from ckptfs.formats.pytorch.tree import Leaf, lineage
@@ -138,6 +139,9 @@ class TorchCheckpoint(Checkpoint):
         if self._is_flat:  # no container has to find room for a name
             return Review(changes, [*sharing.warnings(), *self.findings()])
         self._renamed = None
+        if sharing.only_moves and (document := with_scope_renamed(self._contents.tree, changes)):
+            self._renamed = list(changes), document
+            return Review(changes, self.findings())
         edit = Edit(self._contents, changes, sharing)
         if sharing.only_moves and not edit.refusals:
             self._renamed = list(changes), edit.document

@@ -51,45 +51,43 @@ class Saved:
 class Contents:
     def __init__(self, document: Document, raw: bool, first_listing: bool) -> None:
         self.tree = Tree(document, raw, first_listing)
-        # Opaque tensors have none.
-        self.views: dict[str, View] = {}
         self._described = 0
-        opaque = {}
         self._opaque_storages: dict[str, list[Storage]] = {}
+        opaque = {}
+        # For each leaf: its storage, and its view or that of another which differs only in that. None if it is opaque.
+        self._storages: list[Storage | None] = []
+        self._likes: list[View | None] = []
         # By id. A NumPy array that is shown twice has one storage.
         interpreted: dict[int, View | tuple[DType, Shape]] = {}
         sound: set[tuple[int, ...]] = set()
         # By form, the first tensor that is all of its storage. The others of that form need no interpreting.
         wholes: dict[tuple[int, ...] | None, View] = {}
-        is_whole = []
         for path, leaf in self.tree.leaves.items():
-            like = wholes.get(form := _form_of(leaf.value))
-            is_whole.append(like is not None)
-            if like:
-                self.views[path] = View(leaf.value.operands[1][0], like.dtype, like.shape, 0, like.strides)
-                continue
-            identity = id(leaf.value)
-            found = interpreted.get(identity) or interpret(leaf.value, path, sound)
-            if not (isinstance(found, View) and isinstance(found.storage.origin, Member)):
-                interpreted[identity] = found
-            if isinstance(found, View):
-                self.views[path] = found
-                if form and found.is_whole_storage:
-                    wholes[form] = found
+            if view := wholes.get(form := _form_of(leaf.value)):
+                storage = leaf.value.operands[1][0]
             else:
-                description, self._opaque_storages[path] = self._describe(leaf.value)
-                opaque[path] = found, description
+                found = interpreted.get(id(leaf.value)) or interpret(leaf.value, path, sound)
+                if not (isinstance(found, View) and isinstance(found.storage.origin, Member)):
+                    interpreted[id(leaf.value)] = found
+                if isinstance(found, View):
+                    view, storage = found, found.storage
+                    if form and view.is_whole_storage:
+                        wholes[form] = view
+                else:
+                    description, self._opaque_storages[path] = self._describe(leaf.value)
+                    opaque[path], storage = (found, description), None
+            if storage:
+                storage.users = path
+            self._likes.append(view)
+            self._storages.append(storage)
         # Whether any storage has several tensors.
-        self.shares_storages = len({view.storage for view in self.views.values()}) < len(self.views)
-        for path, view in self.views.items():
-            view.storage.users = path
+        self.shares_storages = len(set(filter(None, self._storages))) < len(self._storages) - len(opaque)
         for storage, paths in self.users.items() if self.shares_storages or opaque else ():
             storage.users = some(paths)
         self.tensors: dict[str, Tensor] = {}
-        for (path, leaf), is_plain in zip(self.tree.leaves.items(), is_whole, strict=True):
-            if path in self.views:
-                view = self.views[path]
-                data = view.storage.data() if is_plain else view.values(path)
+        for (path, leaf), view, storage in zip(self.tree.leaves.items(), self._likes, self._storages, strict=True):
+            if view and storage:
+                data = view.values(path) if view.storage is storage else storage.data()
                 self.tensors[path] = Tensor(view.dtype, view.shape, data, leaf.key)
             else:
                 (dtype, shape), description = opaque[path]
@@ -97,12 +95,20 @@ class Contents:
                 self.tensors[path] = Tensor(dtype, shape, data, leaf.key)
 
     @cached_property
+    def views(self) -> dict[str, View]:
+        """Opaque tensors have none. Listing and renaming seldom need them."""
+        return {
+            path: like if like.storage is storage else View(storage, like.dtype, like.shape, 0, like.strides)
+            for path, like, storage in zip(self.tree.leaves, self._likes, self._storages, strict=True)
+            if like and storage
+        }
+
+    @cached_property
     def users(self) -> dict[Storage, list[str]]:
         """The paths of the tensors that have bytes in each storage. Listing and renaming seldom need it."""
         users = defaultdict(list)
-        for path in self.tree.leaves:
-            view = self.views.get(path)
-            for storage in (view.storage,) if view else self._opaque_storages[path]:
+        for path, own in zip(self.tree.leaves, self._storages, strict=True):
+            for storage in (own,) if own else self._opaque_storages[path]:
                 users[storage].append(path)
         return users
 

@@ -32,7 +32,8 @@ def _join(module: str, rest: str) -> str:
     return f"{module}.{rest}" if module and rest else module or rest
 
 
-def _versions(branch: Branch | None) -> dict[str, Value] | None:
+def versions_of(branch: Branch | None) -> dict[str, Value] | None:
+    """By module, what a state dict has in `_metadata`."""
     table = metadata_of(branch) if branch else None
     if table is None:
         return None
@@ -55,7 +56,7 @@ class _Follower:
                 self._follow(branch, draft)
         for (draft, name), version in self._arrivals:
             if draft.metadata is None:
-                draft.metadata = _versions(draft.branch) if draft.branch else {}
+                draft.metadata = versions_of(draft.branch) if draft.branch else {}
             if draft.metadata is not None and name not in self._modules_before(draft):
                 draft.metadata[name] = version
 
@@ -87,7 +88,7 @@ class _Follower:
                 filled.append(label)
             else:
                 others.append(label)
-        vacated, versions = self._modules_before(draft) - _all_modules(filled) - {""}, _versions(branch)
+        vacated, versions = self._modules_before(draft) - _all_modules(filled) - {""}, versions_of(branch)
         if versions is not None:
             self._carry_versions(draft, vacated, versions)
         dropped = [label for label in others if not self._carry_entry(draft, vacated, label)]

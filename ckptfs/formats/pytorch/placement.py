@@ -45,6 +45,11 @@ class Placer:
         if self._is_end_of_key(rest, origin) and any(up is draft.branch for up in lineage(origin)):
             part.style.flatten()
 
+    def state_dict_for(self, key: str) -> tuple[str, Draft] | None:
+        """The dict that `key` leads into and its prefix, if that has dotted keys and no containers."""
+        self._note_last(key, *self._trail(key.split(self._separator))[-1])
+        return self._last
+
     def _note_last(self, key: str, draft: Draft, rest: Sequence[str]) -> None:
         """Until a container moves or is made, all keys with that prefix lead here, if none can lead further in."""
         parts = self._drafts.parts(draft)

@@ -122,6 +122,8 @@ class Tree:
         self._arrays = {leaf for leaf in self._found if is_array(leaf.value)} if self.has_two_listings else set()
         self.naming = Naming("/") if raw else Naming.for_dotted(self._deciding_labels())
         self.separator = self.naming.separator or "."
+        # Of all keys and labels together, and whether any key had to be given a number.
+        self.names_length, self.has_equal_keys = 0, False
         self.leaves = self._name_leaves()
 
     def __del__(self) -> None:
@@ -265,7 +267,8 @@ class Tree:
                     place.prefix = name if place.label is None else name + self.separator
                     pending.append(place)
         taken, uses = {leaf.key for leaf in self._found}, Counter[str]()
-        for leaf in sorted(self._found, key=self._arrays.__contains__) if len(taken) < len(self._found) else ():
+        self.names_length, self.has_equal_keys = total, len(taken) < len(self._found)
+        for leaf in sorted(self._found, key=self._arrays.__contains__) if self.has_equal_keys else ():
             key = leaf.key
             uses[key] += 1
             if uses[key] > 1:

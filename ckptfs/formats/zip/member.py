@@ -50,7 +50,7 @@ class Member:
         contents = self.unchecked(tensor) if self.is_deflated else stored
         if not (self.verify and self.has_crc):
             return contents
-        return Checked(contents, extend_crc, self.crc, stored.bad_checksum)
+        return Checked(contents, extend_crc, self.crc, stored)
 
     def unchecked(self, tensor: str | None = None) -> Source:
         """The contents, for reading a header without a pass over all that follows it."""
@@ -88,7 +88,8 @@ class _Stored(Sized):
     def __init__(self, member: Member, tensor: str | None) -> None:
         self._member, self._tensor, self._size = member, tensor, member.stored_size
 
-    def bad_checksum(self) -> Damaged:
+    def __call__(self) -> Damaged:
+        """The error for a bad checksum. A bound method for each member would take as much memory again."""
         return self._member.damage("fails its checksum", self._tensor)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
