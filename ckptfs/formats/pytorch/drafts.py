@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pickle import REDUCE
 
 from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Value
@@ -23,16 +24,19 @@ class Draft:
         self.keys = [key for key, _ in found]
         # Each is a value, a Draft or VACANT.
         self.values = [value for _, value in found]
-        self.by_label: dict[str, int] = {}
-        if self.kind is not Call:
-            for index, key in enumerate(self.keys):
-                self.by_label.setdefault(label_of(key, index), index)
         # Whether any entry is or was a container. If not, no key leads further in.
         self.has_containers = bool(branch and Branch in map(type, branch.children.values()))
         # The versions of a state dict's modules, if they have changed.
         self.metadata: dict[str, Value] | None = None
         # Whether a vacant entry goes, even though this is a part of an object.
         self.closes_gaps = False
+
+    @cached_property
+    def by_label(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for index, key in enumerate(self.keys if self.kind is not Call else ()):
+            found.setdefault(label_of(key, index), index)
+        return found
 
     @property
     def is_open_dict(self) -> bool:

@@ -36,7 +36,8 @@ _MOST_SEEN, _LONGEST_SEEN = 32, 1 << 14
 _LONGEST_WORD = 16
 _UNSET = object()
 _KNOWN_GLOBALS = {known: known for known in (ORDERED_DICT, TENSOR_V2)}
-_FOUR_BYTES = struct.Struct("<I")
+_FOUR_BYTES, _TEXT_HEAD = struct.Struct("<I"), struct.Struct("<cI")
+_VERSION_PUTS, _DICT_AND_PUT = struct.Struct("<cI2sI"), op.EMPTY_DICT + op.LONG_BINPUT
 
 # The 30 opcodes that call TENSOR_V2 with ((tag, class, key, device, count), offset, shape, strides, learns, hooks).
 # They are most of a large pickle, so they are matched at once. Any other spelling is interpreted one by one.
@@ -241,6 +242,25 @@ class Reader:
             self.mark()
         elif put:
             memo.append(stack[-1])
+            self.like_versions(self.data[found.end(3) : self.at], has_puts=True)
+        elif not key_put:
+            self.like_versions(found[0], has_puts=False)
+
+    def like_versions(self, ending: bytes, has_puts: bool) -> None:
+        """Interpret the entries of `_metadata` that follow, for as long as only their keys differ from the last."""
+        data, at, stack, memo = self.data, self.at, self.stack, self.memo
+        version, last, expected = stack[-1], len(data) - _TEXT_HEAD.size, ending
+        while at <= last:
+            code, size = _TEXT_HEAD.unpack_from(data, at)
+            end = at + _TEXT_HEAD.size + size
+            if has_puts:
+                expected = _VERSION_PUTS.pack(op.LONG_BINPUT, len(memo), _DICT_AND_PUT, len(memo) + 1) + ending
+            if code != op.BINUNICODE or size > _LONGEST_ARGUMENT or not data.startswith(expected, end):
+                return
+            stack += (entry := (data[end - size : end].decode("utf-8", "surrogatepass"), Dict(version)))
+            if has_puts:
+                memo += entry
+            self.at = at = end + len(expected)
 
     def short_text(self) -> None:
         text = self.take(self.byte()).decode("utf-8", "surrogatepass")

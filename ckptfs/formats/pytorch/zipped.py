@@ -1,5 +1,6 @@
 """The zip format. Under one root directory: data.pkl, data/KEY for each storage, and a few small records."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from ckptfs.errors import FormatError, Refused
@@ -31,32 +32,36 @@ _LARGEST_ALIGNMENT = 1 << 15
 
 def read_zipped(archive: Archive) -> Saved:
     path, root = archive.file.path, next(iter(archive.members), "").partition("/")[0]
-    members = {
-        name[len(root) + 1 :]: member
-        for name, member in archive.members.items()
-        if name.startswith(root + "/") and not name.endswith("/")
+    inside, of_storages = root + "/", f"{root}/{_STORAGES}"
+    # By whole name, those that are not yet explained.
+    members = dict(archive.members)
+    records = {
+        name[len(inside) :]: member
+        for name, member in members.items()
+        if not name.startswith(of_storages) and name.startswith(inside) and not name.endswith("/")
     }
-    if "constants.pkl" in members:
+    if "constants.pkl" in records:
         raise Refused(
             path,
             "a TorchScript program, not a checkpoint",
             "Save its weights with: torch.save(torch.jit.load(PATH).state_dict(), NEW_PATH)",
         )
-    if _PICKLE not in members:
+    if _PICKLE not in records:
         raise FormatError(f"it has no {_PICKLE}")
-    records = {name: member for name, member in members.items() if not name.startswith(_STORAGES)}
     packing = Packing(
         root, _alignment(records), _small_record(records, "byteorder") == b"big", records, archive.comment
     )
     table = StorageTable(f"its storage is missing from {path}, or cut short. Replace or remove it")
-    document, end = read_pickle(members[_PICKLE].data(), resolve=table.resolve)
+    document, end = read_pickle(records[_PICKLE].data(), resolve=table.resolve)
     for key, storage in table.by_key.items():
-        member = members.pop(_STORAGES + key, None)
+        member = None if key.endswith("/") or not key else members.pop(of_storages + key, None)
         if member and member.size >= storage.size:
             storage.origin, storage.is_big_endian = member, packing.is_big_endian
-    strays = [member.name for name, member in members.items() if name not in records and member.size]
-    strays += (name for name, member in archive.members.items() if not name.startswith(root + "/") and member.size)
-    rest = partial(_unaccounted, archive, strays, members[_PICKLE], end)
+    strays = [
+        name for name, member in members.items() if member.size and name.startswith(of_storages) and name[-1] != "/"
+    ]
+    strays += (name for name, member in members.items() if member.size and not name.startswith(inside))
+    rest = partial(_unaccounted, archive, strays, records[_PICKLE], end)
     return Saved(document, list(table.by_key.values()), archive.fingerprint, packing, rest)
 
 
@@ -88,26 +93,30 @@ def write_zipped(target: Location, document: Document, packing: Packing, method:
         pickle, storages = pickled(document)
     except FormatError as error:
         raise Refused(target.name, error, phrase("Write only its tensors, with: `ckptfs convert`")) from None
-    members: list[tuple[str, Member | Source | Storage]] = [(_PICKLE, pickle)]
-    for key, storage in enumerate(storages):
-        if isinstance(storage.origin, str) and packing.records is not None:
-            continue  # it was missing from the archive, and stays so
+    for storage in storages if packing.records is None else ():
         if isinstance(storage.origin, str):
             storage.data().verify()
-        members.append((f"{_STORAGES}{key}", storage))
+    size = estimate(((name, content.size) for name, content in _members(pickle, storages, packing)), packing.alignment)
+    fill = partial(_write, pickle, storages, packing)
+    return Publication(method, [archive_output(target.anchor, size, fill, packing.alignment)])
+
+
+def _members(
+    pickle: Source, storages: list[Storage], packing: Packing
+) -> Iterator[tuple[str, Member | Source | Storage]]:
+    root = packing.root
+    yield f"{root}/{_PICKLE}", pickle
+    for key, storage in enumerate(storages):
+        if not isinstance(storage.origin, str):  # one that was missing from the archive stays so
+            yield f"{root}/{_STORAGES}{key}", storage
     if packing.records is None:
-        members += [(name, Memory(data)) for name, data in _NEW_RECORDS.items()]
+        yield from ((f"{root}/{name}", Memory(data)) for name, data in _NEW_RECORDS.items())
     else:
-        members += [(name, member) for name, member in packing.records.items() if name not in _NOT_KEPT]
-    members = [(f"{packing.root}/{name}", content) for name, content in members]
-    size = estimate(((name, content.size) for name, content in members), packing.alignment)
-    return Publication(
-        method, [archive_output(target.anchor, size, partial(_write, members, packing), packing.alignment)]
-    )
+        yield from ((f"{root}/{name}", member) for name, member in packing.records.items() if name not in _NOT_KEPT)
 
 
-def _write(members: list[tuple[str, Member | Source | Storage]], packing: Packing, writer: ZipWriter) -> None:
-    for name, content in members:
+def _write(pickle: Source, storages: list[Storage], packing: Packing, writer: ZipWriter) -> None:
+    for name, content in _members(pickle, storages, packing):
         if isinstance(content, Member):
             writer.copy(content, name)
         elif not isinstance(content, Storage):
