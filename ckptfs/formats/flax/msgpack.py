@@ -28,6 +28,7 @@ _CHUNKED = "__msgpack_chunked_array__"
 LARGEST_PIECE = 1 << 30
 _LONGEST_TEXT = 16 << 20
 _LONGEST_REPEATED = 128
+_AHEAD = 256
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
 # The first byte of what has a length: its kind, and how that length is stored.
@@ -64,6 +65,8 @@ class _Parser:
     def __init__(self, source: Source, path: str) -> None:
         self.source, self.path, self.position, self.count = source, path, 0, 0
         self._window, self._size = Window(source), source.size
+        # The bytes that come next. Most reads are of a few, and going to the window for each doubles the time.
+        self._ahead, self._ahead_start = b"", 0
         # By the length of an array's extension: the bytes before its values, and what those said. A few are repeated.
         self._arrays: dict[int, tuple[bytes, DType, Shape]] = {}
 
@@ -78,7 +81,13 @@ class _Parser:
         return Range(self.source, self._advance(size), size)
 
     def _take(self, size: int) -> bytes:
-        return self._window.read(self._advance(size), size)
+        start = self.position - self._ahead_start
+        if start + size > len(self._ahead):
+            self._ahead_start, start = self._advance(size), 0
+            self._ahead = self._window.read(self._ahead_start, max(size, min(_AHEAD, self._size - self._ahead_start)))
+        else:
+            self.position += size
+        return self._ahead[start : start + size]
 
     def _number(self, code: str) -> Any:
         return struct.unpack(">" + code, self._take(struct.calcsize(">" + code)))[0]
@@ -92,7 +101,9 @@ class _Parser:
         if self.count > limits.GRAPH_NODES or depth > DEPTH:
             limits.check(f"{self.path}: the number of values", self.count, limits.GRAPH_NODES)
             limits.check(f"{self.path}: the depth of nesting", depth - 1, DEPTH + 4)
-        first = self._window.read(self._advance(1), 1)[0]
+        first = self._take(1)[0]
+        if 0x80 <= first < 0x90:  # a short map, as most values are
+            return self._map(first - 0x80, depth)
         if first < 0x80 or first >= 0xE0:
             return first if first < 0x80 else first - 0x100
         if first in _CONSTANTS:
