@@ -71,7 +71,7 @@ def is_within(path: str, scope: str) -> bool:
     return not scope or path == scope or path.startswith(scope + "/")
 
 
-def _is_ordinary(path: str) -> bool:
+def is_ordinary(path: str) -> bool:
     """Whether it is spelled just as its components are, and is well within the limits. Nearly every path is."""
     return _ORDINARY_PATH.fullmatch(path) is not None and "//" not in path and path[0] != "/" != path[-1]
 
@@ -92,7 +92,7 @@ class Naming:
 
     def path_of(self, key: str) -> str:
         separator = self.separator or "/"
-        if (separator == "/" or "/" not in key) and _is_ordinary(path := key.replace(separator, "/")):
+        if (separator == "/" or "/" not in key) and is_ordinary(path := key.replace(separator, "/")):
             return path
         limits.check(f"{key[:40]}...: the length of this key", len(key), limits.KEY_BYTES)
         return self.path(key.split(separator))
@@ -102,7 +102,7 @@ class Naming:
         return separator.join(self.components(path)) if "%" in path else path.replace("/", separator)
 
     def path(self, components: Sequence[str]) -> str:
-        if _is_ordinary(path := "/".join(components)) and path.count("/") == len(components) - 1:
+        if is_ordinary(path := "/".join(components)) and path.count("/") == len(components) - 1:
             return path
         limits.check(f"{components[0][:40]}/...: the depth of this name", len(components), limits.DEPTH)
         *scopes, name = components
@@ -114,7 +114,7 @@ class Naming:
 
     def check(self, path: str) -> None:
         """Refuse a new path unless the tensor would be found there again after a commit."""
-        if _is_ordinary(path):
+        if is_ordinary(path):
             return
         key = self.key_of(path)
         if len(encode(key)) > limits.KEY_BYTES or key.count(self.separator or "/") >= limits.DEPTH:

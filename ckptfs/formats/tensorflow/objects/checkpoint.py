@@ -11,8 +11,9 @@ from ckptfs.formats.tensorflow.objects.copies import exported_copies
 from ckptfs.formats.tensorflow.objects.full_names import names_after_moves, with_full_names
 from ckptfs.formats.tensorflow.objects.graph import Graph
 from ckptfs.formats.tensorflow.objects.layout import Layout
-from ckptfs.formats.tensorflow.objects.names import VARIABLE, Address, ObjectNaming
+from ckptfs.formats.tensorflow.objects.names import Address, ObjectNaming
 from ckptfs.formats.tensorflow.objects.plan import GraphPlan
+from ckptfs.formats.tensorflow.objects.renamed_edge import RenamedEdge
 from ckptfs.formats.tensorflow.objects.rewrite import rewrite
 from ckptfs.formats.tensorflow.objects.roles import GraphStructure
 from ckptfs.formats.tensorflow.writer import Item
@@ -35,7 +36,7 @@ class ObjectCheckpoint(BundleCheckpoint):
             # The other tensors stay readable, where their keys put them.
             self._graph_damage = f"{location.name}: its object graph cannot be read: {error}"
             self._layout = Layout(Graph(b"", [{}], [], [], []), bundle.tensors, naming)
-        tensors = {path: bundle.tensors[key] for key, path in self._layout.paths.items()}
+        tensors = dict(zip(self._layout.paths, bundle.tensors.values(), strict=True))
         super().__init__(location, bundle, naming, tensors)
         self.structure = GraphStructure(self._layout, tensors)
         if self._graph_damage and not self.damage:
@@ -59,7 +60,7 @@ class ObjectCheckpoint(BundleCheckpoint):
     def weights_by_node(self) -> dict[int, str]:
         """The paths of the variables that no optimizer keeps, by their numbers in the object graph."""
         places = self._layout.places.items()
-        variables = ((path, place) for path, place in places if place.address.attribute == VARIABLE)
+        variables = ((path, place) for path, place in places if place.is_variable)
         return {place.attribute.node: path for path, place in variables if self._layout.role(path) in (None, "weight")}
 
     def findings(self) -> list[str]:
@@ -74,17 +75,21 @@ class ObjectCheckpoint(BundleCheckpoint):
             return Review(
                 changes, refusals=[Message(some(paths), "the object graph is damaged and cannot follow", way_out)]
             )
-        plan = GraphPlan(self._layout, self.tensors, changes)
-        if plan.refusals:
-            return Review(plan.changes, plan.warnings, plan.refusals)
-        common = super().review(plan.changes)
-        return Review(plan.changes, [*plan.warnings, *common.warnings], [*common.refusals, *self._clashes(plan)])
+        if edge := RenamedEdge.find(self._layout, self.tensors, changes):
+            changes, warnings = edge.with_notes(), []
+        else:
+            plan = GraphPlan(self._layout, self.tensors, changes)
+            if plan.refusals:
+                return Review(plan.changes, plan.warnings, plan.refusals)
+            changes, warnings = plan.changes, plan.warnings
+        common = super().review(changes)
+        return Review(changes, [*warnings, *common.warnings], [*common.refusals, *self._clashes(changes)])
 
-    def _clashes(self, plan: GraphPlan) -> Iterator[str]:
+    def _clashes(self, changes: Sequence[Change]) -> Iterator[str]:
         """A tensor that is not edited keeps its key, even one that spells another place."""
-        leaving = {change.origin for change in plan.changes if change.op != "modified"}
+        leaving = {change.origin for change in changes if change.op != "modified"}
         taken = {tensor.key: path for path, tensor in self.tensors.items() if path not in leaving}
-        for change in plan.changes:
+        for change in changes:
             if change.op in ("added", "renamed"):
                 other = taken.setdefault(self._new_key(change), change.path)
                 if other != change.path:
@@ -101,7 +106,10 @@ class ObjectCheckpoint(BundleCheckpoint):
         return self.key_for(change.path)
 
     def _items(self, changes: Sequence[Change]) -> list[Item]:
-        graph, encoded = self.bundle.graph, None
+        if edge := RenamedEdge.find(self._layout, self.tensors, changes):
+            _refuse_lost(edge.lost(renamed := edge.rewrite()))
+            return [*super()._items(changes), _graph_item(renamed)]
+        encoded = None
         if any(change.op != "modified" for change in changes):
             plan = GraphPlan(self._layout, self.tensors, changes)
             encoded, planned = rewrite(plan), plan.changes
@@ -111,16 +119,22 @@ class ObjectCheckpoint(BundleCheckpoint):
             self._check(planned, encoded, [item.key for item in items])
         if names := names_after_moves(self, changes):
             encoded = with_full_names(encoded or self._layout.graph.encoded, names)
-        if encoded:
-            from ckptfs.tensors.strings import ListedStrings
-
-            graph = Tensor(STRING, (), ListedStrings([encoded]), stored_size=len(encoded))
-        return [*items, Item(GRAPH_KEY, graph, GRAPH_KEY)]
+        return [*items, _graph_item(encoded) if encoded else Item(GRAPH_KEY, self.bundle.graph, GRAPH_KEY)]
 
     def _check(self, changes: Sequence[Change], encoded: bytes, keys: list[str]) -> None:
         """The last guard against a tensor that restore would silently pass by."""
         keys_before = {self._new_key(change) for change in changes if change.origin in self._layout.untracked}
         expected = keys_before | set(self._layout.untracked.values())
         after = Layout(Graph.parse(encoded, keys), keys, self.naming)
-        if lost := [path for path, key in after.untracked.items() if key not in expected]:
-            raise Refused(some(lost), "no edge of the object graph would lead there", "Commit in smaller steps")
+        _refuse_lost([path for path, key in after.untracked.items() if key not in expected])
+
+
+def _refuse_lost(paths: Sequence[str]) -> None:
+    if paths:
+        raise Refused(some(paths), "no edge of the object graph would lead there", "Commit in smaller steps")
+
+
+def _graph_item(encoded: bytes) -> Item:
+    from ckptfs.tensors.strings import ListedStrings
+
+    return Item(GRAPH_KEY, Tensor(STRING, (), ListedStrings([encoded]), stored_size=len(encoded)), GRAPH_KEY)

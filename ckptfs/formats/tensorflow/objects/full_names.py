@@ -22,14 +22,18 @@ _LAYER = lazy_regex(r"(?:(?:.*/)?layer_with_weights-|(?:.*/)?(?:_operations|_lay
 
 
 def full_names(layout: Layout) -> dict[str, str]:
-    nodes = protos.parse(CLASSES["Graph"], layout.graph.encoded, "it").nodes
-    names = {}
-    for path, place in layout.places.items():
-        for attribute in nodes[place.attribute.node].attributes:
-            name = decode(attribute.full_name).removesuffix(":0")
-            if decode(attribute.name) == VARIABLE == place.address.attribute and not _UNNAMED.fullmatch(name):
-                names[path] = name
-    return names
+    stored = {attribute.full_name for attribute in layout.graph.attributes}
+    real = {name for name in stored if not _UNNAMED.fullmatch(name.removesuffix(":0"))}
+    by_node = {
+        attribute.node: attribute.full_name.removesuffix(":0")
+        for attribute in layout.graph.attributes
+        if attribute.full_name in real and attribute.name == VARIABLE
+    }
+    return {
+        path: name
+        for path, place in layout.places.items()
+        if (name := by_node.get(place.attribute.node)) and place.is_variable
+    }
 
 
 def names_after_moves(checkpoint: Checkpoint, changes: Sequence[Change]) -> dict[str, str]:

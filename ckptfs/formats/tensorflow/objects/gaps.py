@@ -69,6 +69,11 @@ def _gaps(vacated: Iterable[Position], in_use: Collection[Position], filled: Ite
     ]
 
 
+def is_numbered(name: str) -> bool:
+    """Whether an edge of this name leads to one of a series, in which it can leave a gap."""
+    return _NUMBERED.fullmatch(name) is not None
+
+
 def _last_numbers(positions: Iterable[Position]) -> dict[tuple[Position, str], int]:
     return {series: number for _, series, number in sorted(_numbered(positions), key=lambda item: item[2])}
 

@@ -1,14 +1,12 @@
 """Where each key is shown. A value is shown once, however many edges lead to it."""
 
-from collections import Counter
+import sys
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from itertools import chain
-from typing import NamedTuple
 
 from ckptfs.formats.roles import Role
-from ckptfs.formats.tensorflow.objects.graph import WEIGHT_LIST, Attribute, Graph, Slot, position_of
-from ckptfs.formats.tensorflow.objects.names import ATTRIBUTES, VARIABLE, Address, ObjectNaming, Position
+from ckptfs.formats.tensorflow.objects.graph import ROOT, WEIGHT_LIST, Attribute, Graph, Slot, position_of
+from ckptfs.formats.tensorflow.objects.names import ATTRIBUTES, VARIABLE, Address, ObjectNaming, Position, plain_path
 from ckptfs.tensors import limits
 from ckptfs.text import some
 
@@ -18,77 +16,118 @@ _AVERAGE_SLOTS = {"average", "ema", "shadow", "ExponentialMovingAverage"}
 _AVERAGE_LIST = "_model_variables_moving_average"
 # Keras lists each variable again in these, which is not sharing.
 _KERAS_LISTS = {"variables", "trainable_variables", "non_trainable_variables", "weights"}
+# Keys are sorted, so a scope is soon done with.
+_REMEMBERED_SCOPES = 1024
 
 
-class Place(NamedTuple):
+class Place:
     """A tensor that the graph leads to."""
 
-    key: str
-    address: Address
-    attribute: Attribute
-    slot: Slot | None = None
+    __slots__ = ("_address", "attribute", "key", "slot")
+
+    def __init__(self, key: str, address: Address | str, attribute: Attribute, slot: Slot | None = None) -> None:
+        """A plain path can stand for the address, which most commands never ask for."""
+        self.key, self._address, self.attribute, self.slot = key, address, attribute, slot
+
+    @property
+    def address(self) -> Address:
+        if isinstance(address := self._address, str):
+            address = self._address = Address(_position_at(address))
+        return address
+
+    @property
+    def is_variable(self) -> bool:
+        """Whether it is the value of a variable or a slot, and not other state."""
+        return isinstance(self._address, str) or self._address.attribute == VARIABLE
+
+
+def _position_at(plain: str) -> Position:
+    return tuple(map(sys.intern, plain.split("/")))
 
 
 class Layout:
     def __init__(self, graph: Graph, keys: Collection[str], naming: ObjectNaming) -> None:
-        self.graph, self.naming = graph, naming
-        # The attribute that stands for each key, if any does.
-        self.claims = _claims(graph, keys)
+        self.graph, self.naming, self._keys = graph, naming, keys
         self.places: dict[str, Place] = {}
-        self._positions: dict[int, Position | None] = {}
-        paths, length = {}, 0
-        for place in self._find_places():
-            path = naming.path_at(place.address)
+        # While places are found: each node's position or plain path, and the nodes of the scopes last walked to.
+        self._positions: dict[int, Position | str | None] = {}
+        self._scopes: dict[str, int | None] = {}
+        paths, length = dict.fromkeys(keys, ""), 0
+        for path, place in self._find_places():
             if self.places.setdefault(path, place) is place:
                 paths[place.key] = path
             length += len(path)
-            limits.check("the total length of its names", length, limits.INDEX_BYTES)
+            if length > limits.INDEX_BYTES:
+                limits.check("the total length of its names", length, limits.INDEX_BYTES)
+        self._scopes.clear()
         self._positions.clear()
         # Keys that no restore would find by following edges, by path.
         self.untracked: dict[str, str] = {}
-        for key in keys:
-            if key not in paths:
-                path = naming.path_of(key)
-                while path in self.places or path in self.untracked:
-                    path = f"{_UNTRACKED}/{path}"
-                paths[key], self.untracked[path] = path, key
-        # Every key's path, in stored order.
-        self.paths = {key: paths[key] for key in keys}
+        for key in [key for key, path in paths.items() if not path]:
+            path = naming.path_of(key)
+            while path in self.places or path in self.untracked:
+                path = f"{_UNTRACKED}/{path}"
+            paths[key], self.untracked[path] = path, key
+        # The path of each of `keys`, in their order.
+        self.paths = list(paths.values())
 
-    def _find_places(self) -> Iterator[Place]:
-        variables: dict[int, Position] = {}
+    @cached_property
+    def claims(self) -> dict[str, Attribute]:
+        """The attribute that stands for each key, if any does."""
+        return dict(_claims(self.graph, self._keys))
+
+    def _find_places(self) -> Iterator[tuple[str, Place]]:
+        variables: set[int] = set()
         unreached: dict[int, tuple[str, Attribute]] = {}
-        for key, attribute in self.claims.items():
-            if attribute.node not in self.graph.routes:
-                if key == attribute.key and attribute.name == VARIABLE:
-                    unreached[attribute.node] = (key, attribute)
-                continue
-            written = Address.of_key(key)
-            name = written.attribute if written else attribute.name + key[len(attribute.key) :]
-            position = self._position(attribute.node, written.position if written else None)
-            if position is not None:
-                yield Place(key, Address(position, name), attribute)
-                if name == VARIABLE:
-                    variables[attribute.node] = position
+        for key, attribute in _claims(self.graph, self._keys):
+            node = attribute.node
+            if (path := plain_path(key)) and node not in self._positions and self._model_node(path) == node:
+                self._positions[node] = path
+                variables.add(node)
+                yield path, Place(key, path, attribute)
+            elif node in self.graph.routes:
+                written = Address.of_key(key)
+                name = written.attribute if written else attribute.name + key[len(attribute.key) :]
+                position = self._position(node, written.position if written else None)
+                if position is not None:
+                    address = Address(position, name)
+                    yield self.naming.path_at(address), Place(key, address, attribute)
+                    if name == VARIABLE:
+                        variables.add(node)
+            elif key == attribute.key and attribute.name == VARIABLE:
+                unreached[node] = (key, attribute)
         for slot in self.graph.slots:
             if slot.node in unreached and slot.variable in variables:
                 key, attribute = unreached.pop(slot.node)
                 written = None if slot.optimizer in self._positions else Address.of_key(key)
                 optimizer = self._position(slot.optimizer, written.optimizer if written else None)
                 if optimizer is not None:
-                    yield Place(key, Address(variables[slot.variable], VARIABLE, optimizer, slot.name), attribute, slot)
+                    address = Address(self._position(slot.variable, None) or (), VARIABLE, optimizer, slot.name)
+                    yield self.naming.path_at(address), Place(key, address, attribute, slot)
+
+    def _model_node(self, path: str) -> int | None:
+        """The node that a plain path leads to, unless it passes through an optimizer."""
+        scope, _, name = path.rpartition("/")
+        parent = self._scopes.get(scope) if scope else ROOT
+        if parent is None:
+            if len(self._scopes) > _REMEMBERED_SCOPES:
+                self._scopes.clear()
+            parent = self._scopes[scope] = self._model_node(scope)
+        return None if parent is None or parent in self.graph.optimizers else self.graph.children[parent].get(name)
 
     def _position(self, node: int, written: Position | None) -> Position | None:
         """The one in its key, unless that is wrong, or leads through an optimizer where another does not."""
         if node not in self._positions:
             graph = self.graph
             nodes = None if written is None else graph.walk(written)
-            in_model = node in graph.model_routes
-            if nodes and nodes[-1] == node and (not in_model or graph.optimizers.isdisjoint(nodes[:-1])):
+            leads_there = nodes is not None and nodes[-1] == node
+            if nodes and leads_there and (graph.optimizers.isdisjoint(nodes[:-1]) or node not in graph.model_routes):
                 self._positions[node] = written
             else:
-                self._positions[node] = position_of(node, graph.model_routes if in_model else graph.routes)
-        return self._positions[node]
+                routes = graph.model_routes if node in graph.model_routes else graph.routes
+                self._positions[node] = position_of(node, routes)
+        found = self._positions[node]
+        return _position_at(found) if isinstance(found, str) else found
 
     @cached_property
     def nodes(self) -> dict[Position, int]:
@@ -107,12 +146,12 @@ class Layout:
         if place.slot:
             return "ema" if place.slot.name in _AVERAGE_SLOTS else "optimizer"
         node = place.attribute.node
-        if node not in self.graph.model_routes or node in self.graph.optimizers:
+        if self.graph.optimizers and (node not in self.graph.model_routes or node in self.graph.optimizers):
             # Keras 3 has no edge to a layer in a plain list, so only its optimizer leads to such weights.
             return "weight" if node in self._weights else "ema" if node in self._averages else "optimizer"
-        if place.address.attribute != VARIABLE:
+        if not place.is_variable:
             return "other"
-        return "counter" if place.address.position == ("save_counter",) else None
+        return "counter" if path == "save_counter" else None
 
     @cached_property
     def _weights(self) -> set[int]:
@@ -129,7 +168,7 @@ class Layout:
 
     def other_positions(self, position: Position, node: int) -> list[Position]:
         """Where else the model has the variable or object that is shown at `position`."""
-        edges = self._edges_into.get(node, ())
+        edges = self._edges_into.get(node, ()) if node in self.graph.shared else ()
         if len(edges) < 2:
             return []
         shown = (self.nodes[position[:-1]], *position[-1:])
@@ -143,11 +182,10 @@ class Layout:
     def _edges_into(self) -> dict[int, list[tuple[int, str]]]:
         """For the nodes that several edges lead to."""
         edges: dict[int, list[tuple[int, str]]] = {}
-        counts = Counter(chain.from_iterable(map(dict.values, self.graph.children)))
         for parent, (_, own_name) in self.graph.model_routes.items():
             if parent not in self.graph.optimizers and own_name not in _KERAS_LISTS:
                 for name, child in self.graph.children[parent].items():
-                    if counts[child] > 1:
+                    if child in self.graph.shared:
                         edges.setdefault(child, []).append((parent, name))
         return edges
 
@@ -171,15 +209,13 @@ def missing_ancestors(position: Position, known: Collection[Position]) -> list[P
     return missing[::-1]
 
 
-def _claims(graph: Graph, keys: Collection[str]) -> dict[str, Attribute]:
+def _claims(graph: Graph, keys: Collection[str]) -> Iterator[tuple[str, Attribute]]:
     """An attribute's key may be only the beginning of the stored ones: `table` has `table-keys` and `table-values`."""
     by_key = {attribute.key: attribute for attribute in reversed(graph.attributes)}
-    claims = {}
     for key in keys:
         attribute = by_key.get(key)
         if attribute is None and (start := key.find(f"{ATTRIBUTES}/")) >= 0:
             beginnings = (key[:end] for end in range(len(key) - 1, start + len(ATTRIBUTES), -1))
             attribute = next(filter(None, map(by_key.get, beginnings)), None)
         if attribute:
-            claims[key] = attribute
-    return claims
+            yield key, attribute

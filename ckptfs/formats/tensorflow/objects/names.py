@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ckptfs.errors import InvalidName
 from ckptfs.regexes import lazy_regex
-from ckptfs.tensors.paths import Naming
+from ckptfs.tensors.paths import Naming, is_ordinary
 
 # The names of the edges that lead from the root to a node.
 Position = tuple[str, ...]
@@ -26,6 +26,7 @@ VARIABLE = "VARIABLE_VALUE"
 
 _LIKE_A_MARKER = lazy_regex(r"\.+(ATTRIBUTES|OPTIMIZER_SLOT)")
 _NEEDS_NO_ESCAPES = lazy_regex(r"(?:(?:[\w:-]{1,250}|\.OPTIMIZER_SLOT)/){0,64}[\w:-]{1,250}", re.ASCII)
+_PLAIN_KEY = lazy_regex(r"((?=.{1,277}\Z)[\w:-]+(?:/[\w:-]+)*)/\.ATTRIBUTES/VARIABLE_VALUE", re.ASCII)
 _KEY_ESCAPE = lazy_regex(r"\.([.S])")
 
 
@@ -100,6 +101,11 @@ def _names(components: Sequence[str]) -> Position:
     return tuple([name[1:] if name[:1] == "." and _LIKE_A_MARKER.fullmatch(name) else name for name in components])
 
 
+def plain_path(key: str) -> str | None:
+    """The path that a variable's key spells, if it is short and neither spelling has an escape."""
+    return match[1] if (match := _PLAIN_KEY.fullmatch(key)) else None
+
+
 def _is_plain(path: str) -> bool:
     """Whether it is a variable's, and has no escape or marker."""
     return "." not in path and "%" not in path
@@ -137,6 +143,8 @@ class ObjectNaming(Naming):
         return f"{path}/{ATTRIBUTES}/{VARIABLE}" if _is_plain(path) else self.address(path).key()
 
     def check(self, path: str) -> None:
+        if is_ordinary(path):
+            return
         super().check(path)
         if (proper := self.path_at(self.address(path))) != path:
             raise InvalidName(path, "a variable's value is shown as the variable itself", f"Use the name {proper}")

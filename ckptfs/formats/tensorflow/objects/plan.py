@@ -7,8 +7,8 @@ from dataclasses import replace
 from ckptfs.errors import InvalidName
 from ckptfs.formats.tensorflow.objects.gaps import gap_warnings
 from ckptfs.formats.tensorflow.objects.graph import STATE_LIST
-from ckptfs.formats.tensorflow.objects.layout import Layout
-from ckptfs.formats.tensorflow.objects.moves import find_moves, with_ancestors
+from ckptfs.formats.tensorflow.objects.layout import Layout, Place
+from ckptfs.formats.tensorflow.objects.moves import Moves, find_moves, with_ancestors
 from ckptfs.formats.tensorflow.objects.names import SLOTS, VARIABLE, Address, Position
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
@@ -264,17 +264,32 @@ class GraphPlan:
             yield f"these slots keep their variable's old shape and will not restore. Replace or remove: {some(stale)}"
 
     def _with_notes(self, change: Change) -> Change:
-        note = None
         if place := self.layout.places.get(change.origin or ""):
-            tied = [] if place.slot else self.layout.other_positions(place.address.position, place.attribute.node)
-            if others := [self._path(self.moves.follow(other)) for other in tied]:
-                note = f"{'still ' if change.op == 'renamed' else ''}the same variable as {some(others)}"
-        elif change.origin and change.value and not self.layout.graph.self_saving and self.layout.graph.attributes:
-            note = "not in the object graph, so restore ignores it"
-        return replace(change, notes=(*change.notes, note)) if note and note not in change.notes else change
+            return with_ties(self.layout, self.moves, change, place)
+        if change.origin and change.value and not self.layout.graph.self_saving and self.layout.graph.attributes:
+            return _with_note(change, "not in the object graph, so restore ignores it")
+        return change
 
     def _path(self, position: Position) -> str:
-        return self.layout.naming.path_at(Address(position)) if position else "the root object"
+        return _path(self.layout, position)
+
+
+def with_ties(layout: Layout, moves: Moves, change: Change, place: Place) -> Change:
+    """With a note of where else the model has the variable at `place`."""
+    if place.slot or place.attribute.node not in layout.graph.shared:
+        return change
+    tied = layout.other_positions(place.address.position, place.attribute.node)
+    if not (others := [_path(layout, moves.follow(other)) for other in tied]):
+        return change
+    return _with_note(change, f"{'still ' if change.op == 'renamed' else ''}the same variable as {some(others)}")
+
+
+def _with_note(change: Change, note: str) -> Change:
+    return change if note in change.notes else replace(change, notes=(*change.notes, note))
+
+
+def _path(layout: Layout, position: Position) -> str:
+    return layout.naming.path_at(Address(position)) if position else "the root object"
 
 
 def _is_variable(address: Address) -> bool:

@@ -1,0 +1,89 @@
+"""The short ways through an object graph give what the general ones do."""
+
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ckptfs.errors import FormatError
+from ckptfs.formats.tensorflow.objects.graph import CLASSES, Graph
+from ckptfs.formats.tensorflow.objects.layout import Layout
+from ckptfs.formats.tensorflow.objects.names import ObjectNaming
+from ckptfs.formats.tensorflow.objects.plan import GraphPlan
+from ckptfs.formats.tensorflow.objects.renamed_edge import RenamedEdge
+from ckptfs.formats.tensorflow.objects.rewrite import rewrite
+from ckptfs.tensors.changes import Change
+from ckptfs.tensors.dtypes import DTYPES
+from ckptfs.tensors.ranges import Zeros
+from ckptfs.tensors.tensor import Tensor
+
+SLOT = "net/a/w/.OPTIMIZER_SLOT/opt/m"
+VARIABLES = {4: "net/a/w", 6: "net/list/0/w", 7: "net/a/" + "b" * 120, 9: SLOT}
+EDGES = {
+    0: {"net": 1, "opt": 8, "head": 10},
+    1: {"a": 2, "list": 3},
+    2: {"w": 4, "b" * 120: 7},
+    3: {"0": 5},
+    5: {"w": 6},
+    10: {"tied": 4},
+}
+KEYS = {node: f"{path}/.ATTRIBUTES/VARIABLE_VALUE" for node, path in VARIABLES.items()}
+TENSORS = {path: Tensor(DTYPES["float32"], (), Zeros(4), KEYS[node]) for node, path in VARIABLES.items()}
+
+
+def encoded_graph():
+    graph = CLASSES["Graph"]()
+    for number in range(11):
+        node = graph.nodes.add(has_checkpoint_values={"value": True})
+        for name, child in EDGES.get(number, {}).items():
+            node.children.add(node_id=child, local_name=name.encode())
+        if number in KEYS:
+            node.attributes.add(name=b"VARIABLE_VALUE", full_name=b"w", checkpoint_key=KEYS[number].encode())
+    graph.nodes[8].slot_variables.add(original_variable_node_id=4, slot_name=b"m", slot_variable_node_id=9)
+    return graph.SerializeToString()
+
+
+GRAPH = encoded_graph()
+LAYOUT = Layout(Graph.parse(GRAPH), list(KEYS.values()), ObjectNaming())
+
+
+def moved(old, new):
+    inside = (path for path in TENSORS if path.startswith(f"{old}/"))
+    return [Change("renamed", new + path[len(old) :], path, TENSORS[path]) for path in inside]
+
+
+@pytest.mark.parametrize(("old", "new"), [("net", "trunk"), ("net/a", "net/c"), ("net/list", "net/items")])
+def test_a_renamed_edge_gives_the_graph_and_the_notes_of_a_full_plan(old, new):
+    changes = moved(old, new)
+    edge, plan = RenamedEdge.find(LAYOUT, TENSORS, changes), GraphPlan(LAYOUT, TENSORS, changes)
+    short, full = Graph.parse(edge.rewrite()), Graph.parse(rewrite(plan))
+    assert (short.children, short.attributes, short.slots) == (full.children, full.attributes, full.slots)
+    assert (edge.with_notes(), [], []) == (plan.changes, plan.warnings, plan.refusals)
+    assert edge.lost(short.encoded) == []
+    assert edge.lost(GRAPH) == [change.path for change in changes]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [moved("net", "trunk")[:-1], moved("net", "head"), moved("net/list/0", "net/list/1"), moved("net/a", "top/a")],
+    ids=["a slot stays", "the name is taken", "an item of a list", "another parent"],
+)
+def test_other_moves_get_a_full_plan(changes):
+    assert RenamedEdge.find(LAYOUT, TENSORS, changes) is None
+
+
+def parsed(encoded):
+    try:
+        return Graph.parse(encoded)
+    except FormatError as error:
+        return str(error)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.dictionaries(st.integers(0, len(GRAPH) - 1), st.integers(0, 255), max_size=2))
+def test_usual_nodes_are_read_as_protobuf_reads_them(mutations):
+    encoded = bytes(mutations.get(index, byte) for index, byte in enumerate(GRAPH))
+    with mock.patch.object(Graph, "_add_usual", return_value=False):
+        expected = parsed(encoded)
+    assert parsed(encoded) == expected
