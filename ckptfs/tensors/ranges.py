@@ -23,6 +23,9 @@ class Memory(Source):
     def size(self) -> int:
         return len(self._data)
 
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        return super().read(offset, size) if offset else bytes(self._data[:size])
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = self._data[offset : offset + len(buffer)]
 

@@ -128,7 +128,8 @@ class OrbaxCheckpoint(Checkpoint):
         return edited(self._tree, self.naming, changes, leaf_for)
 
     def _of_item(self, tree: PyTree[OrbaxLeaf], item: str) -> PyTree[OrbaxLeaf]:
-        scope = self._scopes[item]
+        if not (scope := self._scopes[item]):
+            return tree
         count = len(scope)
         return PyTree(
             {keys[count:]: found for keys, found in tree.leaves.items() if keys[:count] == scope and keys[count:]},
