@@ -45,7 +45,8 @@ class _Calculated(Blocks):
         self._lock = threading.Lock()
 
     def make(self, start: int, stop: int) -> bytes:
-        return bytes(self._calculate(start, stop))
+        with self._lock:
+            return bytes(self._calculate(start, stop))
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer:
@@ -54,13 +55,17 @@ class _Calculated(Blocks):
             if offset % self.block_size or len(part) < stop - offset:
                 super().read_into(offset, part)
             else:  # nobody will come back for the rest of this block, so it need not be kept
-                part[:] = self._calculate(offset, stop)
+                with self._lock:
+                    part[:] = self._calculate(offset, stop)
             buffer, offset = buffer[len(part) :], stop
 
     def _calculate(self, start: int, stop: int) -> memoryview:
-        with self._lock, np.errstate(all="ignore"):
-            values = self._values(start // self._dtype.itemsize, stop // self._dtype.itemsize)
-        return bytes_of(narrow_bytes(values.reshape(-1), self._dtype))
+        """Hold the lock until the result is copied: it may be the recipe's own array."""
+        dtype = self._dtype
+        with np.errstate(all="ignore"):
+            values = self._values(start // dtype.itemsize, stop // dtype.itemsize).reshape(-1)
+        is_stored_form = not dtype.is_widened and values.dtype == dtype.descr
+        return bytes_of(values if is_stored_form else narrow_bytes(values, dtype))
 
     def verify(self) -> None:
         for tensor in self._inputs:

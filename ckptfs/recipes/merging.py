@@ -186,7 +186,8 @@ def _added_to(
                 if is_same is not None:
                     difference[is_same] = 0
             # Subtracting zero keeps the sign of a zero, and adding it does not.
-            origin -= 0 - combine(differences, list(filter(None, weights)), start)
+            step = combine(differences, list(filter(None, weights)), start)
+            origin -= np.subtract(0, step, out=step)
         return origin
 
     return values
