@@ -191,6 +191,8 @@ class StagedTree(Filesystem):
         """Begin an unlink or a replacement of an open file. A kill before a replacement ends must delete nothing."""
         call, stage = self.kernel.system_call(), self.stage
         with self.gate.entered():
+            if not stage.is_file(name):  # a command took the name from this open file, and libfuse does not know
+                return
             # Its last handle may be released by now, but libfuse still expects a file under the hidden name.
             stand_in = OpenFile(stage, name, self.source)
             stand_in.follow_name(self.source(name))

@@ -134,3 +134,16 @@ def test_undo_in_the_middle_of_a_save_does_not_mix_the_two_values(mount, tmp_pat
             control(mnt, command)
             file.write(data[5000:])
         assert value_in(mnt / "w.npy") == 2
+
+
+def test_a_rename_onto_a_name_that_undo_took_from_an_open_file(mount, tmp_path):
+    mnt = mount(save(tmp_path / "m", {"w": filled(3), "other": filled(1)}))
+    os.rename(mnt / "w.npy", mnt / "moved.npy")
+    with open(mnt / "moved.npy", "rb") as reader:
+        size = len(reader.read())
+        control(mnt, "undo")
+        os.rename(mnt / "other.npy", mnt / "moved.npy")
+        assert value_in(mnt / "moved.npy") == 1
+        assert os.pread(reader.fileno(), size, 0).endswith(filled(3).tobytes())
+    assert sorted(os.listdir(mnt)) == ["moved.npy", "w.npy"]
+    assert value_in(mnt / "w.npy") == 3
