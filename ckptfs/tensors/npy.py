@@ -7,6 +7,7 @@ A widened tensor's header is padded to 2048 + 64 * `DType.mark` bytes, so a copy
 
 import math
 import re
+import threading
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ _MARKED = 2048
 _SIMPLE = lazy_regex(r"([<>|=]?)([a-zA-Z])([0-9]{1,10})")
 # What np.save writes for the ml_dtypes types.
 _ANONYMOUS = {"V2": DTYPES["bfloat16"], "f1": DTYPES["float8_e5m2"], "V1": UNNAMED_BYTE}
+# Python 3.11's parser can raise SystemError if two threads are in it.
+_parsing = threading.RLock()
 
 
 def header(descr: Descr, shape: Shape, mark: int | None = None) -> bytes:
@@ -111,7 +114,8 @@ def _fields(text: str) -> tuple[Descr, bool, Shape]:
         text = re.sub(r"(?<=\d)L\b", "", text).strip()
         if "\\" in text or re.search(r"\d[a-zA-Z]", re.sub(r"'[^']*'|\"[^\"]*\"", "", text)):
             raise ValueError
-        fields = ast.literal_eval(text)
+        with _parsing:
+            fields = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         fields = None
     match fields:

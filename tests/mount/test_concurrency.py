@@ -1,11 +1,13 @@
 """Readers and writers at once, during commits and undo: no hang, and no stale or mixed bytes."""
 
+import ast
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
+import pytest
 
 from ckptfs.mount import launch
 from tests.support import cli
@@ -14,6 +16,18 @@ from tests.support.tf_oracle import load, save
 
 SIZE = 100_000
 ROUNDS = 15
+
+
+@pytest.fixture(autouse=True)
+def parse_headers_in_turn(monkeypatch):
+    """Python 3.11's parser, which np.load calls, can raise SystemError if two threads are in it."""
+    lock, literal_eval = threading.RLock(), ast.literal_eval
+
+    def in_turn(text):
+        with lock:
+            return literal_eval(text)
+
+    monkeypatch.setattr(ast, "literal_eval", in_turn)
 
 
 def filled(value):
