@@ -11,7 +11,18 @@ from statistics import median
 
 import numpy as np
 
-from scripts.bench.measure import Run, agree, ckptfs, duration, heading, machine, process, row, work_directory
+from scripts.bench.measure import (
+    Run,
+    agree,
+    ckptfs,
+    duration,
+    heading,
+    machine,
+    process,
+    ratio_cells,
+    row,
+    work_directory,
+)
 from scripts.bench.model import bert_large
 from tests.support import dcp_oracle, gguf_oracle, jax_oracle
 
@@ -71,12 +82,11 @@ def report(job: str, peer: str, runs: Sequence[tuple[Run, Run]], targets: tuple[
     sides = list(zip(*runs, strict=True))
     ours, theirs = (median(run.seconds for run in side) for side in sides)
     our_peak, their_peak = (max(run.memory for run in side) for side in sides)
-    marks = (f"{target}" + (" (missed)" if theirs / ours < target else "") for target in targets)
     peaks = (
         f"{our_peak / 1e6:,.0f} MB" + (" (missed)" if our_peak >= MOST_MEMORY else ""),
         f"{their_peak / 1e6:,.0f} MB",
     )
-    row(job, duration(ours), peer, duration(theirs), f"{theirs / ours:.3g}", *marks, *peaks)
+    row(job, duration(ours), peer, duration(theirs), *ratio_cells(theirs / ours, *targets), *peaks)
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from scripts.bench.measure import CKPTFS, agree, duration, heading, machine, process, row, work_directory
+from scripts.bench.measure import CKPTFS, agree, duration, heading, machine, process, ratio_cells, row, work_directory
 
 PEER = Path(__file__).with_name("recipes_peer.py")
 WIDTH, INNER, VOCABULARY, RANK = 1024, 4096, 8000, 16
@@ -145,8 +145,7 @@ def main() -> None:
                     row(*cells, f"{staged / 1e3:,.0f} kB", "", limits, "")
                 else:
                     ratio = spent.seconds / medians["ckptfs"].seconds
-                    marks = (f"{target:g}" + (" (missed)" if ratio < target else "") for target in (REQUIRED, GOAL))
-                    row(*cells, "", f"{ratio:.3g}", *marks)
+                    row(*cells, "", *ratio_cells(ratio, REQUIRED, GOAL))
 
 
 if __name__ == "__main__":
