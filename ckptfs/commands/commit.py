@@ -48,15 +48,15 @@ def outcome_data(outcome: operation.CommitResult, dry_run: bool) -> Data:
     publication = outcome.publication
     return {
         "checkpoint": outcome.checkpoint,
-        "changes": [change_data(change) for change in outcome.plan.changes],
-        **sides_data(outcome.plan.sides.changes),
+        "changes": [change_data(change) for change in outcome.changes],
+        **sides_data(outcome.side_changes),
         "method": publication and publication.method,
         "bytes": publication.size if publication else 0,
         "dry_run": dry_run,
         "backup": outcome.backup,
         "dropped_snapshots": outcome.dropped_snapshots,
         "notes": _notes(outcome) + outcome.notes,
-        "warnings": [*(() if outcome.is_conversion else outcome.plan.warnings), *outcome.omissions],
+        "warnings": [*(() if outcome.is_conversion else outcome.warnings), *outcome.omissions],
     }
 
 

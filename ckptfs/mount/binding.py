@@ -5,6 +5,7 @@ flags and truncate's handle, so the raw callbacks of `Callbacks` take their plac
 """
 
 import ctypes
+import errno
 import importlib.util
 import os
 import signal
@@ -177,6 +178,13 @@ class Fuse(Kernel):
             paths = [os.path.join(self._mount_point, name) for name in open_names]
             script = 'for path; do true < "$path"; done'
             subprocess.run(["sh", "-c", script, "sh", *paths], stderr=subprocess.DEVNULL, check=False)
+
+    def invalidate_directory(self, name: str) -> bool:
+        session = self._session
+        return (
+            not (self._is_3 and session)
+            or self._library.fuse_invalidate_path(session, b"/" + encode(name)) != -errno.ENOENT
+        )
 
     def forget(self, names: Collection[str]) -> None:
         if not (self._is_3 and names and self._session):

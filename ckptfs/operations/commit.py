@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from ckptfs import storage
@@ -32,6 +32,8 @@ from ckptfs.messages import phrase
 from ckptfs.stage.files import keep_parked_files
 from ckptfs.stage.net import DtypeChoice
 from ckptfs.tensors.changes import Change
+from ckptfs.tensors.ranges import Zeros
+from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace
 
@@ -90,7 +92,11 @@ class CommitOptions:
 @dataclass(frozen=True)
 class CommitResult:
     checkpoint: str
-    plan: Plan
+    # After a commit in place, a value may have only its dtype and shape.
+    changes: Sequence[Change]
+    side_changes: Sequence[sides.SideChange]
+    # Those of the plan.
+    warnings: Sequence[str]
     # None when there was nothing to write.
     publication: Publication | None = None
     backup: str | None = None
@@ -114,7 +120,18 @@ def commit(workspace: Workspace, options: CommitOptions = CommitOptions()) -> Co
         _finish_interrupted(workspace)
         workspace.stage.free_memory()
     with workspace.verifying():
-        return _commit_in_place(workspace, _plan(workspace, options), options)
+        result, is_sound = _commit_in_place(workspace, options)
+    # Nothing here refers to the old checkpoint any more, so the new one can have its memory.
+    if options.dry_run:
+        return result
+    if result.publication is None:
+        _forget_what_made_no_difference(workspace)
+        return result
+    try:
+        workspace.forget_committed(is_sound)
+    except StorageError as error:
+        raise StorageError(error, hint=NOT_CLEARED, errno=error.errno) from None
+    return result
 
 
 def _plan(workspace: Workspace, options: CommitOptions, form: Checkpoint | None = None) -> Plan:
@@ -129,39 +146,45 @@ def _plan(workspace: Workspace, options: CommitOptions, form: Checkpoint | None 
     return with_updated_graph(plan) if options.update_meta else plan
 
 
-def _commit_in_place(workspace: Workspace, plan: Plan, options: CommitOptions) -> CommitResult:
-    compact, dry_run = options.compact, options.dry_run
+def _commit_in_place(workspace: Workspace, options: CommitOptions) -> tuple[CommitResult, bool]:
+    """Returns also whether the checkpoint is known to have had nothing that a notice would tell of."""
+    plan, compact = _plan(workspace, options), options.compact
     stage, location = workspace.stage, workspace.location
     if not (plan.changes or plan.sides.changes or compact):
-        if not dry_run:
-            _forget_what_made_no_difference(workspace)
-        return CommitResult(location.name, plan)
+        return CommitResult(location.name, [], [], plan.warnings), False
     if reason := why_not_in_place(workspace.checkpoint):
         raise Refused(reason)
     require_current(workspace.checkpoint)
     if compact and not plan.changes and (refusals := refusals_in_place(workspace.checkpoint, [])):
         raise Refused(refusals[0])
     require_writable(location)
-    others = unreached_weights(location, plan)
-    plan = replace(plan, warnings=[*plan.warnings, *others, *cache_warnings(location)])
-    snapshots = list(stage.snapshot_times())
-    if dry_run:
-        return CommitResult(location.name, plan, describe_in_place(plan, compact, options.patch), None, snapshots)
+    warnings = [*plan.warnings, *unreached_weights(location, plan), *cache_warnings(location)]
+    result = CommitResult(location.name, plan.changes, plan.sides.changes, warnings)
+    result = replace(result, dropped_snapshots=list(stage.snapshot_times()))
+    if options.dry_run:
+        return replace(result, publication=describe_in_place(plan, compact, options.patch)), False
     is_sound = workspace.is_for_one_command and not (workspace.checkpoint.damage or notices(workspace.checkpoint))
+    plan.net.moves.clear()  # they have been reviewed, and writing needs the room
     publication, kept = commit_in_place(workspace.checkpoint, stage, plan, compact, options.backup, options.patch)
-    # The new checkpoint may be opened beside the old one, so let go of all that is not reported.
     publication = publication.summary()
-    plan.net.moves.clear()
-    try:
-        workspace.forget_committed(is_sound)
-    except StorageError as error:
-        raise StorageError(error, hint=NOT_CLEARED, errno=error.errno) from None
-    plan = replace(plan, sides=replace(plan.sides, checkpoint=workspace.checkpoint))  # which frees the old one
-    return CommitResult(location.name, plan, publication, kept, snapshots)
+    return replace(result, changes=_without_values(plan.changes), publication=publication, backup=kept), is_sound
+
+
+def _without_values(changes: Sequence[Change]) -> list[Change]:
+    """With only what a report tells of each value. Their sources would keep much of the old index in memory."""
+    like = cache(lambda dtype, shape: Tensor(dtype, shape, Zeros(0)))
+    return [
+        Change(
+            c.op, c.path, c.origin, like(value.dtype, value.shape), c.notes, c.moved_from, c.has_new_value, c.moved_to
+        )
+        if (value := c.value) and not value.packing
+        else c
+        for c in changes
+    ]
 
 
 def _finish_interrupted(workspace: Workspace) -> None:
-    if workspace.stage.committing:
+    if workspace.stage.committing or workspace.is_outdated:
         workspace.reopen()
     workspace.stage.check_writable()
     if not why_not_in_place(workspace.checkpoint):
@@ -290,7 +313,8 @@ def plan_copy(
         names = sides.names_in_copy(plan.sides, target, options.overwrite)
         omissions += sides.not_carried([*inner, *(name for name in plan.sides.files if name not in names)])
         describe = partial(_with_edited_sides, source, changes, target, max_shard_size, plan, names)
-    result = CommitResult(target.name, plan, is_conversion=converts, tensors=count, omissions=shortfalls + omissions)
+    result = CommitResult(target.name, plan.changes, plan.sides.changes, plan.warnings)
+    result = replace(result, is_conversion=converts, tensors=count, omissions=shortfalls + omissions)
     return Copy(
         target, is_directory, describe, replace(result, side_files=list(files) if is_whole else []), bool(with_program)
     )

@@ -36,6 +36,11 @@ class Kernel:
     def invalidate(self, names: Collection[str], open_names: Collection[str]) -> None:
         """Make it hand over dirty pages of these files and forget what it knows of them. Hold no lock."""
 
+    def invalidate_directory(self, name: str) -> bool:
+        """As `invalidate`. Returns False if it does not know this directory, and so knows nothing under it."""
+        self.invalidate([name], [])
+        return True
+
     def forget(self, names: Collection[str]) -> None:
         """Make it stop believing that these names, and all under them, exist. Their parents do. Hold no lock."""
 

@@ -29,6 +29,7 @@ from ckptfs.storage.local import closing_dropped_files
 from ckptfs.storage.progress import Progress
 from ckptfs.tensors import npy
 from ckptfs.tensors.paths import CONTROL_DIRECTORY, SUFFIX, ancestors, is_tensor_file
+from ckptfs.vfs.interface import Kernel
 from ckptfs.vfs.open_files import OpenFile
 from ckptfs.vfs.staged import StagedTree
 from ckptfs.vfs.stored import StoredTree
@@ -154,6 +155,8 @@ class Runner:
         try:
             with self._taking_turn(request, watcher), tree.gate.entered(while_waiting=_notice_cancelling):
                 self._collect()
+                if request.verb.commits:
+                    self._base = None  # it would keep the old index in memory while the new one is read
                 before, frozen = _Opened.of(self._workspace.checkpoint), stage.frozen
                 stage.watch(note)
                 try:
@@ -218,7 +221,7 @@ class Runner:
     def _tell_kernel(self, changed: dict[str, bool]) -> None:
         kernel, stage = self._tree.kernel, self._tree.stage
         names = sorted(changed)
-        stale, open_names = _with_scopes(names), set(self._open_names())
+        stale, open_names = _known_files(kernel, names), set(self._open_names())
         while some := set(islice(stale, _NAMES_AT_ONCE)):
             kernel.invalidate(some, some & open_names)
         with stage.lock:
@@ -235,15 +238,22 @@ class Runner:
                 raise Refused(path, "is inside this mount", "Name a place outside it, or use cp")
 
 
-def _with_scopes(names: Iterable[str]) -> Iterator[str]:
-    """The files among these sorted names, and each directory above any of them."""
-    previous = ""
+def _known_files(kernel: Kernel, names: Iterable[str]) -> Iterator[str]:
+    """Invalidate the directories above these sorted names, and yield the files in those that the kernel knows.
+
+    Of a large model it seldom knows more than a few.
+    """
+    previous, unknown = "", "\0"
     for name in names:
-        if not is_marker(name):
-            yield name
-        scope = name
-        while (scope := scope.rpartition("/")[0]) and not previous.startswith(scope + "/"):
-            yield scope
+        if name.startswith(unknown):
+            continue
+        for scope in reversed([scope for scope in ancestors(name) if not previous.startswith(scope + "/")]):
+            if not kernel.invalidate_directory(scope):
+                unknown = scope + "/"
+                break
+        else:
+            if not is_marker(name):
+                yield name
         previous = name
 
 

@@ -1,6 +1,7 @@
 """A checkpoint and its stage, held together."""
 
 import copy
+import gc
 import os
 import posixpath
 import weakref
@@ -24,6 +25,7 @@ from ckptfs.tensors.changes import apply
 from ckptfs.tensors.paths import SUFFIX
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
+from ckptfs.workspace.closed import ClosedCheckpoint
 from ckptfs.workspace.names import Names
 
 # Listing needs none of these, and they bring many modules. So the methods that make them import them.
@@ -34,10 +36,13 @@ if TYPE_CHECKING:
 
 # "look" shares the checkpoint's stage and creates nothing, "edit" holds it, "private" has one that ends with it.
 Mode = Literal["look", "edit", "private"]
+# With more tensors than this, the old index goes before the new one is read, and looking has to wait meanwhile.
+_MOST_HELD_TWICE = 20_000
 
 
 class Workspace:
     checkpoint: Checkpoint
+    _paths_by_key: dict[str | None, str] | None
 
     def __init__(
         self,
@@ -56,8 +61,8 @@ class Workspace:
         self.hold: home.Hold | None = None
         # What became of an interrupted commit that was found.
         self.recovered: str | None = None
-        # Set by one who will close it after one command. Once that has committed, `checkpoint` may be outdated.
-        self.is_for_one_command = self.is_outdated = False
+        # Set by one who will close it after one command.
+        self.is_for_one_command = False
         self.stage = self._open_stage(directory)
         self.tensors = StagedTensors(self.stage)
         try:
@@ -117,7 +122,7 @@ class Workspace:
         is_same = all(stage.setting(key) == value for key, value in settings.items())
         with stage.lock:
             self.checkpoint = checkpoint
-            self._paths_by_key: dict[str | None, str] | None = None
+            self._paths_by_key = None
             if forget or landed or not (is_same or stage.is_tied()):
                 stage.start_over(checkpoint.tensors, checkpoint.naming, **self.identity())
             else:
@@ -129,12 +134,37 @@ class Workspace:
 
         Opening it again can take as long as the commit did, so that is left out where nothing would come of it.
         """
-        stage = self.stage
-        if self.is_for_one_command and is_sound and not stage.outlasts_commit():
-            stage.start_over({}, self.checkpoint.naming, **self.identity())
-            self.is_outdated = True
+        if self.is_for_one_command and is_sound and not self.stage.outlasts_commit():
+            self._close_checkpoint()
+        elif self.mode == "edit" and len(self.checkpoint.tensors) > _MOST_HELD_TWICE:
+            self._reopen_in_its_room()
         else:
             self.reopen(recover=False, forget=True)
+
+    def _close_checkpoint(self) -> ClosedCheckpoint:
+        closed = ClosedCheckpoint(self.checkpoint)
+        self.stage.start_over({}, closed.naming, **self.identity())
+        self.checkpoint, self._paths_by_key = closed, None
+        return closed
+
+    def _reopen_in_its_room(self) -> None:
+        """The lock is held throughout, so nobody sees a tree without tensors unless opening fails."""
+        old = weakref.ref(self.checkpoint)
+        with self.stage.lock:
+            closed = self._close_checkpoint()
+            try:
+                if old():
+                    gc.collect()  # a parsed index may have cycles
+                self.reopen(recover=False, forget=True)
+            except BaseException:
+                if self.is_outdated:
+                    self.stage.attach({}, closed.naming, closed.reason)
+                raise
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it has committed, and has not opened the result."""
+        return isinstance(self.checkpoint, ClosedCheckpoint)
 
     def _open_checkpoint(self, keeps_edits: bool) -> Checkpoint:
         """If the edits were staged by a release that listed other tensors for this file, it is listed that way."""

@@ -1,0 +1,108 @@
+"""After a commit, a mount of very many tensors lets go of the old index before it reads the new one."""
+
+import errno
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+from ckptfs import formats
+from ckptfs.commands.request import Request
+from ckptfs.commands.table import find_verb
+from ckptfs.errors import Stale, StorageError
+from ckptfs.vfs.interface import Kernel
+from ckptfs.vfs.mounted import MountedCheckpoint
+from tests.support import staging
+from tests.support.kinds import KINDS, every_kind
+
+COMMIT = Request(find_verb("commit"))
+
+
+@pytest.fixture(autouse=True)
+def any_number_is_many(monkeypatch):
+    monkeypatch.setattr("ckptfs.workspace._MOST_HELD_TWICE", 0)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    with staging.workspace(KINDS["safetensors"].save(tmp_path, staging.values())) as workspace:
+        yield workspace
+
+
+def before_opening(monkeypatch, call):
+    open_checkpoint = formats.open_checkpoint
+    monkeypatch.setattr(formats, "open_checkpoint", lambda *arguments: (call(), open_checkpoint(*arguments))[1])
+
+
+@every_kind
+def test_the_old_index_is_gone_by_then_and_open_files_go_on(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: None)  # which is slow here, and should not be needed
+    with staging.workspace(kind.save(tmp_path, values := staging.values())) as workspace:
+        filesystem = MountedCheckpoint(workspace)
+        filesystem.listing(".ckptfs/base")
+        readers = {path: filesystem.open(f"{path}.npy", os.O_RDONLY) for path in ("a", "big", "big2")}
+        filesystem.rename("a.npy", "moved.npy")
+        filesystem.unlink("big2.npy")
+        old, found = weakref.ref(workspace.checkpoint), []
+        before_opening(monkeypatch, lambda: found.append(old()))
+        changes = filesystem.runner.run(COMMIT).data["changes"]
+        assert found == [None]
+        assert changes[-1]["shape"] == list(values["a"].shape)
+        assert staging.read_file(filesystem, "moved.npy") == staging.npy(values["a"])
+        for path, reader in readers.items():
+            buffer = bytearray(reader.attributes().size)
+            reader.read_into(0, memoryview(buffer))
+            assert buffer == staging.npy(values[path])
+
+
+def test_a_listing_meanwhile_waits_for_the_new_tree(workspace, monkeypatch):
+    filesystem, listings = MountedCheckpoint(workspace), []
+    filesystem.rename("a.npy", "moved.npy")
+    expected = filesystem.listing("")
+    with ThreadPoolExecutor() as pool:
+        before_opening(monkeypatch, lambda: (listings.append(pool.submit(filesystem.listing, "")), wait(listings, 0.1)))
+        filesystem.runner.run(COMMIT)
+    assert [listing.result() for listing in listings] == [expected]
+
+
+def test_a_failure_to_open_it_is_no_empty_model_and_commit_tries_again(workspace, monkeypatch):
+    def fail():
+        raise StorageError("the disk failed", errno=errno.EIO)
+
+    filesystem = MountedCheckpoint(workspace)
+    filesystem.rename("a.npy", "moved.npy")
+    expected = filesystem.listing("")
+    with monkeypatch.context() as patch:
+        before_opening(patch, fail)
+        with pytest.raises(StorageError, match="The edits are written"):
+            filesystem.runner.run(COMMIT)
+    copy = Request(find_verb("commit"), {"to": workspace.location.path("copy.npz")})
+    for look in (
+        lambda: filesystem.listing(""),
+        lambda: filesystem.attributes("b.npy"),
+        lambda: filesystem.runner.run(copy),
+    ):
+        with pytest.raises(Stale, match="could not be opened again"):
+            look()
+    assert "could not be opened again" in filesystem.runner.run(Request(find_verb("status"))).data["warnings"][-1]
+    assert filesystem.runner.run(COMMIT).data["method"] is None
+    assert filesystem.listing("") == expected
+
+
+def test_the_kernel_is_told_only_of_directories_that_it_knows(tmp_path):
+    class Recording(Kernel):
+        def invalidate(self, names, open_names):
+            told.extend(names)
+
+        def invalidate_directory(self, name):
+            told.append(name)
+            return name in ("new", "new/y")
+
+    told, value = [], staging.values()["a"]
+    path = KINDS["safetensors"].save(tmp_path, dict.fromkeys(["old/x/1/w", "old/x/2/w", "old/y/w", "old/z"], value))
+    with staging.workspace(path) as workspace:
+        filesystem = MountedCheckpoint(workspace, Recording())
+        filesystem.rename("old", "new")
+        filesystem.runner.run(COMMIT)
+    assert sorted(told) == ["new", "new/x", "new/y", "new/y/w.npy", "new/z.npy", "old"]
