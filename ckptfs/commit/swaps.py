@@ -15,7 +15,7 @@ from ckptfs.formats.state_owners import Model, named_state, state_lists
 from ckptfs.messages import Message, phrase
 from ckptfs.stage.net import Net
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import ancestors, is_within, leaf, parent, scopes_of
+from ckptfs.tensors.paths import ancestors, leaf, parent, scopes_of
 from ckptfs.text import natural_order, some
 
 
@@ -131,14 +131,15 @@ def following_state(checkpoint: Checkpoint, net: Net) -> FollowingState:
     return following
 
 
-def _by_places(checkpoint: Checkpoint, moves: Mapping[str, str]) -> dict[str, str]:
+def _by_places(checkpoint: Checkpoint, moves: Mapping[str, str]) -> Mapping[str, str]:
     """`moves`, where a weight that has gone to another layer of a legacy .h5 file has the path of the one that left.
 
     Such a file repeats a layer's name inside it, and is loaded by position, whatever the names inside are.
     """
-    tensors, found = checkpoint.tensors, dict(moves)
-    if not (arrivals := [path for path in moves if path not in tensors and is_within(path, "model_weights")]):
-        return found
+    tensors = checkpoint.tensors
+    if not (arrivals := [path for path in moves if path.startswith("model_weights/") and path not in tensors]):
+        return moves
+    found = dict(moves)
 
     def place(path: str) -> tuple[str, ...]:
         names = path.split("/")

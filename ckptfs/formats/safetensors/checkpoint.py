@@ -56,12 +56,16 @@ class SafetensorsCheckpoint(Checkpoint):
             self._open_shards(self._index)
         self._damage |= {name: shard.damage for name, shard in self._shards.items() if shard.damage}
         # Loaders take all that a listed shard holds, whether the index names it or not.
-        self._homes = {key: name for name, shard in self._shards.items() for key in shard.header.entries}
+        self._homes: dict[str, str] = {}
+        self._by_key: dict[str, Tensor] = {}
+        for name, shard in self._shards.items():
+            self._homes |= dict.fromkeys(shard.header.entries, name)
+            self._by_key |= shard.tensors()
         if self._index and self._index.weight_map == self._homes:
             self._index.document["weight_map"] = self._homes  # which spares a second copy of every key
         elif self._index:
             self._homes |= self._index.weight_map
-        self._by_key = {key: self._tensor(key) for key in self._homes}
+            self._by_key = {key: self._tensor(key) for key in self._homes}
         self.naming = Naming("/") if raw else Naming.for_dotted(self._by_key)
         self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
         self.kind = "safetensors, sharded" if self._index else "safetensors"
@@ -142,7 +146,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def _unstorable(self, key: str, value: Tensor) -> str | None:
         if not keyed.is_own(self._by_key, value):
             return unstorable(key, value)
-        if self._is_lost(value):
+        if self._damage and self._is_lost(value):
             return "its bytes are lost, and safetensors cannot move it without them. Replace or remove it"
         return unfit_key(key)
 
@@ -186,10 +190,9 @@ class SafetensorsCheckpoint(Checkpoint):
         for path, tensor in self.tensors.items():
             key, change = tensor.key or "", moved.get(path)
             if change is None:
-                layout.setdefault(self._homes[key], {})[key] = tensor
+                layout[self._homes[key]][key] = tensor
             elif change.value:
-                new_key = key if change.path == path else keyed.key_at(self, change.path)
-                layout.setdefault(self._homes[key], {})[new_key] = change.value
+                layout[self._homes[key]][key if change.path == path else self.key_for(change.path)] = change.value
         for change in changes:
             if change.origin is None and change.value:
                 layout.setdefault(spare, {})[keyed.key_at(self, change.path)] = change.value
@@ -213,7 +216,7 @@ class SafetensorsCheckpoint(Checkpoint):
             plans = [self._plan(name, tensors) for name, tensors in layout.items()]
             return write_new(target, plans, self._index or Index(), self._parameters(changes))
         if not self._index:
-            plan = self._plan(location.anchor, layout[location.anchor])
+            plan = self._plan(location.anchor, layout.pop(location.anchor))
             return Publication("rewritten", [file_output(location, location.anchor, plan)])
         outdated = self._outdated(layout, changes)
         if compact:
@@ -260,7 +263,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return metadata if self.has_slices else with_sharding_note(metadata, ((item.key, item.entry) for item in items))
 
     def _item(self, key: str, value: Tensor) -> Item:
-        if self._is_lost(value):
+        if self._damage and self._is_lost(value):
             value.data.verify()  # a loss must show before anything is written
         if (old := value.key) is not None and self._by_key.get(old) is value and (shard := self._shard_of(old)):
             return Item(key, shard.header.entries[old], value.data if type(value.data) is Range else shard.stored(old))

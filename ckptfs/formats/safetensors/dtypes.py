@@ -23,6 +23,7 @@ BY_CODE = {code: DTYPES[name] for code, name in _NAMES.items()}
 CODES = {dtype: code for code, dtype in BY_CODE.items()}
 # Bits in an element, and the fewest bytes that hold whole elements. The first element is in the lowest bits.
 _PACKED = {BY_CODE["F4"]: (4, 1), BY_CODE["F6_E2M3"]: (6, 3), BY_CODE["F6_E3M2"]: (6, 3)}
+UNPACKED_BY_CODE = {code: dtype for code, dtype in BY_CODE.items() if dtype not in _PACKED}
 
 
 def bits_of(dtype: DType) -> int:

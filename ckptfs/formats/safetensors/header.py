@@ -15,6 +15,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
+from json.encoder import encode_basestring
 from typing import Any, NamedTuple
 
 from ckptfs.errors import Corrupt, FormatError
@@ -70,7 +72,9 @@ def read_header(file: Source) -> Header:
     if file.size < size:
         raise Corrupt(f"truncated at {file.size:,} bytes, inside its header of {size:,}")
     try:
-        text = file.read(8, length).decode()
+        stored = file.read(8, length)
+        digest, text = hashlib.sha256(stored).digest(), stored.decode()
+        del stored
         entries = json.loads(text, object_hook=_as_entry)
     except (ValueError, RecursionError):
         raise Corrupt("its header is not valid JSON") from None
@@ -82,7 +86,7 @@ def read_header(file: Source) -> Header:
     _check(entries)
     is_padded_further = text.endswith(" " * ALIGNMENT)
     alignment = min(size & -size, _LARGEST_ALIGNMENT) if is_padded_further else ALIGNMENT
-    return Header(entries, metadata, size, max(alignment, ALIGNMENT), hashlib.sha256(text.encode()).digest())
+    return Header(entries, metadata, size, max(alignment, ALIGNMENT), digest)
 
 
 def repeated_keys(file: Source, header: Header) -> list[str]:
@@ -136,22 +140,26 @@ def build_header(
 ) -> bytes:
     """Its size is `offset` more than a multiple of `alignment`. With room, longer names can later be patched in."""
     encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_fields_of).encode
-    members = [] if metadata is None else [f"{encode(METADATA_KEY)}:{encode(metadata)}"]
     # Spelled out, because a call of the encoder for each entry takes several times as long.
     kind = lru_cache(maxsize=256)(lambda code, shape: f'"dtype":{encode(code)},"shape":{encode(shape)}')
-    for key, entry in entries:
-        if entry.extra:
-            members.append(f"{encode(key)}:{encode(entry)}")
-        else:
-            offsets = f'"data_offsets":[{entry.begin},{entry.end}]'
-            members.append(f"{encode(key)}:{{{kind(entry.code, entry.shape)},{offsets}}}")
-    # Half a surrogate pair goes back as the escape that it came from.
-    text = f"{{{','.join(members)}}}".encode(errors="backslashreplace")
-    room = min(_LEAST_ROOM + len(text) // 4, _MOST_ROOM) if has_room else 0
-    if len(text) + room + alignment > limits.SAFETENSORS_HEADER_BYTES:
+    members = (
+        f"{encode(key)}:{encode(entry)},"
+        if entry.extra
+        else f'{encode_basestring(key)}:{{{kind(entry.code, entry.shape)},"data_offsets":[{entry.begin},{entry.end}]}},'
+        for key, entry in entries
+    )
+    header = bytearray(8) + b"{"
+    for member in chain([] if metadata is None else [f"{encode(METADATA_KEY)}:{encode(metadata)},"], members):
+        # Half a surrogate pair goes back as the escape that it came from.
+        header += member.encode("utf-8", "backslashreplace")
+    header[max(len(header) - 1, 9) :] = b"}"  # in place of the last comma, if there is one
+    length = len(header) - 8
+    room = min(_LEAST_ROOM + length // 4, _MOST_ROOM) if has_room else 0
+    if length + room + alignment > limits.SAFETENSORS_HEADER_BYTES:
         room = 0
-    text += b" " * (room + (offset - 8 - len(text) - room) % alignment)
-    return len(text).to_bytes(8, "little") + text
+    header += b" " * (room + (offset - len(header) - room) % alignment)
+    header[:8] = (len(header) - 8).to_bytes(8, "little")
+    return bytes(header)
 
 
 def _fields_of(entry: Entry) -> dict[str, object]:

@@ -1,12 +1,13 @@
 """Reading one file, whether it stands alone or is part of a set."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from ckptfs.errors import Damaged, FormatError
 from ckptfs.formats.accounting import unexplained
 from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.formats.patching import refuse_blocked
-from ckptfs.formats.safetensors.dtypes import BY_CODE, unpacked
+from ckptfs.formats.safetensors.dtypes import BY_CODE, UNPACKED_BY_CODE, unpacked
 from ckptfs.formats.safetensors.header import Entry, read_header, repeated_keys
 from ckptfs.messages import Message
 from ckptfs.storage import File, Source
@@ -26,6 +27,7 @@ class Shard:
             refuse_placeholder(file)
             raise type(error)(file.path, error, "Copy or download it again") from None
         self._data_size = file.size - self.header.size
+        self._is_tiled: bool | None = None
         self.damage = self._find_damage()
 
     def is_lost(self, entry: Entry) -> bool:
@@ -44,6 +46,18 @@ class Shard:
         dtype = BY_CODE.get(entry.code) or DType(f"safetensors_{entry.code}", "opaque", 0, "|V")
         return Tensor(dtype, entry.shape, unpacked(self.stored(key), dtype), key)
 
+    def tensors(self) -> dict[str, Tensor]:
+        """All of them by key, as `tensor` gives each."""
+        file, start, size, tensors = self.file, self.header.size, self._data_size, {}
+        for key, entry in self.header.entries.items():
+            if entry.end <= size and (dtype := UNPACKED_BY_CODE.get(entry.code)):
+                tensors[key] = Tensor(
+                    dtype, entry.shape, Range(file, start + entry.begin, entry.end - entry.begin), key
+                )
+            else:
+                tensors[key] = self.tensor(key)
+        return tensors
+
     def dead_bytes(self) -> int:
         return sum(gap for gap in self._gaps() if gap > 0)
 
@@ -57,19 +71,22 @@ class Shard:
         return unexplained(path, self.file, [(0, start), *spans], "the tensors that its header lists")
 
     def is_tiled(self) -> bool:
-        return not any(self._gaps())
+        if self._is_tiled is None:
+            self._is_tiled = not any(self._gaps())
+        return self._is_tiled
 
     def _gaps(self) -> Iterator[int]:
         """The distance from each range to the next. An overlap is negative."""
         reached, size = 0, self._data_size
-        for begin, end in sorted((entry.begin, entry.end) for entry in self.header.entries.values()):
+        for begin, end in sorted(map(attrgetter("begin", "end"), self.header.entries.values())):
             yield (begin if begin < size else size) - reached
             if end > reached:
                 reached = end if end < size else max(reached, size)
         yield size - reached
 
     def _find_damage(self) -> str | None:
-        ends = [entry.end for entry in self.header.entries.values() if self.is_lost(entry)]
+        size = self._data_size
+        ends = [entry.end for entry in self.header.entries.values() if entry.end > size and self.is_lost(entry)]
         if not ends:
             return None
         return Message(

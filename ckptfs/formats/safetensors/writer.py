@@ -16,7 +16,9 @@ from ckptfs.formats.safetensors.header import ALIGNMENT, METADATA_KEY, Entry, Me
 from ckptfs.formats.safetensors.index import Index
 from ckptfs.messages import phrase
 from ckptfs.storage import Source
+from ckptfs.storage.local import LocalFile
 from ckptfs.tensors import limits
+from ckptfs.tensors.ranges import Range
 from ckptfs.tensors.tensor import Tensor
 
 # Older versions of transformers refuse a file without it.
@@ -128,14 +130,15 @@ def write_set(
 
 def file_output(location: Location, name: str, plan: FileContents) -> Output:
     # Wider types come first, which aligns every tensor without the gaps that the format forbids.
-    items = sorted(plan.items, key=lambda item: -_width(item))
-    order, start = gapless.best_order([item.stored for item in items], list(map(_width, items)), ALIGNMENT)
-    items = [items[number] for number in order]
+    items = sorted(plan.items, key=_width, reverse=True)
     sources = [item.stored for item in items]
+    order, start = gapless.best_order(sources, list(map(_width, items)), ALIGNMENT)
     # Tensors that keep their places within a block are as well aligned as they were.
     offset, block, _ = start or (0, 0, 0)
+    sources = _joined(map(sources.__getitem__, order))
     has_room = sum(source.size for source in sources) >= _WORTH_ROOM
-    header = build_header(_placed(items), plan.metadata, max(plan.alignment, block), offset, has_room)
+    placed = _placed(map(items.__getitem__, order))
+    header = build_header(placed, plan.metadata, max(plan.alignment, block), offset, has_room)
     if len(header) - 8 > limits.SAFETENSORS_HEADER_BYTES:
         raise Refused(location.path(name), "too many tensors for one header", phrase("Use: `convert --max-shard-size`"))
     return Output.of(name, header, *sources)
@@ -148,6 +151,25 @@ def _width(item: Item) -> int:
 
 def _placed(items: Iterable[Item]) -> Iterable[tuple[str, Entry]]:
     end = 0
-    for item in items:
-        begin, end = end, end + item.stored.size
-        yield item.key, Entry(item.entry.code, item.entry.shape, begin, end, item.entry.extra)
+    for key, entry, stored in items:
+        begin, end = end, end + stored.size
+        is_same = entry.begin == begin and entry.end == end
+        yield key, entry if is_same else Entry(entry.code, entry.shape, begin, end, entry.extra)
+
+
+def _joined(sources: Iterable[Source]) -> list[Source]:
+    """The same bytes, with neighbours in a local file as one range."""
+    joined: list[Source] = []
+    file, start, end = None, 0, 0
+    for source in sources:
+        if type(source) is Range and source.source is file and source.start == end:
+            end += source.size
+            continue
+        if file is not None:
+            joined.append(Range(file, start, end - start))
+        if type(source) is Range and type(source.source) is LocalFile:
+            file, start, end = source.source, source.start, source.start + source.size
+        else:
+            file = None
+            joined.append(source)
+    return joined if file is None else [*joined, Range(file, start, end - start)]
