@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from operator import eq
 from typing import NoReturn
 
 from ckptfs import recipes
@@ -10,14 +11,15 @@ from ckptfs.recipes.quantize import Unpack
 from ckptfs.stage.computed import Computed, is_too_deep
 from ckptfs.stage.content import Content, store
 from ckptfs.stage.net import same_values
-from ckptfs.stage.nodes import Node, Side, SideKind, Stored, Written, side_name, unedited
+from ckptfs.stage.nodes import Node, Side, SideKind, Stored, Written, side_name
 from ckptfs.stage.stage import Loose, Stage
+from ckptfs.stage.table import NodeTable
 from ckptfs.stage.value import Value
-from ckptfs.stage.values import default_dtype, is_plain_move, origin_on_leaving, own_dtype, value_of
+from ckptfs.stage.values import default_dtype, origin_on_leaving, own_dtype, plain_moves, value_of
 from ckptfs.storage import progress
 from ckptfs.tensors import npy
 from ckptfs.tensors.dtypes import DTYPES, UNNAMED_BYTE, DType
-from ckptfs.tensors.paths import SUFFIX, is_tensor_file, scopes_of
+from ckptfs.tensors.paths import SUFFIX, is_tensor_file, scopes_of, unusual
 from ckptfs.tensors.ranges import Concatenation, Memory
 from ckptfs.tensors.tensor import Tensor
 
@@ -41,7 +43,7 @@ class Edit:
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._nodes: dict[str, Node | None] = {}
+        self._nodes = NodeTable()
         self._pending: dict[Value, Tensor] = {}
 
     def write(self, path: str, given: Tensor | Value, retype: bool = False) -> None:
@@ -63,28 +65,32 @@ class Edit:
 
     def move(self, moves: Mapping[str, str]) -> None:
         """Move all at once, so that swaps work. A tensor keeps its dtype wherever it goes."""
-        moves = {source: target for source, target in moves.items() if source != target}
-        stage, landed = self._stage, dict[str, Node | None]()
-        left = [source + SUFFIX for source in moves]
-        for old_name, (source, target) in zip(left, moves.items(), strict=True):
-            name = self._name(target)
-            if name in landed:
-                raise AlreadyExists(target, "two tensors would get this name", "Give each its own")
-            if not self._nodes and is_plain_move(stage, old_name, name):
-                landed[name] = unedited(source)
-                continue
-            if target not in moves:
-                self._require_free(target)
-            landed[name] = self._placed(source, name, keep_origin=True)
-        self._nodes.update(dict.fromkeys(left))
-        self._nodes.update(landed)
+        if any(map(eq, moves, moves.values())):
+            moves = {source: target for source, target in moves.items() if source != target}
+        for target in unusual(moves.values()):
+            self._name(target)
+        landed = NodeTable({} if self._nodes else plain_moves(self._stage, moves))
+        if len(landed) < len(moves):
+            seen = set()
+            for source, target in moves.items():
+                if target in seen:
+                    raise AlreadyExists(target, "two tensors would get this name", "Give each its own")
+                seen.add(target)
+                if target not in landed.plain:
+                    if target not in moves:
+                        self._require_free(target)
+                    landed[target + SUFFIX] = self._placed(source, target + SUFFIX, keep_origin=True)
+        for table in (NodeTable(dict.fromkeys(moves)), landed):
+            self._nodes.drop(table)
+            self._nodes.add(table)
 
     def copy(self, source: str, target: str) -> None:
         """No data is copied. Whatever was at `target` is replaced."""
         self._nodes[self._name(target)] = self._placed(source, target + SUFFIX, keep_origin=False)
 
     def remove(self, path: str) -> None:
-        self._nodes[path + SUFFIX] = None
+        self._nodes.plain[path] = None
+        self._nodes.others.pop(path + SUFFIX, None)
 
     def put_side(self, kind: SideKind, path: str, side: Side | None) -> None:
         """Edit a side file or a value of metadata; None takes its edit back. `workspace/sides.py` calls this."""
@@ -93,7 +99,7 @@ class Edit:
     def apply(self, dry_run: bool = False) -> None:
         """With `dry_run`, only raise what applying would."""
         stage, loose = self._stage, self._loose_removed()
-        new = {name: node for name, node in self._nodes.items() if node and type(node.value) is not Stored}
+        new = {name: node for name, node in self._nodes.others.items() if node and type(node.value) is not Stored}
         if new or dry_run:  # before any value is read. Applying checks again
             stage.check(self._nodes, loose)
         elif self._nodes:

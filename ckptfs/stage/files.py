@@ -2,11 +2,12 @@
 
 from ckptfs.errors import CkptfsError, Refused
 from ckptfs.stage.content import EMPTY, Content, store
-from ckptfs.stage.nodes import Node, Stored, Written, unedited
+from ckptfs.stage.nodes import Node, Stored, Written
 from ckptfs.stage.stage import Stage
+from ckptfs.stage.table import NodeTable
 from ckptfs.stage.tree import is_marker
 from ckptfs.stage.value import Value
-from ckptfs.stage.values import file_of, is_plain_move, origin_on_leaving, own_dtype, value_of
+from ckptfs.stage.values import file_of, origin_on_leaving, own_dtype, plain_moves, value_of
 from ckptfs.tensors.paths import SUFFIX, is_tensor_file, parent
 
 
@@ -30,30 +31,38 @@ def make_directory(stage: Stage, name: str) -> None:
 
 def rename(stage: Stage, old: str, new: str, exchange: bool = False) -> None:
     """Move a file or directory onto `new`, which is absent, a file or an empty directory; or swap the two."""
-    moves = _moves(stage, old, new)
+    paths, moves = _moves(stage, old, new)
     if exchange:
-        moves |= _moves(stage, new, old)
-    tensors: dict[str, Node | None] = dict.fromkeys(moves)
+        paths_back, moves_back = _moves(stage, new, old)
+        paths, moves = paths | paths_back, moves | moves_back
+    landed = plain_moves(stage, paths)
+    tensors = NodeTable(dict.fromkeys(paths))
+    if len(landed) < len(paths):
+        moves |= {source + SUFFIX: target + SUFFIX for source, target in paths.items() if target not in landed}
+    del paths  # it may be large
+    tensors.update(dict.fromkeys(moves))
     loose: dict[str, Content | None] = {name: None for name in (*moves, new + "/") if name in stage.loose}
     for source, target in moves.items():
-        if is_plain_move(stage, source, target):
-            key = stage.base[path := source[: -len(SUFFIX)]].key
-            tensors[target] = unedited(key if key == path else path)  # one string for both, where they are equal
-            continue
         if is_marker(source):
             # Only an empty directory needs its marker. Any other would keep the directory after an undo.
             loose[target] = EMPTY if stage.tree.is_empty(source[:-1]) else None
             continue
-        previous = None if target in moves else stage.node(target)
+        previous = None if target in tensors else stage.node(target)
         tensors[target], loose[target] = _landing(stage, source, target, previous, (old, new))
-    del moves  # it may be large
+    tensors.plain |= landed
     stage.apply(tensors, loose | (_keeping_parent(old) if parent(old) != parent(new) else {}))
 
 
-def _moves(stage: Stage, old: str, new: str) -> dict[str, str]:
-    if not stage.tree.is_directory(old):
-        return {old: new}
-    return {name: new + name[len(old) :] for name in stage.tree.files_under(old)}
+def _moves(stage: Stage, old: str, new: str) -> tuple[dict[str, str], dict[str, str]]:
+    """Those from one tensor's name to another, by path, and the rest by file name."""
+    paths, names = {}, {}
+    for source in stage.tree.files_under(old) if stage.tree.is_directory(old) else [old]:
+        target = new + source[len(old) :]
+        if is_tensor_file(source) and (source != old or is_tensor_file(target)):
+            paths[source[: -len(SUFFIX)]] = target[: -len(SUFFIX)]
+        else:
+            names[source] = target
+    return paths, names
 
 
 def _keeping_parent(name: str) -> dict[str, Content | None]:
@@ -101,7 +110,7 @@ def _dtype_left_by(stage: Stage, name: str, previous: Node | None, value: Value)
 
 def keep_parked_files(stage: Stage) -> None:
     """Copy into the stage each tensor that was moved to a scratch name, before a commit drops its bytes."""
-    for name in [name for name, node in stage.overlay.items() if node and not is_tensor_file(name)]:
+    for name in [name for name, node in stage.overlay.others.items() if node and not is_tensor_file(name)]:
         if name not in stage.loose and (file := file_of(stage, name)):
             try:
                 stage.apply({}, {name: store(stage.blobs, file)})

@@ -10,6 +10,7 @@ from ckptfs.stage.content import Content
 from ckptfs.stage.journal import DamagedStage, Journal
 from ckptfs.stage.nodes import Node, Nodes, contents_of, decode_node
 from ckptfs.stage.rows import nodes_in, rows_of
+from ckptfs.stage.table import NodeTable
 from ckptfs.tensors.paths import decode, encode
 
 # Beyond this many bytes of replaced values, the oldest steps are forgotten. The newest never is.
@@ -44,9 +45,9 @@ class History:
         step = self.newest + 1
         self._journal.change("INSERT INTO history VALUES (?, ?, ?)", ((step, *row) for row in rows_of(before)))
 
-    def stepped(self, before: Nodes) -> None:
+    def stepped(self, before: NodeTable) -> None:
         self.newest += 1
-        self._hold(self.newest, before.values())
+        self._hold(self.newest, before.others.values())
         while self._held_bytes > MOST_UNDO_BYTES and (oldest := next(iter(self._held))) < self.newest:
             self._journal.change("DELETE FROM history WHERE step <= ?", [(oldest,)])
             self._release(oldest)
@@ -91,14 +92,14 @@ class Snapshots:
         for name, text in journal.rows("SELECT snapshot, node FROM snapshot_tensors WHERE node LIKE '[{%'"):
             self._held.setdefault(decode(name), []).extend(contents_of([decode_node(text, blobs)]))
 
-    def save(self, snapshot: str, overlay: Nodes) -> None:
+    def save(self, snapshot: str, overlay: NodeTable) -> None:
         key, created = encode(snapshot), time.time()
         with self._journal.transaction():
             self._delete(key)
             self._journal.change("INSERT INTO snapshots VALUES (?, ?)", [(key, created)])
             rows = ((key, *row) for row in rows_of(overlay))
             self._journal.change("INSERT INTO snapshot_tensors VALUES (?, ?, ?)", rows)
-        self.created[snapshot], self._held[snapshot] = created, contents_of(overlay.values())
+        self.created[snapshot], self._held[snapshot] = created, contents_of(overlay.others.values())
 
     def load(self, snapshot: str) -> Nodes:
         self._require(snapshot)

@@ -56,7 +56,7 @@ def _size_on_disk(paths: Iterable[str]) -> int:
 def usage(stage: Stage) -> dict[str, int]:
     """The bytes of disk that staged values take, by what holds them. Shared bytes count for the first holder only."""
     with stage.lock:
-        nodes = stage.copy_edits()
+        nodes = stage.copy_edits().others
         staged = [(name, content) for name, node in nodes.items() if node for content in node.value.contents]
         contents = [*staged, *stage.loose.items()]
         holders = {

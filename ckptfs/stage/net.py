@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ckptfs.errors import CkptfsError, InvalidArray
 from ckptfs.messages import Message, phrase
-from ckptfs.stage.nodes import Node, Stored, unedited_path
+from ckptfs.stage.nodes import Node, Stored, unedited
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.stage.values import UNKNOWN, as_given, own_dtype, unrounded, value_of
@@ -43,23 +43,26 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
     with stage.lock:
         overlay, loose = stage.overlay.copy(), dict(stage.loose)
     base, is_stale = stage.base, bool(stage.stale)
-    vacated = {name[: -len(SUFFIX)] for name, node in overlay.items() if node is None}
-    nodes = {name: node for name, node in overlay.items() if node}
+    vacated = {path for path, source in overlay.plain.items() if source is None}
+    nodes = {name: node for name, node in overlay.others.items() if node}
+    for path in sorted(overlay.arriving()):
+        source = overlay.plain[path] or ""
+        if source in vacated and source in base and path not in base and not is_stale:
+            vacated.remove(source)
+            net.changes.append(Change("renamed", path, source, base[source]))
+            net.moves[path] = source
+        else:
+            nodes[path + SUFFIX] = unedited(source)
     tensors = sorted(filter(is_tensor_file, nodes))
     # Two can have one origin. The one that still has its value is the renamed tensor, whatever the order of edits.
     if changed := {name for name, node in nodes.items() if node.value.stored_path != (node.origin or "")}:
         tensors.sort(key=changed.__contains__)
-    others = {}
-    for name in tensors:
-        path, node = name[: -len(SUFFIX)], nodes[name]
+    others = {name: nodes[name] for name in tensors}
+    for name, node in others.items():
+        path = name[: -len(SUFFIX)]
         origin = path if path in base else node.origin if node.origin in vacated else None
         vacated.discard(origin or "")
-        if origin and origin != path and origin in base and origin == unedited_path(node) and not is_stale:
-            net.changes.append(Change("renamed", path, origin, base[origin]))
-            net.moves[path] = origin
-        else:
-            others[name] = node
-            _add_change(net, stage, name, node, origin, dtypes, count_losses)
+        _add_change(net, stage, name, node, origin, dtypes, count_losses)
     for name, node in nodes.items():
         if node.parked_from and not stage.is_file(node.parked_from):
             vacated.discard(node.origin or "")

@@ -7,13 +7,15 @@ import json
 import zlib
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import chain, repeat
 from typing import Literal, NamedTuple
 
 from ckptfs import storage
 from ckptfs.errors import CkptfsError
 from ckptfs.stage.journal import DamagedStage, Journal
-from ckptfs.stage.nodes import Nodes, unedited_path
+from ckptfs.stage.nodes import Nodes
 from ckptfs.stage.rows import MOST_ROWS, packed, texts_in
+from ckptfs.stage.table import NodeTable
 from ckptfs.storage import File, Source
 from ckptfs.tensors.paths import SUFFIX, encode, is_tensor_file
 from ckptfs.tensors.ranges import Checked, Range
@@ -37,12 +39,13 @@ class Original(NamedTuple):
 def paths_used_by(*states: Nodes) -> dict[str, bool]:
     """Each path that these edits take or fill, and whether a written value replaces the one that it had."""
     paths: dict[str, bool] = {}
-    for nodes in states:
-        for name, node in nodes.items():
+    tables = list(map(NodeTable.of, states))
+    for table in tables:
+        paths.update(zip(chain(table.plain, filter(None, table.plain.values())), repeat(False)))
+    for table in tables:
+        for name, node in table.others.items():
             is_written = False
-            if node and (moved := unedited_path(node)) is not None:
-                paths.setdefault(moved, False)
-            elif node:
+            if node:
                 is_written = node.value.file is not None
                 for path in (*node.value.paths_read, node.origin):
                     if path is not None:

@@ -1,18 +1,19 @@
 """Names with their JSON, as rows of the journal. Each has a row, unless they are so many that they are packed.
 
-A packed row has a name that no file has, `/0`, `/1` and so on. Its value is the zlib of a JSON object of names and
-texts. An ordinary row overrides that.
+A packed row has a name that no file has, `/0`, `/1` and so on. Its value is the zlib of JSON: an object of names and
+texts, or the three lists of `_packed_paths`. An ordinary row overrides that.
 """
 
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, islice
+from itertools import chain, islice
 from typing import Any
 
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.journal import Journal
-from ckptfs.stage.nodes import Node, Nodes, Stored, decode_node, encode_node
+from ckptfs.stage.nodes import Nodes, Stored, decode_node, encode_node
+from ckptfs.stage.table import NodeTable
 from ckptfs.tensors.paths import decode, encode
 
 # More names than this are packed.
@@ -24,52 +25,95 @@ _TAKEN_BACK = ""
 Row = tuple[bytes, str | bytes | None]
 
 
-def packed(texts: Iterable[tuple[str, str | None]]) -> Iterator[Row]:
+def _rows_packed(pieces: Iterable[object]) -> Iterator[Row]:
+    for number, piece in enumerate(pieces):
+        yield b"/%d" % number, zlib.compress(json.dumps(piece).encode(), 1)
+
+
+def _packed_texts(texts: Iterable[tuple[str, str | None]]) -> Iterator[object]:
     rest = iter(texts)
-    for number in count():
-        if not (some := dict(islice(rest, _PER_PACKED_ROW))):
-            return
-        yield b"/%d" % number, zlib.compress(json.dumps(some).encode(), 1)
+    while some := dict(islice(rest, _PER_PACKED_ROW)):
+        yield some
+
+
+def _packed_paths(table: NodeTable) -> Iterator[object]:
+    """Paths with no tensor, paths with one of the checkpoint's, and for each of those its path in the checkpoint.
+
+    The third list is nearly always the same as the first or second, and is then just that one's index.
+    """
+    absent, present = [path for path, source in table.plain.items() if source is None], table.arriving()
+    sources = list(filter(None, table.plain.values()))
+    for start in range(0, max(len(absent), len(present)), _PER_PACKED_ROW):
+        *lists, third = (paths[start : start + _PER_PACKED_ROW] for paths in (absent, present, sources))
+        yield [*lists, lists.index(third) if third in lists else third]
+
+
+def _unpacked(rows: Sequence[Row]) -> Iterator[Any]:
+    """Raises ValueError if a packed row is damaged."""
+    try:
+        yield from (json.loads(zlib.decompress(value)) for _, value in rows if isinstance(value, bytes))
+    except zlib.error as error:
+        raise ValueError(error) from None
+
+
+def _unpacked_texts(rows: Sequence[Row]) -> Iterator[tuple[str, Any]]:
+    return ((decode(name), value) for name, value in rows if not isinstance(value, bytes))
+
+
+def packed(texts: Iterable[tuple[str, str | None]]) -> Iterator[Row]:
+    return _rows_packed(_packed_texts(texts))
 
 
 def texts_in(rows: Sequence[Row]) -> Iterator[tuple[str, Any]]:
-    """Raises ValueError if a packed row is damaged."""
-    for _, value in rows:
-        if isinstance(value, bytes):
-            try:
-                yield from dict(json.loads(zlib.decompress(value))).items()
-            except zlib.error as error:
-                raise ValueError(error) from None
-    yield from ((decode(name), value) for name, value in rows if not isinstance(value, bytes))
+    """Of rows that `packed` gave, and ordinary ones. Raises ValueError if one is damaged."""
+    for piece in _unpacked(rows):
+        yield from dict(piece).items()
+    yield from _unpacked_texts(rows)
 
 
 def rows_of(nodes: Nodes) -> Iterator[Row]:
     """A node with staged bytes always has a row, so that those are found without unpacking."""
     if len(nodes) <= MOST_ROWS:
         return _plain_rows(nodes)
-    return _mostly_packed(nodes)
+    return _mostly_packed(NodeTable.of(nodes))
 
 
 def _plain_rows(nodes: Nodes) -> Iterator[Row]:
     return ((encode(name), encode_node(node)) for name, node in nodes.items())
 
 
-def _mostly_packed(nodes: Nodes) -> Iterator[Row]:
+def _mostly_packed(table: NodeTable) -> Iterator[Row]:
+    nodes = table.others
     own = {
         name: node for name, node in nodes.items() if node and type(node.value) is not Stored and node.value.contents
     }
-    yield from packed((name, node and encode_node(node)) for name, node in nodes.items() if name not in own)
+    texts = ((name, node and encode_node(node)) for name, node in nodes.items() if name not in own)
+    yield from _rows_packed(chain(_packed_paths(table), _packed_texts(texts)))
     yield from _plain_rows(own)
 
 
-def nodes_in(rows: Sequence[Row], blobs: BlobStore) -> dict[str, Node | None]:
-    nodes: dict[str, Node | None] = {}
-    for name, text in texts_in(rows):
-        if text == _TAKEN_BACK:
-            nodes.pop(name, None)
-        else:
-            nodes[name] = text and decode_node(text, blobs)
-    return nodes
+def nodes_in(rows: Sequence[Row], blobs: BlobStore) -> NodeTable:
+    table = NodeTable()
+
+    def add(texts: Iterable[tuple[str, Any]]) -> None:
+        for name, text in texts:
+            if text == _TAKEN_BACK:
+                table.pop(name, None)
+            else:
+                table[name] = text and decode_node(text, blobs)
+
+    for piece in _unpacked(rows):
+        if isinstance(piece, dict):
+            add(piece.items())
+            continue
+        absent, present, sources = piece
+        sources = {0: absent, 1: present}[sources] if isinstance(sources, int) else sources
+        if {*map(type, chain(absent, present, sources))} != {str}:
+            raise ValueError("not a list of paths")
+        table.plain.update(dict.fromkeys(absent))
+        table.plain.update(zip(present, sources, strict=True))
+    add(_unpacked_texts(rows))
+    return table
 
 
 # The table `tensors`, which is changed name by name. While it has packed rows, a setting counts its names.

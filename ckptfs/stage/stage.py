@@ -39,11 +39,11 @@ from ckptfs.stage.nodes import (
     side_name,
     side_path,
     unedited,
-    unedited_path,
 )
 from ckptfs.stage.originals import Originals, paths_used_by
+from ckptfs.stage.table import NodeTable
 from ckptfs.stage.tree import Tree, is_marker
-from ckptfs.tensors.paths import SUFFIX, Naming, decode, encode, is_tensor_file
+from ckptfs.tensors.paths import SUFFIX, Naming, decode, encode, is_tensor_file, unusual
 from ckptfs.tensors.tensor import Tensor
 
 Loose = Mapping[str, Content | None]
@@ -86,7 +86,7 @@ class Stage:
     def _load(self) -> None:
         journal, blobs = self.journal, self.blobs
         self.overlay = rows.nodes_in(journal.rows("SELECT * FROM tensors"), blobs)
-        self.sides = {name: self.overlay.pop(name) for name in list(filter(is_side, self.overlay))}
+        self.sides = {name: self.overlay.pop(name) for name in list(filter(is_side, self.overlay.others))}
         self.loose = {decode(name): decode_content(text, blobs) for name, text in journal.rows("SELECT * FROM loose")}
         self._frozen = frozenset(decode(path) for (path,) in journal.rows("SELECT path FROM frozen"))
         self.history, self.snapshots = History(journal, blobs), Snapshots(journal, blobs)
@@ -129,12 +129,13 @@ class Stage:
         """
         with self.lock:
             fork = copy.copy(self)
-            fork.overlay, fork.loose, fork.sides = dict(self.overlay), dict(self.loose), dict(self.sides)
+            fork.overlay, fork.loose, fork.sides = self.overlay.copy(), dict(self.loose), dict(self.sides)
         for field in ("journal", "history"):  # so that not even a bug can write to the real stage
             vars(fork).pop(field, None)
         fork._lock, fork._tree, fork._on_change = threading.RLock(), None, None
         fork._read_only = self._read_only or "this command only looks"
-        fork._update(tensors or {}, fork._unlike_base(tensors or {}), loose or {})
+        table = NodeTable.of(tensors or {})
+        fork._update(table, fork._unlike_base(table), loose or {})
         return fork
 
     # Its state
@@ -177,10 +178,10 @@ class Stage:
         """Those of edited tensors, and of loose files."""
         return [*self.overlay, *self.loose]
 
-    def copy_edits(self) -> Nodes:
+    def copy_edits(self) -> NodeTable:
         """All that differs from the checkpoint, to compare later or give to `revert.restore`."""
         with self.lock:
-            return self.overlay | self.sides
+            return NodeTable(self.overlay.plain.copy(), self.overlay.others | self.sides)
 
     def side_edits(self, kind: SideKind) -> dict[str, Side]:
         """The edited side files by name, or the edited values of the format's metadata by path."""
@@ -229,12 +230,21 @@ class Stage:
         return self.loose.get(name)
 
     def is_file(self, name: str) -> bool:
-        return name in self.loose or (bool(self.overlay[name]) if name in self.overlay else self.is_in_base(name))
+        if name in self.loose or name in self.overlay.others:
+            return name in self.loose or self.overlay.others[name] is not None
+        path, plain = name.removesuffix(SUFFIX), self.overlay.plain
+        return path != name and (plain[path] is not None if path in plain else path in self.base)
+
+    def unedited_paths(self) -> list[str]:
+        """The checkpoint's paths that no edit has touched."""
+        plain, others = self.overlay.plain, self.overlay.others
+        paths = [path for path in self.base if path not in plain]
+        return [path for path in paths if path + SUFFIX not in others] if others else paths
 
     def tensor_names(self) -> Iterator[str]:
         """The file names of all tensors, including those that were moved to scratch names."""
-        yield from (name for path in self.base if (name := path + SUFFIX) not in self.overlay)
-        yield from (name for name, node in self.overlay.items() if node)
+        yield from (path + SUFFIX for path in chain(self.unedited_paths(), self.overlay.arriving()))
+        yield from (name for name, node in self.overlay.others.items() if node)
 
     @property
     def tree(self) -> Tree:
@@ -264,7 +274,7 @@ class Stage:
                     name[: -len(SUFFIX)], "is frozen", phrase("To edit it, first: `thaw {}`", name[: -len(SUFFIX)])
                 )
 
-    def check(self, tensors: Nodes, loose: Loose) -> None:
+    def check(self, tensors: NodeTable, loose: Loose) -> None:
         """Raise if this edit is not allowed."""
         if tensors or any(map(is_tensor_file, loose)):
             self.check_editable(chain(tensors, filter(is_tensor_file, loose)))
@@ -275,14 +285,18 @@ class Stage:
             node = None if is_side(name) else tensors[name] if name in tensors else self.node(name)
             return node is not None or (loose[name] if name in loose else self.loose.get(name)) is not None
 
-        if not (any(tensors.values()) or any(content is not None for content in loose.values())):
+        paths = tensors.arriving()
+        if not (paths or any(tensors.others.values()) or any(content is not None for content in loose.values())):
             return
         # A file is seldom named like a directory. For a large edit, that is quicker to rule out than to look for.
-        is_large = len(tensors) > max(rows.MOST_ROWS, len(self.overlay))
-        names = chain(tensors, loose, self.overlay, self.loose)
+        is_large = len(tensors) > max(rows.MOST_ROWS, len(self.overlay.others))
+        names = chain(tensors.others, loose, self.overlay.others, self.loose)
         has_scratch = not is_large or not all(name.endswith((SUFFIX, "/")) for name in names)
         checked, inside_file = {""}, SUFFIX + "/"
-        arriving = (name for name, node in tensors.items() if node and not is_side(name))
+        arriving = chain(
+            (path + SUFFIX for path in (paths if has_scratch else unusual(paths))),
+            (name for name, node in tensors.others.items() if node and not is_side(name)),
+        )
         for name in chain(arriving, filter(is_file_after, loose)):
             if (name in self.overlay or name in self.loose) and self.is_file(name):
                 continue
@@ -303,26 +317,24 @@ class Stage:
 
     def apply(self, tensors: Nodes, loose: Loose, rewind_to: int | None = None) -> None:
         """Set both layers at once, as a new undo step or in place of the steps after `rewind_to`. None removes."""
+        tensors = NodeTable.of(tensors)
         # This may read a large tensor, so readers are not kept waiting for the lock.
         is_noted = bool(tensors) and self.journal.is_on_disk and not self._stale
         originals = self.originals.observe(self.base, paths_used_by(tensors)) if is_noted else {}
         with self.lock:
             before = self._replaced_by(tensors)
             if len(before) < len(tensors):
-                tensors = {name: tensors[name] for name in before}
+                tensors = NodeTable.of({name: tensors[name] for name in before})
             loose = {name: content for name, content in loose.items() if content is not self.loose.get(name)}
             self.check_writable()
             self.check(tensors, loose)
-            # What differs from an unedited name differs from the checkpoint.
-            is_first_edit = self.overlay.keys().isdisjoint(tensors.keys()) and self.sides.keys().isdisjoint(
-                tensors.keys()
-            )
-            overlay = tensors if is_first_edit else self._unlike_base(tensors)
+            overlay = self._unlike_base(tensors)
             now = time.time_ns()
             with self.journal.transaction():
                 self._write(tensors, overlay, {**self._unrecorded, **loose})
                 # It dates the edited files at the next mount. A run of removals, as by `rm -r`, leaves none to date.
-                if any(tensors.values()) or not all(map(is_marker, loose)) or now >> 30 != self._changed_ns >> 30:
+                has_tensors = any(tensors.plain.values()) or any(tensors.others.values())
+                if has_tensors or not all(map(is_marker, loose)) or now >> 30 != self._changed_ns >> 30:
                     self.journal.set(changed_ns=now)
                 if originals:
                     self.originals.write(originals)
@@ -341,25 +353,27 @@ class Stage:
             elif before:
                 self.history.stepped(before)
 
-    def _replaced_by(self, tensors: Nodes) -> Nodes:
+    def _replaced_by(self, tensors: NodeTable) -> NodeTable:
         """What is now at those names that `tensors` would change."""
-        overlay, base, before = self.overlay, self.base, {}
-        for name, node in tensors.items():
-            if name in overlay or (path := name.removesuffix(SUFFIX)) == name:
-                old = self.node(name)
-            else:
-                old = unedited(path) if path in base else None
-            if old != node:
+        plain, others, base, before = self.overlay.plain, self.overlay.others, self.base, NodeTable()
+        for path, source in tensors.plain.items():
+            if others and (name := path + SUFFIX) in others:
+                before.others[name] = others[name]
+            elif (stored := plain.get(path, path if path in base else None)) != source:
+                before.plain[path] = stored
+        for name, node in tensors.others.items():
+            if (old := self.node(name)) != node:
                 before[name] = old
         return before
 
-    def _unlike_base(self, tensors: Nodes) -> Nodes:
-        unlike = dict(tensors)
-        for name, node in tensors.items():
-            if (node is None) != self.is_in_base(name) and (
-                node is None or unedited_path(node) == name[: -len(SUFFIX)]
-            ):
-                del unlike[name]
+    def _unlike_base(self, tensors: NodeTable) -> NodeTable:
+        base = self.base
+        alike = [path for path, source in tensors.plain.items() if source == (path if path in base else None)]
+        if not alike and all(tensors.others.values()):
+            return tensors
+        unlike = NodeTable(tensors.plain.copy(), {name: node for name, node in tensors.others.items() if node})
+        for path in alike:
+            del unlike.plain[path]
         return unlike
 
     def working_copy(self, start: Content = EMPTY) -> WorkingCopy:
@@ -370,21 +384,24 @@ class Stage:
         """Put an empty draft at `name`, so that nothing commits. It works even while the journal cannot be written."""
         with self.lock:
             self._unrecorded[name] = Content(doubt=doubt)
-            self._update({}, {}, {name: self._unrecorded[name]})
+            self._update(NodeTable(), NodeTable(), {name: self._unrecorded[name]})
             with suppress(StorageError):
                 self._record_drafts()
 
     def _record_drafts(self) -> None:
         if self._unrecorded:
             with self.journal.transaction():
-                self._write({}, {}, self._unrecorded)
+                self._write(NodeTable(), NodeTable(), self._unrecorded)
             self._unrecorded = {}
 
-    def _write(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
+    def _write(self, tensors: NodeTable, overlay: NodeTable, loose: Loose) -> None:
         change = self.journal.change
         if len(tensors) > max(rows.MOST_ROWS, self.count_edits() // 8):
-            kept = {name: node for name, node in self.copy_edits().items() if name not in tensors}
-            rows.write_all_edits(self.journal, {**kept, **overlay} if kept else overlay)
+            kept = self.copy_edits()
+            kept.drop(tensors)
+            if kept:
+                kept.add(overlay)
+            rows.write_all_edits(self.journal, kept or overlay)
         elif tensors:
             replaced = sum(name in self.overlay or name in self.sides for name in tensors)
             taken_back = [name for name in tensors if name not in overlay]
@@ -396,18 +413,21 @@ class Stage:
             change(
                 "REPLACE INTO loose VALUES (?, ?)", ((encode(n), encode_content(file)) for n, file in written.items())
             )
-        if contents := [*contents_of(overlay.values()), *written.values()]:
+        if contents := [*contents_of(overlay.others.values()), *written.values()]:
             durability.note_unsynced(self.journal, contents)
 
-    def _update(self, tensors: Nodes, overlay: Nodes, loose: Loose) -> None:
-        sides = set(filter(is_side, tensors))
-        names = [name for name in tensors if name not in sides] + [name for name in loose if name not in tensors]
+    def _update(self, tensors: NodeTable, overlay: NodeTable, loose: Loose) -> None:
+        sides = list(filter(is_side, tensors.others))
+        names = tensors.copy() if sides or loose else tensors
+        for name in sides:
+            del names[name]
+            self.sides.pop(name, None)
+        names.update((name, None) for name in loose if name not in tensors)
         if self._on_change:
-            self._on_change(names)
-        for name in tensors if self.overlay or self.sides else ():
-            (self.sides if name in sides else self.overlay).pop(name, None)
-        self.overlay.update({name: overlay[name] for name in overlay if name not in sides} if sides else overlay)
-        self.sides.update((name, overlay[name]) for name in sides if name in overlay)
+            self._on_change(names.keys())
+        self.overlay.drop(tensors)
+        self.overlay.add(overlay)
+        self.sides.update((name, self.overlay.pop(name)) for name in sides if name in overlay)
         for name, content in loose.items():
             if content is None:
                 del self.loose[name]
@@ -450,8 +470,10 @@ class Stage:
                 self.journal.change("DELETE FROM loose WHERE name = ?", markers)
                 self.tie_to(committing=[], **settings)
             if self._on_change:
-                self._on_change([*self.overlay, *(name for name in self.loose if name not in scratch)])
-            self.overlay, self.sides, self.loose = {}, {}, {name: self.loose[name] for name in scratch}
+                names = self.overlay.copy()
+                names.update((name, None) for name in self.loose if name not in scratch)
+                self._on_change(names.keys())
+            self.overlay, self.sides, self.loose = NodeTable(), {}, {name: self.loose[name] for name in scratch}
             self.history, self.snapshots = History(self.journal, self.blobs), Snapshots(self.journal, self.blobs)
             self._committing = []
             self.attach(base, naming)

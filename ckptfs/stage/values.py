@@ -1,9 +1,10 @@
 """Reading staged tensors: the dtype that each will be stored in, its value in that dtype, and its file's bytes."""
 
 from collections.abc import ItemsView, Iterator, Mapping
+from itertools import chain
 
 from ckptfs.errors import CkptfsError, Stale
-from ckptfs.stage.nodes import Node, unedited_path
+from ckptfs.stage.nodes import Node, Nodes, unedited
 from ckptfs.stage.stage import Stage
 from ckptfs.storage import Source
 from ckptfs.tensors import npy
@@ -57,15 +58,28 @@ def origin_on_leaving(stage: Stage, name: str, node: Node) -> str | None:
     return name[: -len(SUFFIX)] if not has_own_place and stage.in_base(name) else node.origin
 
 
-def is_plain_move(stage: Stage, old: str, new: str) -> bool:
-    """Whether the file `old` is an unedited tensor, and `new` a tensor's name that nothing has or had.
+def plain_moves(stage: Stage, moves: Mapping[str, str]) -> dict[str, str | None]:
+    """Of moves by path, those whose tensors keep their nodes: for each new path, the path in the checkpoint.
 
-    The tensor then keeps its node. Nearly all of a large move is of this kind, and skips the rules for the rest.
+    Such a tensor is as it was stored, and goes to a path that nothing has or had, or back to its own. Nearly all of
+    a large move is of this kind, and skips the rules for the rest.
     """
-    base, overlay, loose = stage.base, stage.overlay, stage.loose
-    if old in overlay or new in overlay or old in loose or new in loose or not old.endswith(SUFFIX):
-        return False
-    return old[: -len(SUFFIX)] in base and new[: -len(SUFFIX)] not in base and is_tensor_file(new)
+    base, plain = stage.base, stage.overlay.plain
+    landed: dict[str, str | None] = {}
+    for old, new in moves.items():
+        is_free = new not in base and new not in plain
+        if old not in plain:
+            if old in base and is_free:
+                landed[new] = old
+        elif (source := plain[old]) in base and old not in base:
+            is_way_back = new == source and plain.get(new, new) is None
+            if is_free or is_way_back:
+                landed[new] = source
+    for taken in (stage.overlay.others, stage.loose):
+        for old, new in moves.items() if taken else ():
+            if old + SUFFIX in taken or new + SUFFIX in taken:
+                landed.pop(new, None)
+    return landed
 
 
 def value_of(stage: Stage, name: str, node: Node) -> Tensor:
@@ -128,20 +142,19 @@ def is_opaque(stage: Stage, name: str) -> bool:
 
 def origins(stage: Stage) -> dict[str, str]:
     """For each staged tensor that is one of the checkpoint's, moved or not and whatever its value, its path there."""
-    edited = {name[: -len(SUFFIX)]: stage.node(name) for name in stage.edited_names() if is_tensor_file(name)}
-    moved = {
-        path: node.origin
-        for path, node in edited.items()
-        if node and node.origin and node.origin != path and node.origin in stage.base
-    }
-    gone = {*moved.values(), *(path for path, node in edited.items() if node is None)}
-    return {path: path for path in stage.base if path not in gone} | moved
+    names = filter(is_tensor_file, chain(stage.overlay.others, stage.loose))
+    nodes = {name[: -len(SUFFIX)]: stage.node(name) for name in names}
+    plain, base = stage.overlay.plain, stage.base
+    sources = chain(plain.items(), ((path, node and node.origin) for path, node in nodes.items()))
+    moved = {path: source for path, source in sources if source and source != path and source in base}
+    gone = {*moved.values(), *(path for path, node in nodes.items() if node is None)}
+    return {path: path for path in base if path not in gone and plain.get(path, path) is not None} | moved
 
 
 def unknown_paths(stage: Stage) -> list[str]:
     """The staged tensors whose values are not to be had."""
     with stage.lock:
-        edited = _edited(stage)
+        edited = _edited(stage.overlay if stage.stale else stage.overlay.others)
     return [
         name[: -len(SUFFIX)]
         for name, node in edited.items()
@@ -149,24 +162,21 @@ def unknown_paths(stage: Stage) -> list[str]:
     ]
 
 
-def _unedited(stage: Stage) -> dict[str, Tensor]:
-    overlay = stage.overlay
-    return {path: tensor for path, tensor in stage.base.items() if path + SUFFIX not in overlay}
-
-
-def _edited(stage: Stage) -> dict[str, Node]:
-    """By file name, without those under scratch names."""
-    return {name: node for name, node in stage.overlay.items() if node and is_tensor_file(name)}
+def _edited(nodes: Nodes) -> dict[str, Node]:
+    """Without those that are gone, or under scratch names."""
+    return {name: node for name, node in nodes.items() if node and is_tensor_file(name)}
 
 
 def stored_sources(stage: Stage) -> dict[str, str | None]:
     """For each staged tensor, the stored one that it is, or was made from."""
     with stage.lock:
-        sources: dict[str, str | None] = {path: path for path in _unedited(stage)}
-        for name, node in _edited(stage).items():
+        base, plain = stage.base, stage.overlay.plain
+        sources: dict[str, str | None] = {path: path for path in stage.unedited_paths()}
+        sources.update((path, source if source in base else None) for path, source in plain.items() if source)
+        for name, node in _edited(stage.overlay.others).items():
             read = node.value.paths_read
             source = read[0] if len(read) == 1 else node.origin
-            sources[name[: -len(SUFFIX)]] = source if source in stage.base else None
+            sources[name[: -len(SUFFIX)]] = source if source in base else None
     return sources
 
 
@@ -178,40 +188,52 @@ class StagedTensors(Mapping[str, Tensor]):
         self._stage, self._value_of = stage, value_of if shows_unknown else known_value_of
 
     def __getitem__(self, path: str) -> Tensor:
-        stage, name = self._stage, path + SUFFIX
-        if name not in stage.overlay:
+        stage, overlay = self._stage, self._stage.overlay
+        if path in overlay.plain:
+            if (source := overlay.plain[path]) is None:
+                raise KeyError(path)
+            return self._moved(path, source)
+        if not overlay.others or (name := path + SUFFIX) not in overlay.others:
             return stage.base[path]
-        node = stage.overlay[name]
+        node = overlay.others[name]
         if node is None or not is_tensor_file(name):
             raise KeyError(path)
-        return self._value(path, name, node)
-
-    def _value(self, path: str, name: str, node: Node) -> Tensor:
-        stage, moved = self._stage, unedited_path(node)
-        if moved is not None and path not in stage.base and (tensor := stage.base.get(moved)) and not stage.stale:
-            return tensor
         return self._value_of(stage, name, node)
+
+    def _moved(self, path: str, source: str) -> Tensor:
+        stage = self._stage
+        if path not in stage.base and (tensor := stage.base.get(source)) and not stage.stale:
+            return tensor
+        return self._value_of(stage, path + SUFFIX, unedited(source))
 
     def items(self) -> ItemsView[str, Tensor]:
         """As they now are. It is several times quicker than looking each path up."""
-        with self._stage.lock:
-            if not self._stage.overlay:
-                return self._stage.base.items()
-            tensors, edited = _unedited(self._stage), _edited(self._stage)
+        stage = self._stage
+        with stage.lock:
+            if not stage.overlay:
+                return stage.base.items()
+            tensors = {path: stage.base[path] for path in stage.unedited_paths()}
+            tensors.update((path, self._moved(path, source)) for path, source in stage.overlay.plain.items() if source)
+            edited = _edited(stage.overlay.others)
         for name, node in edited.items():
-            path = name[: -len(SUFFIX)]
-            tensors[path] = self._value(path, name, node)
+            tensors[name[: -len(SUFFIX)]] = self._value_of(stage, name, node)
         return tensors.items()
 
     def __contains__(self, path: object) -> bool:
-        overlay, name = self._stage.overlay, f"{path}{SUFFIX}"
-        return overlay[name] is not None and is_tensor_file(name) if name in overlay else str(path) in self._stage.base
+        overlay, path = self._stage.overlay, str(path)
+        if path in overlay.plain:
+            return overlay.plain[path] is not None
+        if overlay.others and (name := path + SUFFIX) in overlay.others:
+            return overlay.others[name] is not None and is_tensor_file(name)
+        return path in self._stage.base
 
     def __iter__(self) -> Iterator[str]:
-        with self._stage.lock:
-            if not self._stage.overlay:
-                return iter(self._stage.base)
-            return iter([name[: -len(SUFFIX)] for name in self._stage.tensor_names() if is_tensor_file(name)])
+        stage = self._stage
+        with stage.lock:
+            if not stage.overlay:
+                return iter(stage.base)
+            edited = [name[: -len(SUFFIX)] for name in _edited(stage.overlay.others)]
+            return chain(stage.unedited_paths(), stage.overlay.arriving(), edited)
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return sum(1 for _ in self) if self._stage.overlay else len(self._stage.base)

@@ -6,7 +6,7 @@ A file name is a path plus `.npy`. The root's path is empty.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ckptfs.errors import InvalidName
 from ckptfs.regexes import lazy_regex
@@ -20,7 +20,8 @@ _EMPTY = "%"
 _SHORTENED = "%~"
 _ALWAYS_ESCAPED = lazy_regex("[%/\0\ud800-\udfff]")
 _ESCAPE = lazy_regex(b"%([0-9A-F]{2})")
-_ORDINARY_PATH = lazy_regex(r"[\w:/-]{1,250}", re.ASCII)
+_ORDINARY_TEXT = lazy_regex(r"[\w:/-]+", re.ASCII)
+_LONGEST_ORDINARY = 250
 
 
 def encode(name: str) -> bytes:
@@ -71,9 +72,19 @@ def is_within(path: str, scope: str) -> bool:
     return not scope or path == scope or path.startswith(scope + "/")
 
 
-def is_ordinary(path: str) -> bool:
+def is_ordinary(path: str, longest: int = _LONGEST_ORDINARY) -> bool:
     """Whether it is spelled just as its components are, and is well within the limits. Nearly every path is."""
-    return _ORDINARY_PATH.fullmatch(path) is not None and "//" not in path and path[0] != "/" != path[-1]
+    if len(path) > longest or _ORDINARY_TEXT.fullmatch(path) is None:
+        return False
+    return "//" not in path and path[0] != "/" != path[-1]
+
+
+def unusual(paths: Collection[str]) -> list[str]:
+    """Those that are not ordinary. It is much quicker than asking of each."""
+    text = "/".join(paths)
+    if max(map(len, paths), default=0) <= _LONGEST_ORDINARY and is_ordinary(text, len(text)):
+        return []
+    return [path for path in paths if not is_ordinary(path)]
 
 
 class Naming:

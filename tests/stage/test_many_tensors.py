@@ -53,7 +53,7 @@ def test_a_large_step_is_undone_with_the_edits_that_it_moved(path):
         mv_cp_rm.copy(workspace, KEYS[1], KEYS[2], overwrite=True)
         before = workspace.stage.copy_edits()
         mv_cp_rm.move(workspace, "model", "net")
-        assert workspace.stage.journal.rows("SELECT count(*) FROM history WHERE step = 3") == [(1,)]
+        assert workspace.stage.journal.rows("SELECT count(*) FROM history WHERE step = 3") == [(2,)]
     with editing(path) as workspace:
         assert len(revert.undo(workspace.stage)) == 2 * len(KEYS)
         assert workspace.stage.copy_edits() == before
