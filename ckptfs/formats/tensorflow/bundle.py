@@ -2,9 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
 from functools import cached_property
+from operator import attrgetter
 
 from ckptfs import storage
 from ckptfs.errors import Corrupt, Damaged, FormatError, NotFound
@@ -14,9 +14,9 @@ from ckptfs.formats.tensorflow.dtypes import dtype_numbered
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name
 from ckptfs.formats.tensorflow.index import Entry, read_index
 from ckptfs.formats.tensorflow.slices import assemble, slice_key, unreadable
-from ckptfs.formats.tensorflow.table import read_varint
+from ckptfs.formats.tensorflow.table import read_varint, varint
 from ckptfs.messages import Message
-from ckptfs.storage import File, Source
+from ckptfs.storage import File, Sink, Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import STRING, VARIANT, DType
 from ckptfs.tensors.paths import decode, encode
@@ -50,32 +50,29 @@ class Bundle:
         self.shards = [self._open_shard(shard) for shard in range(self.header.shard_count)]
         # Why each shard that cannot serve all its entries cannot.
         self.damage = self._find_damage()
-        pieces = {key for name, entry in self.entries.items() if entry.slices for key in self.slice_keys(name)}
-        self.has_graph = encode(GRAPH_KEY) in self.entries
+        pieces = {piece for key, entry in self.entries.items() if entry.slices for piece in self.slice_keys(key)}
+        self.has_graph = GRAPH_KEY in self.entries
         # All but the graph, which most commands have no need to see as a tensor.
-        self.tensors = {
-            key: self._tensor(key, entry)
-            for name, entry in self.entries.items()
-            if name not in pieces and (key := decode(name)) != GRAPH_KEY
-        }
+        self.tensors = self._tensors({GRAPH_KEY, *pieces})
 
     @cached_property
     def graph(self) -> Tensor:
-        return self._tensor(GRAPH_KEY, self.entries[encode(GRAPH_KEY)])
+        return self._tensor(GRAPH_KEY, self.entries[GRAPH_KEY])
 
     def read_graph(self) -> bytes:
         """The graph's one string. Going through `graph` would import NumPy, and double the time to list."""
-        entry = self.entries[encode(GRAPH_KEY)]
+        entry = self.entries[GRAPH_KEY]
         if dtype_numbered(entry.dtype) is not STRING or entry.shape or entry.slices:
             raise FormatError("it is not a single string")
         limits.check("its size", entry.size, limits.INDEX_BYTES)
-        stored = self.stored(entry).read()
-        length, start = read_varint(stored, 0)
-        crc = checksum.extend(0, (length % 2**32).to_bytes(4, "big" if self.header.big_endian else "little"))
-        crc = checksum.mask(checksum.extend(crc, memoryview(stored)[start:]))
-        if length != len(stored) - start - 4 or (self._verify and crc != entry.masked_crc):
-            raise _ChecksumFailure(GRAPH_KEY, self.shards[entry.shard])()
-        return stored[start + 4 :]
+        stored = self.stored(entry)
+        length, start = read_varint(stored.read(0, 10), 0)
+        lengths_crc, graph = stored.read(start, 4), stored.read(start + 4)
+        crc = checksum.extend(0, _word(length, self.header.big_endian))
+        crc = checksum.mask(checksum.extend(checksum.extend(crc, lengths_crc), graph))
+        if length != stored.size - start - 4 or (self._verify and crc != entry.masked_crc):
+            raise _checksum_failure(GRAPH_KEY, self.shards[entry.shard])
+        return graph
 
     @property
     def files(self) -> list[File]:
@@ -84,10 +81,10 @@ class Bundle:
     def shard_path(self, shard: int) -> str:
         return shard_name(self.prefix, shard, self.header.shard_count)
 
-    def slice_keys(self, name: bytes) -> list[bytes]:
-        slices = self.entries[name].slices
+    def slice_keys(self, key: str) -> list[str]:
+        slices = self.entries[key].slices
         limits.check("the rank of a slice", max(map(len, slices), default=0), limits.RANK)
-        return [slice_key(name, extents) for extents in slices]
+        return [decode(slice_key(encode(key), extents)) for extents in slices]
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` is one of this bundle's own, whose bytes and checksum can be used as they are."""
@@ -109,9 +106,10 @@ class Bundle:
     def dead_bytes(self, shard: int, live: Iterable[Entry]) -> int:
         """How much of a shard none of its `live` entries uses."""
         file, used, end = self.shards[shard], 0, 0
-        for offset, size in sorted((entry.offset, entry.size) for entry in live if entry.size):
-            used += max(offset + size - max(offset, end), 0)
-            end = max(end, offset + size)
+        for entry in sorted(live, key=attrgetter("offset")):
+            if entry.size and (stop := entry.offset + entry.size) > end:
+                used += entry.size if entry.offset >= end else stop - end
+                end = stop
         return max(file.size - used, 0) if file else 0
 
     def by_shard(self) -> list[list[Entry]]:
@@ -128,14 +126,16 @@ class Bundle:
             return None
 
     def _find_damage(self) -> dict[int, str]:
-        for name, entry in self.entries.items():
-            if not entry.slices and not (0 <= entry.shard < len(self.shards) and entry.offset >= 0 <= entry.size):
-                raise Corrupt(f"the entry of {decode(name)} points outside the checkpoint")
-        damage = {}
-        for shard, entries in enumerate(self.by_shard()):
-            if lost := [entry for entry in entries if self.is_lost(entry)]:
-                damage[shard] = self._describe_loss(shard, lost)
-        return damage
+        sizes = [-1 if shard is None else shard.size for shard in self.shards]
+        lost: dict[int, list[Entry]] = {}
+        for key, entry in self.entries.items():
+            if entry.slices:
+                continue
+            if not (0 <= entry.shard < len(sizes) and entry.offset >= 0 <= entry.size):
+                raise Corrupt(f"the entry of {key} points outside the checkpoint")
+            if entry.offset + entry.size > sizes[entry.shard] and self.is_lost(entry):
+                lost.setdefault(entry.shard, []).append(entry)
+        return {shard: self._describe_loss(shard, lost[shard]) for shard in sorted(lost)}
 
     def _describe_loss(self, shard: int, lost: list[Entry]) -> str:
         file, consequence = self.shards[shard], f"so {counted(len(lost), 'tensor')} cannot be read"
@@ -153,6 +153,22 @@ class Bundle:
             "Copy or download it again",
         )
 
+    def _tensors(self, left_out: Container[str]) -> dict[str, Tensor]:
+        """Once an entry has proved to be plain numbers, so are all of its form in its shard, if that is whole."""
+        tensors: dict[str, Tensor] = {}
+        plain: dict[tuple[int, Shape, int, int], tuple[DType, File]] = {}
+        for key, entry in self.entries.items():
+            if key in left_out:
+                continue
+            form = entry.dtype, entry.shape, entry.size, entry.shard
+            if (known := plain.get(form)) and not entry.slices:
+                tensors[key] = Tensor(known[0], entry.shape, _CheckedEntry(key, known[1], entry), key)
+                continue
+            tensors[key] = tensor = self._tensor(key, entry)
+            if isinstance(tensor.data, _CheckedEntry) and not entry.slices and entry.shard not in self.damage:
+                plain[form] = tensor.dtype, tensor.data.shard
+        return tensors
+
     def _tensor(self, key: str, entry: Entry) -> Tensor:
         dtype = dtype_numbered(entry.dtype)
         if (kind := (entry.shape, dtype.itemsize)) not in self._possible:
@@ -160,7 +176,7 @@ class Bundle:
             self._possible.add(kind)
         if not entry.slices:
             return self._whole(key, dtype, entry)
-        pieces = [self.entries.get(name) for name in self.slice_keys(encode(key))]
+        pieces = [self.entries.get(name) for name in self.slice_keys(key)]
         tensors = [self._tensor(key, piece) if piece and not piece.slices else None for piece in pieces]
         return assemble(key, dtype, entry.shape, list(zip(entry.slices, tensors, strict=True)))
 
@@ -173,19 +189,21 @@ class Bundle:
         return Tensor(dtype, entry.shape, data, key, stored_size)
 
     def _data(self, key: str, dtype: DType, entry: Entry) -> Source:
-        data, count = self.stored(entry), math.prod(entry.shape)
+        data, count, shard = self.stored(entry), math.prod(entry.shape), self.shards[entry.shard]
+        assert shard is not None
         crc = checksum.unmask(entry.masked_crc) if self._verify else None
-        failure = _ChecksumFailure(key, self.shards[entry.shard])
         if dtype is STRING:
             from ckptfs.formats.tensorflow.strings import StoredStrings
 
-            return StoredStrings(str(failure()), data, count, crc, self.header.big_endian)
+            return StoredStrings(str(_checksum_failure(key, shard)), data, count, crc, self.header.big_endian)
         if dtype.kind == "opaque":
-            return _CheckedVariant(str(failure()), data, crc) if dtype is VARIANT and crc is not None else data
+            if dtype is VARIANT and crc is not None:
+                return _CheckedVariant(str(_checksum_failure(key, shard)), data, crc)
+            return data
         if entry.size != count * dtype.itemsize:
             raise Damaged(f"the index gives it {entry.size:,} bytes, which its shape does not", hint="Replace it")
         if crc is not None:
-            data = Checked(data, checksum.extend, crc, failure)
+            data = _CheckedEntry(key, shard, entry)
         if self.header.big_endian:
             from ckptfs.tensors.layout import byte_swapped
 
@@ -193,20 +211,52 @@ class Bundle:
         return data
 
 
-@dataclass(slots=True)
-class _ChecksumFailure:
-    """Calling it gives the error. Every tensor has one, and a `partial` is four times the size."""
+class _CheckedEntry(Checked):
+    """An entry's numbers. Nearly every tensor has one, so it works out what `Checked` holds only when it is read."""
 
-    key: str
-    shard: File | None
+    __slots__ = ("_entry", "_key", "shard")
+    _extend = staticmethod(checksum.extend)
 
-    def __call__(self) -> Damaged:
-        return Damaged(
-            self.key,
-            "fails its checksum",
-            f"{self.shard and self.shard.path} is damaged, or is from another step than its index. Copy the checkpoint "
-            "again, or replace or remove this tensor",
-        )
+    def __init__(self, key: str, shard: File, entry: Entry) -> None:
+        self._key, self.shard, self._entry = key, shard, entry
+        self._passed = self._lock = None
+
+    @property
+    def size(self) -> int:
+        return self._entry.size
+
+    @property
+    def unchecked(self) -> Source:  # type: ignore[override]
+        return Range(self.shard, self._entry.offset, self._entry.size)
+
+    @property
+    def _expected(self) -> int:  # type: ignore[override]
+        return checksum.unmask(self._entry.masked_crc)
+
+    def _failure(self) -> Damaged:
+        return _checksum_failure(self._key, self.shard)
+
+
+def _checksum_failure(key: str, shard: File | None) -> Damaged:
+    return Damaged(
+        key,
+        "fails its checksum",
+        f"{shard and shard.path} is damaged, or is from another step than its index. Copy the checkpoint again, or "
+        "replace or remove this tensor",
+    )
+
+
+def write_graph(sink: Sink, graph: bytes, big_endian: bool) -> int:
+    """What `write_strings` writes and returns for this one string."""
+    crc = checksum.extend(0, _word(len(graph), big_endian))
+    lengths_crc = _word(checksum.mask(crc), big_endian)
+    sink.write(varint(len(graph)) + lengths_crc)
+    sink.write(graph)
+    return checksum.extend(checksum.extend(crc, lengths_crc), graph)
+
+
+def _word(number: int, big_endian: bool) -> bytes:
+    return (number % 2**32).to_bytes(4, "big" if big_endian else "little")
 
 
 def variant_crc(stored: Source) -> int | None:

@@ -14,6 +14,7 @@ from ckptfs.errors import Corrupt, FormatError
 from ckptfs.formats.tensorflow.dtypes import NUMBERS
 from ckptfs.formats.tensorflow.table import Record, build_table, read_table
 from ckptfs.tensors import limits
+from ckptfs.tensors.paths import decode
 from ckptfs.tensors.ranges import Memory
 from ckptfs.tensors.tensor import Shape, Tensor
 
@@ -91,21 +92,21 @@ def parse_entry(encoded: bytes) -> Entry:
 
 def usual_entry(encoded: bytes) -> Entry | None:
     """None unless it has only the fields of a whole tensor, once each and in order."""
-    if not _BEFORE_SHAPE.match(encoded) or (end := 4 + encoded[3]) > len(encoded):
-        return None
-    shape, rest = _usual_shape(encoded[4:end]), _AFTER_SHAPE.fullmatch(encoded, end)
+    end = 4 + encoded[3] if len(encoded) > 3 else 0
+    shape, rest = _usual_shape(encoded[:end]), _AFTER_SHAPE.fullmatch(encoded, end)
     if shape is None or rest is None:
         return None
     shard, offset, size, crc = rest.groups(b"")
-    return Entry(
-        encoded, encoded[1], shape, _number(shard), _number(offset), _number(size), int.from_bytes(crc, "little"), ()
-    )
+    masked_crc = int.from_bytes(crc, "little")
+    return Entry(encoded, encoded[1], shape, _repeated(shard), _number(offset), _repeated(size), masked_crc, ())
 
 
 @lru_cache(maxsize=256)
 def _usual_shape(encoded: bytes) -> Shape | None:
-    """One object for all the tensors that have it."""
-    shape, position = [], 0
+    """From the start of an entry. It is one object for all the tensors that have it."""
+    if not _BEFORE_SHAPE.match(encoded) or len(encoded) != 4 + encoded[3]:
+        return None
+    shape, position = [], 4
     while position < len(encoded):
         dimension = _DIMENSION.match(encoded, position)
         if not dimension or dimension.end() != position + 2 + dimension[1][0]:
@@ -120,6 +121,10 @@ def _number(varint: bytes) -> int:
     for byte in varint[::-1]:
         number = number << 7 | byte & 0x7F
     return number
+
+
+# For the numbers that many entries have in common.
+_repeated = lru_cache(maxsize=256)(_number)
 
 
 def any_entry(encoded: bytes) -> Entry:
@@ -173,7 +178,8 @@ def any_header(encoded: bytes) -> Header:
     return Header(encoded, header.num_shards, header.endianness == 1)
 
 
-def read_index(data: bytes) -> tuple[Header, dict[bytes, Entry]]:
+def read_index(data: bytes) -> tuple[Header, dict[str, Entry]]:
+    """The header, and the entries by their decoded keys."""
     records = read_table(Memory(data))
     key, value = next(records, (None, b""))
     if key != b"":
@@ -181,7 +187,7 @@ def read_index(data: bytes) -> tuple[Header, dict[bytes, Entry]]:
     header, entries = usual_header(value) or any_header(value), {}
     limits.check("the number of shards", header.shard_count, limits.SHARDS)
     for key, value in records:
-        entries[key] = parse_entry(value)
+        entries[decode(key)] = usual_entry(value) or any_entry(value)
         if len(entries) > limits.TENSORS:
             limits.check("the number of entries", len(entries), limits.TENSORS)
     return header, entries

@@ -138,16 +138,16 @@ class KeyedCheckpoint(Checkpoint):
     def _new_key(self, change: Change) -> str:
         return self.key_for(change.path)
 
-    def _items(self, changes: Sequence[Change]) -> "list[Item]":
+    def _items(self, changes: Sequence[Change]) -> "Iterator[Item]":
         from ckptfs.formats.tensorflow.writer import Item
 
         touched = {change.origin for change in changes}
-        items = [Item(tensor.key or "", tensor) for path, tensor in self.tensors.items() if path not in touched]
+        yield from (Item(tensor.key or "", tensor) for path, tensor in self.tensors.items() if path not in touched)
+        del touched
         for change in changes:
             if change.value:
                 replaces = None if change.origin is None else self.tensors[change.origin].key
-                items.append(Item(self._new_key(change), change.value, replaces))
-        return items
+                yield Item(self._new_key(change), change.value, replaces)
 
     def _export(self, changes: Sequence[Change], target: Location, source: Bundle | None) -> Publication:
         """The new checkpoint gets the `.meta` too, if that still describes it."""

@@ -13,7 +13,7 @@ from ckptfs.errors import Damaged, Refused
 from ckptfs.formats.interface import Location
 from ckptfs.formats.publication import Detour, Output, Publication
 from ckptfs.formats.tensorflow import checksum
-from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle, variant_crc
+from ckptfs.formats.tensorflow.bundle import GRAPH_KEY, Bundle, variant_crc, write_graph
 from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, shard_name, shards_on_disk
 from ckptfs.formats.tensorflow.index import NEW_HEADER, Entry, build_index, new_entry, parse_entry, read_index
 from ckptfs.formats.tensorflow.slices import slice_key
@@ -41,6 +41,18 @@ class Item(NamedTuple):
     replaces: str | None = None
 
 
+class _NewGraph(Memory):
+    """An object graph's one string. It is written without NumPy, which a rename has no other use for."""
+
+    def __init__(self, encoded: bytes) -> None:
+        super().__init__(encoded)
+        self.encoded = encoded
+
+
+def graph_item(encoded: bytes) -> Item:
+    return Item(GRAPH_KEY, Tensor(STRING, (), _NewGraph(encoded)), GRAPH_KEY)
+
+
 @dataclass(slots=True, eq=False)
 class _Part:
     """One entry with bytes: those of an old entry, or a new value."""
@@ -60,13 +72,17 @@ def write_new(
     target: Location, items: Iterable[Item], source: Bundle | None = None, compact: bool = False
 ) -> Publication:
     """One shard at `target`, over whatever bundle is there. `source` is where any old tensors are."""
-    writer = _Writer(target, source, items, compact)
+    return _as_one_shard(_Writer(target, source, items, compact))
+
+
+def _as_one_shard(writer: "_Writer") -> Publication:
+    source = writer.source
     for part in writer.parts:
         part.shard = 0
         if source and isinstance(part.content, Entry):
             source.stored(part.content)  # a loss must show before anything is written
     output = writer.output(0, 1, writer.parts)
-    obsolete = [name for name in _shards_at(target) if name != output.name]
+    obsolete = [name for name in _shards_at(writer.location) if name != output.name]
     publication = writer.publication("written", 1, [output], obsolete=obsolete)
     new = (part.content for part in writer.parts if isinstance(part.content, Tensor))
     if sum(tensor.nbytes for tensor in new if tensor.dtype is STRING) > _MOST_NEW_STRINGS:
@@ -77,24 +93,29 @@ def write_new(
 
 
 def write_in_place(
-    location: Location, bundle: Bundle, items: Sequence[Item], erase: bool, compact: bool
+    location: Location, bundle: Bundle, items: Iterable[Item], erase: bool, compact: bool
 ) -> Publication:
     """With `erase`, as after a deletion, the bytes of dropped entries must not stay recoverable."""
     writer, shard_count = _Writer(location, bundle, items, compact), len(bundle.shards)
     before = bundle.by_shard()
     if not shard_count or len(writer.parts) < sum(map(bool, before)) > 1:
-        return replace(write_new(location, items, bundle, compact), method="rewritten")
+        return replace(_as_one_shard(writer), method="rewritten")
     after = _distribute(bundle, writer.parts, before)
     outputs, appends = [], []
     for shard, parts in enumerate(after):
-        kept = [part.content for part in parts if _stays(part)]
-        arriving = [part for part in parts if not _stays(part)]
-        file, dropped = bundle.shards[shard], not set(before[shard]) <= set(kept)
-        if any(bundle.is_lost(entry) for entry in kept if isinstance(entry, Entry)):
+        kept: list[Entry] = []
+        arriving: list[_Part] = []
+        for part in parts:
+            if isinstance(part.content, Entry) and part.content.shard == shard:
+                kept.append(part.content)
+            else:
+                arriving.append(part)
+        file, dropped = bundle.shards[shard], not set(kept).issuperset(before[shard])
+        if shard in bundle.damage and any(map(bundle.is_lost, kept)):
             if compact:
                 raise Damaged(bundle.damage[shard])
         elif compact or arriving or dropped:
-            dead = bundle.dead_bytes(shard, (entry for entry in kept if isinstance(entry, Entry)))
+            dead = bundle.dead_bytes(shard, kept)
             grown = (file.size if file else 0) + sum(part.size for part in arriving)
             only_graph = all(part.name == encode(GRAPH_KEY) for part in arriving)
             tolerated = max(_MOST_DEAD * grown, _MOST_DEAD_GRAPHS if arriving and only_graph else 0)
@@ -110,7 +131,7 @@ def write_in_place(
 def detour_to_copy(index: storage.File, target: Location, shards: Sequence[str]) -> Detour:
     """For putting the bundle whose index this is at `target`, where `shards` are written anew."""
     header, entries = read_index(index.read())
-    records = [(name, entry.encoded) for name, entry in entries.items()]
+    records = [(encode(key), entry.encoded) for key, entry in entries.items()]
     return _detour(target, header.shard_count, shards, lambda n, sink: sink.write(build_index(header, n, records)))
 
 
@@ -135,15 +156,12 @@ def _shards_at(location: Location) -> list[str]:
     return [posixpath.join(posixpath.dirname(prefix), name) for name in shards_on_disk(location.path(prefix))]
 
 
-def _stays(part: _Part) -> bool:
-    return isinstance(part.content, Entry) and part.content.shard == part.shard
-
-
 def _distribute(bundle: Bundle, parts: list[_Part], before: list[list[Entry]]) -> list[list[_Part]]:
     """Each shard's parts. New values avoid shards that are cut short, and no shard is left without an entry:
     TensorFlow cannot merge a bundle that has one."""
     after: list[list[_Part]] = [[] for _ in before]
-    unusable = {part.shard for part in parts if isinstance(part.content, Entry) and bundle.is_lost(part.content)}
+    at_risk = (part for part in parts if part.shard in bundle.damage)
+    unusable = {part.shard for part in at_risk if isinstance(part.content, Entry) and bundle.is_lost(part.content)}
     usable = [shard for shard in range(len(before)) if shard not in unusable]
     for part in parts:
         if isinstance(part.content, Tensor) and (part.shard < 0 or part.shard in unusable):
@@ -171,24 +189,25 @@ class _Writer:
         self.header = source.header if source else NEW_HEADER
         # Old entries as they are, until writing their bytes gives them a new place.
         self.encoded: dict[bytes, bytes] = {}
-        self.parts = [part for item in items for part in self._parts_of(item)]
+        self.parts: list[_Part] = []
+        for key, value, replaces in items:
+            name = encode(key)
+            if source is None or value.key is None or not source.holds(value):
+                replaced = source.entries.get(replaces) if source and replaces else None
+                self.parts.append(_Part(name, value, replaced.shard if replaced and not replaced.slices else -1, value))
+                continue
+            entry = source.entries[value.key]
+            self.encoded[name] = entry.encoded
+            if entry.slices:
+                self._add_slices(source, name, value.key, value)
+            else:
+                self.parts.append(_Part(name, entry, entry.shard, value))
 
-    def _parts_of(self, item: Item) -> Iterator[_Part]:
-        name, source = encode(item.key), self.source
-        if source is None or item.value.key is None or not source.holds(item.value):
-            replaced = source.entries.get(encode(item.replaces)) if source and item.replaces else None
-            yield _Part(name, item.value, replaced.shard if replaced and not replaced.slices else -1, item.value)
-            return
-        old_name = encode(item.value.key)
-        entry = source.entries[old_name]
-        self.encoded[name] = entry.encoded
-        if not entry.slices:
-            yield _Part(name, entry, entry.shard, item.value)
-        for extents in entry.slices:
-            piece = source.entries.get(slice_key(old_name, extents))
-            if piece and not piece.slices:
+    def _add_slices(self, source: Bundle, name: bytes, old_key: str, value: Tensor) -> None:
+        for extents, old in zip(source.entries[old_key].slices, source.slice_keys(old_key), strict=True):
+            if (piece := source.entries.get(old)) and not piece.slices:
                 self.encoded[slice_key(name, extents)] = piece.encoded
-                yield _Part(slice_key(name, extents), piece, piece.shard, item.value)
+                self.parts.append(_Part(slice_key(name, extents), piece, piece.shard, value))
 
     def output(self, shard: int, shard_count: int, parts: list[_Part]) -> Output:
         size = sum(part.size for part in parts)
@@ -298,6 +317,8 @@ class _Writer:
             sink.copy(data)
 
     def _write_value(self, name: bytes, tensor: Tensor, sink: Sink) -> int:
+        if isinstance(tensor.data, _NewGraph):
+            return write_graph(sink, tensor.data.encoded, self.header.big_endian)
         if tensor.dtype is STRING:
             from ckptfs.formats.tensorflow.strings import write_strings
             from ckptfs.tensors.strings import strings_of

@@ -7,15 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptfs.errors import FormatError
-from ckptfs.formats.tensorflow.objects.graph import CLASSES, Graph
+from ckptfs.formats.tensorflow.bundle import write_graph
+from ckptfs.formats.tensorflow.objects.graph import CLASSES, Graph, position_of
 from ckptfs.formats.tensorflow.objects.layout import Layout
-from ckptfs.formats.tensorflow.objects.names import ObjectNaming
+from ckptfs.formats.tensorflow.objects.names import Address, ObjectNaming
 from ckptfs.formats.tensorflow.objects.plan import GraphPlan
 from ckptfs.formats.tensorflow.objects.renamed_edge import RenamedEdge
 from ckptfs.formats.tensorflow.objects.rewrite import rewrite
+from ckptfs.formats.tensorflow.strings import write_strings
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DTYPES
-from ckptfs.tensors.ranges import Zeros
+from ckptfs.tensors.ranges import Collector, Concatenation, Zeros
+from ckptfs.tensors.strings import ListedStrings
 from ckptfs.tensors.tensor import Tensor
 
 SLOT = "net/a/w/.OPTIMIZER_SLOT/opt/m"
@@ -54,7 +57,9 @@ def moved(old, new):
 
 
 @pytest.mark.parametrize(("old", "new"), [("net", "trunk"), ("net/a", "net/c"), ("net/list", "net/items")])
-def test_a_renamed_edge_gives_the_graph_and_the_notes_of_a_full_plan(old, new):
+@pytest.mark.parametrize("batch_bytes", [1, 100, 10_000])
+def test_a_renamed_edge_gives_the_graph_and_the_notes_of_a_full_plan(old, new, batch_bytes, monkeypatch):
+    monkeypatch.setattr("ckptfs.formats.tensorflow.objects.graph._BATCH_BYTES", batch_bytes)
     changes = moved(old, new)
     edge, plan = RenamedEdge.find(LAYOUT, TENSORS, changes), GraphPlan(LAYOUT, TENSORS, changes)
     short, full = Graph.parse(edge.rewrite()), Graph.parse(rewrite(plan))
@@ -73,6 +78,25 @@ def test_other_moves_get_a_full_plan(changes):
     assert RenamedEdge.find(LAYOUT, TENSORS, changes) is None
 
 
+def test_a_key_that_spells_the_new_name_gets_a_full_plan():
+    stray = Tensor(DTYPES["float32"], (), Zeros(4), "trunk/a/w/.ATTRIBUTES/VARIABLE_VALUE")
+    assert RenamedEdge.find(LAYOUT, {**TENSORS, "elsewhere": stray}, moved("net", "trunk")) is None
+
+
+def test_a_renamed_edge_keeps_the_fields_that_are_not_known():
+    unknown = b"\x7a\x03abc"
+    layout = Layout(Graph.parse(GRAPH + unknown), list(KEYS.values()), ObjectNaming())
+    edges = (RenamedEdge.find(each, TENSORS, moved("net", "trunk")) for each in (LAYOUT, layout))
+    assert next(edges).rewrite() + unknown == next(edges).rewrite()
+
+
+@pytest.mark.parametrize("big_endian", [False, True])
+def test_a_graph_is_written_as_any_other_string(big_endian):
+    short, full = Collector(), Collector()
+    assert write_graph(short, GRAPH, big_endian) == write_strings(full, ListedStrings([GRAPH]), big_endian)
+    assert Concatenation(short.parts).read() == Concatenation(full.parts).read()
+
+
 def parsed(encoded):
     try:
         return Graph.parse(encoded)
@@ -84,6 +108,32 @@ def parsed(encoded):
 @given(st.dictionaries(st.integers(0, len(GRAPH) - 1), st.integers(0, 255), max_size=2))
 def test_usual_nodes_are_read_as_protobuf_reads_them(mutations):
     encoded = bytes(mutations.get(index, byte) for index, byte in enumerate(GRAPH))
-    with mock.patch.object(Graph, "_add_usual", return_value=False):
+    at_once = mock.patch("ckptfs.formats.tensorflow.objects.graph.batches", lambda whole: [whole])
+    with at_once, mock.patch.object(Graph, "_add_usual", return_value=False):
         expected = parsed(encoded)
-    assert parsed(encoded) == expected
+    with mock.patch("ckptfs.formats.tensorflow.objects.graph._BATCH_BYTES", 50):
+        assert parsed(encoded) == expected
+
+
+NAMES = st.sampled_from(["a", "b", "a.b", "a/b", "", "é", "c" * 125, "c" * 251, "iter", "decay"])
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.dictionaries(NAMES, st.integers(0, 5), max_size=3), min_size=6, max_size=6), st.data())
+def test_plain_paths_are_where_following_the_keys_leads(children, data):
+    message = CLASSES["Graph"]()
+    for edges in children:
+        message.nodes.add(children=[{"node_id": node, "local_name": name.encode()} for name, node in edges.items()])
+    routes = Graph.parse(message.SerializeToString()).routes
+    for number, node in enumerate(message.nodes):
+        position = data.draw(st.none() | st.lists(NAMES, max_size=2)) or position_of(number, routes) or ()
+        node.attributes.add(name=b"VARIABLE_VALUE", checkpoint_key=Address(tuple(position)).key().encode())
+    graph = Graph.parse(message.SerializeToString())
+
+    def places():
+        layout = Layout(graph, sorted({attribute.key for attribute in graph.attributes}), ObjectNaming())
+        return layout.paths, layout.untracked, [(place.address, place.attribute) for place in layout.places.values()]
+
+    with mock.patch("ckptfs.formats.tensorflow.objects.layout._plain_paths", return_value=[None] * len(children)):
+        expected = places()
+    assert places() == expected

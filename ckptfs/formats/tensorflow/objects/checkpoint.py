@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 from ckptfs.errors import Damaged, FormatError, Refused
 from ckptfs.formats.interface import Copies, Location, Review
@@ -16,11 +17,9 @@ from ckptfs.formats.tensorflow.objects.plan import GraphPlan
 from ckptfs.formats.tensorflow.objects.renamed_edge import RenamedEdge
 from ckptfs.formats.tensorflow.objects.rewrite import rewrite
 from ckptfs.formats.tensorflow.objects.roles import GraphStructure
-from ckptfs.formats.tensorflow.writer import Item
+from ckptfs.formats.tensorflow.writer import Item, graph_item
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.dtypes import STRING
-from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
 
@@ -35,7 +34,7 @@ class ObjectCheckpoint(BundleCheckpoint):
         except (Damaged, FormatError) as error:
             # The other tensors stay readable, where their keys put them.
             self._graph_damage = f"{location.name}: its object graph cannot be read: {error}"
-            self._layout = Layout(Graph(b"", [{}], [], [], []), bundle.tensors, naming)
+            self._layout = Layout(Graph(), bundle.tensors, naming)
         tensors = dict(zip(self._layout.paths, bundle.tensors.values(), strict=True))
         super().__init__(location, bundle, naming, tensors)
         self.structure = GraphStructure(self._layout, tensors)
@@ -76,12 +75,12 @@ class ObjectCheckpoint(BundleCheckpoint):
                 changes, refusals=[Message(some(paths), "the object graph is damaged and cannot follow", way_out)]
             )
         if edge := RenamedEdge.find(self._layout, self.tensors, changes):
-            changes, warnings = edge.with_notes(), []
-        else:
-            plan = GraphPlan(self._layout, self.tensors, changes)
-            if plan.refusals:
-                return Review(plan.changes, plan.warnings, plan.refusals)
-            changes, warnings = plan.changes, plan.warnings
+            return Review(edge.with_notes())
+        plan = GraphPlan(self._layout, self.tensors, changes)
+        if plan.refusals:
+            return Review(plan.changes, plan.warnings, plan.refusals)
+        changes, warnings = plan.changes, plan.warnings
+        del plan
         common = super().review(changes)
         return Review(changes, [*warnings, *common.warnings], [*common.refusals, *self._clashes(changes)])
 
@@ -105,21 +104,21 @@ class ObjectCheckpoint(BundleCheckpoint):
                 return literal
         return self.key_for(change.path)
 
-    def _items(self, changes: Sequence[Change]) -> list[Item]:
+    def _items(self, changes: Sequence[Change]) -> Iterator[Item]:
         if edge := RenamedEdge.find(self._layout, self.tensors, changes):
             _refuse_lost(edge.lost(renamed := edge.rewrite()))
-            return [*super()._items(changes), _graph_item(renamed)]
+            return chain(super()._items(changes), [graph_item(renamed)])
         encoded = None
         if any(change.op != "modified" for change in changes):
             plan = GraphPlan(self._layout, self.tensors, changes)
             encoded, planned = rewrite(plan), plan.changes
             del plan  # the check needs as much memory again
-        items = super()._items(changes)
+        items = list(super()._items(changes))
         if encoded is not None:
             self._check(planned, encoded, [item.key for item in items])
         if names := names_after_moves(self, changes):
             encoded = with_full_names(encoded or self._layout.graph.encoded, names)
-        return [*items, _graph_item(encoded) if encoded else Item(GRAPH_KEY, self.bundle.graph, GRAPH_KEY)]
+        return chain(items, [graph_item(encoded) if encoded else Item(GRAPH_KEY, self.bundle.graph, GRAPH_KEY)])
 
     def _check(self, changes: Sequence[Change], encoded: bytes, keys: list[str]) -> None:
         """The last guard against a tensor that restore would silently pass by."""
@@ -132,9 +131,3 @@ class ObjectCheckpoint(BundleCheckpoint):
 def _refuse_lost(paths: Sequence[str]) -> None:
     if paths:
         raise Refused(some(paths), "no edge of the object graph would lead there", "Commit in smaller steps")
-
-
-def _graph_item(encoded: bytes) -> Item:
-    from ckptfs.tensors.strings import ListedStrings
-
-    return Item(GRAPH_KEY, Tensor(STRING, (), ListedStrings([encoded]), stored_size=len(encoded)), GRAPH_KEY)

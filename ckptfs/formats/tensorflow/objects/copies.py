@@ -20,7 +20,7 @@ _LISTS = ("variables", "_all_variables")
 def exported_copies(layout: Layout, tensors: Mapping[str, Tensor]) -> Iterator[Copies]:
     """Copies have one `full_name`, dtype and shape. Values are read only where several weights have all three."""
     graph = layout.graph
-    if not all(name in graph.children[ROOT] for name in _LISTS):
+    if not graph.edges_from(ROOT).keys() >= set(_LISTS):
         return
     first, second = (set(graph.children[graph.children[ROOT][name]].values()) for name in _LISTS)
     if second <= first:

@@ -6,7 +6,15 @@ from functools import cached_property
 
 from ckptfs.formats.roles import Role
 from ckptfs.formats.tensorflow.objects.graph import ROOT, WEIGHT_LIST, Attribute, Graph, Slot, position_of
-from ckptfs.formats.tensorflow.objects.names import ATTRIBUTES, VARIABLE, Address, ObjectNaming, Position, plain_path
+from ckptfs.formats.tensorflow.objects.names import (
+    ATTRIBUTES,
+    VARIABLE,
+    VARIABLE_ENDING,
+    Address,
+    ObjectNaming,
+    Position,
+    is_plain_name,
+)
 from ckptfs.tensors import limits
 from ckptfs.text import some
 
@@ -16,8 +24,8 @@ _AVERAGE_SLOTS = {"average", "ema", "shadow", "ExponentialMovingAverage"}
 _AVERAGE_LIST = "_model_variables_moving_average"
 # Keras lists each variable again in these, which is not sharing.
 _KERAS_LISTS = {"variables", "trainable_variables", "non_trainable_variables", "weights"}
-# Keys are sorted, so a scope is soon done with.
-_REMEMBERED_SCOPES = 1024
+# A longer path may have a name that must be shortened.
+_LONGEST_PLAIN_PATH = 250
 
 
 class Place:
@@ -49,9 +57,8 @@ class Layout:
     def __init__(self, graph: Graph, keys: Collection[str], naming: ObjectNaming) -> None:
         self.graph, self.naming, self._keys = graph, naming, keys
         self.places: dict[str, Place] = {}
-        # While places are found: each node's position or plain path, and the nodes of the scopes last walked to.
+        # While places are found: each node's position or plain path.
         self._positions: dict[int, Position | str | None] = {}
-        self._scopes: dict[str, int | None] = {}
         paths, length = dict.fromkeys(keys, ""), 0
         for path, place in self._find_places():
             if self.places.setdefault(path, place) is place:
@@ -59,7 +66,6 @@ class Layout:
             length += len(path)
             if length > limits.INDEX_BYTES:
                 limits.check("the total length of its names", length, limits.INDEX_BYTES)
-        self._scopes.clear()
         self._positions.clear()
         # Keys that no restore would find by following edges, by path.
         self.untracked: dict[str, str] = {}
@@ -79,9 +85,10 @@ class Layout:
     def _find_places(self) -> Iterator[tuple[str, Place]]:
         variables: set[int] = set()
         unreached: dict[int, tuple[str, Attribute]] = {}
+        plain_paths = _plain_paths(self.graph)
         for key, attribute in _claims(self.graph, self._keys):
             node = attribute.node
-            if (path := plain_path(key)) and node not in self._positions and self._model_node(path) == node:
+            if (path := plain_paths[node]) and key == path + VARIABLE_ENDING and node not in self._positions:
                 self._positions[node] = path
                 variables.add(node)
                 yield path, Place(key, path, attribute)
@@ -104,16 +111,6 @@ class Layout:
                 if optimizer is not None:
                     address = Address(self._position(slot.variable, None) or (), VARIABLE, optimizer, slot.name)
                     yield self.naming.path_at(address), Place(key, address, attribute, slot)
-
-    def _model_node(self, path: str) -> int | None:
-        """The node that a plain path leads to, unless it passes through an optimizer."""
-        scope, _, name = path.rpartition("/")
-        parent = self._scopes.get(scope) if scope else ROOT
-        if parent is None:
-            if len(self._scopes) > _REMEMBERED_SCOPES:
-                self._scopes.clear()
-            parent = self._scopes[scope] = self._model_node(scope)
-        return None if parent is None or parent in self.graph.optimizers else self.graph.children[parent].get(name)
 
     def _position(self, node: int, written: Position | None) -> Position | None:
         """The one in its key, unless that is wrong, or leads through an optimizer where another does not."""
@@ -207,6 +204,25 @@ def missing_ancestors(position: Position, known: Collection[Position]) -> list[P
         missing.append(position)
         position = position[:-1]
     return missing[::-1]
+
+
+def _plain_paths(graph: Graph) -> list[str | None]:
+    """For most nodes, a short way there that needs no escapes and passes through no optimizer.
+
+    TensorFlow numbers the nodes as it first reaches them, so this is nearly always the way that their keys spell.
+    """
+    paths: list[str | None] = [None] * graph.node_count
+    paths[ROOT], optimizers = "", graph.optimizers
+    plain = set(filter(is_plain_name, set(graph.names)))
+    node, scope = -1, None
+    for parent, name, child in graph.edges():
+        if parent != node:
+            # Few nodes have both edges and a value, and the paths of all would take much memory.
+            node, path, paths[parent] = parent, paths[parent], None
+            scope = None if parent in optimizers else path and path + "/"
+        if scope is not None and child > parent and paths[child] is None and name in plain:
+            paths[child] = path if len(path := scope + name) <= _LONGEST_PLAIN_PATH else None
+    return paths
 
 
 def _claims(graph: Graph, keys: Collection[str]) -> Iterator[tuple[str, Attribute]]:

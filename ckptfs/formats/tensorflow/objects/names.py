@@ -23,10 +23,12 @@ Position = tuple[str, ...]
 ATTRIBUTES = ".ATTRIBUTES"
 SLOTS = ".OPTIMIZER_SLOT"
 VARIABLE = "VARIABLE_VALUE"
+# What a variable's key has beyond its path, where neither has an escape.
+VARIABLE_ENDING = f"/{ATTRIBUTES}/{VARIABLE}"
 
 _LIKE_A_MARKER = lazy_regex(r"\.+(ATTRIBUTES|OPTIMIZER_SLOT)")
 _NEEDS_NO_ESCAPES = lazy_regex(r"(?:(?:[\w:-]{1,250}|\.OPTIMIZER_SLOT)/){0,64}[\w:-]{1,250}", re.ASCII)
-_PLAIN_KEY = lazy_regex(r"((?=.{1,277}\Z)[\w:-]+(?:/[\w:-]+)*)/\.ATTRIBUTES/VARIABLE_VALUE", re.ASCII)
+_PLAIN_NAME = lazy_regex(r"[\w:-]+", re.ASCII)
 _KEY_ESCAPE = lazy_regex(r"\.([.S])")
 
 
@@ -101,9 +103,9 @@ def _names(components: Sequence[str]) -> Position:
     return tuple([name[1:] if name[:1] == "." and _LIKE_A_MARKER.fullmatch(name) else name for name in components])
 
 
-def plain_path(key: str) -> str | None:
-    """The path that a variable's key spells, if it is short and neither spelling has an escape."""
-    return match[1] if (match := _PLAIN_KEY.fullmatch(key)) else None
+def is_plain_name(name: str) -> bool:
+    """Whether neither a key nor a path has an escape for an edge of this name, if it is short."""
+    return _PLAIN_NAME.fullmatch(name) is not None
 
 
 def _is_plain(path: str) -> bool:
@@ -140,7 +142,7 @@ class ObjectNaming(Naming):
         return self.path_at(Address.of_key(key) or Address(tuple(key.split("/"))))
 
     def key_of(self, path: str) -> str:
-        return f"{path}/{ATTRIBUTES}/{VARIABLE}" if _is_plain(path) else self.address(path).key()
+        return path + VARIABLE_ENDING if _is_plain(path) else self.address(path).key()
 
     def check(self, path: str) -> None:
         if is_ordinary(path):

@@ -3,15 +3,16 @@
 `GraphPlan` and `rewrite` give the same result, but reason about each tensor. They get all that is not this simple.
 """
 
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ckptfs.formats.tensorflow.objects.gaps import is_numbered
-from ckptfs.formats.tensorflow.objects.graph import CLASSES, WEIGHT_LIST, Graph, leading_to
+from ckptfs.formats.tensorflow.objects.graph import CLASSES, WEIGHT_LIST, Graph, batches, leading_to
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.moves import Moves
 from ckptfs.formats.tensorflow.objects.plan import with_ties
-from ckptfs.formats.tensorflow.table import varint
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.paths import decode, encode, is_ordinary, leaf
 from ckptfs.tensors.tensor import Tensor
@@ -42,8 +43,13 @@ class RenamedEdge:
                 return None
             if layout.naming.key_of(origin) != place.key:
                 return None
-        stays_behind = old in tensors or sum(path.startswith(inside) for path in tensors) > len(changes)
-        if stays_behind or (parent := _free_parent(layout.graph, old, new)) is None:
+        outside = [path for path in tensors if not path.startswith(inside)]
+        if old in tensors or len(outside) + len(changes) != len(tensors):
+            return None
+        # A key may spell another place than the one that the graph gives it.
+        if any((tensors[path].key or "").startswith(new_inside) for path in outside):
+            return None
+        if (parent := _free_parent(layout.graph, old, new)) is None:
             return None
         return cls(layout, parent, old, new, changes)
 
@@ -54,39 +60,43 @@ class RenamedEdge:
         return [with_ties(self.layout, moves, change, places[change.origin or ""]) for change in self.changes]
 
     def rewrite(self) -> bytes:
-        """The new graph. Nodes keep their numbers, and all their bytes but for that edge's name and the keys."""
-        message, places = CLASSES["EncodedNodes"].FromString(self.layout.graph.encoded), self.layout.places
-        moved = (places[change.origin or ""].attribute for change in self.changes)
-        is_moved, keys = bytearray(len(message.nodes)), set()
-        for attribute in moved:
-            is_moved[attribute.node] = True
-            keys.add(attribute.key)
-        result, parse = bytearray(), CLASSES["Node"].FromString
-        for number, encoded in enumerate(message.nodes):
-            if is_moved[number] or number == self.parent:
-                node = parse(encoded)
-                for stored in node.attributes[:]:
-                    if (key := decode(stored.checkpoint_key)) in keys:
-                        stored.checkpoint_key = encode(self.new + key[len(self.old) :])
-                for edge in node.children if number == self.parent else ():
-                    if edge.local_name == encode(leaf(self.old)):
-                        edge.local_name = encode(leaf(self.new))
-                encoded = node.SerializeToString()
-            result += b"\x0a%b%b" % (varint(len(encoded)), encoded)
-        message.ClearField("nodes")
-        result += message.SerializeToString()
-        del message, keys
-        return bytes(result)
+        """The new graph. Nodes keep their numbers, and all their fields but for that edge's name and the keys."""
+        result, moved, cut = io.BytesIO(), self._moved_attributes(), len(self.old)
+        (number, index, key), stop = next(moved), 0
+        for batch in map(CLASSES["Graph"].FromString, batches(self.layout.graph.encoded)):
+            nodes, start, stop = batch.nodes, stop, stop + len(batch.nodes)
+            while start <= number < stop:
+                nodes[number - start].attributes[index].checkpoint_key = encode(self.new + key[cut:])
+                number, index, key = next(moved, (-1, 0, ""))
+            for edge in nodes[self.parent - start].children if start <= self.parent < stop else ():
+                if edge.local_name == encode(leaf(self.old)):
+                    edge.local_name = encode(leaf(self.new))
+            result.write(batch.SerializeToString())
+        return result.getvalue()
+
+    @cached_property
+    def _moved_keys(self) -> set[str]:
+        """Those of the attributes that move. No two attributes have the same."""
+        places = self.layout.places
+        return {places[change.origin or ""].attribute.key for change in self.changes}
+
+    def _moved_attributes(self) -> Iterator[tuple[int, int, str]]:
+        """In the graph's order: the node, the attribute's number in it, and its key."""
+        node, index, keys = -1, 0, self._moved_keys
+        for attribute in self.layout.graph.attributes:
+            node, index = attribute.node, index + 1 if attribute.node == node else 0
+            if attribute.key in keys:
+                yield node, index, attribute.key
 
     def lost(self, encoded: bytes) -> list[str]:
         """The paths of the moved tensors for which the graph `encoded` has no key. No edge has a new target."""
         stored = CLASSES["MergedGraph"].FromString(encoded).nodes.attributes.checkpoint_key
-        graph, places = self.layout.graph, self.layout.places
+        places, cut = self.layout.places, len(self.old)
         # Attributes keep their order. An empty key is not stored.
-        before = [attribute for attribute in graph.attributes if attribute.key]
+        before = filter(None, (attribute.key for attribute in self.layout.graph.attributes))
         pairs = zip(before, filter(None, stored), strict=False)
-        found = {id(old) for old, key in pairs if decode(key) == self.new + old.key[len(self.old) :]}
-        return [change.path for change in self.changes if id(places[change.origin or ""].attribute) not in found]
+        lacking = self._moved_keys.difference(old for old, key in pairs if decode(key) == self.new + old[cut:])
+        return [c.path for c in self.changes if places[c.origin or ""].attribute.key in lacking] if lacking else []
 
 
 def _renamed_scope(change: Change) -> tuple[str, str] | None:
@@ -99,8 +109,8 @@ def _renamed_scope(change: Change) -> tuple[str, str] | None:
 
 def _free_parent(graph: Graph, old: str, new: str) -> int | None:
     """The node that has the edge to `old`, unless more depends on that edge than the keys within it."""
-    nodes = graph.walk(tuple(old.split("/")))
-    if nodes is None or is_numbered(leaf(old)) or leaf(new) in graph.children[nodes[-2]]:
+    nodes = graph.walk(tuple(old.split("/")), once=True)
+    if nodes is None or is_numbered(leaf(old)) or leaf(new) in graph.edges_from(nodes[-2]):
         return None
     if not graph.shared.isdisjoint(nodes[:-1]) or not graph.optimizers.isdisjoint(nodes):
         return None
