@@ -1,7 +1,9 @@
 """The shortcuts for files of many tensors give what each format's library gives, and do spare the work."""
 
 import copy
+import io
 import pickle
+import zipfile
 from collections import OrderedDict
 
 import h5py
@@ -21,7 +23,7 @@ from ckptfs.formats.pytorch.edit import Edit
 from ckptfs.formats.pytorch.pickle_writer import write_pickle
 from ckptfs.formats.pytorch.scope_rename import with_scope_renamed
 from ckptfs.formats.pytorch.sharing import Sharing
-from ckptfs.formats.pytorch.storages import pickled
+from ckptfs.formats.pytorch.storages import StorageTable, pickled
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.ranges import Memory
 from tests.support import keras_oracle, torch_oracle
@@ -248,6 +250,56 @@ def test_module_versions_are_read_with_their_keys_and_follow_two_renames(tmp_pat
     found, expected = torch_oracle.load_object(path), model("body").state_dict()
     assert list(found) == list(expected) and dict(found._metadata) == dict(expected._metadata)
     assert len(set(map(id, found._metadata.values()))) == len(expected._metadata)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda state: state._metadata, lambda state: state._metadata["model.250"], vars, copy.copy],
+    ids=["the table", "a version", "the attributes", "another state dict"],
+)
+def test_module_versions_that_a_file_also_has_elsewhere_are_kept_there(tmp_path, pick):
+    torch = torch_oracle.pytorch()
+    state = torch.nn.ModuleDict({"model": torch.nn.Sequential(*(torch.nn.PReLU() for _ in range(300)))}).state_dict()
+    torch.save({"net": state, "other": pick(state)}, path := tmp_path / "m.pt")
+    assert "Repeated" not in ok("meta", path)
+    before = torch_oracle.load_object(path)["other"]
+    rename(path, "net/model", "net/trunk")
+    found = torch_oracle.load_object(path)
+    assert list(found["net"]._metadata) == [name.replace("model", "trunk") for name in state._metadata]
+    assert set(found["other"]) == set(before)
+    assert getattr(found["other"], "_metadata", None) == getattr(before, "_metadata", None)
+
+
+def test_what_only_looks_like_module_versions_is_edited_one_at_a_time(tmp_path):
+    torch = torch_oracle.pytorch()
+    table = OrderedDict((f"n{number}", {"version": 1}) for number in range(300))
+    torch.save([torch.ones(1), OrderedDict(), {"_metadata": table}], path := tmp_path / "m.pt")
+    ok("meta", path, "2/_metadata/n250/version", "7")
+    ok("commit", path)
+    assert torch_oracle.load_object(path)[2]["_metadata"] == table | {"n250": {"version": 7}}
+
+
+def test_a_mutated_state_dict_means_the_same_with_and_without_the_shortcuts():
+    torch = torch_oracle.pytorch()
+    torch.save(torch.nn.Sequential(*(torch.nn.PReLU() for _ in range(50))).state_dict(), file := io.BytesIO())
+    whole = zipfile.ZipFile(file).read("archive/data.pkl")
+
+    def outcome(data):
+        try:
+            return pickled(pickle_reader.read_pickle(Memory(data), resolve=StorageTable("").resolve)[0])[0].read()
+        except CkptfsError as error:
+            return type(error)
+
+    @settings(max_examples=100, deadline=None)
+    @given(st.integers(whole.index(b"35.weight"), len(whole) - 1), st.integers(0, 255))
+    def check(place, value):
+        found = outcome(data := whole[:place] + bytes([value]) + whole[place + 1 :])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(pickle_reader.Reader, "like_tensors", lambda *arguments, has_puts: None)
+            patch.setattr(pickle_reader.Reader, "like_versions", lambda *arguments, has_puts: None)
+            assert outcome(data) == found
+
+    check()
 
 
 def test_renaming_a_module_by_its_prefix_gives_what_placing_each_tensor_gives(tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ckptfs.formats.pytorch.nodes import TENSOR_V2, Call, Dict, Document, Value
+from ckptfs.formats.pytorch.nodes import Call, Dict, Document, Value, is_plain_tensor
 from ckptfs.formats.pytorch.rebuild import interpret, layers
 from ckptfs.formats.pytorch.storages import Storage, pickled
 from ckptfs.formats.pytorch.styles import body
@@ -152,11 +152,10 @@ class Contents:
 
 def _form_of(value: Value) -> tuple[int, ...] | None:
     """Of an ordinary tensor, what tells all about it but which storage it has. The reader shares equal parts."""
-    if type(value) is not Call or value.function is not TENSOR_V2 or len(arguments := value.operands[1]) != 6:
+    if not is_plain_tensor(value) or len(arguments := value.operands[1]) != 6:
         return None
-    if type(storage := arguments[0]) is not Storage:
-        return None
-    return id(storage.kind), storage.count, id(arguments[1]), id(arguments[2]), id(arguments[3])
+    storage, offset, shape, strides, _, _ = arguments
+    return (id(storage.kind), storage.count, id(offset), id(shape), id(strides)) if type(storage) is Storage else None
 
 
 def other_values(root: Branch) -> Iterator[str]:

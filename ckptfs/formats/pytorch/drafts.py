@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from pickle import REDUCE
 
-from ckptfs.formats.pytorch.nodes import ORDERED_DICT, Call, Dict, Document, Value
+from ckptfs.formats.pytorch.nodes import METADATA, ORDERED_DICT, Call, Dict, Document, Value
 from ckptfs.formats.pytorch.rebuild import in_agreement
 from ckptfs.formats.pytorch.styles import Style
-from ckptfs.formats.pytorch.tree import ITEMS, LONE, METADATA, PAIRS, Branch, Mode, Tree, entries, label_of, lineage
+from ckptfs.formats.pytorch.tree import ITEMS, LONE, PAIRS, Branch, Mode, Tree, columns, label_of, lineage
 
 VACANT = object()
 
@@ -20,10 +20,8 @@ class Draft:
         self.branch, self.style = branch, style
         self.kind: type = type(branch.value) if branch else Dict
         self.mode = branch.mode if branch else Mode.FREE
-        found = entries(branch.value) if branch else []
-        self.keys = [key for key, _ in found]
-        # Each is a value, a Draft or VACANT.
-        self.values = [value for _, value in found]
+        # Each value is one of the pickle's, a Draft or VACANT.
+        self.keys, self.values = map(list, columns(branch.value if branch else None))
         # Whether any entry is or was a container. If not, no key leads further in.
         self.has_containers = bool(branch and Branch in map(type, branch.children.values()))
         # The versions of a state dict's modules, if they have changed.

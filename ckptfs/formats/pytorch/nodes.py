@@ -23,6 +23,8 @@ class Global:
 ORDERED_DICT = Global("collections", "OrderedDict")
 # What makes nearly every tensor. The reader gives this very object for it, so a test of identity finds the usual case.
 TENSOR_V2 = Global("torch._utils", "_rebuild_tensor_v2")
+# The attribute in which a state dict has the version of each module.
+METADATA = "_metadata"
 
 
 class OldString(str):
@@ -70,13 +72,16 @@ class Dict(list[Value]):
     def of(cls, pairs: Iterable[Iterable[Value]]) -> "Dict":
         return cls(chain.from_iterable(pairs))
 
-    def pairs(self) -> list[tuple[Value, Value]]:
-        """The (key, value) pairs. Of two equal keys the later counts, as in a dict."""
-        keys = self[::2]
-        pairs = list(zip(keys, self[1::2], strict=True))
+    def columns(self) -> tuple[list[Value], list[Value]]:
+        """The keys and the values. Of two equal keys the later counts, as in a dict."""
+        keys, values = self[::2], self[1::2]
         if set(map(type, keys)) <= {str, int} and len(set(keys)) == len(keys):
-            return pairs
-        return list({_identity(pair[0]): pair for pair in pairs}.values())
+            return keys, values
+        last = {_identity(key): at for at, key in enumerate(keys)}.values()
+        return [keys[at] for at in last], [values[at] for at in last]
+
+    def pairs(self) -> list[tuple[Value, Value]]:
+        return list(zip(*self.columns(), strict=True))
 
     def get(self, key: str) -> Value:
         return next((value for found, value in self.pairs() if found == key), None)
@@ -105,6 +110,13 @@ class Call:
         return self.operands[0] if is_plain else None
 
 
+def is_plain_tensor(value: Value) -> bool:
+    """Whether it calls TENSOR_V2. It is asked of every tensor, and quicker than `Call.function`."""
+    if type(value) is not Call or value.opcode != REDUCE:
+        return False
+    return value.operands[0] is TENSOR_V2 and type(value.operands[1]) is tuple
+
+
 def call(function: Value, *arguments: Value) -> Call:
     return Call(REDUCE, (function, arguments))
 
@@ -125,6 +137,8 @@ class Document:
     effects: list[Value] = field(default_factory=list)
     # By id, values that stand for others wherever those are still referred to.
     replaced: dict[int, Value] = field(default_factory=dict)
+    # By the id of a Dict of texts, a module's old and new name. Keys at or under the old are written with the new.
+    renamed: dict[int, tuple[str, str]] = field(default_factory=dict)
 
 
 def parts(value: Value) -> Iterable[Value]:

@@ -6,12 +6,14 @@ import struct
 import sys
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
 from ckptfs.errors import Corrupt
 from ckptfs.formats.pytorch.nodes import (
+    METADATA,
     ORDERED_DICT,
     TENSOR_V2,
     Call,
@@ -19,6 +21,7 @@ from ckptfs.formats.pytorch.nodes import (
     Document,
     Global,
     OldString,
+    Repeated,
     Value,
     Verbatim,
 )
@@ -35,8 +38,9 @@ _MOST_SEEN, _LONGEST_SEEN = 32, 1 << 14
 # A text up to this long is likely to come again, as a part of many keys.
 _LONGEST_WORD = 16
 _UNSET = object()
+_MALFORMED = IndexError, ValueError, struct.error
 _KNOWN_GLOBALS = {known: known for known in (ORDERED_DICT, TENSOR_V2)}
-_FOUR_BYTES, _TEXT_HEAD = struct.Struct("<I"), struct.Struct("<cI")
+_FOUR_BYTES, _OPCODE_AND_FOUR = struct.Struct("<I"), struct.Struct("<cI")
 _VERSION_PUTS, _DICT_AND_PUT = struct.Struct("<cI2sI"), op.EMPTY_DICT + op.LONG_BINPUT
 
 # The 30 opcodes that call TENSOR_V2 with ((tag, class, key, device, count), offset, shape, strides, learns, hooks).
@@ -78,11 +82,19 @@ def read_pickle(
     """
     reader = Reader(source, start, resolve, alike, shortcut)
     try:
-        return reader.run(), reader.position
-    except (IndexError, ValueError, struct.error):
-        if reader.position >= source.size:
-            raise Corrupt("its pickle is truncated") from None
-        raise Corrupt(f"its pickle is malformed near byte {reader.position:,}") from None
+        document = reader.run()
+    except _MALFORMED:
+        document = None
+    if reader.version_tables and not (document and reader.versions_are_private()):
+        reader, document = Reader(source, start, resolve, alike, shortcut), None
+        reader.shares_versions = False
+        with suppress(*_MALFORMED):
+            document = reader.run()
+    if document:
+        return document, reader.position
+    if reader.position >= source.size:
+        raise Corrupt("its pickle is truncated")
+    raise Corrupt(f"its pickle is malformed near byte {reader.position:,}")
 
 
 class _Seen(NamedTuple):
@@ -111,6 +123,11 @@ class Reader:
         # By their opcodes, the parts of a tensor that others repeat: all but the key of its storage.
         # Their empty dict of hooks is one node too. It is not `shared`, so each is written with its own.
         self.forms: dict[tuple[bytes, ...], tuple[Value, ...]] = {}
+        # In a state dict's `_metadata`, the modules of one version share a node. These are by its key and number.
+        self.shares_versions = True
+        self.versions: dict[tuple[int, int], Repeated] = {}
+        # Each table that has such nodes, with what was taken for its state dict and that one's attributes.
+        self.version_tables: dict[Call, tuple[Call, Dict]] = {}
 
     @property
     def position(self) -> int:
@@ -171,31 +188,34 @@ class Reader:
         return values
 
     def mark(self) -> None:
-        if self.stack and self.stack[-1] is TENSOR_V2 and self.whole_tensor():
-            return
-        self.marked.append(self.stack)
-        self.stack = []
+        if not (self.stack and self.stack[-1] is TENSOR_V2 and self.whole_tensor()):
+            self.marked.append(self.stack)
+            self.stack = []
 
     def whole_tensor(self) -> bool:
         """Interpret all of a tensor's call, if it is spelled in the usual way."""
         found = _TENSORS[0].match(self.data, self.at) or _TENSORS[1].match(self.data, self.at)
-        if not found or self.resolve is None:
-            return False
-        groups, first = found.groups(), len(self.memo)
-        if groups[2][0] != len(key := groups[3]):
-            return False
-        puts, spelling = b"".join(_puts_in(groups)), _form_in(groups)
+        if tensor := found and self.tensor(found):
+            self.stack[-1] = tensor
+        return bool(tensor)
+
+    def tensor(self, found: re.Match[bytes]) -> Call | None:
+        """The call that one of `_TENSORS` has matched, unless that uses the memo in an unusual way."""
+        groups, memo = found.groups(), self.memo
+        puts, spelling, key, first = b"".join(_puts_in(groups)), _form_in(groups), groups[3], len(memo)
+        if groups[2][0] != len(key) or self.resolve is None:
+            return None
         form = self.forms.get(spelling) or self.form(spelling)
         if not form or (puts and puts != _PUTS.pack(*range(first, first + 7))):
-            return False
+            return None
         tag, kind, device, count, offset, shape, strides, learns, hooks = form
         identifier = tag, kind, key.decode(), device, count
         arguments = self.resolve(identifier), offset, shape, strides, learns, hooks
-        self.stack[-1] = tensor = Call(op.REDUCE, (TENSOR_V2, arguments))
+        tensor = Call(op.REDUCE, (TENSOR_V2, arguments))
         if puts:
-            self.memo += identifier[2], identifier, shape, strides, hooks, arguments, tensor
+            memo += identifier[2], identifier, shape, strides, hooks, arguments, tensor
         self.at = found.end()
-        return True
+        return tensor
 
     def form(self, spelling: tuple[bytes, ...]) -> tuple[Value, ...]:
         """The values that `spelling` stands for. Nothing, unless the memo has all that it gets."""
@@ -240,27 +260,71 @@ class Reader:
         stack.append(got if function else Dict((got, (version or own_version)[0])))
         if function:
             self.mark()
+            if got is TENSOR_V2 and self.stack is stack:
+                self.like_tensors(function + op.MARK, has_puts=bool(key_put))
         elif put:
             memo.append(stack[-1])
             self.like_versions(self.data[found.end(3) : self.at], has_puts=True)
         elif not key_put:
             self.like_versions(found[0], has_puts=False)
 
+    def like_tensors(self, opening: bytes, has_puts: bool) -> None:
+        """Interpret the keys and tensors that follow, for as long as each call starts as the last did."""
+        data, stack, memo, expected = self.data, self.stack, self.memo, opening
+        last, match = len(data) - _OPCODE_AND_FOUR.size, _TENSORS[not has_puts].match
+        while (at := self.at) <= last:
+            code, size = _OPCODE_AND_FOUR.unpack_from(data, at)
+            end = at + 5 + size
+            if has_puts:
+                expected = _OPCODE_AND_FOUR.pack(op.LONG_BINPUT, len(memo)) + opening
+            if code != op.BINUNICODE or size > _LONGEST_ARGUMENT or not data.startswith(expected, end):
+                return
+            if not (found := match(data, end + len(expected))):
+                return
+            key = data[end - size : end].decode("utf-8", "surrogatepass")
+            if has_puts:
+                memo.append(key)
+            if (tensor := self.tensor(found)) is None:
+                del memo[len(memo) - has_puts :]
+                return
+            stack += key, tensor
+
     def like_versions(self, ending: bytes, has_puts: bool) -> None:
         """Interpret the entries of `_metadata` that follow, for as long as only their keys differ from the last."""
         data, at, stack, memo = self.data, self.at, self.stack, self.memo
-        version, last, expected = stack[-1], len(data) - _TEXT_HEAD.size, ending
+        version, last, expected = stack[-1], len(data) - _OPCODE_AND_FOUR.size, ending
+        one = self.one_version(version)
         while at <= last:
-            code, size = _TEXT_HEAD.unpack_from(data, at)
-            end = at + _TEXT_HEAD.size + size
+            code, size = _OPCODE_AND_FOUR.unpack_from(data, at)
+            end = at + 5 + size
             if has_puts:
                 expected = _VERSION_PUTS.pack(op.LONG_BINPUT, len(memo), _DICT_AND_PUT, len(memo) + 1) + ending
             if code != op.BINUNICODE or size > _LONGEST_ARGUMENT or not data.startswith(expected, end):
                 return
-            stack += (entry := (data[end - size : end].decode("utf-8", "surrogatepass"), Dict(version)))
+            stack += (entry := (data[end - size : end].decode("utf-8", "surrogatepass"), one or Dict(version)))
             if has_puts:
                 memo += entry
             self.at = at = end + len(expected)
+
+    def one_version(self, version: Dict) -> Repeated | None:
+        """A node for all that are like `version`, if the entries being read seem to be for `_metadata`."""
+        below = [value for stack in self.marked[-2:] for value in stack[-4:]][-4:]
+        if not self.shares_versions or [*map(type, below), type(version[0])] != [Call, Dict, str, Call, str]:
+            return None
+        owner, state, name, table = below
+        if name != METADATA or owner.function is not ORDERED_DICT:
+            return None
+        self.version_tables[table] = owner, state
+        return self.versions.setdefault((id(version[0]), version[1]), Repeated(Dict(version)))
+
+    def versions_are_private(self) -> bool:
+        """Whether the shared versions did end up in `_metadata`, and nothing else leads to them."""
+        ways: list[Value] = [*self.versions.values()]
+        for table, (owner, state) in self.version_tables.items():
+            if owner.state is not state or state.get(METADATA) is not table or not table.pairs:
+                return False
+            ways += table, state
+        return self.document.shared.keys().isdisjoint(map(id, ways))
 
     def short_text(self) -> None:
         text = self.take(self.byte()).decode("utf-8", "surrogatepass")

@@ -19,6 +19,8 @@ from ckptfs.formats.pytorch.nodes import (
     Spelled,
     Value,
     Verbatim,
+    call,
+    is_plain_tensor,
 )
 from ckptfs.storage import Source
 from ckptfs.tensors import limits
@@ -28,6 +30,7 @@ from ckptfs.tensors.ranges import Concatenation, Memory
 _CONSTANTS = {None: op.NONE, True: op.NEWTRUE, False: op.NEWFALSE}
 _SHORT_TUPLES = {0: op.EMPTY_TUPLE, 1: op.TUPLE1, 2: op.TUPLE2, 3: op.TUPLE3}
 _TAKE_A_MARK = (op.TUPLE, op.OBJ, op.FROZENSET)
+_TEXT_HEAD = struct.Struct("<cI")
 
 # Gives the tag that all have, a class, a key, a device and a count.
 Identify = Callable[[Value], tuple[Value, ...]]
@@ -62,6 +65,8 @@ class Writer:
         # A tensor's opcodes before and after the key of its storage, once they put nothing more in the memo.
         self.around_key: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
         self.repeated: dict[Repeated, bytes] = {}
+        # An empty dict of hooks that was found to be plain. The reader gives one to many tensors.
+        self.last_hooks: Value = call(ORDERED_DICT)
 
     def whole(self) -> Iterator[Value]:
         self.out += op.PROTO + bytes([self.document.protocol])
@@ -118,15 +123,15 @@ class Writer:
 
     def _write_tensor(self, node: Call) -> bool:
         """Write an ordinary tensor at once, if `node` is one. Those are most of a large pickle."""
-        if not _is_bare(node, TENSOR_V2, 6):
+        if not (is_plain_tensor(node) and _is_bare(node, 6)):
             return False
         arguments, shared = node.operands[1], self.document.shared
         storage, offset, shape, strides, learns, hooks = arguments
-        if not (isinstance(storage, External) and _is_bare(hooks, ORDERED_DICT, 0)):
+        if not isinstance(storage, External) or id(arguments) in shared:
             return False
-        if id(arguments) in shared or id(hooks) in shared:
+        if hooks is not self.last_hooks and (id(hooks) in shared or not _is_empty_ordered_dict(hooks)):
             return False
-        identities = id(offset), id(shape), id(strides), id(learns)
+        self.last_hooks, identities = hooks, (id(offset), id(shape), id(strides), id(learns))
         if (form := self.forms.get(identities)) is None:
             form = self.forms[identities] = _form(offset, shape, strides, learns)
         if not form:
@@ -199,13 +204,21 @@ class Writer:
 
     def _entries(self, pairs: list[Value]) -> Iterator[Value]:
         """Write what fills a large state dict: keys, tensors and {"version": 1}. Yields any other value."""
-        shared, replaced = self.document.shared, self.document.replaced
-        for value in pairs:
+        shared, replaced, entries = self.document.shared, self.document.replaced, iter(pairs)
+        old, new = self.document.renamed.get(id(pairs), ("", ""))
+        under = old + "."
+        for key, value in zip(entries, entries, strict=True):
+            if old and (key.startswith(under) or key == old):
+                self.out += spell_text(new + key[len(old) :])
+            elif type(key) is str and id(key) not in shared:
+                self.out += spell_text(key)
+            else:
+                yield key
             kind = type(value)
-            if id(value) in shared or id(value) in replaced:
+            if kind is Repeated and value in self.repeated:
+                self.out += self.repeated[value]
+            elif id(value) in shared or id(value) in replaced:
                 yield value
-            elif kind is str:
-                self.out += spell_text(value)
             elif kind is Dict and len(value) == 2 and type(value[1]) is int and (get := self._fetch(value[0])):
                 self.out += op.EMPTY_DICT + op.MARK + get + spell_integer(value[1]) + op.SETITEMS
             elif not (kind is Call and self._write_tensor(value)):
@@ -232,11 +245,13 @@ class Writer:
         self.memo[key] = get + place
 
 
-def _is_bare(node: Value, function: Global, count: int) -> bool:
-    """Whether it calls `function` with `count` arguments, and nothing is done to the result."""
-    if type(node) is not Call or node.function is not function or len(node.operands[1]) != count:
-        return False
-    return node.state is None and not (node.items or node.pairs or node.later)
+def _is_bare(node: Call, count: int) -> bool:
+    """Whether this plain call has `count` arguments, and nothing is done to its result."""
+    return len(node.operands[1]) == count and node.state is None and not (node.items or node.pairs or node.later)
+
+
+def _is_empty_ordered_dict(node: Value) -> bool:
+    return type(node) is Call and node.function is ORDERED_DICT and _is_bare(node, 0)
 
 
 def _form(offset: Value, shape: Value, strides: Value, learns: Value) -> bytes:
@@ -272,7 +287,7 @@ def spell_integer(value: int) -> bytes:
 
 def spell_text(value: str) -> bytes:
     data = value.encode("utf-8", "surrogatepass")
-    return op.BINUNICODE + len(data).to_bytes(4, "little") + data
+    return _TEXT_HEAD.pack(op.BINUNICODE, len(data)) + data
 
 
 def _name(value: Global, protocol: int) -> bytes:

@@ -14,7 +14,7 @@ from pickle import NEWOBJ, REDUCE
 
 from ckptfs.errors import FormatError
 from ckptfs.formats.pytorch import dtensors, dtypes
-from ckptfs.formats.pytorch.nodes import ORDERED_DICT, TENSOR_V2, Call, Dict, Global, Value, call
+from ckptfs.formats.pytorch.nodes import ORDERED_DICT, TENSOR_V2, Call, Dict, Global, Value, call, is_plain_tensor
 from ckptfs.formats.pytorch.numpy_arrays import array_view, is_array, rebuilt_array
 from ckptfs.formats.pytorch.storages import Storage, is_count, is_shape
 from ckptfs.formats.pytorch.views import FLAGS, View
@@ -50,7 +50,7 @@ def _name(value: Value) -> str | None:
 
 def layers(value: Value) -> list[Call]:
     """The wrappers of a tensor and then its own call; none if `value` is not a tensor."""
-    if type(value) is Call and value.function is TENSOR_V2:
+    if is_plain_tensor(value):
         return [value]
     found: list[Call] = []
     while len(found) < _MOST_LAYERS and type(value) is Call:

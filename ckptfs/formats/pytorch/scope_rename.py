@@ -5,12 +5,13 @@ tensors takes several times as long, and as much memory as the file's whole inde
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ckptfs.errors import FormatError
 from ckptfs.formats.pytorch.drafts import Drafts
-from ckptfs.formats.pytorch.modules import versions_of
-from ckptfs.formats.pytorch.nodes import Document
+from ckptfs.formats.pytorch.nodes import Call, Dict, Document
 from ckptfs.formats.pytorch.placement import Placer
+from ckptfs.formats.pytorch.styles import metadata_of
 from ckptfs.formats.pytorch.tree import Tree
 from ckptfs.tensors import limits
 from ckptfs.tensors.changes import Change
@@ -29,29 +30,28 @@ def with_scope_renamed(tree: Tree, moves: Sequence[Change]) -> Document | None:
         return None
     if tree.names_length + len(moves) * (len(new) - len(old)) > limits.BLOCK_BYTES:
         return None
-    versions = versions_of(branch)
-    if set(map(type, draft.keys)) != {str} or any(
-        f"{name}.".startswith(new) for name in (*draft.keys, *(versions or ()))
-    ):
+    # Another state dict may have the same table of versions, and must keep it as it is.
+    table = metadata_of(branch)
+    ways = (table, branch.parent.value.state) if branch.parent and table is not None else ()
+    if tree.is_lone or any(id(way) in tree.document.shared for way in ways):
         return None
+    versions = table.pairs if type(table) is Call else table or Dict()
+    names = [*branch.value[::2], *versions[::2]]
+    if set(map(type, names)) != {str} or new[:-1] in names or old[:-1] in draft.keys:
+        return None
+    if any(name.startswith(new) for name in names) or sum(name.startswith(old) for name in draft.keys) != len(moves):
+        return None
+    leaves = [tree.leaves[move.origin or ""] for move in moves]
+    if not all(leaf.parent is branch and leaf.label.startswith(old) for leaf in leaves):
+        return None
+    paths = map(tree.naming.path_of, (branch.prefix + new + leaf.label[len(old) :] for leaf in leaves))
     try:
-        for move in moves:
-            leaf = tree.leaves[move.origin or ""]
-            if leaf.parent is not branch or not leaf.label.startswith(old):
-                return None
-            label = draft.keys[leaf.index] = new + leaf.label[len(old) :]
-            if tree.naming.path_of(branch.prefix + label) != move.path:
-                return None
+        if any(path != move.path for path, move in zip(paths, moves, strict=True)):
+            return None
     except FormatError:  # a key is too long
         return None
-    if any(f"{label}.".startswith(old) for label in draft.keys):
-        return None
-    if versions is not None:
-        draft.metadata = {
-            new[:-1] + name[len(old) - 1 :] if f"{name}.".startswith(old) else name: version
-            for name, version in versions.items()
-        }
-    return drafts.document([])
+    renamed = {id(pairs): (old[:-1], new[:-1]) for pairs in (branch.value, versions) if pairs}
+    return replace(tree.document, renamed=renamed)
 
 
 def _scopes(old: str, new: str) -> tuple[str, str] | None:

@@ -2,8 +2,8 @@
 
 from functools import cached_property
 
-from ckptfs.formats.pytorch.nodes import Call, Dict, Value
-from ckptfs.formats.pytorch.tree import ITEMS, METADATA, PAIRS, Branch, entries, holds_tensors
+from ckptfs.formats.pytorch.nodes import METADATA, Call, Dict, Value
+from ckptfs.formats.pytorch.tree import ITEMS, PAIRS, Branch, entries, holds_tensors
 from ckptfs.regexes import lazy_regex
 
 _INTEGER = lazy_regex(r"0|-?[1-9][0-9]{0,29}")

@@ -6,13 +6,25 @@ objects refer to each other in cycles, with no end of ways through them.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import chain, takewhile
 from pickle import NEWOBJ, REDUCE
 
-from ckptfs.formats.pytorch.nodes import ORDERED_DICT, TENSOR_V2, Call, Dict, Document, Global, Value, parts
+from ckptfs.formats.pytorch.nodes import (
+    METADATA,
+    ORDERED_DICT,
+    TENSOR_V2,
+    Call,
+    Dict,
+    Document,
+    Global,
+    Repeated,
+    Value,
+    is_plain_tensor,
+    parts,
+)
 from ckptfs.formats.pytorch.numpy_arrays import is_array
 from ckptfs.formats.pytorch.rebuild import attributes, layers, was_unrecognised
 from ckptfs.formats.pytorch.storages import Storage
@@ -21,8 +33,6 @@ from ckptfs.tensors.paths import Naming, decode
 
 # The label of a tensor that is all there is in its file.
 LONE = "tensor"
-# The attribute in which a state dict has the version of each module.
-METADATA = "_metadata"
 # The parts of a Call, in the order of `entries`.
 ARGUMENTS, ITEMS, PAIRS, STATE = range(4)
 
@@ -75,14 +85,19 @@ def lineage(place: Leaf | Branch) -> Iterator[Branch]:
         branch = branch.parent
 
 
-def entries(value: Value) -> list[tuple[Value, Value]]:
+def columns(value: Value) -> tuple[Sequence[Value], Sequence[Value]]:
+    """The keys of a container's entries, and their values."""
     if type(value) is Dict:
-        return value.pairs()
+        return value.columns()
     if type(value) is Call:
         arguments = value.operands[1] if value.opcode in (REDUCE, NEWOBJ) else None
         pairs = Dict() if value.pairs is None and value.function in _PLAIN_DICTS else value.pairs
-        return list(enumerate((arguments, value.items, pairs, value.state)))
-    return list(enumerate(value)) if type(value) in (list, tuple) else []
+        return range(4), (arguments, value.items, pairs, value.state)
+    return (range(len(value)), value) if type(value) in (list, tuple) else ((), ())
+
+
+def entries(value: Value) -> list[tuple[Value, Value]]:
+    return list(zip(*columns(value), strict=True))
 
 
 def label_of(key: Value, index: int) -> str:
@@ -143,15 +158,15 @@ class Tree:
             return [] if self.first_listing else tensor
         return tensor
 
-    def _deciding_labels(self) -> Iterator[str]:
+    def _deciding_labels(self) -> list[str]:
+        leaves = [leaf for leaf in self._found if leaf not in self._arrays] or self._found
+        labels = [leaf.label for leaf in leaves]
         seen: set[Branch] = set()
-        for leaf in [leaf for leaf in self._found if leaf not in self._arrays] or self._found:
-            yield leaf.label
-            if leaf.parent in seen:
-                continue
-            for branch in takewhile(lambda branch: branch not in seen, lineage(leaf)):
+        for parent in {leaf.parent for leaf in leaves}:
+            for branch in takewhile(lambda branch: branch not in seen, chain([parent], lineage(parent))):
                 seen.add(branch)
-                yield branch.label or ""
+                labels.append(branch.label or "")
+        return labels
 
     def unshown_storages(self, ignored: Iterable[int] = ()) -> set[Storage]:
         """Those of tensors that have no place of their own, such as the keys of a dict. `ignored` has tensors' ids."""
@@ -179,32 +194,33 @@ class Tree:
 
     def _visit(self, branch: Branch, is_repeat: bool) -> Iterator[Branch]:
         """Note the tensors in `branch`, and yield the containers in it."""
-        container, found = branch.value, entries(branch.value)
-        self._allowance += -len(found) - 1 if is_repeat else _REPEATS_PER_ENTRY * len(found)
+        container = branch.value
+        keys, values = columns(container)
+        self._allowance += -len(keys) - 1 if is_repeat else _REPEATS_PER_ENTRY * len(keys)
         limits.check("the number of times that its contents repeat", _REPEATS - self._allowance, _REPEATS)
         if type(container) is Dict:
-            self._unshown += [key for key, _ in found if type(key) in _WALKED]
-            branch.is_optimizer = {"state", "param_groups"} <= {key for key, _ in found if isinstance(key, str)}
+            self._unshown += [key for key in keys if type(key) in _WALKED]
+            branch.is_optimizer = "state" in keys and "param_groups" in keys
             self.has_optimizer |= branch.is_optimizer
         elif type(container) is Call:
             operands = container.operands
             self._unshown += [part for part in (*operands[:1], *operands[2:], container.later) if type(part) in _WALKED]
-            if found[ARGUMENTS][1] is None:
+            if values[ARGUMENTS] is None:
                 self._unshown.append(operands)
         replaced = self.document.replaced
-        for index, (key, value) in enumerate(found):
+        for index, (key, value) in enumerate(zip(keys, values, strict=True)):
             if type(value) not in _WALKED:
                 continue
             if replaced:
                 value = replaced.get(id(value), value)
-            if type(key) is str and type(value) is Call and value.function is TENSOR_V2 and value.state is None:
+            if type(key) is str and is_plain_tensor(value) and value.state is None:
                 self._add_leaf(Leaf(value, branch, index, key))
             elif (tensor := self._layers(value)) or type(value) is Storage:
                 self._add_leaf(Leaf(value, branch, index, label_of(key, index)))
                 if len(tensor) > 1 or (tensor and tensor[0].state is not None):
                     self._unshown += attributes(tensor)
             elif key == METADATA and branch.mode is Mode.FIXED and not is_repeat and self._only_has_versions(value):
-                self._allowance += _REPEATS_PER_ENTRY * len(entries(value)[PAIRS][1])
+                self._allowance += _REPEATS_PER_ENTRY * len(value.pairs)
             elif self._admit(value):
                 yield Branch(value, branch, index, *_label_and_mode(branch, index, key, value))
 
@@ -212,10 +228,10 @@ class Tree:
         """Whether it is an OrderedDict of dicts of plain values, as a state dict's is. A walk would find nothing."""
         if type(value) is not Call or value.operands != (ORDERED_DICT, ()) or not value.pairs:
             return False
-        keys, versions = value.pairs[::2], value.pairs[1::2]
+        keys, versions = value.pairs[::2], [version for version in value.pairs[1::2] if type(version) is not Repeated]
         return (
             (value.items, value.state, value.later) == (None, None, None)
-            and set(map(type, versions)) == {Dict}
+            and set(map(type, versions)) <= {Dict}
             and _WALKED.isdisjoint(map(type, chain(keys, chain.from_iterable(versions))))
             and self.document.shared.keys().isdisjoint(map(id, chain([value], versions)))
         )
@@ -275,7 +291,7 @@ class Tree:
                 while f"{key}~{uses[key]}" in taken:
                     uses[key] += 1
                 leaf.key = f"{key}~{uses[key]}"
-        return {self.naming.path_of(leaf.key): leaf for leaf in self._found}
+        return dict(zip(map(self.naming.path_of, (leaf.key for leaf in self._found)), self._found, strict=True))
 
 
 def is_module(branch: Branch) -> bool:
