@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from ckptfs.errors import Busy, Unavailable
+from ckptfs.storage.mount_table import mount_table
 from ckptfs.tensors.paths import decode, encode
 from ckptfs.text import some
 
@@ -32,23 +33,15 @@ def source_for(home: str) -> str:
     return re.sub(rb"[^\w/.-]", lambda match: b"%%%02X" % match[0][0], encode(home)).decode()
 
 
-def _unescaped(field: bytes, escape: bytes, base: int) -> str:
-    return decode(re.sub(escape, lambda match: bytes([int(match[1], base)]), field))
+def _home_in(source: str) -> str:
+    return decode(re.sub(rb"%([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), encode(source)))
 
 
 def mounts() -> list[Mount]:
-    try:
-        with open("/proc/self/mountinfo", "rb") as table:
-            lines = table.read().splitlines()
-    except OSError:
-        return []
-    found = []
-    for line in lines:
-        kind, source, *_ = line.partition(b" - ")[2].split(b" ")
-        home = _unescaped(source, rb"%([0-9A-F]{2})", 16) if kind == f"fuse.{SUBTYPE}".encode() else None
-        _, _, device, _, point, *_ = line.split(b" ")
-        found.append(Mount(_unescaped(point, rb"\\([0-7]{3})", 8), home, device.decode()))
-    return found
+    return [
+        Mount(entry.point, _home_in(entry.source) if entry.kind == f"fuse.{SUBTYPE}" else None, entry.device)
+        for entry in mount_table()
+    ]
 
 
 def mount_at(path: str) -> Mount | None:

@@ -10,6 +10,8 @@ import time
 from contextlib import suppress
 from functools import lru_cache
 
+from ckptfs.storage.mount_table import mount_table
+
 _BLOCK = 1 << 20
 # The status and SHA-256 of the files that this process has committed, by path.
 _committed: dict[str, tuple[os.stat_result, str]] = {}
@@ -32,11 +34,8 @@ def fuse_type(path: str) -> str | None:
 @lru_cache(maxsize=64)
 def _fuse_type(device: int, _directory: str) -> str | None:
     """The directory is in the cache's key because a later mount may get the same device number."""
-    number = f"0:{os.minor(device)}".encode()
-    with suppress(OSError), open("/proc/self/mountinfo", "rb") as table:
-        kinds = (line.partition(b" - ")[2].split()[0] for line in table if line.split()[2] == number)
-        return next((os.fsdecode(kind) for kind in kinds if kind.partition(b".")[0] == b"fuse"), None)
-    return None
+    kinds = (entry.kind for entry in mount_table() if entry.device == f"0:{os.minor(device)}")
+    return next((kind for kind in kinds if kind.partition(".")[0] == "fuse"), None)
 
 
 def inode(path: str) -> int:

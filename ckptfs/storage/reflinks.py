@@ -12,12 +12,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptfs.storage.local import LocalFile
+from ckptfs.storage.mount_table import mount_table
 from ckptfs.storage.source import File, Source
 
 # Fewer bytes in a row are copied sooner than shared, and are not worth up to a block of padding.
 WORTH_SHARING = 128 << 10
 
-_FILESYSTEMS = (b"xfs", b"btrfs", b"bcachefs")
+_FILESYSTEMS = ("xfs", "btrfs", "bcachefs")
 _blocks: "weakref.WeakKeyDictionary[File, int]" = weakref.WeakKeyDictionary()
 
 
@@ -47,12 +48,9 @@ def _block_size(file: LocalFile) -> int:
     descriptor = file.descriptor()
     # By the mount's number, since that of the device differs for each subvolume of Btrfs.
     with suppress(OSError), open(f"/proc/self/fdinfo/{descriptor.number}", "rb") as facts:
-        mount = facts.read().partition(b"mnt_id:")[2].split()[:1]
-        with open("/proc/self/mountinfo", "rb") as table:
-            if any(
-                line.split()[:1] == mount and line.partition(b" - ")[2].split()[0] in _FILESYSTEMS for line in table
-            ):
-                return os.fstatvfs(descriptor.number).f_bsize
+        mount = [int(number) for number in facts.read().partition(b"mnt_id:")[2].split()[:1]]
+        if any(entry.number in mount and entry.kind in _FILESYSTEMS for entry in mount_table()):
+            return os.fstatvfs(descriptor.number).f_bsize
     return 0
 
 
