@@ -5,7 +5,7 @@ Names survive a conversion, so every framework's apply in every format. A name c
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 
 _GRAPH_SLOTS = ".OPTIMIZER_SLOT"
+_RUN = 5_000
 
 
 def _any_of(names: str) -> re.Pattern[str]:
@@ -82,6 +83,14 @@ def may_be_state(path: str) -> bool:
     """Whether any tensor at this path could be optimizer state or an average by its name. It is quick to rule out."""
     names = path.split("/")
     return any(map(_role_of_component, names)) or "_slot_" in path or _is_plain_state(names[-1])
+
+
+def possible_state(paths: Sequence[str]) -> Iterator[str]:
+    """Those that `may_be_state`. Most are ruled out in runs, by the few different components that a run has."""
+    for start in range(0, len(paths), _RUN):
+        run = paths[start : start + _RUN]
+        if any(map(may_be_state, set("/".join(run).split("/")))):
+            yield from filter(may_be_state, run)
 
 
 @lru_cache(maxsize=256)

@@ -18,7 +18,6 @@ from ckptfs.stage.rows import MOST_ROWS, packed, texts_in
 from ckptfs.stage.table import NodeTable
 from ckptfs.storage import File, Source
 from ckptfs.tensors.paths import SUFFIX, encode, is_tensor_file
-from ckptfs.tensors.ranges import Checked, Range
 from ckptfs.tensors.tensor import Shape, Tensor
 from ckptfs.text import format_shape
 
@@ -63,7 +62,7 @@ def checksum_of(tensor: Tensor, method: Method) -> int | None:
 
 def _checksum(data: Source, method: Method) -> int | None:
     if method in ("stored", "none"):
-        return _stored_checksum(data) if method == "stored" else None
+        return data.stored_checksum() if method == "stored" else None
     size, checksum = data.size, 0
     try:
         if method == "sample":
@@ -81,12 +80,6 @@ def _as_stored(tensor: Tensor) -> Source:
     return packing.data if (packing := tensor.packing) else tensor.data
 
 
-def _stored_checksum(data: Source) -> int | None:
-    while isinstance(data, Range):
-        data = data.source
-    return data.expected if isinstance(data, Checked) else None
-
-
 class _Observer:
     """Small tensors that lie side by side, as the scales of a quantized model do, are read together."""
 
@@ -102,9 +95,9 @@ class _Observer:
         Only a tensor that is overwritten is worth reading whole: moving or removing one must stay quick.
         """
         method: Method = "none"
-        data, checksum = _as_stored(tensor), _stored_checksum(tensor.data)
+        data, checksum = _as_stored(tensor), tensor.data.stored_checksum()
         if checksum is not None:
-            method, checksum = "stored", _stored_checksum(data)
+            method, checksum = "stored", checksum if data is tensor.data else data.stored_checksum()
         elif is_overwritten and not self._is_remote:
             method, checksum = "all", _checksum(data, "all")
         elif not self._is_remote and tensor.dtype.itemsize and (extent := data.extent()):
@@ -151,11 +144,12 @@ class Originals:
 
     def observe(self, base: Mapping[str, Tensor], paths: Mapping[str, bool]) -> dict[str, str]:
         """The rows that are lacking for `paths`, which are as `paths_used_by` gives them. It reads tensors."""
-        rows, observer, known = {}, _Observer(self._is_remote), self._texts
-        for path, is_overwritten in paths.items():
-            if path in base and (path not in known or (is_overwritten and self._is_partial(path))):
-                rows[path] = observer.observe(base[path], is_overwritten)
-        return rows
+        observe, known = _Observer(self._is_remote).observe, self._texts
+        return {
+            path: observe(base[path], is_overwritten)
+            for path, is_overwritten in paths.items()
+            if path in base and (path not in known or (is_overwritten and self._is_partial(path)))
+        }
 
     def _is_partial(self, path: str) -> bool:
         known = self.get(path)

@@ -225,6 +225,13 @@ class Stage:
     def node(self, name: str) -> Node | None:
         return self.overlay[name] if name in self.overlay else self.in_base(name) or self.sides.get(name)
 
+    def origin_of(self, path: str) -> str | None:
+        """The path in the checkpoint that an edited tensor came from, if any."""
+        if path in self.overlay.plain:
+            return self.overlay.plain[path]
+        node = self.overlay.others.get(path + SUFFIX)
+        return node and node.origin
+
     def loose_file(self, name: str) -> Content | None:
         """The scratch file, draft or directory marker at `name`."""
         return self.loose.get(name)

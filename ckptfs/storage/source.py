@@ -57,6 +57,10 @@ class Source(ABC):
         """The file and offset, if these bytes are a plain run of a file that needs no checking."""
         return None
 
+    def stored_checksum(self) -> int | None:
+        """The checksum that the format keeps of these bytes, or of a run that holds them."""
+        return None
+
 
 class Stat(NamedTuple):
     size: int

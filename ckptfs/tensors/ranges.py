@@ -85,6 +85,9 @@ class Range(Sized):
         whole = self.source.extent()
         return whole and (whole[0], whole[1] + self.start)
 
+    def stored_checksum(self) -> int | None:
+        return self.source.stored_checksum()
+
 
 class Concatenation(Sized):
     def __init__(self, parts: Sequence[Source]) -> None:
@@ -217,9 +220,7 @@ class Checked(Source):
     def size(self) -> int:
         return self.unchecked.size
 
-    @property
-    def expected(self) -> int:
-        """The stored checksum."""
+    def stored_checksum(self) -> int:
         return self._expected
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -273,7 +274,7 @@ _checksums: "weakref.WeakKeyDictionary[Source, dict[_Extend, int]]" = weakref.We
 def checksum_of(source: Source, extend: _Extend) -> int:
     """The stored checksum, if it has one of this kind. Otherwise it is read, once for as long as it lives."""
     if isinstance(source, Checked) and source._extend is extend:
-        return source.expected
+        return source.stored_checksum()
     known = _checksums.setdefault(source, {})
     if extend not in known:
         known[extend] = reduce(extend, source.chunks(), 0)

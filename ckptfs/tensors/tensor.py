@@ -22,7 +22,8 @@ class Packing(NamedTuple):
     data: Source
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# Never changed, but not frozen: one is made for every tensor, which would take three times as long.
+@dataclass(eq=False, slots=True)
 class Tensor:
     dtype: DType
     shape: Shape

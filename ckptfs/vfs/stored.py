@@ -8,7 +8,7 @@ from ckptfs import storage
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.stage.tree import Tree
 from ckptfs.tensors import npy
-from ckptfs.tensors.paths import SUFFIX, join
+from ckptfs.tensors.paths import SUFFIX
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.vfs.interface import (
     DIRECTORY,
@@ -28,8 +28,8 @@ def listing_of(tree: Tree, directory: str) -> dict[str, int]:
     if not tree.is_directory(directory):
         raise no_such_file(directory)
     return {
-        child: stat.S_IFDIR if tree.is_directory(join(directory, child)) else stat.S_IFREG
-        for child in tree.children(directory)
+        child: stat.S_IFDIR if is_directory else stat.S_IFREG
+        for child, is_directory in tree.children(directory).items()
     }
 
 

@@ -315,8 +315,8 @@ class Workspace:
         """The path in the checkpoint of the tensor that is now at `path`; None for a new one."""
         if path in self.checkpoint.tensors:
             return path
-        node = self.stage.node(path + SUFFIX)
-        return node.origin if node and node.origin in self.checkpoint.tensors else None
+        origin = self.stage.origin_of(path)
+        return origin if origin in self.checkpoint.tensors else None
 
     def find(self, name: str) -> str | None:
         """The path of the tensor that a path, file name, stored key, former path or the program's own name names."""

@@ -10,8 +10,8 @@ from ckptfs.formats.role_names import (
     is_plain_average,
     is_plain_slot,
     is_trained,
-    may_be_state,
     possible_slots,
+    possible_state,
     role_by_name,
 )
 from ckptfs.formats.roles import Role
@@ -106,12 +106,11 @@ class Roles:
     @cached_property
     def _slots(self) -> dict[str, list[Slot]]:
         slots: dict[str, list[Slot]] = {}
-        origin_of, role = self._workspace.origin_of, self._workspace.checkpoint.structure.role
-        state = (
-            path
-            for path in self._tensors
-            if may_be_state(path) or ((origin := origin_of(path)) is not None and role(origin) in _STATE)
-        )
+        checkpoint, origin_of, paths = self._workspace.checkpoint, self._workspace.origin_of, list(self._tensors)
+        state, role = list(possible_state(paths)), checkpoint.structure.role
+        if stored := {path for path in checkpoint.tensors if role(path) in _STATE}:
+            named = set(state)
+            state = [path for path in paths if path in named or origin_of(path) in stored]
         for slot in filter(None, map(self._slot, state)):
             slots.setdefault(slot.variable, []).append(slot)
         return slots
