@@ -24,16 +24,20 @@ from ckptfs.text import counted, natural_order, some
 _SPARE = lazy_regex(r"(.*/)?(lm_head/weight|inv_freq)")
 
 
-def configurations(sides: Sides, tensors: Mapping[str, Tensor]) -> Iterator[Configuration]:
+def _configuration_files(sides: Sides) -> list[str]:
     """The model's own, or those of a pipeline's components. An adapter's neighbour describes the base model."""
     name = model_name(sides.checkpoint.location.anchor)
     if sides.members or sides.checkpoint.naming.separator != "." or (name and name.stem.startswith("adapter")):
-        return
+        return []
     try:
-        names = sides.names()
+        return [file for file in sides.names() if leaf(file) == "config.json"]
     except Unreachable:  # status must answer while a server is down
-        return
-    for file in (file for file in names if leaf(file) == "config.json"):
+        return []
+
+
+def configurations(sides: Sides, tensors: Mapping[str, Tensor]) -> Iterator[Configuration]:
+    """Each valid `config.json` that speaks of some of these tensors."""
+    for file in _configuration_files(sides):
         scope = parent(file)
         shapes = {path: tensor.shape for path, tensor in tensors.items() if not scope or is_within(path, scope)}
         document = None
@@ -46,11 +50,14 @@ def configurations(sides: Sides, tensors: Mapping[str, Tensor]) -> Iterator[Conf
 def layer_order(stack: Stack, sources: Mapping[str, str | None]) -> list[int] | None:
     """The stored number of each layer that is now in `stack`. None if there is a gap, or a layer is new or mixed."""
     found: dict[str, set[str]] = {}
-    prefix = stack.prefix
+    prefix, layer, old_layer = stack.prefix, "\0", "\0"
     for path, source in sources.items():
-        if path.startswith(prefix):
-            old = source.removeprefix(prefix) if source and source.startswith(prefix) else ""
-            found.setdefault(path.removeprefix(prefix).partition("/")[0], set()).add(old.partition("/")[0])
+        # Most are in the same layers as the one before them.
+        if path.startswith(prefix) and not (source and path.startswith(layer) and source.startswith(old_layer)):
+            number = path.removeprefix(prefix).partition("/")[0]
+            old = source.removeprefix(prefix).partition("/")[0] if source and source.startswith(prefix) else ""
+            found.setdefault(number, set()).add(old)
+            layer, old_layer = f"{prefix}{number}/", f"{prefix}{old}/"
     olds = [found.get(str(number), set()) for number in range(len(found))]
     if not olds or not all(len(old) == 1 and min(old).isdecimal() for old in olds):
         return None
@@ -59,7 +66,10 @@ def layer_order(stack: Stack, sources: Mapping[str, str | None]) -> list[int] | 
 
 def disagreements(checkpoint: Checkpoint, stage: Stage) -> list[str]:
     """What a loader would stumble over, or fill in at random, because of the configuration."""
-    sides, tensors = Sides(checkpoint, stage), StagedTensors(stage)
+    sides = Sides(checkpoint, stage)
+    if not _configuration_files(sides):
+        return []
+    tensors = dict(StagedTensors(stage).items())
     found: list[str] = []
     for config in configurations(sides, tensors):
         stored = (old for old in configurations(Sides(checkpoint), checkpoint.tensors) if old.name == config.name)
@@ -68,10 +78,8 @@ def disagreements(checkpoint: Checkpoint, stage: Stage) -> list[str]:
         found += _of_sizes(config)
         found += _of_head(config, before, sides, stage)
         found += _of_other_weights(config, before, sides)
-        floats = {
-            path: t.dtype.name for path, t in tensors.items() if t.dtype.kind == "float" and path in config.shapes
-        }
-        stored_dtypes = {checkpoint.tensors[path].dtype.name for path in before.shapes if path in checkpoint.tensors}
+        floats = {path: dtype.name for path in config.shapes if (dtype := tensors[path].dtype).kind == "float"}
+        stored_dtypes = {tensor.dtype.name for path, tensor in checkpoint.tensors.items() if path in before.shapes}
         # Published models often name another dtype than they are stored in, so only an edit's doing is reported.
         if not stored_dtypes.issuperset(floats.values()) and (values := config.with_dtypes(floats).values):
             found.append(Message(some(values), "names another dtype than the weights have", _mending(values)))

@@ -49,8 +49,11 @@ class _Opened(NamedTuple):
     paths: tuple[str, ...]
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "_Opened":
-        return cls(weakref.ref(checkpoint), checkpoint.fingerprint, tuple(checkpoint.tensors))
+    def of(cls, workspace: Workspace, as_staged: bool) -> "_Opened":
+        """The result of a commit differs least from the paths `as_staged`, which take longer to list."""
+        checkpoint = workspace.checkpoint
+        paths = tuple(iter(workspace.tensors if as_staged else checkpoint.tensors))
+        return cls(weakref.ref(checkpoint), checkpoint.fingerprint, paths)
 
 
 class Runner:
@@ -148,7 +151,10 @@ class Runner:
         changed: dict[str, bool] = {}
 
         def note(names: Collection[str]) -> None:
-            changed.update((name, stage.is_file(name)) for name in names if name not in changed)
+            if request.verb.commits:  # which brings no name back unless `_note_reopening` finds it
+                changed.update(names := dict.fromkeys(filter(stage.is_file, names), True))
+            else:
+                changed.update((name, stage.is_file(name)) for name in names if name not in changed)
             tree.open_files.touch(names)
 
         reply: Reply | None = None
@@ -157,7 +163,7 @@ class Runner:
                 self._collect()
                 if request.verb.commits:
                     self._base = None  # it would keep the old index in memory while the new one is read
-                before, frozen = _Opened.of(self._workspace.checkpoint), stage.frozen
+                before, frozen = _Opened.of(self._workspace, request.verb.commits), stage.frozen
                 stage.watch(note)
                 try:
                     reply = execute(request, self._workspace)
