@@ -141,23 +141,22 @@ class Workspace:
         else:
             self.reopen(recover=False, forget=True)
 
-    def _close_checkpoint(self) -> ClosedCheckpoint:
-        closed = ClosedCheckpoint(self.checkpoint)
-        self.stage.start_over({}, closed.naming, **self.identity())
-        self.checkpoint, self._paths_by_key = closed, None
-        return closed
+    def _close_checkpoint(self) -> None:
+        self._paths_by_key = None
+        self._swap_in(ClosedCheckpoint(self.checkpoint))
+        self.stage.start_over({}, self.checkpoint.naming, **self.identity())
 
     def _reopen_in_its_room(self) -> None:
         """The lock is held throughout, so nobody sees a tree without tensors unless opening fails."""
         old = weakref.ref(self.checkpoint)
         with self.stage.lock:
-            closed = self._close_checkpoint()
             try:
+                self._close_checkpoint()
                 if old():
                     gc.collect()  # a parsed index may have cycles
                 self.reopen(recover=False, forget=True)
             except BaseException:
-                if self.is_outdated:
+                if isinstance(closed := self.checkpoint, ClosedCheckpoint):
                     self.stage.attach({}, closed.naming, closed.reason)
                 raise
 
