@@ -105,4 +105,4 @@ def test_the_kernel_is_told_only_of_directories_that_it_knows(tmp_path):
         filesystem = MountedCheckpoint(workspace, Recording())
         filesystem.rename("old", "new")
         filesystem.runner.run(COMMIT)
-    assert sorted(told) == ["new", "new/x", "new/y", "new/y/w.npy", "new/z.npy", "old"]
+    assert sorted(told) == ["new", "new/x", "new/y", "new/y/w.npy", "new/z.npy"]
