@@ -184,8 +184,10 @@ class _BlockBuilder:
 
 
 def _shared_length(first: bytes, second: bytes) -> int:
-    length = min(len(first), len(second))
-    difference = int.from_bytes(first[:length], "big") ^ int.from_bytes(second[:length], "big")
+    if (length := len(first)) != len(second):
+        length = min(length, len(second))
+        first, second = first[:length], second[:length]
+    difference = int.from_bytes(first, "big") ^ int.from_bytes(second, "big")
     return length - (difference.bit_length() + 7) // 8
 
 
@@ -201,4 +203,5 @@ def build_table(records: Iterable[Record]) -> bytes:
     if block.count:
         index.add(block.last_key, block.append_to(table))
     handles = _BlockBuilder(1).append_to(table) + index.append_to(table)
-    return bytes(table + handles.ljust(FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC)
+    table += handles.ljust(FOOTER_SIZE - len(MAGIC), b"\0") + MAGIC
+    return bytes(table)

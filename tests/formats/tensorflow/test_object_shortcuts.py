@@ -62,10 +62,10 @@ def test_a_renamed_edge_gives_the_graph_and_the_notes_of_a_full_plan(old, new, b
     monkeypatch.setattr("ckptfs.formats.tensorflow.objects.graph._BATCH_BYTES", batch_bytes)
     changes = moved(old, new)
     edge, plan = RenamedEdge.find(LAYOUT, TENSORS, changes), GraphPlan(LAYOUT, TENSORS, changes)
-    short, full = Graph.parse(edge.rewrite()), Graph.parse(rewrite(plan))
+    short, full = Graph.parse(renamed := edge.rewrite(GRAPH)), Graph.parse(rewrite(plan, GRAPH))
     assert (short.children, short.attributes, short.slots) == (full.children, full.attributes, full.slots)
     assert (edge.with_notes(), [], []) == (plan.changes, plan.warnings, plan.refusals)
-    assert edge.lost(short.encoded) == []
+    assert edge.lost(renamed) == []
     assert edge.lost(GRAPH) == [change.path for change in changes]
 
 
@@ -85,9 +85,8 @@ def test_a_key_that_spells_the_new_name_gets_a_full_plan():
 
 def test_a_renamed_edge_keeps_the_fields_that_are_not_known():
     unknown = b"\x7a\x03abc"
-    layout = Layout(Graph.parse(GRAPH + unknown), list(KEYS.values()), ObjectNaming())
-    edges = (RenamedEdge.find(each, TENSORS, moved("net", "trunk")) for each in (LAYOUT, layout))
-    assert next(edges).rewrite() + unknown == next(edges).rewrite()
+    edge = RenamedEdge.find(LAYOUT, TENSORS, moved("net", "trunk"))
+    assert edge.rewrite(GRAPH + unknown) == edge.rewrite(GRAPH) + unknown
 
 
 @pytest.mark.parametrize("big_endian", [False, True])

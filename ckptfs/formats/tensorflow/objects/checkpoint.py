@@ -106,18 +106,18 @@ class ObjectCheckpoint(BundleCheckpoint):
 
     def _items(self, changes: Sequence[Change]) -> Iterator[Item]:
         if edge := RenamedEdge.find(self._layout, self.tensors, changes):
-            _refuse_lost(edge.lost(renamed := edge.rewrite()))
+            _refuse_lost(edge.lost(renamed := edge.rewrite(self.bundle.read_graph())))
             return chain(super()._items(changes), [graph_item(renamed)])
         encoded = None
         if any(change.op != "modified" for change in changes):
             plan = GraphPlan(self._layout, self.tensors, changes)
-            encoded, planned = rewrite(plan), plan.changes
+            encoded, planned = rewrite(plan, self.bundle.read_graph()), plan.changes
             del plan  # the check needs as much memory again
         items = list(super()._items(changes))
         if encoded is not None:
             self._check(planned, encoded, [item.key for item in items])
         if names := names_after_moves(self, changes):
-            encoded = with_full_names(encoded or self._layout.graph.encoded, names)
+            encoded = with_full_names(encoded or self.bundle.read_graph(), names)
         return chain(items, [graph_item(encoded) if encoded else Item(GRAPH_KEY, self.bundle.graph, GRAPH_KEY)])
 
     def _check(self, changes: Sequence[Change], encoded: bytes, keys: list[str]) -> None:

@@ -9,8 +9,7 @@ from contextlib import suppress
 
 from ckptfs.errors import Damaged
 from ckptfs.formats.interface import Copies
-from ckptfs.formats.tensorflow import protos
-from ckptfs.formats.tensorflow.objects.graph import CLASSES, ROOT
+from ckptfs.formats.tensorflow.objects.graph import ROOT
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.tensors.tensor import Tensor
 
@@ -25,11 +24,11 @@ def exported_copies(layout: Layout, tensors: Mapping[str, Tensor]) -> Iterator[C
     first, second = (set(graph.children[graph.children[ROOT][name]].values()) for name in _LISTS)
     if second <= first:
         return
-    nodes = protos.parse(CLASSES["Graph"], graph.encoded, "its object graph").nodes
+    names = {attribute.node: attribute.full_name for attribute in reversed(graph.attributes)}
     namesakes: dict[object, tuple[list[str], list[str]]] = {}
     for path, place in layout.places.items():
         node = place.attribute.node
-        if (node in first or node in second) and (name := nodes[node].attributes[0].full_name):
+        if (node in first or node in second) and (name := names[node]):
             namesakes.setdefault((name, tensors[path].describe()), ([], []))[node not in first].append(path)
     for originals, copies in namesakes.values():
         if len(originals) > 1 and copies:

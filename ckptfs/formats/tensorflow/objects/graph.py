@@ -77,9 +77,8 @@ class Slot(NamedTuple):
 
 @dataclass
 class Graph:
-    """It is never changed once it is parsed. With no arguments it is a root that has nothing."""
+    """It is never changed once it is parsed, and does not keep its bytes. With no arguments it is a bare root."""
 
-    encoded: bytes = b""
     node_count: int = 1
     # Each edge's parent, name and child, by parent. They take a tenth of the memory of `children`.
     parents: "array[int]" = field(default_factory=partial(array, "i"))
@@ -93,7 +92,7 @@ class Graph:
     @classmethod
     def parse(cls, encoded: bytes, keys: Iterable[str] = ()) -> "Graph":
         """`keys` are the bundle's. The graph shares those strings."""
-        graph, known = cls(encoded, 0), {key: key for key in keys}
+        graph, known = cls(0), {key: key for key in keys}
         for batch in batches(encoded):
             nodes, first = protos.parse(CLASSES["EncodedNodes"], batch, "it").nodes, graph.node_count
             graph.node_count += len(nodes)

@@ -59,11 +59,11 @@ class RenamedEdge:
         moves, places = Moves({tuple(self.old.split("/")): tuple(self.new.split("/"))}, {}), self.layout.places
         return [with_ties(self.layout, moves, change, places[change.origin or ""]) for change in self.changes]
 
-    def rewrite(self) -> bytes:
-        """The new graph. Nodes keep their numbers, and all their fields but for that edge's name and the keys."""
+    def rewrite(self, encoded: bytes) -> bytes:
+        """The new graph from the old. Nodes keep their numbers, and all but that edge's name and the keys."""
         result, moved, cut = io.BytesIO(), self._moved_attributes(), len(self.old)
         (number, index, key), stop = next(moved), 0
-        for batch in map(CLASSES["Graph"].FromString, batches(self.layout.graph.encoded)):
+        for batch in map(CLASSES["Graph"].FromString, batches(encoded)):
             nodes, start, stop = batch.nodes, stop, stop + len(batch.nodes)
             while start <= number < stop:
                 nodes[number - start].attributes[index].checkpoint_key = encode(self.new + key[cut:])

@@ -27,8 +27,8 @@ _LAYER, _LAYER_WITH_WEIGHTS = re.compile(r"layer-[0-9]+"), "layer_with_weights-"
 class _Editor:
     """A graph that can be changed. Nodes keep their numbers, and what is not touched keeps its unknown fields."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph, message = graph, CLASSES["EncodedNodes"].FromString(graph.encoded)
+    def __init__(self, graph: Graph, encoded: bytes) -> None:
+        self._graph, message = graph, CLASSES["EncodedNodes"].FromString(encoded)
         # Each is parsed only while it is changed: many parsed nodes take much memory.
         self._nodes: list[bytes] = list(message.nodes)
         message.ClearField("nodes")
@@ -108,13 +108,16 @@ class _Editor:
             edge.node_id, edge.local_name = child, encode(name)
 
 
-def rewrite(plan: GraphPlan) -> bytes:
-    return _Rewrite(plan).run()
+def rewrite(plan: GraphPlan, encoded: bytes) -> bytes:
+    """The new graph, from the bytes of the old."""
+    editor = _Editor(plan.layout.graph, encoded)
+    del encoded
+    return _Rewrite(plan, editor).run()
 
 
 class _Rewrite:
-    def __init__(self, plan: GraphPlan) -> None:
-        self.plan, self.layout, self.editor = plan, plan.layout, _Editor(plan.layout.graph)
+    def __init__(self, plan: GraphPlan, editor: _Editor) -> None:
+        self.plan, self.layout, self.editor = plan, plan.layout, editor
         # The node at each position, before and after.
         self.old: dict[Position, int] = {}
         self.new: dict[Position, int] = {(): ROOT}

@@ -5,9 +5,8 @@ from functools import cached_property
 
 from ckptfs.formats.optimizer_state import Part
 from ckptfs.formats.roles import Layer, Role, Structure
-from ckptfs.formats.tensorflow import protos
 from ckptfs.formats.tensorflow.objects.full_names import full_names, keras_layers
-from ckptfs.formats.tensorflow.objects.graph import CLASSES, STATE_LIST, WEIGHT_LIST, Graph
+from ckptfs.formats.tensorflow.objects.graph import STATE_LIST, WEIGHT_LIST, Graph
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.names import VARIABLE
 from ckptfs.formats.tensorflow.objects.optimizer_state import optimizer_state
@@ -71,14 +70,15 @@ def _by_position(graph: Graph, edges: dict[str, int]) -> Iterator[tuple[int, int
 
 def _by_full_name(graph: Graph, edges: dict[str, int]) -> Iterator[tuple[int, int]]:
     """Keras 2 calls the state of `dense/kernel` `Adam/m/dense/kernel`."""
-    nodes = protos.parse(CLASSES["Graph"], graph.encoded, "it").nodes
-    weights: dict[bytes, list[int]] = {}
-    for node in graph.model_routes:
-        for attribute in nodes[node].attributes:
-            weights.setdefault(attribute.full_name, []).append(node)
+    weights: dict[str, list[int]] = {}
+    full_names_of: dict[int, list[str]] = {}
+    for attribute in graph.attributes:
+        full_names_of.setdefault(attribute.node, []).append(attribute.full_name)
+        if attribute.node in graph.model_routes:
+            weights.setdefault(attribute.full_name, []).append(attribute.node)
     for state in graph.children[edges[STATE_LIST]].values():
-        for attribute in nodes[state].attributes:
-            names = attribute.full_name.split(b"/")
-            endings = (b"/".join(names[start:]) for start in range(1, len(names)))
+        for full_name in full_names_of.get(state, ()):
+            names = full_name.split("/")
+            endings = ("/".join(names[start:]) for start in range(1, len(names)))
             if len(found := next(filter(None, map(weights.get, endings)), [])) == 1:
                 yield state, found[0]
