@@ -7,6 +7,7 @@ A file name is a path plus `.npy`. The root's path is empty.
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 
 from ckptfs.errors import InvalidName
 from ckptfs.regexes import lazy_regex
@@ -22,6 +23,7 @@ _ALWAYS_ESCAPED = lazy_regex("[%/\0\ud800-\udfff]")
 _ESCAPE = lazy_regex(b"%([0-9A-F]{2})")
 _ORDINARY_TEXT = lazy_regex(r"[\w:/-]+", re.ASCII)
 _LONGEST_ORDINARY = 250
+_BATCH = 1024
 
 
 def encode(name: str) -> bytes:
@@ -107,6 +109,14 @@ class Naming:
             return path
         limits.check(f"{key[:40]}...: the length of this key", len(key), limits.KEY_BYTES)
         return self.path(key.split(separator))
+
+    def paths_of(self, keys: Iterable[str]) -> Iterator[str]:
+        """As `path_of` gives for each, but quicker for many."""
+        separator, rest = self.separator or "/", iter(keys)
+        while batch := list(islice(rest, _BATCH)):
+            paths = [key.replace(separator, "/") for key in batch]
+            is_plain = (separator == "/" or "/" not in "".join(batch)) and not unusual(paths)
+            yield from paths if is_plain else map(self.path_of, batch)
 
     def key_of(self, path: str) -> str:
         separator = self.separator or "/"

@@ -20,6 +20,12 @@ def test_paths_and_keys_map_one_to_one(separator, keys):
     assert {path: naming.key_of(path) for path in paths} == paths and len(paths) == len(keys)
 
 
+@given(SEPARATORS, st.lists(KEYS | st.sampled_from(["a.b", "a/b", "a_0"]), max_size=4))
+def test_many_keys_at_once_get_the_paths_that_each_gets(separator, keys):
+    naming = Naming(separator)
+    assert list(naming.paths_of(keys)) == [naming.path_of(key) for key in keys]
+
+
 @given(SEPARATORS, KEYS)
 def test_every_key_is_a_tensor_file_under_usable_directories(separator, key):
     naming = Naming(separator)

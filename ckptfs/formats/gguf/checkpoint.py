@@ -29,7 +29,7 @@ from ckptfs.formats.metadata import REMOVED, keys_of, path_of
 from ckptfs.formats.publication import Output, Publication
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors import limits
-from ckptfs.tensors.changes import Change, apply
+from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import Naming, encode
 from ckptfs.tensors.quantized import BLOCK_TYPES, FLOAT32, packed
@@ -48,16 +48,14 @@ class GgufCheckpoint(Checkpoint):
         # The model's metadata, with any changes.
         self._pairs = self._parts[0].pairs
         self._records: dict[str, Record] = {}
-        # By key, the number of the part that holds it.
-        self._homes: dict[str, int] = {}
-        for number, part in enumerate(self._parts):
+        for part in self._parts:
             for record in part.records:
                 if record.key in self._records:
                     raise Corrupt(part.file.path, f"has a second tensor called {record.key}")
-                self._records[record.key], self._homes[record.key] = record, number
+                self._records[record.key] = record
         self._by_key = {key: record.tensor() for key, record in self._records.items()}
         self.naming = Naming("/") if raw else Naming.for_dotted(self._by_key)
-        self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
+        self.tensors = dict(zip(self.naming.paths_of(self._by_key), self._by_key.values(), strict=True))
         self.kind = "GGUF, split" if self._parts[1:] else "GGUF"
         self.damage = [part.damage for part in self._parts if part.damage]
         self.is_wrecked = len(self.damage) == len(self._parts)
@@ -145,13 +143,19 @@ class GgufCheckpoint(Checkpoint):
 
     def _layout(self, changes: Sequence[Change]) -> list[list[Record]]:
         """What each part is to hold. A tensor stays in its part, and new ones go to the last."""
-        layout: list[list[Record]] = [[] for _ in self._parts]
-        by_path = {change.path: change for change in changes if change.value}
-        for path, value in apply(self.tensors, changes).items():
-            change = by_path.get(path)
-            origin = change.origin if change else path
-            home = -1 if origin is None else self._homes[keyed.key_at(self, origin)]
-            layout[home].append(self._record(path, value, self._type_to_make(change) if change else None))
+        by_origin, stored = {change.origin: change for change in changes}, iter(self.tensors.items())
+        layout: list[list[Record]] = []
+        for part in self._parts:
+            layout.append(records := [])
+            for record, (path, tensor) in zip(part.records, stored, strict=False):
+                if (change := by_origin.get(path)) is None:
+                    records.append(record)
+                elif change.value is tensor and change.op == "renamed":
+                    records.append(Record(self.key_for(change.path), record.shape, record.code, record.stored))
+                elif change.value:
+                    records.append(self._record(change.path, change.value, self._type_to_make(change)))
+        added = (change for change in changes if change.origin is None)
+        layout[-1] += [self._record(c.path, c.value, self._type_to_make(c)) for c in added if c.value]
         return layout
 
     def merged(self, name: str, changes: Sequence[Change], compact: bool = False) -> Output:
@@ -163,7 +167,7 @@ class GgufCheckpoint(Checkpoint):
             values = {key: value for key, value in (values | later | values).items() if key not in SPLIT_KEYS}
         elif TENSOR_COUNT in values:
             values[TENSOR_COUNT] = pairs.number(pairs.INT32, len(records))
-        return file_output(name, self._parts[0].version, values, records, compact)
+        return file_output(name, self._parts[0].version, values, records, compact, self._parts)
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         location, method = target or self.location, "written" if target else "rewritten"
@@ -212,7 +216,9 @@ class GgufCheckpoint(Checkpoint):
         if only_changed:
             numbers = [n for n, part in enumerate(self._parts) if (part.pairs, part.records) != (values[n], layout[n])]
         for number in numbers if len(numbers) == 1 else sorted({0, *numbers}):
-            yield file_output(names[number], self._parts[0].version, values[number], layout[number], compact)
+            yield file_output(
+                names[number], self._parts[0].version, values[number], layout[number], compact, self._parts
+            )
 
     def left_behind(self, target: Location | None) -> list[str]:
         keys = [key for key in self._pairs if key not in SPLIT_KEYS]
@@ -225,7 +231,7 @@ class GgufCheckpoint(Checkpoint):
         ]
 
     def unaccounted(self) -> list[str]:
-        found = [what for part in self._parts for what in part.unaccounted()]
+        found = [what for part in self._parts for what in part.unaccounted]
         first = self._parts[0]
         if self._parts[1:] and TENSOR_COUNT in first.pairs and first.integer(TENSOR_COUNT) != len(self._records):
             stated = counted(first.integer(TENSOR_COUNT), "tensor")

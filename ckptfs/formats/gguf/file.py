@@ -10,13 +10,14 @@ import hashlib
 import math
 import struct
 from bisect import bisect_right
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from ckptfs.errors import Corrupt, Damaged, FormatError, Refused
 from ckptfs.formats import gapless
-from ckptfs.formats.accounting import unexplained
+from ckptfs.formats.accounting import Span, unexplained
 from ckptfs.formats.gguf import pairs
 from ckptfs.formats.gguf.filenames import MAGIC
 from ckptfs.formats.gguf.pairs import Cursor, Pairs
@@ -49,6 +50,9 @@ _PLAIN = {
 CODES = {DTYPES[name]: code for code, name in _PLAIN.items()}
 _QUANTIZED = {kind.code: name for name, kind in BLOCK_TYPES.items() if kind.code not in _PLAIN}
 _USUAL_ALIGNMENT = 32
+_RANK = struct.Struct("<I")
+# A key, a shape, a type and an offset into the data.
+_Entry = tuple[str, Shape, int, int]
 
 
 class Record(NamedTuple):
@@ -83,12 +87,12 @@ class GgufFile:
                 raise Corrupt(file.path, f"its metadata has the key {key} twice")
             self.pairs[key] = cursor.value()
         self.pairs.pop(PADDING, None)
-        entries = [self._entry(cursor) for _ in range(tensor_count)]
+        entries = list(_entries(cursor, tensor_count))
         self.digest = hashlib.sha256(memoryview(cursor.buffer)[: cursor.position]).digest()
-        self._spans = [(0, cursor.position)]
+        self._header_size = cursor.position
         self.data_start = cursor.position + -cursor.position % self._alignment()
-        self.records = self._records(entries, self.data_start)
-        self.starts = [start for start, _ in self._spans[1:]]
+        self.starts = [self.data_start + entry[3] for entry in entries]
+        self.records = self._records(entries)
         lost = sum(isinstance(record.stored, Unreadable) for record in self.records)
         cause = f"is cut short, so {counted(lost, 'tensor')} cannot be read"
         self.damage = Message(file.path, cause, "Copy or download it again") if lost else None
@@ -111,13 +115,6 @@ class GgufFile:
         limits.check(f"{path}: the number of keys in its metadata", pair_count, limits.GGUF_KEYS)
         return version, tensor_count, pair_count
 
-    def _entry(self, cursor: Cursor) -> tuple[str, Shape, int, int]:
-        key, (rank,) = cursor.name(), cursor.numbers("I")
-        limits.check(f"{key}: the number of axes", rank, limits.RANK)
-        *lengths, code, offset = cursor.numbers(f"{rank}QIQ")
-        limits.check_shape(key, lengths, 8)
-        return key, tuple(reversed(lengths)), code, offset
-
     def _alignment(self) -> int:
         alignment = alignment_of(self.pairs)
         if alignment < 1 or alignment & (alignment - 1):
@@ -125,11 +122,10 @@ class GgufFile:
         limits.check(f"{self.file.path}: its {ALIGNMENT}", alignment, limits.GGUF_ALIGNMENT)
         return alignment
 
-    def _records(self, entries: Sequence[tuple[str, Shape, int, int]], data_start: int) -> list[Record]:
-        file, records = self.file, []
-        starts = sorted(data_start + offset for *_, offset in entries)
-        for key, shape, code, offset in entries:
-            start, count = data_start + offset, math.prod(shape)
+    def _records(self, entries: Sequence[_Entry]) -> list[Record]:
+        file, records, starts = self.file, [], sorted(self.starts)
+        for (key, shape, code, _), start in zip(entries, self.starts, strict=True):
+            count = math.prod(shape)
             if code in _PLAIN:
                 size = count * DTYPES[_PLAIN[code]].itemsize
             elif code in _QUANTIZED:
@@ -143,43 +139,98 @@ class GgufFile:
             if size and start + size > file.size:
                 stored = Unreadable(size, Damaged(key, f"{file.path} ends before it does", "Copy or download it again"))
             records.append(Record(key, shape, code, stored))
-            self._spans.append((start, start + size))
         return records
 
     def integer(self, key: str) -> int:
         return pairs.integer(self.pairs.get(key)) or 0
 
+    def _spans(self) -> Iterator[Span]:
+        return ((start, start + record.stored.size) for start, record in zip(self.starts, self.records, strict=True))
+
+    @cached_property
     def unaccounted(self) -> list[str]:
         # At a URL, looking at the padding would take a request for each tensor, and no commit replaces the file.
         alignment = self._alignment() if is_remote(self.file.path) else 1
-        spans = [(start, stop + -stop % alignment) for start, stop in self._spans]
+        spans = ((start, stop + -stop % alignment) for start, stop in chain([(0, self._header_size)], self._spans()))
         return unexplained(self.file.path, self.file, spans, "its header and tensors")
+
+    @cached_property
+    def is_padded_with_zeros(self) -> bool:
+        """Whether its tensors lie in order, and all that is between them is known to be their padding."""
+        if is_remote(self.file.path) or self.unaccounted:
+            return False
+        alignment, expected = self._alignment(), self.data_start
+        for start, stop in self._spans():
+            if start != expected:
+                return False
+            expected = stop + -stop % alignment
+        return True
+
+
+def _entries(cursor: Cursor, count: int) -> Iterator[_Entry]:
+    # By the lengths as they are stored. Many tensors have each of a few shapes.
+    shapes: dict[tuple[int, ...], Shape] = {}
+    for _ in range(count):
+        key = cursor.name()
+        (rank,) = _RANK.unpack_from(cursor.buffer, cursor.skip(_RANK.size))
+        if rank > limits.RANK:
+            limits.check(f"{key}: the number of axes", rank, limits.RANK)
+        rest = _after_name(rank)
+        numbers = rest.unpack_from(cursor.buffer, cursor.skip(rest.size - _RANK.size) - _RANK.size)
+        if (shape := shapes.get(lengths := numbers[1:-2])) is None:
+            limits.check_shape(key, lengths, 8)
+            shape = shapes[lengths] = lengths[::-1]
+        yield key, shape, numbers[-2], numbers[-1]
+
+
+@cache
+def _after_name(rank: int) -> struct.Struct:
+    return struct.Struct(f"<I{rank}QIQ")
 
 
 def alignment_of(values: Pairs) -> int:
     return pairs.integer(values[ALIGNMENT]) or 0 if ALIGNMENT in values else _USUAL_ALIGNMENT
 
 
-def file_output(name: str, version: int, values: Pairs, records: Sequence[Record], compact: bool) -> Output:
-    """The data is in the order of the records and has no gaps, as llama.cpp requires.
+def file_output(
+    name: str, version: int, values: Pairs, records: Sequence[Record], compact: bool, sources: Iterable[GgufFile]
+) -> Output:
+    """The data is in the order of the records and has no gaps, as llama.cpp requires. `sources` are the old files.
 
     Unless it is `compact`, the header gets the length at which most of the old file's blocks can be shared.
     """
-    alignment, offset = alignment_of(values), 0
-    entries: list[tuple[Record, int]] = []
-    data: list[Source] = []
-    for record in records:
-        if isinstance(stored := record.stored, Unreadable):
-            stored.verify()  # a loss must show before anything is written
-        entries.append((record, offset))
-        padding = -stored.size % alignment
-        data += [part for part in (stored, Zeros(padding)) if part.size]
-        offset += stored.size + padding
+    alignment = alignment_of(values)
+    alike = (old for old in sources if alignment_of(old.pairs) == alignment and old.is_padded_with_zeros)
+    padded = {record.stored for old in alike for record in old.records}
+    data = list(_padded((record.stored for record in records), alignment, padded))
+    offsets = accumulate((record.stored.size + -record.stored.size % alignment for record in records), initial=0)
+    entries = list(zip(records, offsets, strict=False))
     text = header_of(name, version, values, entries)
     start = None if compact else gapless.best_start(data, alignment)
     if start and (len(text) + -len(text) % alignment - start.offset) % start.block:
         text = header_of(name, version, values, entries, (start.offset - len(text) - LEAST_PADDING) % start.block)
     return Output.of(name, text + bytes(-len(text) % alignment), *data)
+
+
+def _padded(tensors: Iterable[Source], alignment: int, padded: Collection[Source]) -> Iterator[Source]:
+    """Each with its padding. Those that are `padded` in their file are one range with their neighbours there."""
+    run: Range | None = None
+    end = 0
+    for stored in chain(tensors, [Zeros(0)]):
+        if isinstance(stored, Unreadable):
+            stored.verify()  # a loss must show before anything is written
+        old = stored if type(stored) is Range and stored in padded else None
+        if run and not (old and old.source is run.source and old.start == end + -end % alignment):
+            yield from _with_zeros(Range(run.source, run.start, end - run.start), alignment)
+            run = None
+        if old:
+            run, end = run or old, old.start + old.size
+        else:
+            yield from _with_zeros(stored, alignment)
+
+
+def _with_zeros(stored: Source, alignment: int) -> list[Source]:
+    return [part for part in (stored, Zeros(-stored.size % alignment)) if part.size]
 
 
 def header_of(
@@ -188,10 +239,11 @@ def header_of(
     """`entries` have their offsets into the data. With `spaces`, it is longer by those and LEAST_PADDING."""
     if spaces is not None:
         values = values | {PADDING: struct.pack("<I", pairs.STRING) + pairs.string(" " * spaces)}
-    parts = [MAGIC, struct.pack("<IQQ", version, len(entries), len(values))]
-    parts += [part for key, value in values.items() for part in (pairs.string(key), value)]
+    text = bytearray(MAGIC + struct.pack("<IQQ", version, len(entries), len(values)))
+    for key, value in values.items():
+        text += pairs.string(key) + value
     for (key, shape, code, _), offset in entries:
-        parts += [pairs.string(key), struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), code, offset)]
-    if len(text := b"".join(parts)) > limits.GGUF_HEADER_BYTES:
+        text += pairs.string(key) + _after_name(len(shape)).pack(len(shape), *shape[::-1], code, offset)
+    if len(text) > limits.GGUF_HEADER_BYTES:
         raise Refused(name, "its metadata would be too large to read again", "Shorten it")
-    return text
+    return bytes(text)

@@ -1,8 +1,9 @@
 """What llama.cpp requires of a model, which the format itself does not: names, shapes and counts that agree."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ckptfs.formats.gguf import pairs
 from ckptfs.formats.gguf.file import Record
@@ -10,7 +11,7 @@ from ckptfs.formats.gguf.pairs import Pairs
 from ckptfs.messages import Message, phrase
 from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.paths import encode
-from ckptfs.text import counted, natural_order, some
+from ckptfs.text import counted, some
 
 ARCHITECTURE = "general.architecture"
 TOKENS, SCORES, TOKEN_TYPES = (f"tokenizer.ggml.{name}" for name in ("tokens", "scores", "token_type"))
@@ -51,10 +52,11 @@ class Model:
     values: Pairs
     records: Mapping[str, Record]
 
+    @cached_property
     def layers(self) -> dict[tuple[str, int], dict[str, Record]]:
         """By stack and number, the tensors of each layer under the rest of their names."""
         found: dict[tuple[str, int], dict[str, Record]] = {}
-        for match in filter(None, map(_IN_LAYER.fullmatch, self.records)):
+        for match in filter(None, map(_IN_LAYER.fullmatch, (key for key in self.records if "blk." in key))):
             found.setdefault((match[1], int(match[2])), {})[match[3]] = self.records[match[0]]
         return found
 
@@ -78,7 +80,7 @@ class Model:
         return {key: f"{key}: {what}, and {TOKENS} has {counted(tokens, 'token')}" for key, what in found.items()}
 
     def of_layers(self) -> dict[str, str]:
-        found, layers, architecture = {}, self.layers(), _architecture(self.values)
+        found, layers, architecture = {}, self.layers, _architecture(self.values)
         for stack in dict.fromkeys(stack for stack, _ in layers):
             key, numbers = count_key(architecture, stack) or "", [number for own, number in layers if own == stack]
             count = pairs.integer(self.values.get(key))
@@ -100,14 +102,14 @@ def warnings(old: Model, new: Model) -> Iterator[str]:
     for key, what in new.of_layers().items():
         if key not in known:
             yield phrase("{}, so llama.cpp will refuse the model. To drop or add layers, use: `layers`", what)
-    before = _counterparts(old, new)
+    counterparts = _counterparts(old)
     missing, extra = _odd_names(old, new)
     if missing or extra:
         lists = [f"{some(keys)} will be {what}" for keys, what in ((missing, "missing"), (extra, "new")) if keys]
         yield f"llama.cpp refuses a model with renamed, missing or extra tensors: {'; '.join(lists)}"
     reshaped, retyped, unfit = [], [], []
     for key, record in new.records.items():
-        alike, start = before.get(key, ()), key in _BY_TOKEN and TOKENS in new.values
+        alike, start = counterparts(key), key in _BY_TOKEN and TOKENS in new.values
         if alike and all(other.shape[start:] != record.shape[start:] for other in alike):
             reshaped.append(key)
         if alike and record.code and all(why_float32(new.values, other) for other in alike):
@@ -122,21 +124,24 @@ def warnings(old: Model, new: Model) -> Iterator[str]:
         yield f"{some(unfit)}: llama.cpp refuses names over {_LONGEST_NAME} bytes, and more than {_MOST_AXES} axes"
 
 
-def _counterparts(old: Model, new: Model) -> dict[str, list[Record]]:
-    """For each new tensor, the old one of its name, or those that have its place in any layer."""
-
-    def place(key: str) -> tuple[str, ...]:
-        return match.group(1, 3) if (match := _IN_LAYER.fullmatch(key)) else (key,)
-
+def _counterparts(old: Model) -> Callable[[str], Sequence[Record]]:
+    """Gives for a new tensor's key the old one of that name, or those that have its place in any layer."""
     by_place: dict[tuple[str, ...], list[Record]] = {}
-    for key, record in old.records.items():
-        by_place.setdefault(place(key), []).append(record)
-    return {key: by_place.get(place(key), []) for key in new.records}
+    for (stack, _), records in old.layers.items():
+        for name, record in records.items():
+            by_place.setdefault((stack, name), []).append(record)
+
+    def find(key: str) -> Sequence[Record]:
+        if "blk." in key and (match := _IN_LAYER.fullmatch(key)):
+            return by_place.get(match.group(1, 3), ())
+        return (old.records[key],) if key in old.records else ()
+
+    return find
 
 
 def _odd_names(old: Model, new: Model) -> tuple[list[str], list[str]]:
-    """The names that go and those that come, apart from whole layers that the metadata counts."""
-    before, after, architecture = old.layers(), new.layers(), _architecture(new.values)
+    """The names that go and those that come, apart from whole layers that the metadata counts. In stored order."""
+    before, after, architecture = old.layers, new.layers, _architecture(new.values)
     kinds = {(stack, frozenset(names)) for (stack, _), names in before.items()}
     explained: set[str] = set()
     for layer in {*before, *after}:
@@ -144,10 +149,8 @@ def _odd_names(old: Model, new: Model) -> tuple[list[str], list[str]]:
         names = frozenset(after.get(layer, ()))
         if count is not None and ((layer[0], names) in kinds if layer[1] < count else not names):
             explained.update(record.key for side in (before, after) for record in side.get(layer, {}).values())
-    missing, extra = (a.records.keys() - b.records.keys() - explained for a, b in ((old, new), (new, old)))
-    return sorted(missing, key=_order), sorted(extra, key=_order)
-
-
-def _order(key: str) -> str:
-    """By its parts, whose order is cached: many keys are made of a few."""
-    return natural_order(key.replace(".", "/"))
+    missing, extra = (
+        [key for key in one.records if key not in other.records and key not in explained]
+        for one, other in ((old, new), (new, old))
+    )
+    return missing, extra

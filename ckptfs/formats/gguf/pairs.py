@@ -60,11 +60,12 @@ class Cursor:
         return struct.unpack_from("<" + codes, self.buffer, self.skip(struct.calcsize("<" + codes)))
 
     def name(self) -> str:
-        (length,) = self.numbers("Q")
+        (length,) = _LENGTH.unpack_from(self.buffer, self.skip(8))
         if length > limits.KEY_BYTES:
             self.require(length)
             limits.check(f"{self.file.path}: the length of a name", length, limits.KEY_BYTES)
-        return decode(self._since(self.skip(length)))
+        start = self.skip(length)
+        return self.buffer[start : start + length].decode("utf-8", "surrogateescape")
 
     def value(self) -> bytes:
         start = self.position

@@ -35,7 +35,7 @@ def with_scope_renamed(tree: Tree, moves: Sequence[Change]) -> Document | None:
     ways = (table, branch.parent.value.state) if branch.parent and table is not None else ()
     if tree.is_lone or any(id(way) in tree.document.shared for way in ways):
         return None
-    versions = table.pairs if type(table) is Call else table or Dict()
+    versions = (table.pairs if type(table) is Call else table) or Dict()
     names = [*branch.value[::2], *versions[::2]]
     if set(map(type, names)) != {str} or new[:-1] in names or old[:-1] in draft.keys:
         return None
@@ -44,7 +44,7 @@ def with_scope_renamed(tree: Tree, moves: Sequence[Change]) -> Document | None:
     leaves = [tree.leaves[move.origin or ""] for move in moves]
     if not all(leaf.parent is branch and leaf.label.startswith(old) for leaf in leaves):
         return None
-    paths = map(tree.naming.path_of, (branch.prefix + new + leaf.label[len(old) :] for leaf in leaves))
+    paths = tree.naming.paths_of(branch.prefix + new + leaf.label[len(old) :] for leaf in leaves)
     try:
         if any(path != move.path for path, move in zip(paths, moves, strict=True)):
             return None

@@ -291,7 +291,7 @@ class Tree:
                 while f"{key}~{uses[key]}" in taken:
                     uses[key] += 1
                 leaf.key = f"{key}~{uses[key]}"
-        return dict(zip(map(self.naming.path_of, (leaf.key for leaf in self._found)), self._found, strict=True))
+        return dict(zip(self.naming.paths_of(leaf.key for leaf in self._found), self._found, strict=True))
 
 
 def is_module(branch: Branch) -> bool:

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 
 import ckptfs
 from ckptfs.formats.gguf.file import GgufFile
+from ckptfs.formats.publication import Output
 from ckptfs.storage import open_file
 from ckptfs.tensors.quantized import BLOCK_TYPES
 from tests.support import cli, safetensors_oracle, staging
@@ -251,6 +252,25 @@ def test_a_tensor_of_a_newer_type_and_an_unusual_alignment_are_kept(tmp_path):
 def test_a_header_that_cannot_be_read_is_explained(tmp_path, header, words):
     (path := tmp_path / "m.gguf").write_bytes(b"GGUF" + header)
     assert words in cli.fails("ls", path)
+
+
+@pytest.mark.parametrize("has_junk", [False, True])
+def test_small_neighbours_are_copied_together_and_padded_as_the_library_pads_them(tmp_path, monkeypatch, has_junk):
+    tensors = {f"old.{number}": noise(number % 11, seed=number) for number in range(1, 200)}
+    path = Path(oracle.save(tmp_path / "m.gguf", tensors))
+    if has_junk:
+        value = tensors["old.50"].tobytes()
+        path.write_bytes(path.read_bytes().replace(value + b"\0", value + b"x"))
+    cli.ok("rm", path, "old/100")
+    cli.ok("resize", path, "old/150", "--axis", 0, "--size", 2)
+    cli.ok("mv", path, "old", "new")
+    counts, real = [], Output.of
+    monkeypatch.setattr(Output, "of", lambda name, *parts: counts.append(len(parts)) or real(name, *parts))
+    cli.ok("commit", path, "--to", tmp_path / "out.gguf", *(["--allow-partial"] if has_junk else []))
+    tensors["old.150"] = tensors["old.150"][:2]
+    expected = {key.replace("old", "new"): value for key, value in tensors.items() if key != "old.100"}
+    assert (tmp_path / "out.gguf").read_bytes() == Path(oracle.save(tmp_path / "fresh.gguf", expected)).read_bytes()
+    assert has_junk or max(counts) < 10
 
 
 @pytest.mark.filterwarnings("ignore:.*bytes? outside")
