@@ -113,11 +113,17 @@ class Deferred(Source):
     __slots__ = ("_find", "_found", "_lock", "_size")
 
     def __init__(self, size: int | None, find: Callable[[], Source]) -> None:
-        self._size, self._find, self._lock = size, find, threading.Lock()
+        self._size, self._find = size, find
         self._found: Source | None = None
+        # Most tensors of a large model are never read, so it is made when it is needed.
+        self._lock: threading.Lock | None = None
 
     def _source(self) -> Source:
-        with self._lock:
+        if self._found is not None:
+            return self._found
+        with _making_lock:
+            lock = self._lock = self._lock or threading.Lock()
+        with lock:
             if self._found is None:
                 self._found = self._find()
             return self._found

@@ -54,7 +54,7 @@ class DistributedCheckpoint(Checkpoint):
         self.files = [*indexes, *self._data.files.values()]
         self._by_key = {key: self._data.tensor(key, e, e.dtype) for key, e in entries.items() if e.dtype}
         self._items = {key: entry.chunks[0].place for key, entry in entries.items() if not entry.dtype}
-        self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
+        self.tensors = dict(zip(self.naming.paths_of(self._by_key), self._by_key.values(), strict=True))
         self.structure = Optimizers(self.naming, self._by_key, self._items)
         self.damage = list(self._data.damage.values())
         self.is_wrecked = bool(self.damage) and len(self.damage) == len(self._data.places)
@@ -117,47 +117,47 @@ class DistributedCheckpoint(Checkpoint):
         return origins
 
     def review(self, changes: Sequence[Change]) -> Review:
-        moves = self.structure.moves(changes)
+        given = changes
         changes, refusals = self.structure.followed(changes)
         items = self._item_origins(changes)
-        refusals += keyed.refusals(self, changes, self._unstorable)
-        if both := sorted(keyed.after(self, changes).keys() & items.keys()):
+        for change in changes:
+            if change.value and not keyed.is_own(self._by_key, change.value) and (reason := unstorable(change.value)):
+                refusals.append(Message(change.path, reason))
+        if items and (both := sorted(keyed.after(self, changes).keys() & items.keys())):
             refusals.append(Message(some(both), "a value that is not a tensor has this key too", "Choose another name"))
-        warnings = self.structure.warnings(moves)
+        warnings = self.structure.warnings(given)
         in_place = list(self._undone_by_masters(changes))
-        shapes = {path: tensor.shape for path, tensor in self.tensors.items()}
-        reshaped = [c.path for c in changes if c.value and c.value.shape != shapes.get(c.path)]
-        optimizer = None
+        return Review(changes, [*warnings, *self._optimizer_left_out(given, changes)], refusals, in_place)
+
+    def _optimizer_left_out(self, given: Sequence[Change], changes: Sequence[Change]) -> Iterator[str]:
+        step, name = posixpath.split(self.location.directory.rstrip("/"))
+        if name not in MODEL_DIRECTORIES:
+            return
+        old = self.tensors
+        reshaped = [c.path for c in changes if c.value and (c.path not in old or c.value.shape != old[c.path].shape)]
+        if not (reshaped or self.structure.moves(given)):
+            return
+        others = (posixpath.join(step, other) for other in OPTIMIZER_DIRECTORIES)
         try:
-            optimizer = self._optimizer_beside() if moves or reshaped else None
+            optimizer = next((path for path in others if is_file(posixpath.join(path, INDEX))), None)
         except Unreachable as error:  # status must answer while a server is down
-            warnings.append(Message(error.subject, "cannot be reached. If it is an optimizer's, that does not follow"))
+            yield Message(error.subject, "cannot be reached. If it is an optimizer's, that does not follow")
+            return
         if optimizer:
             # dcp.load asks by name, so it would take another weight's state without a word.
+            moves = self.structure.moves(given)
             taken = sorted(key for key in moves.values() if key in self._by_key)
-            paths = [self.naming.path_of(key) for key in taken or moves] or reshaped
-            warnings.append(
-                Message(
-                    some(paths),
-                    f"the optimizer is another checkpoint, {optimizer}, and does not follow"
-                    + (", so these would resume with other weights' state" if taken else ""),
-                    "Make the same edit there, or resume with a new optimizer",
-                )
+            yield Message(
+                some([self.naming.path_of(key) for key in taken or moves] or reshaped),
+                f"the optimizer is another checkpoint, {optimizer}, and does not follow"
+                + (", so these would resume with other weights' state" if taken else ""),
+                "Make the same edit there, or resume with a new optimizer",
             )
-        return Review(changes, warnings, refusals, in_place)
-
-    def _optimizer_beside(self) -> str | None:
-        step, name = posixpath.split(self.location.directory.rstrip("/"))
-        paths = (posixpath.join(step, other) for other in OPTIMIZER_DIRECTORIES if name in MODEL_DIRECTORIES)
-        return next((path for path in paths if is_file(posixpath.join(path, INDEX))), None)
-
-    def _unstorable(self, key: str, value: Tensor) -> str | None:
-        return None if keyed.is_own(self._by_key, value) else unstorable(value)
 
     def _undone_by_masters(self, changes: Sequence[Change]) -> Iterator[str]:
         """Megatron trains float32 masters, and overwrites the weights with them at its first step."""
-        touched = {change.origin for change in changes}
         weights = [c.path for c in changes if c.op == "modified" and not c.path.startswith(("optimizer", "chained_"))]
+        touched = {change.origin for change in changes} if weights else set()
         masters = (
             path
             for path, tensor in self.tensors.items()
@@ -205,29 +205,35 @@ class DistributedCheckpoint(Checkpoint):
 
     def _changed_index(self, changes: Sequence[Change], fresh: NewFile) -> Index:
         """The index after the changes. New values are added to `fresh`."""
-        old = self._index.entries
-        came_from = {keyed.key_at(self, c.path): keyed.key_at(self, c.origin) for c in changes if c.origin is not None}
+        old, items = self._index.entries, self._item_origins(changes)
+        by_origin, paths = {change.origin: change for change in changes}, iter(self.tensors)
         entries: dict[str, Entry] = {}
         origins: dict[str, str | None] = {}
-        for key, value in keyed.after(self, changes).items():
+
+        def put(key: str, value: Tensor, origin: str | None) -> None:
             if value.key is not None and keyed.is_own(self._by_key, value):
                 entries[key], origins[key] = old[value.key], value.key
-            else:
-                entries[key], origins[key] = fresh.add_tensor(value), came_from.get(key)
-                if key in came_from and old[came_from[key]].shape == value.shape:
-                    entries[key] = replace(entries[key], note=old[came_from[key]].note)
+                return
+            entries[key], origins[key] = fresh.add_tensor(value), origin
+            if origin is not None and old[origin].shape == value.shape:
+                entries[key] = replace(entries[key], note=old[origin].note)
+
+        # A tensor keeps its place under any name, and an item if its key stays. All others come last.
+        for key, entry in old.items():
+            change = by_origin.get(next(paths)) if entry.dtype else None
+            if change is None and (entry.dtype or key in items):
+                entries[key], origins[key] = entry, key
+            elif change and change.value:
+                put(self.key_for(change.path) if change.op == "renamed" else key, change.value, key)
+        for change in changes:
+            if change.origin is None and change.value:
+                put(keyed.key_at(self, change.path), change.value, None)
         edited = self._edited_items(changes)
-        for key, origin in self._item_origins(changes).items():
+        for key, origin in items.items():
             origins[key], item = origin, edited.get(origin)
             entries[key] = item_at(fresh.add(*item.archive(self.location))) if item else old[origin]
-        places = {key: place for place, key in enumerate(old)}
-        order = sorted(entries, key=lambda key: places.get(came_from.get(key) or key, len(places)))
         nesting = self._index.nesting
-        return replace(
-            self._index,
-            entries={key: entries[key] for key in order},
-            nesting=None if nesting is None else renested(nesting, {key: origins[key] for key in order}),
-        )
+        return replace(self._index, entries=entries, nesting=None if nesting is None else renested(nesting, origins))
 
     def companions(self) -> list[str]:
         return [name for name in COMPANIONS if is_file(self.location.path(name))]

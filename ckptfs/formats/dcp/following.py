@@ -174,9 +174,9 @@ class Optimizers(Structure):
                 result.append(Change("added", path, None, values[source], notes))
         return result + [Change("deleted", path, path, None, notes) for path in gone], []
 
-    def warnings(self, moves: Moves) -> list[str]:
+    def warnings(self, changes: Sequence[Change]) -> list[str]:
         """Of weights that may have optimizer state which keeps their old names."""
-        if not (moves and self._slots):
+        if not (self._slots and (moves := self.moves(changes))):
             return []
         left = self._tensors.keys() - moves.keys() - self._slot_moves(self._tensors, moves).keys()
         staying, stranded = {slot.parameter for key, slot in self._slots.items() if key in left}, []
@@ -192,12 +192,13 @@ class Optimizers(Structure):
         """An item follows its parameter, or else the nearest scope that has tensors, if that moves as a whole."""
         if not (moves and self._items):
             return {}
-        # What becomes of each scope's tensors: the scope that each goes to, or None.
+        # What becomes of the tensors of each scope that has an item: the scope that each goes to, or None.
         fates: dict[str, set[str | None]] = {}
+        wanted = {scope for key in self._items for scope in _scopes(key)}
         for key in self._tensors:
-            new = moves.get(key, key)
-            for scope in filter(None, _scopes(key)):
-                rest, found = key[len(scope) :], fates.setdefault(scope, set())
+            new, end = moves.get(key, key), 0
+            while (end := key.find(".", end) + 1) and (scope := key[:end]) in wanted:
+                rest, found = key[end:], fates.setdefault(scope, set())
                 if new is not None:
                     found.add(new[: -len(rest) or None] if f".{new}".endswith(f".{rest}") else None)
         result: dict[str, str | None] = {}

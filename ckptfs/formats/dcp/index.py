@@ -75,6 +75,7 @@ class Index:
     # The other attributes of the Metadata object.
     rest: Mapping[str, Value] = field(default_factory=lambda: {"storage_meta": None, "version": "1.0.0"})
     package: str = _PACKAGE
+    # As in its Document, but without the keys: the writer refers back to those by itself.
     shared: dict[int, Value] = field(default_factory=dict)
     unaccounted: tuple[str, ...] = ()
 
@@ -140,7 +141,10 @@ def _interpret(document: Document, end: int, file: File) -> Index:
     if type(rest.get("planner_data")) is Dict:
         nesting = {key: tuple(path) for key, path in _by_key(rest.pop("planner_data")) if _is_nesting(path)}
     package = document.root.operands[0].module.rpartition(".")[0]
-    return Index(entries, nesting, rest, package, document.shared, tuple(unaccounted))
+    shared = {
+        identity: value for identity, value in document.shared.items() if type(value) is not str or value not in entries
+    }
+    return Index(entries, nesting, rest, package, shared, tuple(unaccounted))
 
 
 def _entry(key: str, value: Value) -> Entry:
