@@ -6,6 +6,7 @@ from ckptfs.errors import Refused
 from ckptfs.formats.interface import Checkpoint, Contents
 from ckptfs.messages import Message
 from ckptfs.tensors.changes import Change, apply
+from ckptfs.tensors.paths import is_ordinary
 from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 
@@ -50,6 +51,24 @@ def arrivals(checkpoint: Checkpoint, changes: Sequence[Change]) -> dict[str, str
     changed = (change.origin for change in changes if change.origin is not None)
     left = {id(checkpoint.tensors[path]): path for path in changed}
     return {change.path: left[id(change.value)] for change in changes if id(change.value) in left}
+
+
+def renamed_scope(tensors: Mapping[str, Tensor], changes: Sequence[Change]) -> tuple[str, str] | None:
+    """The old and the new path, if `changes` only give all of one scope another last name, and neither has escapes."""
+    if not changes:
+        return None
+    before, after = (changes[0].origin or "").split("/"), changes[0].path.split("/")
+    depth = next((depth for depth, names in enumerate(zip(before, after, strict=False), 1) if names[0] != names[1]), 0)
+    old, new = "/".join(before[:depth]), "/".join(after[:depth])
+    if not (is_ordinary(old) and is_ordinary(new)) or old in tensors:
+        return None
+    inside, cut = f"{old}/", len(old)
+    for change in changes:
+        origin = change.origin or ""
+        if not origin.startswith(inside) or change.path != new + origin[cut:] or change.value is not tensors[origin]:
+            return None
+    is_whole = len(changes) == len(tensors) or len(changes) == sum(path.startswith(inside) for path in tensors)
+    return (old, new) if is_whole else None
 
 
 def is_own(tensors: Mapping[str, Tensor], value: Tensor) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 from ckptfs import storage
@@ -20,7 +21,7 @@ from ckptfs.formats.keras.hdf5 import Names
 from ckptfs.formats.keras.layer_names import LayerNames, attributes_of
 from ckptfs.formats.keras.metadata import as_attributes, read_metadata
 from ckptfs.formats.keras.rebuild import Item, Patch, patched, rebuilt
-from ckptfs.formats.keras.relink import links_to_move, relinked
+from ckptfs.formats.keras.relink import is_only_a_link, links_to_move, relinked
 from ckptfs.formats.keras.ties import tied_embeddings
 from ckptfs.formats.keras.weight_map import INDEX_SUFFIX
 from ckptfs.formats.keras.weights import Weights
@@ -31,7 +32,7 @@ from ckptfs.messages import Message
 from ckptfs.regexes import lazy_regex
 from ckptfs.storage import Sink, Source
 from ckptfs.tensors.changes import Change, apply
-from ckptfs.tensors.paths import Naming, decode, join, leaf, parent, scopes_of
+from ckptfs.tensors.paths import Naming, decode, join, leaf, parent, scopes_of, unusual
 from ckptfs.tensors.ranges import Concatenation, Range, Unreadable
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
@@ -53,7 +54,9 @@ class KerasCheckpoint(Checkpoint):
         notes, config = partial(attributes_of, self._hdf5), partial(_member, self._archive, _CONFIG_MEMBER)
         names = LayerNames(self._by_key, self._hdf5.names.groups, self.naming, notes, config)
         self.structure = self._dialect = replace(dialect, layer_names=names) if dialect.is_keras else dialect
-        self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
+        self.tensors = self._by_key  # where every key is its own path, one table does
+        if unusual(self._by_key):
+            self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
         self.kind = "Keras archive" if self._archive else self._dialect.kind
         self.fingerprint = self._archive.fingerprint if self._archive else _fingerprint(file.version, self._by_key)
         self._new_members: Mapping[str, Source | None] = {}
@@ -230,7 +233,16 @@ class KerasCheckpoint(Checkpoint):
         is_foreign = value.dtype.kind == "opaque" or (value.dtype.is_widened and value.dtype is not BFLOAT16)
         return keyed.lacks_dtype("HDF5", value) if is_foreign and not keyed.is_own(self._by_key, value) else None
 
+    def _renamed_group(self, changes: Sequence[Change]) -> tuple[str, str] | None:
+        """Its old and new key, if `changes` only give one group a free name, and everything has just one."""
+        names, scopes = self._hdf5.names, keyed.renamed_scope(self.tensors, changes)
+        if not scopes or names.others or names.first_names:
+            return None
+        return None if scopes[1] in names.groups or scopes[1] in self._by_key else scopes
+
     def _collisions(self, changes: Sequence[Change]) -> Iterator[str]:
+        if self._renamed_group(changes):
+            return
         items = self._items(changes)
         keys, places = {item.key for item in items}, self._places(items) if self._hdf5.names.others else {}
         links = {places[other] for other in self._hdf5.names.others}
@@ -291,12 +303,14 @@ class KerasCheckpoint(Checkpoint):
 
     def _patches(self, changes: Sequence[Change]) -> list[Patch] | None:
         """If every change is a new value that fits the old one's bytes, the rest of the file can stay as it is."""
+        if any(change.op != "modified" for change in changes):
+            return None
         if keyed.arrivals(self, changes) and self._dialect.is_keras and not self._dialect.is_legacy:
             return None  # the names of layers have to follow
         patches = []
         for change in changes:
             old = self.tensors.get(change.path)
-            if change.op != "modified" or not old or not change.value or old.key in self.weights.sharing_bytes:
+            if not old or not change.value or old.key in self.weights.sharing_bytes:
                 return None
             if not isinstance(old.data, Range) or change.value.describe() != old.describe():
                 return None
@@ -310,15 +324,21 @@ class KerasCheckpoint(Checkpoint):
             return nullcontext(patched(self.weights.contents, patches))
         while not (storage.is_remote(directory) or storage.stat(directory)):  # a new directory appears last
             directory = posixpath.dirname(directory)
+        if not compact and self._only_renames(changes) and (moves := self._links_to_move(changes)):
+            self.metadata()  # raises if the root's attributes are damaged, as laying the file out would
+            return nullcontext(relinked(self._hdf5, self.weights.contents, moves))
         items = self._items(changes)
-        places = self._places(items)
-        if not compact and self._only_renames(changes):
+        return rebuilt(self.weights, items, self._places(items), directory, self._new_attributes)
+
+    def _links_to_move(self, changes: Sequence[Change]) -> dict[str, str] | None:
+        if group := self._renamed_group(changes):
             with self._hdf5.reading():
-                moves = links_to_move(self._hdf5, places, {item.replaces or "": item.key for item in items})
-            if moves:
-                self.metadata()  # raises if the root's attributes are damaged, as laying the file out would
-                return nullcontext(relinked(self._hdf5, self.weights.contents, moves))
-        return rebuilt(self.weights, items, places, directory, self._new_attributes)
+                return dict([group]) if is_only_a_link(self._hdf5, *group) else None
+        items = self._items(changes)
+        places, fates = self._places(items), {item.replaces or "": item.key for item in items}
+        del items
+        with self._hdf5.reading():
+            return links_to_move(self._hdf5, places, fates)
 
     def _only_renames(self, changes: Sequence[Change]) -> bool:
         """Whether the changes only give new names, in a whole file that has no lists of them."""
@@ -332,8 +352,13 @@ class KerasCheckpoint(Checkpoint):
 def _fingerprint(version: str, tensors: Mapping[str, Tensor]) -> str:
     forms = {(tensor.dtype, tensor.shape): tensor for tensor in tensors.values()}
     described = {form: tensor.describe() for form, tensor in forms.items()}
-    listing = [version, *((key, described[tensor.dtype, tensor.shape]) for key, tensor in tensors.items())]
-    return hashlib.sha256(ascii(listing).encode()).hexdigest()
+    # Of the `ascii` of a list of the version and then pairs, a part at a time.
+    digest = hashlib.sha256(f"[{version!a}".encode())
+    pairs = ((key, described[tensor.dtype, tensor.shape]) for key, tensor in tensors.items())
+    while part := list(islice(pairs, 1024)):
+        digest.update(f", {ascii(part)[1:-1]}".encode())
+    digest.update(b"]")
+    return digest.hexdigest()
 
 
 def _member(archive: Archive | None, name: str) -> bytes:
@@ -364,7 +389,7 @@ def regroup(names: Names, fates: Mapping[str, str | None], keys: Collection[str]
     needed = scopes_of(keys)
     destinations, taken = _destinations(fates), set(names.groups)
     places = {"": ""}
-    for group in names.groups[1:]:
+    for group in islice(names.groups, 1, None):
         if group in destinations:
             place = _place_of_filled(group, destinations[group], taken, needed)
         else:

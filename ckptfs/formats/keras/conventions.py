@@ -111,6 +111,6 @@ def dialect_of(hdf5: Hdf5File) -> Dialect:
         return Dialect("Keras 2 HDF5 model", has_config=True, is_legacy=True)
     if parts_of_list(root, LAYER_NAMES):
         return Dialect("Keras 2 HDF5 weights", is_legacy=True)
-    if any(leaf(group) == "vars" for group in hdf5.names.groups):
+    if any(group.endswith("vars") and leaf(group) == "vars" for group in hdf5.names.groups):
         return Dialect("Keras HDF5 weights")
     return Dialect("HDF5", is_keras=False)

@@ -38,8 +38,8 @@ _retired: list[Any] = []
 class Names:
     """By key, which is the HDF5 path without its first slash. The root group's is empty."""
 
-    # Parents come before their children.
-    groups: list[str] = field(default_factory=lambda: [""])
+    # With the address of each one's header. Parents come before their children.
+    groups: dict[str, int] = field(default_factory=dict)
     # Soft and external links, further names of a group, and named datatypes.
     others: list[str] = field(default_factory=list)
     # Of those, the soft and external links.
@@ -48,9 +48,7 @@ class Names:
     first_names: dict[str, str] = field(default_factory=dict)
     # Datasets that have more bytes than their shape uses.
     overlong: list[str] = field(default_factory=list)
-    # Where each group's header is.
-    addresses: dict[str, int] = field(default_factory=dict)
-    # The same, without the groups that `PlainObjects` has read, and so found whole.
+    # As `groups`, without those that `PlainObjects` has read, and so found whole.
     unchecked: dict[str, int] = field(default_factory=dict)
 
 
@@ -99,41 +97,43 @@ class Hdf5File:
     def datasets(self) -> Iterator[tuple[str, Any]]:
         """Each dataset's key, and its identifier or else a `Contiguous`, depth first. It also fills in `names`."""
         names, root, plain = self.names, self.open(""), PlainObjects(self._source)
-        names.addresses[""] = names.unchecked[""] = h5o.get_info(root).addr
-        seen = {names.addresses[""]: ""}
+        names.groups[""] = names.unchecked[""] = h5o.get_info(root).addr
+        seen = {names.groups[""]: ""}
         # A plain group is not opened, and has None for its identifier.
-        stack: list[tuple[str, Any, Iterator[tuple[bytes, int | None]]]] = [("", root, iter(_links_in(root)))]
-        while stack:
-            prefix, group, links = stack[-1]
-            name, address = next(links, (None, None))
-            if name is None:
-                stack.pop()
-                continue
-            key = prefix + decode(name)
-            if name in (b"", b".") or b"/" in name:  # opening it would follow links
-                raise ValueError(f"the impossible name {key!r}")
-            if len(key) > limits.KEY_BYTES or len(seen) > limits.TENSORS:
-                limits.check(f"{self.path}: the length of a name", len(key), limits.KEY_BYTES)
-                limits.check(f"{self.path}: the number of objects", len(seen), limits.TENSORS)
-            if address is None:
-                names.others.append(key)
-                names.links.append(key)
-                continue
-            found: Any = plain.at(address) or (self.open(key) if group is None else h5o.open(group, name))
-            if seen.setdefault(address, key) != key:
-                names.first_names[key] = seen[address]
-            if isinstance(found, _DATASETS):
-                yield key, found
-            elif isinstance(found, _GROUPS) and key not in names.first_names:
-                names.groups.append(key)
-                names.addresses[key] = address
-                if isinstance(found, list):
-                    stack.append((key + "/", None, iter(found)))
+        prefix, group, links = "", root, iter(_links_in(root))
+        above: list[tuple[str, Any, Iterator[tuple[str, int | None]]]] = []
+        while True:
+            for name, address in links:
+                key = prefix + name
+                if name in ("", ".") or "/" in name:  # opening it would follow links
+                    raise ValueError(f"the impossible name {key!r}")
+                if len(key) > limits.KEY_BYTES or len(seen) > limits.TENSORS:
+                    limits.check(f"{self.path}: the length of a name", len(key), limits.KEY_BYTES)
+                    limits.check(f"{self.path}: the number of objects", len(seen), limits.TENSORS)
+                if address is None:
+                    names.others.append(key)
+                    names.links.append(key)
+                    continue
+                found: Any = plain.at(address) or (self.open(key) if group is None else h5o.open(group, encode(name)))
+                if (first := seen.setdefault(address, key)) != key:
+                    names.first_names[key] = first
+                if isinstance(found, _DATASETS):
+                    yield key, found
+                elif isinstance(found, _GROUPS) and first == key:
+                    names.groups[key] = address
+                    above.append((prefix, group, links))
+                    if isinstance(found, list):
+                        prefix, group, links = key + "/", None, iter(found)
+                    else:
+                        names.unchecked[key] = address
+                        prefix, group, links = key + "/", found, iter(_links_in(found))
+                    break
                 else:
-                    names.unchecked[key] = address
-                    stack.append((key + "/", found, iter(_links_in(found))))
+                    names.others.append(key)
             else:
-                names.others.append(key)
+                if not above:
+                    return
+                prefix, group, links = above.pop()
 
 
 def absolute(key: str) -> bytes:
@@ -154,7 +154,7 @@ def tracks_order(group: Any) -> bool:
 def _links_in(group: Any) -> Links:
     links: Links = []
     group.links.iterate(
-        lambda name, info: links.append((name, info.u if info.type == h5l.TYPE_HARD else None)),
+        lambda name, info: links.append((decode(name), info.u if info.type == h5l.TYPE_HARD else None)),
         info=True,
         idx_type=h5.INDEX_CRT_ORDER if tracks_order(group) else h5.INDEX_NAME,
     )

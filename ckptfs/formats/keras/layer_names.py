@@ -8,7 +8,7 @@ A legacy .h5 file lists its layers in order, and keeps each weight under its nam
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -78,7 +78,7 @@ class LayerNames:
     def __init__(
         self,
         tensors: Mapping[str, Tensor],
-        groups: Sequence[str],
+        groups: Collection[str],
         naming: Naming,
         attributes: Callable[[], Mapping[str, Any]],
         config: Callable[[], bytes] = bytes,

@@ -10,40 +10,49 @@ This knows only the spelling that h5py writes by default, and leaves anything el
 
 import struct
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import lt
 
 from ckptfs.formats.keras import SIGNATURE
 from ckptfs.storage import Source
 from ckptfs.storage.stream import Window
+from ckptfs.tensors.paths import decode
 
 # Of version 0, with 8-byte addresses and lengths, and nodes of the usual sizes.
 _SUPERBLOCK = SIGNATURE + struct.pack("<5x2Bx2H4xQ", 8, 8, 4, 16, 0)
 _HEADER, _MESSAGE, _PAIR = struct.Struct("<2H2I4x"), struct.Struct("<2HI"), struct.Struct("<2Q")
-# Up to the child after the first: its signature, level and count, siblings, and then key, child, key, child.
-_TREE, _HEAP = struct.Struct("<8s6Q"), struct.Struct("<8s3Q")
-_LEAF, _ENTRY, _LEAF_ENTRIES = struct.Struct("<6sH"), struct.Struct("<2QI20x"), 8
-_LEAF_SIZE = _LEAF.size + _LEAF_ENTRIES * _ENTRY.size
-_ZEROS = bytes(_LEAF_SIZE)
+# Its start (signature, level and count, siblings, first key), its first child, and the next key and child.
+_TREE = struct.Struct("<32sQ16s")
+_TREE_START = b"TREE\0\0\1\0" + b"\xff" * 16 + bytes(8)
+# Its signature, size, first free block, and the address of its names.
+_HEAP = struct.Struct("<8s3Q")
+_LEAF_ENTRIES, _LEAF_SIZE = 8, 328
+# By the number of entries in use: its start, three fields for each, and the rest.
+_LEAVES = {n: struct.Struct(f"<8s{n * '2QI20x'}{(_LEAF_ENTRIES - n) * 40}s") for n in range(1, _LEAF_ENTRIES + 1)}
 _LAYOUT, _CONTINUATION, _SYMBOL_TABLE = 0x8, 0x10, 0x11
 # Padding, attributes and the time of the last change.
 _IGNORED = {0x0, 0xC, 0x12}
 # Its dataspace, type, fill value and layout.
 _OF_A_DATASET = {0x1, 0x3, 0x5, _LAYOUT}
-_NO_ADDRESS, _NO_FREE_BLOCK, _SOFT_LINK = (1 << 64) - 1, 1, 2
+_NO_FREE_BLOCK, _SOFT_LINK = 1, 2
 _LARGEST_BLOCK = 4096
 # The header of a group with no attributes, up to the addresses of its tree and its heap.
 _BARE_GROUP = _HEADER.pack(1, 1, 1, 24) + _MESSAGE.pack(_SYMBOL_TABLE, _PAIR.size, 0)
 # The library puts a new group's tree, heap and first 88 bytes of names right after that header.
 _TREE_AT, _HEAP_AT, _NAMES_AT, _GROUP_SIZE = 40, 584, 616, 704
+# All of that: the addresses in the header, `_TREE` and the rest of its node, `_HEAP`, and the names.
+_GROUP = struct.Struct("<24x2Q32sQ16s488x8s3Q88s")
 _ADDRESS_SIZE, _MOST_KNOWN = 8, 256
 # After so many small datasets in a row, headers lie close together, and are read in larger pages.
 _SMALL_DATASET, _SMALL_IN_A_ROW, _LARGE_PAGE = 4096, 256, 64 << 10
 
 # Each name in a group, with its object's address if it is a hard link.
-Links = list[tuple[bytes, int | None]]
+Links = list[tuple[str, int | None]]
 
 
-class Contiguous(NamedTuple):
+@dataclass(slots=True)
+class Contiguous:
     """A dataset. Two with one `form` differ only in their attributes, and in where their bytes start."""
 
     form: Hashable
@@ -79,7 +88,7 @@ class PlainObjects:
             if messages.keys() == _OF_A_DATASET and (layout := messages[_LAYOUT]).startswith(b"\3\1"):
                 start, size = _PAIR.unpack_from(layout, 2)
                 messages[_LAYOUT] = layout[10:]
-                form = tuple(messages.items())
+                form = repr(messages)  # a string keeps its hash
                 if hole and header and len(self._known) < _MOST_KNOWN:
                     self._holes += [] if hole in self._holes else [hole]
                     self._known[header[:hole], header[hole + _ADDRESS_SIZE :]] = form, size
@@ -127,43 +136,46 @@ class PlainObjects:
 
     def _group(self, address: int, block: bytes) -> Links:
         """Of a group with no attributes. `block` starts with its header, and nearly always has all but its leaf."""
-        parts = _PAIR.unpack_from(block, len(_BARE_GROUP))
-        if parts == (address + _TREE_AT, address + _HEAP_AT) and address + _GROUP_SIZE <= self._end:
-            heap = _HEAP.unpack_from(block, _HEAP_AT)
-            if heap[1] == _GROUP_SIZE - _NAMES_AT and heap[3] == address + _NAMES_AT:
-                return self._links(_TREE.unpack_from(block, _TREE_AT), heap, block[_NAMES_AT:])
-        return self._scattered_group(*parts)
+        if address + _GROUP_SIZE <= self._end:
+            tree_at, heap_at, start, leaf, end, head, size, free, names_at, names = _GROUP.unpack_from(block)
+            places = (tree_at - address, heap_at - address, names_at - address, names_at + size - address)
+            if places == (_TREE_AT, _HEAP_AT, _NAMES_AT, _GROUP_SIZE):
+                return _links((start, end), (head, free, names), self._read(leaf, _LEAF_SIZE))
+        return self._scattered_group(*_PAIR.unpack_from(block, len(_BARE_GROUP)))
 
     def _scattered_group(self, tree_address: int, heap_address: int) -> Links:
-        heap = _HEAP.unpack(self._read(heap_address, _HEAP.size))
-        return self._links(_TREE.unpack(self._read(tree_address, _TREE.size)), heap, self._read(heap[3], heap[1]))
+        head, size, free, names_address = _HEAP.unpack(self._read(heap_address, _HEAP.size))
+        start, leaf, end = _TREE.unpack(self._read(tree_address, _TREE.size))
+        if start != _TREE_START:  # as with any large group, whose other parts are then not worth fetching
+            raise ValueError
+        return _links((start, end), (head, free, self._read(names_address, size)), self._read(leaf, _LEAF_SIZE))
 
-    def _links(self, tree: tuple[Any, ...], heap: tuple[Any, ...], names: bytes) -> Links:
-        """Of a group that has one leaf, with nothing in use beyond what its nodes count."""
-        head, size, free, _ = heap
-        following, length = (free, 0) if free == _NO_FREE_BLOCK else _PAIR.unpack(names[free : free + _PAIR.size])
-        if head != b"HEAP\0\0\0\0" or following != _NO_FREE_BLOCK or free + length > size:
-            raise ValueError
-        head, before, after, low, leaf, high, spare = tree
-        if (head, before, after, low, spare) != (b"TREE\0\0\1\0", _NO_ADDRESS, _NO_ADDRESS, 0, 0):
-            raise ValueError
-        node = self._read(leaf, _LEAF_SIZE)
-        head, count = _LEAF.unpack_from(node)
-        end = _LEAF.size + count * _ENTRY.size
-        if (
-            head != b"SNOD\1\0"
-            or not 0 < count <= _LEAF_ENTRIES
-            or not _ZEROS.startswith(node[end:])
-            or names[:1] != b"\0"
-        ):
-            raise ValueError
-        links: Links = []
-        last = b""
-        for offset, address, kind in _ENTRY.iter_unpack(node[_LEAF.size : end]):
-            name = names[offset : names.index(0, offset)]
-            if name <= last or kind >= _SOFT_LINK:  # the library finds a name by its order
-                raise ValueError
-            links.append((last := name, address))
-        if offset != high:
-            raise ValueError
-        return links
+
+def _links(tree: tuple[bytes, bytes], heap: tuple[bytes, int, bytes], leaf: bytes) -> Links:
+    if (layout := _LEAVES.get(leaf[6])) is None:
+        raise ValueError
+    fields = layout.unpack(leaf)
+    return list(zip(_names(tree, heap, fields[0], fields[1:-1:3], fields[3::3], fields[-1]), fields[2::3], strict=True))
+
+
+@lru_cache(_MOST_KNOWN)  # the groups of a model repeat a few
+def _names(
+    tree: tuple[bytes, bytes],
+    heap: tuple[bytes, int, bytes],
+    leaf_start: bytes,
+    offsets: tuple[int, ...],
+    kinds: tuple[int, ...],
+    unused: bytes,
+) -> list[str]:
+    """Of a group that has one leaf, with nothing in use beyond what its nodes count. It is given no addresses."""
+    head, free, text = heap
+    following, length = (free, 0) if free == _NO_FREE_BLOCK else _PAIR.unpack(text[free : free + _PAIR.size])
+    if head != b"HEAP\0\0\0\0" or following != _NO_FREE_BLOCK or free + length > len(text) or text[:1] != b"\0":
+        raise ValueError
+    if tree != (_TREE_START, _PAIR.pack(offsets[-1], 0)) or leaf_start != b"SNOD\1\0%c\0" % len(offsets):
+        raise ValueError
+    names = [text[offset : text.index(0, offset)] for offset in offsets]
+    # The library finds a name by its order.
+    if unused.count(0) != len(unused) or max(kinds) >= _SOFT_LINK or not all(map(lt, [b"", *names], names)):
+        raise ValueError
+    return list(map(decode, names))

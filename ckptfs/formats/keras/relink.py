@@ -43,15 +43,23 @@ def links_to_move(old: Hdf5File, places: Mapping[str, str], fates: Mapping[str, 
     arriving = set(moves.values())
     for key, new in moves.items():
         above = {"", *ancestors(key), *ancestors(new)}
-        if new in places or new in fates or "vars" in (leaf(key), leaf(new)):  # the name of a layer goes with `vars`
+        if new in places or new in fates:
             return None
         if any(scope in fates or scope in arriving or places.get(scope, scope) != scope for scope in above):
             return None
         if key in fates and parent(key) != parent(new):
             return None
-        if any(_has_order(old.open(scope)) for scope in above if scope in places):
+        if not is_only_a_link(old, key, new):
             return None
     return moves
+
+
+def is_only_a_link(old: Hdf5File, key: str, new: str) -> bool:
+    """Whether nothing has to follow the move of `key`: no order of the groups above, and no name of a layer."""
+    if "vars" in (leaf(key), leaf(new)):  # that name goes with `vars`
+        return False
+    above = {"", *ancestors(key), *ancestors(new)}
+    return not any(_has_order(old.open(scope)) for scope in above if scope in old.names.groups)
 
 
 def _has_order(group: Any) -> bool:

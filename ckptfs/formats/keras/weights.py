@@ -40,7 +40,7 @@ class Weights:
         # An archive's checksum covers its groups, and a rewrite verifies that.
         found = accounting.unaccounted(name, self._unchecked, {} if self.archive else self.hdf5.names.unchecked)
         if found and not self.archive:  # a node that seems lost may be one of the other groups'
-            found = accounting.unaccounted(name, self._unchecked, self.hdf5.names.addresses)
+            found = accounting.unaccounted(name, self._unchecked, self.hdf5.names.groups)
         if overlong := self.hdf5.names.overlong:
             found.append(f"{name}: has more bytes than the shape uses in {some(overlong)}")
         return [*(self.archive.unaccounted if self.archive else ()), *found]

@@ -19,7 +19,7 @@ from ckptfs.formats.tensorflow.filenames import INDEX_SUFFIX, META_SUFFIX, shard
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import RESOURCE, STRING, VARIANT
-from ckptfs.tensors.paths import Naming, parent
+from ckptfs.tensors.paths import Naming, parent, unusual
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
@@ -209,9 +209,9 @@ class NamedCheckpoint(BundleCheckpoint):
 
     def __init__(self, location: Location, bundle: Bundle, raw: bool) -> None:
         naming = Naming("/")
-        tensors = {naming.path_of(key): tensor for key, tensor in bundle.tensors.items()}
-        if not bundle.has_graph and list(tensors) == list(bundle.tensors):
-            tensors = bundle.tensors  # every key is its own path, so one table does
+        tensors = bundle.tensors  # where every key is its own path, one table does
+        if bundle.has_graph or unusual(tensors):
+            tensors = {naming.path_of(key): tensor for key, tensor in tensors.items()}
         if bundle.has_graph:
             self.kind, tensors[GRAPH_KEY] = "TensorFlow bundle, object-based, literal keys", bundle.graph
         super().__init__(location, bundle, naming, tensors)

@@ -79,8 +79,9 @@ def test_other_moves_get_a_full_plan(changes):
 
 
 def test_a_key_that_spells_the_new_name_gets_a_full_plan():
-    stray = Tensor(DTYPES["float32"], (), Zeros(4), "trunk/a/w/.ATTRIBUTES/VARIABLE_VALUE")
-    assert RenamedEdge.find(LAYOUT, {**TENSORS, "elsewhere": stray}, moved("net", "trunk")) is None
+    stray = Tensor(DTYPES["float32"], (), Zeros(4), "trunk/x/.ATTRIBUTES/VARIABLE_VALUE")
+    layout = Layout(Graph.parse(GRAPH), [*KEYS.values(), stray.key], ObjectNaming())
+    assert RenamedEdge.find(layout, {**TENSORS, "trunk/x": stray}, moved("net", "trunk")) is None
 
 
 def test_a_renamed_edge_keeps_the_fields_that_are_not_known():

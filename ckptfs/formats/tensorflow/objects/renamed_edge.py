@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ckptfs.formats.keyed import renamed_scope
 from ckptfs.formats.tensorflow.objects.gaps import is_numbered
 from ckptfs.formats.tensorflow.objects.graph import CLASSES, WEIGHT_LIST, Graph, batches, leading_to
 from ckptfs.formats.tensorflow.objects.layout import Layout
 from ckptfs.formats.tensorflow.objects.moves import Moves
 from ckptfs.formats.tensorflow.objects.plan import with_ties
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import decode, encode, is_ordinary, leaf
+from ckptfs.tensors.paths import decode, encode, leaf
 from ckptfs.tensors.tensor import Tensor
 
 
@@ -31,23 +32,18 @@ class RenamedEdge:
     @classmethod
     def find(cls, layout: Layout, tensors: Mapping[str, Tensor], changes: Sequence[Change]) -> "RenamedEdge | None":
         """None unless `changes` give one object a free name beside its old one, and nothing has to follow that."""
-        if not changes or not (scopes := _renamed_scope(changes[0])):
+        if not (scopes := renamed_scope(tensors, changes)):
             return None
         old, new = scopes
-        inside, new_inside, places = f"{old}/", f"{new}/", layout.places
-        for change in changes:
-            place = places.get(origin := change.origin or "")
-            if place is None or change.value is not tensors[origin] or not origin.startswith(inside):
-                return None
-            if change.path != new_inside + origin[len(inside) :] or not place.attribute.key.startswith(inside):
-                return None
-            if layout.naming.key_of(origin) != place.key:
-                return None
-        outside = [path for path in tensors if not path.startswith(inside)]
-        if old in tensors or len(outside) + len(changes) != len(tensors):
-            return None
+        inside, new_inside, key_of = f"{old}/", f"{new}/", layout.naming.key_of
         # A key may spell another place than the one that the graph gives it.
-        if any((tensors[path].key or "").startswith(new_inside) for path in outside):
+        for path, place in layout.places.items():
+            if not path.startswith(inside):
+                if place.key.startswith(new_inside):
+                    return None
+            elif place.key != key_of(path) or not place.attribute.key.startswith(inside):
+                return None
+        if any(path.startswith(inside) or key.startswith(new_inside) for path, key in layout.untracked.items()):
             return None
         if (parent := _free_parent(layout.graph, old, new)) is None:
             return None
@@ -77,8 +73,8 @@ class RenamedEdge:
     @cached_property
     def _moved_keys(self) -> set[str]:
         """Those of the attributes that move. No two attributes have the same."""
-        places = self.layout.places
-        return {places[change.origin or ""].attribute.key for change in self.changes}
+        inside = f"{self.old}/"
+        return {place.attribute.key for path, place in self.layout.places.items() if path.startswith(inside)}
 
     def _moved_attributes(self) -> Iterator[tuple[int, int, str]]:
         """In the graph's order: the node, the attribute's number in it, and its key."""
@@ -97,14 +93,6 @@ class RenamedEdge:
         pairs = zip(before, filter(None, stored), strict=False)
         lacking = self._moved_keys.difference(old for old, key in pairs if decode(key) == self.new + old[cut:])
         return [c.path for c in self.changes if places[c.origin or ""].attribute.key in lacking] if lacking else []
-
-
-def _renamed_scope(change: Change) -> tuple[str, str] | None:
-    """The old and the new path up to the first name in which they differ, if those have no escapes."""
-    old, new = (change.origin or "").split("/"), change.path.split("/")
-    depth = next((depth for depth, names in enumerate(zip(old, new, strict=False), 1) if names[0] != names[1]), 0)
-    scopes = "/".join(old[:depth]), "/".join(new[:depth])
-    return scopes if all(map(is_ordinary, scopes)) else None
 
 
 def _free_parent(graph: Graph, old: str, new: str) -> int | None:
