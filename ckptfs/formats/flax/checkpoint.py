@@ -31,18 +31,20 @@ class FlaxCheckpoint(Checkpoint):
         self._tree, self._end = msgpack.read_tree(file, file.path)
         self.tensors = self._tree.tensors(self.naming)
         self.structure = OptaxStructure(self.tensors)
-        listing = [(path, tensor.describe()) for path, tensor in self.tensors.items()]
+        forms = {(tensor.dtype, tensor.shape): tensor for tensor in self.tensors.values()}
+        described = {form: tensor.describe() for form, tensor in forms.items()}
+        listing = [(path, described[tensor.dtype, tensor.shape]) for path, tensor in self.tensors.items()]
         self.fingerprint = hashlib.sha256(ascii((file.version, listing)).encode()).hexdigest()
 
     def review(self, changes: Sequence[Change]) -> Review:
         changes, warnings = self.structure.with_followers(changes)
-        result = edited(self._tree, self.naming, changes, msgpack.leaf_for)
+        result = edited(self._tree, self.naming, self.tensors, changes, msgpack.leaf_for)
         reasons = ((change.path, change.value and msgpack.unstorable(change.value)) for change in changes)
         refusals = [Message(path, reason) for path, reason in reasons if reason]
         return Review(changes, [*warnings, *result.warnings], [*refusals, *result.refusals])
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
-        tree = edited(self._tree, self.naming, changes, msgpack.leaf_for).tree
+        tree = edited(self._tree, self.naming, self.tensors, changes, msgpack.leaf_for).tree
         return _publication(target or self.location, tree, "written" if target else "rewritten")
 
     def metadata(self) -> Mapping[str, Any]:

@@ -5,17 +5,19 @@ An array of over 1 GiB is a map of its shape and of flat pieces.
 """
 
 import math
+import re
 import struct
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ckptfs.errors import Corrupt, FormatError, Refused
 from ckptfs.formats.flax.pytree import DEPTH, Keys, Leaf, PyTree
 from ckptfs.formats.keyed import lacks_dtype
 from ckptfs.formats.metadata import Unshown, path_of
-from ckptfs.storage import Source
+from ckptfs.regexes import lazy_regex
+from ckptfs.storage import File, Source
 from ckptfs.storage.stream import Window
 from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import DTYPES, DType
@@ -28,7 +30,12 @@ _CHUNKED = "__msgpack_chunked_array__"
 LARGEST_PIECE = 1 << 30
 _LONGEST_TEXT = 16 << 20
 _LONGEST_REPEATED = 128
+_MOST_REPEATED = 4096
 _AHEAD = 256
+# How an array starts, up to its values. It only finds bytes to look up, among those that were parsed before.
+_ARRAY_START = lazy_regex(
+    rb"(?:\xc7.|\xc8..|\xc9....|\xd8)[\x01\x03]\x93.+?[\xa4-\xb2][a-z][a-z0-9_]+(?:\xc4.|\xc5..|\xc6....)", re.DOTALL
+)
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = dict(zip(range(0xCA, 0xD4), "fdBHIQbhiq", strict=True))
 # The first byte of what has a length: its kind, and how that length is stored.
@@ -67,8 +74,9 @@ class _Parser:
         self._window, self._size = Window(source), source.size
         # The bytes that come next. Most reads are of a few, and going to the window for each doubles the time.
         self._ahead, self._ahead_start = b"", 0
-        # By the length of an array's extension: the bytes before its values, and what those said. A few are repeated.
-        self._arrays: dict[int, tuple[bytes, DType, Shape]] = {}
+        # By their bytes: short keys, and what the starts of arrays said. Few of either differ.
+        self._keys: dict[bytes, str] = {}
+        self._arrays: dict[bytes, tuple[DType, Shape, int]] = {}
 
     def _advance(self, size: int) -> int:
         """Returns where the bytes that it passes start."""
@@ -96,14 +104,65 @@ class _Parser:
         start = self.position
         return _Item(self._value(depth + 1), start, self.position)
 
+    def add_leaves(self, tree: PyTree[Leaf], keys: Keys) -> None:
+        """Those of the next value. Maps go straight into the tree, and all else is parsed as an item first."""
+        start, count, leaves, containers = self.position, self.count, len(tree.leaves), len(tree.containers)
+        first = self._take(1)[0]
+        length = self._number(_SIZED[first][1]) if first in (0xDE, 0xDF) else first - 0x80 if first < 0x90 else 0
+        if length > 0 and self._add_map(tree, keys, length):
+            return
+        while len(tree.leaves) > leaves:
+            tree.leaves.popitem()
+        while len(tree.containers) > containers:
+            tree.containers.popitem()
+        self.position, self.count, self._ahead, self._ahead_start = start, count, b"", start
+        item = self.item(len(keys))
+        if not (keys or isinstance(item.value, dict | list)):
+            raise FormatError(self.path, "holds one value, not a tree")
+        data = item.value.data if isinstance(item.value, Tensor) else None
+        if isinstance(data, Range) and data.start - start <= _LONGEST_REPEATED and len(self._arrays) < _MOST_REPEATED:
+            self._arrays[self._window.read(start, data.start - start)] = item.value.dtype, item.value.shape, data.size
+        _add_leaves(tree, self.source, keys, item)
+
+    def _add_map(self, tree: PyTree[Leaf], keys: Keys, length: int) -> bool:
+        """Its header has been read. Returns False, part of the way through, if it is an array in pieces."""
+        self.count += 2 * length
+        if self.count > limits.GRAPH_NODES or len(keys) >= DEPTH:
+            return False  # the limits are checked there
+        seen: set[str | int] = set()
+        for _ in range(length):
+            ahead = self._window.read(self.position, _AHEAD)
+            at = ahead[0] - 0x9F if ahead else 0
+            key: str | int | None = self._keys.get(ahead[:at])
+            if key is None or key in seen or keys in tree.containers:
+                start, key = self.position, self._key(seen, len(keys) + 1)
+                self.count -= 1
+                if key == _CHUNKED:
+                    return False
+                if isinstance(key, int):
+                    tree.containers[keys] = "numbered"
+                elif self.position - start == at and len(self._keys) < _MOST_REPEATED:
+                    self._keys[ahead[:at]] = key
+                at = self.position - start
+            else:
+                self.position += at
+            seen.add(key)
+            inner, start = (*keys, str(key)), self.position
+            if (match := _ARRAY_START.match(ahead, at)) and (like := self._arrays.get(match[0])):
+                dtype, shape, size = like
+                self._advance(whole := match.end() - at + size)
+                tensor = Tensor(dtype, shape, Range(self.source, self.position - size, size), "/".join(inner))
+                tree.leaves[inner] = Leaf(tensor, None, Range(self.source, start, whole))
+            else:
+                self.add_leaves(tree, inner)
+        return True
+
     def _value(self, depth: int) -> Any:
         self.count += 1
         if self.count > limits.GRAPH_NODES or depth > DEPTH:
             limits.check(f"{self.path}: the number of values", self.count, limits.GRAPH_NODES)
             limits.check(f"{self.path}: the depth of nesting", depth - 1, DEPTH + 4)
         first = self._take(1)[0]
-        if 0x80 <= first < 0x90:  # a short map, as most values are
-            return self._map(first - 0x80, depth)
         if first < 0x80 or first >= 0xE0:
             return first if first < 0x80 else first - 0x100
         if first in _CONSTANTS:
@@ -129,16 +188,19 @@ class _Parser:
     def _malformed(self, what: str) -> Corrupt:
         return Corrupt(self.path, f"has {what} before byte {self.position:,}", "Copy or download it again")
 
+    def _key(self, others: Collection[str | int], depth: int) -> str | int:
+        """The next key of a map."""
+        key = self._value(depth + 1)
+        if type(key) not in (str, int) or (others and type(key) is not type(next(iter(others)))):
+            raise FormatError(self.path, "has a map whose keys are neither all text nor all integers")
+        if key in others:
+            raise self._malformed(f"the key {key} twice in one map")
+        return sys.intern(key) if isinstance(key, str) else int(key)
+
     def _map(self, length: int, depth: int) -> Any:
         items: dict[Any, _Item] = {}
         for _ in range(length):
-            key = self._value(depth + 1)
-            if type(key) is str:
-                key = sys.intern(key)
-            if type(key) not in (str, int) or (items and type(key) is not type(next(iter(items)))):
-                raise FormatError(self.path, "has a map whose keys are neither all text nor all integers")
-            if key in items:
-                raise self._malformed(f"the key {key} twice in one map")
+            key = self._key(items, depth)
             items[key] = self.item(depth)
         if _CHUNKED not in items:
             return items
@@ -154,10 +216,6 @@ class _Parser:
         if code not in (_ARRAY, _SCALAR):
             self._skip(length)
             return Unshown("complex" if code == 2 else f"msgpack extension {code}")
-        start, like = self.position, self._arrays.get(length)
-        if like and self._window.read(start, len(like[0])) == like[0]:
-            self._advance(len(like[0]))
-            return Tensor(like[1], like[2], self._skip(length - len(like[0])))
         fields = self._value(depth + 1)
         if self.position != end or not isinstance(fields, list) or len(fields) != 3:
             raise self._malformed("a malformed array")
@@ -165,10 +223,7 @@ class _Parser:
         if not (isinstance(shape, list) and isinstance(data, Source)):
             raise self._malformed("a malformed array")
         if dtype := jax_dtype(name):
-            tensor = self._tensor(dtype, [axis.value for axis in shape], data)
-            if length - data.size <= _LONGEST_REPEATED:
-                self._arrays[length] = self._window.read(start, length - data.size), dtype, tensor.shape
-            return tensor
+            return self._tensor(dtype, [axis.value for axis in shape], data)
         return Unshown(f"array of {name}" if isinstance(name, str) else "array")
 
     def _tensor(self, dtype: DType, shape: list[Any], data: Source) -> Tensor:
@@ -183,11 +238,7 @@ class _Parser:
 def read_tree(source: Source, path: str) -> tuple[PyTree[Leaf], int]:
     """The tree, and the offset at which it ends."""
     parser, tree = _Parser(source, path), PyTree[Leaf]()
-    root = parser.item()
-    if not isinstance(root.value, dict | list):
-        raise FormatError(path, "holds one value, not a tree")
-
-    _add_leaves(tree, source, (), root)
+    parser.add_leaves(tree, ())
     return tree, parser.position
 
 
@@ -201,7 +252,6 @@ def _add_leaves(tree: PyTree[Leaf], source: Source, keys: Keys, item: _Item) -> 
             tree.containers[keys] = "numbered"
         for key, inner in value.items():
             _add_leaves(tree, source, (*keys, str(key)), inner)
-        value.clear()  # so that the leaves can have its memory
     elif isinstance(value, list) and not (keys and all(map(_is_plain, value))):
         tree.containers[keys] = "list"
         for index, inner in enumerate(value):
@@ -241,7 +291,6 @@ def value_bytes(keys: Keys, value: Any) -> Source:
 
 def tree_bytes(tree: PyTree[Any]) -> Concatenation:
     parts: list[Source | bytes] = []
-
     _add_parts(parts, tree, (), tree.nested())
     return _joined(parts)
 
@@ -255,28 +304,43 @@ def _add_parts(parts: list[Source | bytes], tree: PyTree[Any], keys: Keys, items
     container = tree.containers.get(keys)
     parts.append(_header("list" if container == "list" else "map", len(items)))
     for key, item in items.items():
-        if container != "list":
-            parts.extend(_pack(int(key)) if container else [_packed_key(key)])
+        if not container:
+            parts.append(_packed_key(key))
+        elif container != "list":
+            parts += _pack(int(key))
         if isinstance(item, dict):
             _add_parts(parts, tree, (*keys, key), item)
+        elif item.packed:
+            parts.append(item.packed)
         else:
-            parts.extend([item.packed] if item.packed else _pack(item.tensor or item.value))
+            parts += _pack(item.tensor or item.value)
 
 
 def _joined(parts: Iterable[Source | bytes]) -> Concatenation:
-    """One flat run of parts, so that the kernel can copy those that are ranges of files."""
+    """One flat run of parts, so that the kernel can copy those that are ranges of files.
+
+    Two ranges become one where their file has the very bytes between them that are to be there, as within a scope
+    that has only moved.
+    """
     sources: list[Source] = []
     run: list[bytes] = []
     # The names between two arrays are mostly those between two others.
-    held = lru_cache(maxsize=4096)(Memory)
+    held, window = lru_cache(maxsize=4096)(Memory), lru_cache(maxsize=1)(Window)
     for part in parts:
-        if isinstance(part, bytes):
+        if type(part) is bytes:
             run.append(part)
             continue
-        if run:
-            sources.append(held(b"".join(run)))
-            run.clear()
-        sources += parts_of(part)
+        between, last = b"".join(run), sources[-1] if sources else None
+        run.clear()
+        if type(part) is Range and type(last) is Range and isinstance(file := part.source, File):
+            end = last.start + last.size
+            is_next = last.source is file and part.start == end + len(between)
+            if is_next and window(file).read(end, len(between)) == between:
+                sources[-1] = Range(file, last.start, part.start + part.size - last.start)
+                continue
+        if between:
+            sources.append(held(between))
+        sources += parts_of(cast(Source, part))
     return Concatenation([*sources, Memory(b"".join(run))] if run else sources)
 
 
@@ -289,6 +353,7 @@ def parts_of(source: Source) -> Sequence[Source]:
     return source.parts if isinstance(source, Concatenation) else [source]
 
 
+@lru_cache(maxsize=256)
 def _header(kind: str, length: int) -> bytes:
     zero, end = _SHORT.get(kind, (0, 0))
     if length < end:

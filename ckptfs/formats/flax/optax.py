@@ -1,5 +1,6 @@
 """The state of optax, which repeats the parameters' tree: `opt_state/0/mu/fc/kernel` is for `params/fc/kernel`."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
@@ -23,6 +24,11 @@ _FROM_ZERO = {"mu", "nu", "count", "trace", "v", "v_row", "v_col", "e_g", "e_x",
 _FROM_ZERO |= {"gradient_step", "notfinite_count", "total_notfinite", "grad_ema", "grad_sq_ema", "momentum"}
 
 
+def _state_in(path: str) -> re.Match[str] | None:
+    """The start of a path that is optimizer state. Most paths are told from those far faster than `_STATE` can."""
+    return _STATE.match(path) if "opt" in path or "param_states" in path else None
+
+
 def _is_moved(change: Change) -> bool:
     """Whether it is more than a new value."""
     return change.op != "modified" or bool(change.moved_from or change.moved_to)
@@ -33,9 +39,9 @@ class OptaxStructure(Structure):
         self._tensors = tensors
 
     def role(self, path: str) -> Role | None:
-        if _STATE.match(path):
+        if _state_in(path):
             return "optimizer"
-        return "other" if _RANDOM.match(path) else None
+        return "other" if "rng" in path and _RANDOM.match(path) else None
 
     def is_in_model(self, path: str) -> bool:
         return bool(_MODEL.match(path))
@@ -46,7 +52,7 @@ class OptaxStructure(Structure):
     def optimizer_state(self) -> Mapping[str, Part]:
         parts = {}
         for path in self._tensors:
-            if match := _STATE.match(path):
+            if match := _state_in(path):
                 inner = path.removesuffix("/" + self._slots[path][1]) if path in self._slots else path
                 names = [name for name in inner[match.end() :].split("/") if name != "value"] or [UNKNOWN]
                 name = ACCUMULATOR if names[-1] == "sum_of_squares" else names[-1]
@@ -57,7 +63,7 @@ class OptaxStructure(Structure):
     @cached_property
     def _slots(self) -> dict[str, tuple[list[str], str]]:
         """For each piece of state, the weights whose paths end most like its own, and that ending."""
-        if not any(map(_STATE.match, self._tensors)):
+        if not any(map(_state_in, self._tensors)):
             return {}
         endings: dict[str, list[str]] = {}
         for path in self._tensors:
@@ -67,7 +73,7 @@ class OptaxStructure(Structure):
                     endings.setdefault("/".join(names[start:]), []).append(path)
         slots = {}
         for path in self._tensors:
-            if match := _STATE.match(path):
+            if match := _state_in(path):
                 names = path[match.end() :].split("/")
                 tails = ("/".join(names[start:]) for start in range(1, len(names)))
                 ending = next((tail for tail in tails if tail in endings and tail != "value"), None)
@@ -97,6 +103,8 @@ class OptaxStructure(Structure):
 
     def with_followers(self, changes: Sequence[Change]) -> tuple[list[Change], list[str]]:
         """`changes`, with the state of each moved or removed weight going the same way. Also returns warnings."""
+        if not self._slots:
+            return sorted(changes, key=lambda change: change.origin is None), []
         by_origin = {change.origin: change for change in changes if change.origin is not None}
         taken = {*self._tensors, *(change.path for change in changes)}
         shifted, unsure = self._shifted(by_origin, taken)
@@ -159,7 +167,7 @@ class OptaxStructure(Structure):
 
     def _without_state(self, added: Sequence[str]) -> list[str]:
         """Those of the new paths that are among trained parameters, unless state is added too."""
-        if not added or any(map(_STATE.match, added)):
+        if not added or any(map(_state_in, added)):
             return []
         scopes = {weights[0].removesuffix(ending) for weights, ending in self._slots.values()} - {""}
         return [path for path in added if path.startswith(tuple(scopes))]

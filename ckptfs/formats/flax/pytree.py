@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
 from typing import Any, Generic, Literal, TypeVar
 
 from ckptfs.errors import Refused
@@ -22,7 +24,8 @@ DEPTH = 128
 _LONGEST_GAP = 10_000
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# Never changed once it is in a tree, but not frozen: one is made for every tensor, which would take far longer.
+@dataclass(eq=False, slots=True)
 class Leaf:
     """A tensor, or else a plain `value`. None and empty containers are plain values."""
 
@@ -45,7 +48,8 @@ class PyTree(Generic[L]):
     containers: dict[Keys, Container] = field(default_factory=dict)
 
     def tensors(self, naming: Naming) -> dict[str, Tensor]:
-        return {naming.path(keys): leaf.tensor for keys, leaf in self.leaves.items() if leaf.tensor}
+        found = ((naming.path(keys), leaf.tensor) for keys, leaf in self.leaves.items() if leaf.tensor)
+        return {tensor.key if path == tensor.key else path: tensor for path, tensor in found}  # one string for both
 
     def values(self) -> dict[str, Any]:
         """The leaves that are not tensors, as metadata."""
@@ -95,41 +99,62 @@ class Edited(Generic[L]):
 
 
 def edited(
-    tree: PyTree[L], naming: Naming, changes: Sequence[Change], make: Callable[[Tensor | None, L | None], L]
+    tree: PyTree[L],
+    naming: Naming,
+    tensors: Mapping[str, Tensor],
+    changes: Sequence[Change],
+    make: Callable[[Tensor | None, L | None], L],
 ) -> Edited[L]:
-    """`make` gives the leaf for a new value, in the manner of the one it replaces. With no value, a leaf of None."""
+    """`tensors` are the tree's. `make` gives the leaf for a new value, like the one it replaces, or a leaf of None."""
 
     def keys_of(path: str) -> Keys:
         return tuple(map(sys.intern, naming.components(path)))
 
-    own = {id(leaf.tensor): leaf for leaf in tree.leaves.values() if leaf.tensor}
+    @cache
+    def origins() -> dict[Tensor, Keys]:
+        return {leaf.tensor: keys for keys, leaf in tree.leaves.items() if leaf.tensor}
 
     def leaf_for(value: Tensor, old: L | None) -> L:
-        return own.get(id(value)) or make(value, old)
+        return tree.leaves[origins()[value]] if value in origins() else make(value, old)
 
-    by_origin = {keys_of(change.origin): change for change in changes if change.origin is not None}
-    moves: dict[Keys, Keys | None] = {keys: keys for keys, leaf in tree.leaves.items() if leaf.tensor}
-    moves |= {keys: keys_of(change.path) if change.value else None for keys, change in by_origin.items()}
-    scopes = _scope_moves(moves, _scopes_of(keys for keys, leaf in tree.leaves.items() if not leaf.tensor))
-    placed: list[tuple[Keys, L]] = []
-    for keys, leaf in tree.leaves.items():
-        if change := by_origin.get(keys):
-            placed += [(moves[keys] or (), leaf_for(change.value, leaf))] if change.value else []
-        elif new := (keys if leaf.tensor else _place_of_value(keys, leaf, scopes)):
-            placed.append((new, leaf))
+    by_tensor = {tensors[change.origin]: change for change in changes if change.origin is not None}
+    # For each leaf in order: where it goes, or None if it is removed, and what it becomes.
+    places: list[Keys | None] = list(tree.leaves)
+    leaves = list(tree.leaves.values())
+    for number, leaf in enumerate(leaves):
+        if leaf.tensor and (change := by_tensor.get(leaf.tensor)):
+            places[number] = keys_of(change.path) if change.value else None
+            if change.value and change.value is not leaf.tensor:
+                leaves[number] = leaf_for(change.value, leaf)
+    del by_tensor  # settling needs the memory
+
+    def moves() -> Iterator[tuple[Keys, Keys | None]]:
+        return ((keys, place) for (keys, leaf), place in zip(tree.leaves.items(), places, strict=True) if leaf.tensor)
+
+    if values := {number: keys for number, keys in enumerate(tree.leaves) if not leaves[number].tensor}:
+        scopes = _scope_moves(moves(), _scopes_of(values.values()))
+        for number, keys in values.items():
+            places[number] = _place_of_value(keys, leaves[number], scopes)
     added = [(keys_of(change.path), change.value) for change in changes if change.origin is None and change.value]
+    copies = [(origins()[value], keys) for keys, value in added if value in origins()]
+    placed = [(keys, leaf) for keys, leaf in zip(places, leaves, strict=True) if keys]
     placed += [(keys, leaf_for(value, None)) for keys, value in added]
-    origins = {id(leaf.tensor): keys for keys, leaf in tree.leaves.items()} if added else {}
-    copies = [(origins[id(value)], keys) for keys, value in added if id(value) in own]
+    return settled(placed, _containers_after(tree, chain(moves(), copies)), naming, make(None, None))
+
+
+def _containers_after(tree: PyTree[L], moves: Iterable[tuple[Keys, Keys | None]]) -> dict[Keys, Container]:
+    """A new scope is of the kind of the one that is as far above the tensor's old place."""
     containers = dict(tree.containers)
-    stored_scopes = _scopes_of(tree.leaves) if containers else set()
-    for source, target in (*moves.items(), *copies) if containers else ():
-        for count in range(1, min(len(source), len(target)) if target and target != source else 0):
-            assert target
-            if target[:-count] not in stored_scopes and (kind := tree.containers.get(source[:-count])):
-                containers[target[:-count]] = kind
-    del by_origin, moves, stored_scopes  # settling needs as much memory again
-    return settled(placed, containers, naming, make(None, None))
+    depths = sorted(set(map(len, containers)), reverse=True)
+    stored_scopes = cache(lambda: _scopes_of(tree.leaves))
+    for source, target in moves if containers else ():
+        if target and target != source:
+            for depth in depths:
+                count = len(source) - depth
+                kind = tree.containers.get(source[:depth]) if depth and 0 < count < len(target) else None
+                if kind and target[:-count] not in stored_scopes():
+                    containers[target[:-count]] = kind
+    return containers
 
 
 def settled(
@@ -139,9 +164,10 @@ def settled(
     result: Edited[L] = Edited(PyTree(), [], [])
     leaves, scopes = result.tree.leaves, _scopes_of(keys for keys, _ in placed)
     for keys, leaf in placed:
-        if leaf.is_empty and (keys in scopes or keys in leaves):
+        is_taken = keys in scopes or keys in leaves
+        if is_taken and leaf.is_empty:
             continue
-        if keys in scopes or (keys in leaves and not leaves[keys].is_empty):
+        if is_taken and (keys in scopes or not leaves[keys].is_empty):
             cause = "in a JAX tree a name is one value or one scope, and this would be two"
             result.refusals.append(Message(naming.path(keys), cause, "Rename one"))
         elif len(keys) > DEPTH:
@@ -174,10 +200,10 @@ def _scopes_of(keys: Iterable[Keys]) -> set[Keys]:
     return scopes
 
 
-def _scope_moves(moves: Mapping[Keys, Keys | None], wanted: Collection[Keys]) -> dict[Keys, set[Keys | None]]:
+def _scope_moves(moves: Iterable[tuple[Keys, Keys | None]], wanted: Collection[Keys]) -> dict[Keys, set[Keys | None]]:
     """For each wanted scope with tensors, the scopes that they are now in. None stands for those that are removed."""
     scopes: dict[Keys, set[Keys | None]] = {}
-    for source, target in moves.items():
+    for source, target in moves:
         for length in range(1, len(source)):
             if source[:length] not in wanted:
                 break

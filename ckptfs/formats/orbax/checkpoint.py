@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from ckptfs import storage
@@ -50,10 +51,10 @@ class OrbaxCheckpoint(Checkpoint):
         trees = state.trees.values()
         # With several trees, each is a scope.
         self._scopes: dict[str, Keys] = {item: (item,) if len(anchors) > 1 else () for item in anchors}
-        self._tree = PyTree[OrbaxLeaf]()
-        for item, scope in self._scopes.items():
-            self._tree.leaves |= {scope + keys: found for keys, found in state.trees[item].pytree.leaves.items()}
-            self._tree.containers |= {scope + keys: kind for keys, kind in state.trees[item].pytree.containers.items()}
+        self._tree = PyTree[OrbaxLeaf]() if len(anchors) > 1 else next(iter(trees)).pytree
+        for item, tree in state.trees.items() if len(anchors) > 1 else ():
+            self._tree.leaves |= {(item, *keys): found for keys, found in tree.pytree.leaves.items()}
+            self._tree.containers |= {(item, *keys): kind for keys, kind in tree.pytree.containers.items()}
         self.tensors = self._tree.tensors(self.naming)
         self.structure = OptaxStructure(self.tensors)
         self.kind = "Orbax, " + " and ".join(sorted({_kind_of(tree) for tree in trees}))
@@ -65,7 +66,8 @@ class OrbaxCheckpoint(Checkpoint):
         versions += [file.version for path, file in folder.opened.items() if leaf(path) == AGGREGATE]
         digest = hashlib.sha256(ascii(versions).encode())
         for index in filter(None, indexes):
-            digest.update(index.read())
+            for chunk in index.chunks():
+                digest.update(chunk)
         self.fingerprint = digest.hexdigest()
         self._documents = self._json_files()
         if not storage.is_remote(location.directory):
@@ -125,7 +127,7 @@ class OrbaxCheckpoint(Checkpoint):
         raise Refused(metadata.path_of(keys), "in an Orbax tree, only text and null are not tensors", way_out)
 
     def _edited(self, changes: Sequence[Change]) -> Edited[OrbaxLeaf]:
-        return edited(self._tree, self.naming, changes, leaf_for)
+        return edited(self._tree, self.naming, self.tensors, changes, leaf_for)
 
     def _of_item(self, tree: PyTree[OrbaxLeaf], item: str) -> PyTree[OrbaxLeaf]:
         if not (scope := self._scopes[item]):
@@ -153,7 +155,7 @@ class OrbaxCheckpoint(Checkpoint):
             refusals += (Message(self.naming.path(scope + keys), why) for keys, why in _unstorable(tree, new))
             for keys, found in new.leaves.items() if tree.version == 3 and not tree.store else ():
                 old = tree.arrays.get(name_of(keys))
-                if old and found.tensor and bool(old.shape) != bool(found.tensor.shape):
+                if old and found.tensor and bool(old.form.shape) != bool(found.tensor.shape):
                     cause = "Zarr 3 keeps a scalar in a file where an array has a directory"
                     way_out = phrase("Remove it and commit before adding it, or use: `commit --to PATH`")
                     in_place.append(Message(self.naming.path(scope + keys), cause, way_out))
@@ -187,12 +189,13 @@ class OrbaxCheckpoint(Checkpoint):
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         folder, tree = self._state.folder, self._edited(changes).tree
         files: dict[str, Source] = {}
+        drafts = {}
         for item, old in self._state.trees.items():
             path, settings = metadata.path_of((*self._scopes[item], METADATA, _CUSTOM)), {}
             if path in self._edits:
                 settings[_CUSTOM] = None if self._edits[path] is REMOVED else self._edits[path]
-            own_files = draft(old, self._of_item(tree, item), settings, compact)
-            files |= {join(item, name): data for name, data in own_files.items()}
+            drafts[item] = draft(old, self._of_item(tree, item), settings, compact)
+            files |= {join(item, name): data for name, data in drafts[item].files.items()}
         files |= {name: json_file(self._edits[path]) for path, name in self._documents.items() if path in self._edits}
         anchors = {item: tree.anchor for item, tree in self._state.trees.items()}
         if target:
@@ -202,7 +205,9 @@ class OrbaxCheckpoint(Checkpoint):
         written = {name: data for name, data in files.items() if data is not folder.get(name)}
         is_moving_data = compact or not all(tree.store for tree in self._state.trees.values())
         method = "rewritten" if is_moving_data else "appended" if self._has_new_values(changes) else "index only"
-        return switch(folder, self._state, State.read(Folder(folder.directory, files), anchors), written, method)
+        new = Folder(folder.directory, files)
+        trees = {item: drafts[item].tree or Tree(new.subfolder(item), anchor) for item, anchor in anchors.items()}
+        return switch(folder, self._state, State(new, trees), written, method)
 
     def _has_new_values(self, changes: Sequence[Change]) -> bool:
         own = set(self.tensors.values())
@@ -232,7 +237,7 @@ class OrbaxCheckpoint(Checkpoint):
 
     def _unlisted(self) -> list[str]:
         trees = self._state.trees.items()
-        return [join(item, name) for item, tree in trees for name in tree.stored_names() if name not in tree.by_name]
+        return [join(item, name) for item, tree in trees for name in tree.unclaimed_names() if name not in tree.by_name]
 
     def dead_bytes(self) -> int:
         dead = 0
@@ -276,6 +281,8 @@ def _kind_of(tree: Tree) -> str:
 
 
 def _clashes(tree: PyTree[OrbaxLeaf]) -> list[Keys]:
+    if not any("." in key for key in set(chain.from_iterable(tree.leaves))):
+        return []
     first: dict[str, Keys] = {}
     stored = (keys for keys, found in tree.leaves.items() if not (found.packed or found.is_empty))
     return [keys for keys in stored if first.setdefault(name_of(keys), keys) != keys]
@@ -291,7 +298,7 @@ def _unstorable(tree: Tree, new: PyTree[OrbaxLeaf]) -> Iterator[tuple[Keys, str]
     yield from ((keys, Message(_SAME_NAME, hint="Rename one")) for keys in _clashes(new))
     for keys, found in new.leaves.items():
         name = name_of(keys)
-        if found.home == (tree.folder, name) or found.is_empty:
+        if (found.home is tree.folder and found.name == name) or found.is_empty:
             continue
         if found.packed and not tree.aggregate:
             yield keys, Message("is kept in another item's msgpack file", hint="Save it, and load it here")
@@ -358,4 +365,4 @@ def create(target: Location, contents: Contents) -> Publication:
     problems = [*result.refusals, *(Message(naming.path(keys), why) for keys, why in _unstorable(tree, result.tree))]
     if problems or not contents:
         raise Refused(problems[0]) if problems else Refused(target.name, "Orbax cannot restore an empty tree")
-    return at_target(target, draft(tree, result.tree, {}, True), {"": METADATA})
+    return at_target(target, draft(tree, result.tree, {}, True).files, {"": METADATA})

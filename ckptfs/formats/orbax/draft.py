@@ -6,29 +6,33 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple, cast
 
 from ckptfs.formats.flax import msgpack
 from ckptfs.formats.flax.pytree import Keys, Leaf, PyTree, walk
 from ckptfs.formats.orbax.folder import Folder
 from ckptfs.formats.orbax.layout import AGGREGATE, MANIFEST, METADATA, PLACEHOLDER, SHARDING, STRINGS
-from ckptfs.formats.orbax.ocdbt import LARGEST_INLINE, Stored, Version, index_of, used_bytes
+from ckptfs.formats.orbax.listing import listed, metadata_file
+from ckptfs.formats.orbax.ocdbt import LARGEST_INLINE, Store, Stored, Value, Version, index_of, source_of, used_bytes
 from ckptfs.formats.orbax.tree import (
-    INDEX_KEY,
-    NAME_KEY,
     OrbaxLeaf,
     Tree,
+    Values,
+    in_batches,
     name_of,
     sharding_key,
     string_keys,
+    without_keys_of,
 )
-from ckptfs.formats.orbax.zarr import new_values
+from ckptfs.formats.orbax.zarr import Array, new_values
 from ckptfs.storage import Source
+from ckptfs.tensors.paths import encode
 from ckptfs.tensors.ranges import Concatenation, Memory
 from ckptfs.tensors.tensor import Shape, Tensor
 
 _DATA_FILE_BYTES = 2 << 30
+_NUMPY = {"value_type": "np.ndarray", "skip_deserialize": False}
 
 
 def json_file(value: Any) -> Source:
@@ -39,7 +43,7 @@ def empty_tree(directory: str) -> Tree:
     """What a new checkpoint is an edit of."""
     fields = {"tree_metadata": {}, "use_ocdbt": True, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
     now = time.time_ns()
-    manifest, _ = index_of({}, Version.first(hashlib.sha256(ascii((directory, now)).encode()).digest(), now), "")
+    manifest, _ = index_of([], Version.first(hashlib.sha256(ascii((directory, now)).encode()).digest(), now), "")
     return Tree(Folder(directory, {METADATA: json_file(fields), MANIFEST: manifest}), METADATA)
 
 
@@ -48,7 +52,7 @@ def leaf_for(value: Tensor | None, old: OrbaxLeaf | None) -> OrbaxLeaf:
     if value is None:
         return OrbaxLeaf(entry={"value_type": "None", "skip_deserialize": True})
     if old is None or old.tensor is None:
-        return OrbaxLeaf(value, entry={"value_type": "np.ndarray", "skip_deserialize": False})
+        return OrbaxLeaf(value, entry=_NUMPY)
     entry, notes, sharding = dict(old.entry), dict(old.notes), old.sharding
     if entry.get("value_type") == "scalar" and value.shape:
         entry["value_type"] = "np.ndarray"
@@ -101,10 +105,17 @@ def files_by_name(leaves: Mapping[str, OrbaxLeaf], note_files: Iterable[str]) ->
     return files
 
 
-def draft(tree: Tree, new: PyTree[OrbaxLeaf], settings: Mapping[str, Any], compact: bool) -> dict[str, Source]:
+class Draft(NamedTuple):
+    files: dict[str, Source]
+    # The tree in those files, where it is known without reading them.
+    tree: Tree | None
+
+
+def draft(tree: Tree, new: PyTree[OrbaxLeaf], settings: Mapping[str, Any], compact: bool) -> Draft:
     """`settings` are new fields for _METADATA. With `compact`, no file keeps bytes that nothing refers to."""
-    folder, leaves = tree.folder, dict(walk(new.nested()))
-    by_name = {name_of(keys): leaf for keys, leaf in leaves.items()}
+    folder, leaves = tree.folder, dict(walk(new.nested())) if _lists(new) else new.leaves
+    names = list(map(name_of, leaves))
+    by_name = dict(zip(names, leaves.values(), strict=True))
     note_files = sorted({*tree.note_files, *(file for leaf in leaves.values() for file in leaf.notes)})
     old_json, new_json = files_by_name(tree.by_name, note_files), files_by_name(by_name, note_files)
     files: dict[str, Source] = {}
@@ -113,21 +124,38 @@ def draft(tree: Tree, new: PyTree[OrbaxLeaf], settings: Mapping[str, Any], compa
             files[name] = json_file(value)
         elif file := folder.get(name):
             files[name] = file
-    values = _values(tree, by_name)
-    files |= _store_files(tree, values, compact) if tree.store else values
+    store, values = tree.store, _values(tree, zip(names, leaves.values(), strict=True))
+    if store:
+        store, values, own_files = _store_files(tree, store, values, compact)
+        files |= own_files
+    else:
+        files |= {f"{name}/{k}": source_of(v) for name, array in values.arrays.items() for k, v in array.values.items()}
     if tree.aggregate:
         is_same = held_inline(leaves) == held_inline(tree.pytree.leaves) and leaves.keys() == tree.pytree.leaves.keys()
         files[AGGREGATE] = folder[AGGREGATE] if is_same else _aggregate(new)
-    if tree.anchor == METADATA:
-        fields = {**tree.fields, **settings, "tree_metadata": _entries(leaves, new)}
-        if leaves.keys() != tree.pytree.leaves.keys() or fields["tree_metadata"] != _entries(
-            tree.pytree.leaves, tree.pytree
-        ):
-            fields.pop("value_metadata_tree", None)  # an optional second copy of the structure
-            files[METADATA] = json_file(fields)
-        else:
-            files[METADATA] = json_file({**tree.fields, **settings}) if settings else folder[METADATA]
-    return files
+    if not (head := tree.head):
+        return Draft(files, None)
+    fields = {**tree.fields, **settings}
+    if not _is_listed_alike(tree.pytree, new):
+        head = listed(((keys, leaf.entry or _NUMPY) for keys, leaf in leaves.items()), _lists(new))
+        fields.pop("value_metadata_tree", None)  # an optional second copy of the structure
+    files[METADATA] = metadata_file(head, fields) if settings or head is not tree.head else folder[METADATA]
+    if not store or tree.aggregate or not all(leaf.entry for leaf in leaves.values()):
+        return Draft(files, None)
+    drafted = Folder(folder.directory, files)
+    for name in files.keys() & {METADATA, *new_json}:
+        drafted.json_source(name)  # what could not be read again is not written
+    return Draft(files, tree.as_edited(drafted, new, by_name, (head, fields), (store, values)))
+
+
+def _lists(tree: PyTree[OrbaxLeaf]) -> set[Keys]:
+    return {keys for keys, kind in tree.containers.items() if kind == "list"}
+
+
+def _is_listed_alike(old: PyTree[OrbaxLeaf], new: PyTree[OrbaxLeaf]) -> bool:
+    if old.leaves.keys() != new.leaves.keys() or _lists(old) != _lists(new):
+        return False
+    return all((leaf.entry or _NUMPY) == (old.leaves[keys].entry or _NUMPY) for keys, leaf in new.leaves.items())
 
 
 def _same_entries(first: Any, second: Any) -> bool:
@@ -149,34 +177,20 @@ def _aggregate(tree: PyTree[OrbaxLeaf]) -> Source:
     return msgpack.tree_bytes(PyTree(leaves, tree.containers))
 
 
-def _entries(leaves: Mapping[Keys, OrbaxLeaf], tree: PyTree[OrbaxLeaf]) -> dict[str, Any]:
-    @cache
-    def described(key: str, is_index: bool) -> dict[str, Any]:
-        return {"key": key, "key_type": INDEX_KEY if is_index else NAME_KEY}
-
-    lists = {keys for keys, kind in tree.containers.items() if kind == "list"}
-    return {
-        str(keys): {
-            "key_metadata": [described(key, bool(lists) and keys[:depth] in lists) for depth, key in enumerate(keys)],
-            "value_metadata": leaf.entry or {"value_type": "np.ndarray", "skip_deserialize": False},
-        }
-        for keys, leaf in leaves.items()
-    }
-
-
-def _values(tree: Tree, leaves: Mapping[str, OrbaxLeaf]) -> dict[str, Source]:
+def _values(tree: Tree, leaves: Iterable[tuple[str, OrbaxLeaf]]) -> Values:
     """All of the new store. Keys that belong to no array that could be read stay as they are."""
-    known = tree.array_keys()
-    values = {key: value for key, value in tree.store.values.items() if key not in known} if tree.store else {}
-    for name, leaf in leaves.items():
-        if leaf.array and leaf.home and leaf.home[0] is tree.folder:
-            own = leaf.array.values
+    arrays: dict[str, Array] = {}
+    made: dict[str, Value] = {}
+    finder = tree.finder(made.pop)
+    for name, leaf in leaves:
+        if leaf.array and leaf.home is tree.folder:
+            arrays[name] = leaf.array
         elif leaf.tensor and not leaf.packed and leaf.tensor.dtype.itemsize:
-            own = new_values(leaf.tensor, tree.version)
-        else:
-            continue
-        values |= {f"{name}/{key}": value for key, value in own.items()}
-    return values
+            for key, value in new_values(leaf.tensor, tree.version).items():
+                is_inline = isinstance(value, Memory) and value.size <= LARGEST_INLINE
+                made[f"{name}/{key}"] = value.read() if is_inline else value
+            arrays[name] = finder.array(name)
+    return Values(arrays, without_keys_of(arrays, dict(tree.values.others)))
 
 
 def data_file_name(*seed: object) -> str:
@@ -184,36 +198,49 @@ def data_file_name(*seed: object) -> str:
     return "d/" + hashlib.sha256(ascii(seed).encode()).hexdigest()[:32]
 
 
-def _store_files(tree: Tree, values: dict[str, Source], compact: bool) -> dict[str, Source]:
-    assert tree.store
-    store, folder = tree.store, tree.folder
-    live = used_bytes(values.values())
+def _store_files(tree: Tree, store: Store, values: Values, compact: bool) -> tuple[Store, Values, dict[str, Source]]:
+    """The new version of the store, `values` in the places that they have there, and its files."""
+    folder, (arrays, others) = tree.folder, values
+    held = chain(others.values(), chain.from_iterable(array.stored for array in arrays.values()))
+    in_files = cast(list[Source], [value for value in held if value is not None and type(value) is not bytes])
+    live = used_bytes(in_files)
     wasteful = {name for name, size in live.items() if compact and size < folder[name].size}
-    if values == store.values and not wasteful:
-        return {name: file for name in (*store.used_bytes(), MANIFEST) if (file := folder.get(name))}
-    # Hashed once: it has every key, and a name is made from it for each value that moves.
-    seed = data_file_name(store.version.generation, sorted(store.used_bytes()), sorted(values))
-    parts: list[list[Source]] = [[]]
-    size = 0
-    moved: dict[object, Stored] = {}
-    for key, value in values.items():
-        if isinstance(value, Stored):
-            if value.name not in wasteful:
-                continue
-        elif isinstance(value, Memory) and value.size <= LARGEST_INLINE:
-            continue
-        identity = (value.name, value.start, value.size) if isinstance(value, Stored) else value
-        if identity not in moved:
-            if size > _DATA_FILE_BYTES:
-                parts, size = [*parts, []], 0
-            moved[identity] = Stored(
-                data_file_name(seed, len(parts)), value, size, value.size
-            )  # only its place is used
-            parts[-1].append(value)
-            size += value.size
-        values[key] = moved[identity]
-    files: dict[str, Source] = {name: file for name in live.keys() - wasteful if (file := folder.get(name))}
-    files |= {data_file_name(seed, number): Concatenation(part) for number, part in enumerate(parts, 1) if part}
+    if values == tree.values and not wasteful:
+        return store, values, {name: file for name in (*store.used_bytes(), MANIFEST) if (file := folder.get(name))}
+    names = hashlib.sha256(encode("\0".join([*arrays, *others]))).digest()
+    seed = data_file_name(store.version.generation, sorted(store.used_bytes()), names)
+    files, moved = _data_files([v for v in in_files if not isinstance(v, Stored) or v.name in wasteful], seed)
+    if moved:
+        arrays = {name: array.with_values(moved) for name, array in arrays.items()}
+        values = Values(arrays, {key: moved.get(value, value) for key, value in others.items()})
     version = replace(store.version, generation=store.version.generation + 1, time_ns=store.version.time_ns + 1)
-    manifest, node = index_of(values, version, node_name := data_file_name(seed))
-    return {**files, node_name: node, MANIFEST: manifest}
+    manifest, node = index_of(in_batches(values), version, node_name := data_file_name(seed))
+    ranges = [Stored(node_name, node, 0, node.size), *(moved.get(value) or cast(Stored, value) for value in in_files)]
+    kept = {name: file for name in live.keys() - wasteful if (file := folder.get(name))}
+    return Store(version, ranges), values, {**kept, **files, node_name: node, MANIFEST: manifest}
+
+
+def _data_files(values: list[Source], seed: str) -> tuple[dict[str, Source], dict[Value | None, Stored]]:
+    """New files that hold `values`, and the place of each. Ranges that were one stay one."""
+    alike: dict[object, list[Source]] = {}
+    for value in values:
+        alike.setdefault((value.name, value.start, value.size) if isinstance(value, Stored) else value, []).append(
+            value
+        )
+    contents: list[list[list[Source]]] = []
+    size = 0
+    for group in alike.values():
+        if not contents or size > _DATA_FILE_BYTES:
+            contents.append([])
+            size = 0
+        contents[-1].append(group)
+        size += group[0].size
+    files: dict[str, Source] = {}
+    places: dict[Value | None, Stored] = {}
+    for number, groups in enumerate(contents, 1):
+        name, start = data_file_name(seed, number), 0
+        files[name] = Concatenation([group[0] for group in groups])
+        for group in groups:
+            places |= dict.fromkeys(group, Stored(name, files[name], start, group[0].size))
+            start += group[0].size
+    return files, places

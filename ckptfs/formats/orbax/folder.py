@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -14,17 +14,20 @@ from ckptfs.formats.discovery.unrecognised import refuse_placeholder
 from ckptfs.storage import File, Source
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import join
+from ckptfs.tensors.ranges import Concatenation, Memory, Sized
 
 # The temporary files and the backups of ckptfs.
 _OURS = re.compile(r"\..*\.ckptfs-.*|\.ckptfs-backup|.*\.bak[0-9]*", re.DOTALL)
+_NO_NAMES = frozenset({"", ".", ".."})
 _DEEPEST = 80
 _LARGEST_JSON = 256 << 20
+_LARGEST_PLAIN = 64 << 10
 AGAIN = "Copy or download the checkpoint again"
 
 
 def is_plain_name(name: str) -> bool:
     """Whether it leads to a file within the directory."""
-    return "\0" not in name and {"", ".", ".."}.isdisjoint(name.split("/"))
+    return "\0" not in name and _NO_NAMES.isdisjoint(name.split("/"))
 
 
 def files_under(directory: str, within: str = "") -> Iterator[str]:
@@ -65,13 +68,19 @@ class Folder:
     def __getitem__(self, name: str) -> Source:
         return self.get(name) or storage.open_file(self.path(name))
 
-    def json(self, name: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-        """What the file holds. An empty object if there is no such file."""
-        if (file := self.get(name)) is None:
-            return {}
+    def json_source(self, name: str) -> Source:
+        """A JSON file that is not too large to parse."""
+        file = self[name]
         limits.check(f"{self.path(name)}: the size of this file", file.size, _LARGEST_JSON)
         if isinstance(file, File):
             refuse_placeholder(file)
+        return file
+
+    def json(self, name: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+        """What the file holds. An empty object if there is no such file."""
+        if self.get(name) is None:
+            return {}
+        file = self.json_source(name)
         try:
             return json.loads(file.read(), object_hook=object_hook)
         except (ValueError, RecursionError):
@@ -86,3 +95,19 @@ def within(directory: str, files: Mapping[str, Source]) -> dict[str, Source]:
     """Those of `files` that are in `directory`, by their names there."""
     prefix = f"{directory}/" if directory else ""
     return {name.removeprefix(prefix): file for name, file in files.items() if name.startswith(prefix)}
+
+
+class _Compressed(Sized):
+    def __init__(self, data: bytes) -> None:
+        import cramjam
+
+        super().__init__(len(data))
+        self._snappy, self._stored = cramjam.snappy, bytes(cramjam.snappy.compress_raw(data))
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self._snappy.decompress_raw(self._stored))[offset : offset + len(buffer)]
+
+
+def kept_small(pieces: Iterable[bytes]) -> Source:
+    """The pieces end to end, compressed until they are read. An index of many arrays is large, and mostly repeats."""
+    return Concatenation([_Compressed(piece) if len(piece) > _LARGEST_PLAIN else Memory(piece) for piece in pieces])

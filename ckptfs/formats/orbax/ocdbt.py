@@ -8,18 +8,22 @@ Numbers are varints, and the entries of a table are stored column by column.
 """
 
 import struct
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
+from operator import add, gt, not_, xor
+from typing import cast
 
 from ckptfs.errors import Corrupt, Damaged, FormatError
 from ckptfs.formats.compressed import decompressed
-from ckptfs.formats.orbax.folder import AGAIN, Folder
+from ckptfs.formats.orbax.folder import AGAIN, Folder, kept_small
 from ckptfs.storage import Source
 from ckptfs.storage.crc32c import crc32c
 from ckptfs.tensors import limits
 from ckptfs.tensors.paths import decode, encode
-from ckptfs.tensors.ranges import Memory, Range, Unreadable
+from ckptfs.tensors.ranges import Concatenation, Memory, Range, Unreadable
 
 _MANIFEST_MAGIC, _NODE_MAGIC = b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde"
 _NO_ROOT = (1 << 64) - 1
@@ -34,6 +38,14 @@ class Stored(Range):
     def __init__(self, name: str, source: Source, start: int, size: int) -> None:
         super().__init__(source, start, size)
         self.name = name
+
+
+# What is stored under a key. An inline value is its bytes.
+Value = bytes | Source
+
+
+def source_of(value: Value) -> Source:
+    return Memory(value) if isinstance(value, bytes) else value
 
 
 def part_of(value: Source, start: int, size: int) -> Source:
@@ -58,14 +70,16 @@ class Version:
 class _Body:
     def __init__(self, frame: Source, magic: bytes, path: str) -> None:
         limits.check(f"{path}: the size of a node", frame.size, limits.BLOCK_BYTES)
-        data, self.path, self.position = frame.read(), path, 0
-        if len(data) < 18 or data[:12] != magic + struct.pack("<Q", len(data)):
+        self.path, self.position = path, 0
+        header = frame.read(0, 14)
+        if frame.size < 18 or header[:12] != magic + struct.pack("<Q", frame.size):
             raise Corrupt(path, "is cut short, has grown, or is not part of an OCDBT store", AGAIN)
-        if struct.pack("<I", crc32c(data[:-4])) != data[-4:]:
+        data = frame.read(14, frame.size - 18)
+        if struct.pack("<I", crc32c(data, crc32c(header))) != frame.read(frame.size - 4):
             raise Corrupt(path, "fails its checksum", AGAIN)
-        if data[12] or data[13] > 1:
+        if header[12] or header[13] > 1:
             raise FormatError(path, "is of a version of OCDBT that ckptfs does not read")
-        body = decompressed(Memory(data[14:-4]), limits.BLOCK_BYTES) if data[13] else data[14:-4]
+        body = decompressed(Memory(data), limits.BLOCK_BYTES) if header[13] else data
         if body is None:
             raise self.malformed()
         limits.check(f"{path}: the size of a node", len(body), limits.BLOCK_BYTES)
@@ -74,43 +88,51 @@ class _Body:
     def malformed(self) -> Corrupt:
         return Corrupt(self.path, "has a malformed OCDBT node", AGAIN)
 
-    def take(self, size: int) -> bytes:
+    def skip(self, size: int) -> int:
+        """Returns where the bytes that it passes start."""
         if self.position + size > len(self.data):
             raise self.malformed()
         self.position += size
-        return self.data[self.position - size : self.position]
+        return self.position - size
+
+    def take(self, size: int) -> bytes:
+        return self.data[self.skip(size) : self.position]
 
     def number(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            if self.position >= len(self.data):
-                break
-            byte = self.data[self.position]
-            self.position += 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value
-        raise self.malformed()
+        return self.numbers(1)[0]
 
     def numbers(self, count: int) -> list[int]:
         limits.check(f"{self.path}: the number of entries", count, limits.GRAPH_NODES)
-        if len(run := self.data[self.position : self.position + count]) == count and max(run, default=0) < 0x80:
+        if len(run := self.data[self.position : self.position + count]) == count and run.isascii():
             self.position += count
             return list(run)
-        return [self.number() for _ in range(count)]
+        numbers, value, shift = [], 0, 0
+        for end, byte in enumerate(memoryview(self.data)[self.position :], self.position + 1):
+            if byte >= 0x80:
+                value, shift = value | (byte - 0x80) << shift, shift + 7
+                if shift >= 70:
+                    break
+                continue
+            numbers.append(value | byte << shift)
+            if len(numbers) == count:
+                self.position = end
+                return numbers
+            value = shift = 0
+        raise self.malformed()
 
-    def names(self, has_third_column: bool) -> list[tuple[bytes, int]]:
-        """Names that each share a prefix with the one before, with their numbers in a third column."""
+    def names(self, has_third_column: bool) -> tuple[Iterator[bytes], list[int]]:
+        """Names that each share a prefix with the one before, and their numbers in a third column."""
         count = self.number()
         shared, lengths = [0, *self.numbers(max(count - 1, 0))][:count], self.numbers(count)
         third = self.numbers(count) if has_third_column else [0] * count
         limits.check(f"{self.path}: the size of the keys", sum(shared) + sum(lengths), limits.INDEX_BYTES)
-        names, name = [], b""
-        for kept, length in zip(shared, lengths, strict=True):
-            if kept > len(name):
-                raise self.malformed()
-            names.append(name := name[:kept] + self.take(length))
-        return list(zip(names, third, strict=True))
+        if any(map(gt, shared[1:], map(add, shared, lengths))):
+            raise self.malformed()
+        return _expanded(shared, lengths, self.take(sum(lengths))), third
+
+    def table(self) -> list[tuple[bytes, int]]:
+        """The paths of files, each with the length of its directory."""
+        return list(zip(*self.names(True), strict=True))
 
     def files(self, table: list[tuple[bytes, int]], count: int) -> list[tuple[bytes, int]]:
         numbers = self.numbers(count)
@@ -119,15 +141,38 @@ class _Body:
         return [table[number] for number in numbers]
 
 
-class Store:
-    """The live version of the store in a folder."""
+def _expanded(shared: list[int], lengths: list[int], rests: bytes) -> Iterator[bytes]:
+    name, start = b"", 0
+    for kept, length in zip(shared, lengths, strict=True):
+        yield (name := name[:kept] + rests[start : (start := start + length)])
 
+
+@dataclass(frozen=True)
+class Store:
+    """One version of a store, without its keys."""
+
+    version: Version
+    # Its nodes, and those of its values that are not inline.
+    ranges: Sequence[Stored]
+    # Of each file that is missing or cut short.
+    damage: Sequence[str] = ()
+
+    def used_bytes(self) -> dict[str, int]:
+        return used_bytes(self.ranges)
+
+
+def read_store(folder: Folder, manifest: str) -> tuple[Store, dict[str, Value]]:
+    """The live version, and its values by key."""
+    reader = _Reader(folder, manifest)
+    return Store(reader.version, reader.ranges, list(reader.damage.values())), reader.values
+
+
+class _Reader:
     def __init__(self, folder: Folder, manifest: str) -> None:
         self._folder = folder
-        self.values: dict[str, Source] = {}
-        self.nodes: list[Stored] = []
+        self.values: dict[str, Value] = {}
+        self.ranges: list[Stored] = []
         self._seen: set[tuple[str, int]] = set()
-        # By file that is missing or cut short.
         self.damage: dict[str, str] = {}
         body = _Body(folder[manifest], _MANIFEST_MAGIC, folder.path(manifest))
         body.take(16)
@@ -135,7 +180,7 @@ class Store:
             raise FormatError(body.path, "has numbered manifests, which Orbax does not write and ckptfs does not read")
         body.take(1)
         body.take(4 if body.number() else 0)
-        configuration, table, count = body.data[: body.position], body.names(True), body.number()
+        configuration, table, count = body.data[: body.position], body.table(), body.number()
         if not count:
             raise body.malformed()
         generation, height = body.numbers(count)[-1], body.take(count)[-1]
@@ -151,7 +196,8 @@ class Store:
             error = Damaged(self._folder.path(name), "is cut short" if file else "is missing", AGAIN)
             self.damage[name] = str(error)
             file = Unreadable(offset + size, error)
-        return Stored(name, file, offset, size)
+        self.ranges.append(Stored(sys.intern(name), file, offset, size))
+        return self.ranges[-1]
 
     def _read_node(self, node: Stored, base: bytes, prefix: bytes, height: int) -> None:
         """Its files' paths are relative to `base`, and its keys to `prefix`."""
@@ -160,31 +206,29 @@ class Store:
         if body.take(1)[0] != height or (node.name, node.start) in self._seen:
             raise body.malformed()
         self._seen.add((node.name, node.start))
-        self.nodes.append(node)
-        table, keys = body.names(True), body.names(height > 0)
+        table, (keys, commons) = body.table(), body.names(height > 0)
+        count = len(commons)
         if height:
-            columns = body.files(table, len(keys)), body.numbers(len(keys)), body.numbers(len(keys))
-            for (key, common), (path, own_base), offset, size in zip(keys, *columns, strict=True):
+            columns = commons, body.files(table, count), body.numbers(count), body.numbers(count)
+            for key, common, (path, own_base), offset, size in zip(keys, *columns, strict=True):
                 child = self._range(base + path, offset, size)
                 self._read_node(child, base + path[:own_base], prefix + key[:common], height - 1)
             return
-        limits.check(f"{body.path}: the number of keys", len(self.values) + len(keys), limits.GRAPH_NODES)
-        sizes, are_in_files = body.numbers(len(keys)), body.numbers(len(keys))
-        count = sum(map(bool, are_in_files))
+        limits.check(f"{body.path}: the number of keys", len(self.values) + count, limits.GRAPH_NODES)
+        sizes, are_in_files = body.numbers(count), body.numbers(count)
+        count -= are_in_files.count(0)
         places = zip(body.files(table, count), body.numbers(count), strict=True)
-        inline = lru_cache(maxsize=256)(Memory)  # many arrays have the same description
-        for (key, _), size, is_in_file in zip(keys, sizes, are_in_files, strict=True):
+        data, start = body.data, body.skip(sum(compress(sizes, map(not_, are_in_files))))
+        values, same = self.values, lru_cache(maxsize=256)(bytes)  # many arrays have the same description
+        for key, size, is_in_file in zip(keys, sizes, are_in_files, strict=True):
             if is_in_file:
                 (path, _), offset = next(places)
-                self.values[decode(prefix + key)] = self._range(base + path, offset, size)
+                values[decode(prefix + key)] = self._range(base + path, offset, size)
             else:
-                self.values[decode(prefix + key)] = inline(bytes(body.take(size)))
-
-    def used_bytes(self) -> dict[str, int]:
-        return used_bytes([*self.nodes, *self.values.values()])
+                values[decode(prefix + key)] = same(data[start : (start := start + size)])
 
 
-def used_bytes(values: Iterable[Source]) -> dict[str, int]:
+def used_bytes(values: Iterable[Value | None]) -> dict[str, int]:
     """For each file that some of `values` are in, how much of it they take."""
     used: dict[str, int] = {}
     for name, _, size in {(value.name, value.start, value.size) for value in values if isinstance(value, Stored)}:
@@ -192,7 +236,9 @@ def used_bytes(values: Iterable[Source]) -> dict[str, int]:
     return used
 
 
-def _varints(numbers: Iterable[int]) -> bytes:
+def _varints(numbers: Sequence[int]) -> bytes:
+    if max(numbers, default=0) < 0x80:
+        return bytes(numbers)
     data = bytearray()
     for number in numbers:
         while number >= 0x80:
@@ -202,42 +248,74 @@ def _varints(numbers: Iterable[int]) -> bytes:
     return bytes(data)
 
 
-def _common_length(first: bytes, second: bytes) -> int:
-    length = min(len(first), len(second))
-    difference = int.from_bytes(first[:length], "big") ^ int.from_bytes(second[:length], "big")
-    return length - (difference.bit_length() + 7) // 8
+def _shared_lengths(names: list[bytes]) -> list[int]:
+    """How much each name but the first has in common with the one before. They are in order, and differ."""
+    width = max(lengths := list(map(len, names)))
+    numbers = [int.from_bytes(name.ljust(width, b"\0"), "big") for name in names]
+    differences = map(int.bit_length, map(xor, numbers, numbers[1:]))
+    pairs = zip(differences, lengths, strict=False)
+    return [common if (common := width - (bits + 7) // 8) < length else length for bits, length in pairs]
 
 
-def _names(names: list[bytes], third_column: bytes = b"") -> bytes:
-    shared = list(map(_common_length, [b"", *names], names))
-    rests = [name[count:] for name, count in zip(names, shared, strict=True)]
-    return _varints([len(names), *shared[1:], *map(len, rests)]) + third_column + b"".join(rests)
+class _Names:
+    """The columns of a table of names."""
+
+    def __init__(self) -> None:
+        self.count, self.whole_size, self._last = 0, 0, b""
+        self._shared, self._lengths, self._rests = bytearray(), bytearray(), bytearray()
+
+    def extend(self, names: list[bytes]) -> "_Names":
+        shared = _shared_lengths([self._last, *names])
+        rests = [name[count:] for name, count in zip(names, shared, strict=True)]
+        self._shared += _varints(shared if self.count else shared[1:])
+        self._lengths += _varints(list(map(len, rests)))
+        self._rests += b"".join(rests)
+        self.count += len(names)
+        self.whole_size += sum(map(len, names))
+        self._last = names[-1] if names else self._last
+        return self
+
+    def packed(self, third_column: bytes = b"") -> bytes:
+        return b"".join([_varints([self.count]), self._shared, self._lengths, third_column, self._rests])
 
 
-def _frame(magic: bytes, body: bytes) -> Memory:
-    data = magic + struct.pack("<Q", len(body) + 18) + b"\0\0" + body
-    return Memory(data + struct.pack("<I", crc32c(data)))
+def _frame(magic: bytes, *body: Source) -> Source:
+    parts = [Memory(magic + struct.pack("<Q", sum(part.size for part in body) + 18) + b"\0\0"), *body]
+    checksum = 0
+    for chunk in Concatenation(parts).chunks():
+        checksum = crc32c(bytes(chunk), checksum)
+    return Concatenation([*parts, Memory(struct.pack("<I", checksum))])
 
 
-def index_of(values: Mapping[str, Source], version: Version, node_name: str) -> tuple[Source, Source]:
-    """A manifest with this one version, and its one node for the file `node_name`. What is not Stored goes inline."""
-    keys = sorted(values, key=encode)
-    ordered = [values[key] for key in keys]
-    stored = [value for value in ordered if isinstance(value, Stored)]
-    files = {name: number for number, name in enumerate(sorted({value.name for value in stored}))}
-    node = _frame(
-        _NODE_MAGIC,
-        b"\0"
-        + _names(list(map(encode, files)), bytes(len(files)))
-        + _names(list(map(encode, keys)))
-        + _varints(value.size for value in ordered)
-        + bytes(isinstance(value, Stored) for value in ordered)
-        + _varints([*(files[value.name] for value in stored), *(value.start for value in stored)])
-        + b"".join(value.read() for value in ordered if not isinstance(value, Stored)),
-    )
-    root = (
-        [0, node.size, len(keys), node.size, sum(value.size for value in stored)] if keys else [_NO_ROOT] * 2 + [0] * 3
-    )
-    table = _names([encode(node_name) if keys else b""], b"\0")
+def index_of(batches: Iterable[Mapping[bytes, Value]], version: Version, node_name: str) -> tuple[Source, Source]:
+    """A manifest with this one version, and its one node for the file `node_name`.
+
+    Each batch of values has keys that sort after those of the one before. A value is bytes, or else Stored.
+    """
+    names, sizes, are_in_files = _Names(), bytearray(), bytearray()
+    stored: list[Stored] = []
+    inline: list[Source] = []
+    for batch in batches:
+        names.extend(keys := sorted(batch))
+        values = list(map(batch.__getitem__, keys))
+        sizes += _varints([len(value) if type(value) is bytes else cast(Stored, value).size for value in values])
+        are_in_files += (flags := bytes([type(value) is not bytes for value in values]))
+        stored += cast(Iterator[Stored], compress(values, flags))
+        inline.append(kept_small([b"".join([value for value in values if type(value) is bytes])]))
+    paths = sorted({value.name for value in stored}, key=encode)
+    files = {name: number for number, name in enumerate(paths)}
+    columns = [
+        b"\0" + _Names().extend(list(map(encode, paths))).packed(bytes(len(paths))),
+        names.packed(),
+        bytes(sizes + are_in_files),
+        _varints([*(files[value.name] for value in stored), *(value.start for value in stored)]),
+    ]
+    node, count = _frame(_NODE_MAGIC, *map(Memory, columns), *inline), names.count
+    # What could not be read again is not written.
+    limits.check("the size of the new OCDBT node", node.size, limits.BLOCK_BYTES)
+    limits.check("the number of keys in the new OCDBT node", count, limits.GRAPH_NODES)
+    limits.check("the size of the keys in the new OCDBT node", names.whole_size, limits.INDEX_BYTES)
+    root = [0, node.size, count, node.size, sum(value.size for value in stored)] if count else [_NO_ROOT] * 2 + [0] * 3
+    table = _Names().extend([encode(node_name) if count else b""]).packed(b"\0")
     versions = _varints([1, version.generation, 0, 0, *root]) + struct.pack("<Q", version.time_ns)
-    return _frame(_MANIFEST_MAGIC, version.configuration + table + versions + b"\0"), node
+    return _frame(_MANIFEST_MAGIC, Memory(version.configuration + table + versions + b"\0")), node

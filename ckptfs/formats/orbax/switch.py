@@ -19,8 +19,9 @@ from ckptfs.formats.flax.msgpack import parts_of
 from ckptfs.formats.orbax.draft import data_file_name, files_by_name, held_inline, json_file, replicated
 from ckptfs.formats.orbax.folder import Folder, within
 from ckptfs.formats.orbax.layout import AGGREGATE, MANIFEST, METADATA
-from ckptfs.formats.orbax.ocdbt import Stored, index_of
-from ckptfs.formats.orbax.tree import Tree
+from ckptfs.formats.orbax.listing import metadata_file
+from ckptfs.formats.orbax.ocdbt import Stored, Value, index_of, source_of
+from ckptfs.formats.orbax.tree import Tree, Values, in_batches
 from ckptfs.formats.publication import BLOCKER, Output, Publication
 from ckptfs.storage import Source
 from ckptfs.tensors.paths import ancestors, join, scopes_of
@@ -119,28 +120,34 @@ def _within_tree(old: Tree, new: Tree, written: Files) -> _Steps | None:
     bridge = _bridge(old, new, replaced)
     if bridge is None or (new.store and any(map(_is_unnoticed, replaced))):
         return None
-    if new.store and (anchor == MANIFEST or (anchor == METADATA and _listing(old) == _listing(new))):
+    if new.store and (anchor == MANIFEST or (anchor == METADATA and _is_restored_alike(old, new))):
         later = [(name, data) for name, data in replaced.items() if name != MANIFEST]
         return _Steps(MANIFEST, {**fresh, MANIFEST: new.folder[MANIFEST]}, bridge, later)
-    keys = new.array_keys()
-    stored = {name: data for name, data in written.items() if name in keys and not new.store}
+    keys = set() if new.store else new.array_keys()
+    stored = {name: data for name, data in written.items() if name in keys}
     last = [(name, data) for name, data in replaced.items() if name != anchor and name not in stored]
     if not reused:
         before = bridge | {name: data for name, data in stored.items() if name in replaced}
         nodes: dict[str, Source] = {}
         if old.store and new.store and MANIFEST in replaced:
-            before[MANIFEST] = _manifest(new, old.store.values | new.store.values, nodes)
+            before[MANIFEST] = _manifest(new, nodes, old.values, new.values)
         return _Steps(anchor, {**fresh, **nodes, anchor: new.folder[anchor]}, before, last, nodes)
-    if anchor != METADATA:
+    if not new.head:
         return None
+    pairs = ((f"{name}/{k}", v) for name, array in new.arrays.items() for k, v in array.in_other_version().items())
+    other: dict[str, Source] = {}
+    in_store: dict[str, Value] = {}
     try:
-        other = {f"{name}/{k}": v for name, array in new.arrays.items() for k, v in array.in_other_version().items()}
+        if new.store:
+            in_store = {key: value if isinstance(value, Stored) else value.read() for key, value in pairs}
+        else:
+            other = dict(pairs)
     except (Damaged, FormatError):
         return None
-    flipped = json_file(new.fields | {"use_zarr3": new.version == 2})
-    if old.store and new.store:
+    flipped = metadata_file(new.head, new.fields | {"use_zarr3": new.version == 2})
+    if new.store:
         nodes = {}
-        first, second = (_manifest(new, store.values | other, nodes) for store in (old.store, new.store))
+        first, second = (_manifest(new, nodes, tree.values, Values({}, in_store)) for tree in (old, new))
         after = [(MANIFEST, second), (anchor, new.folder[anchor]), *last]
         return _Steps(anchor, {**fresh, **nodes, anchor: flipped}, bridge | {MANIFEST: first}, after, nodes)
     if any(map(old.folder.get, other)):
@@ -150,16 +157,21 @@ def _within_tree(old: Tree, new: Tree, written: Files) -> _Steps | None:
     return _Steps(anchor, {**outputs, **other, anchor: flipped}, bridge, after, other)
 
 
-def _listing(tree: Tree) -> object:
-    """What a restore takes from _METADATA."""
-    kinds = {keys: leaf.entry.get("value_type") for keys, leaf in tree.pytree.leaves.items()}
-    return kinds, tree.pytree.containers, {key: value for key, value in tree.fields.items() if key != "tree_metadata"}
+def _is_restored_alike(old: Tree, new: Tree) -> bool:
+    """Whether a restore takes the same from the _METADATA of both."""
+    before, after = old.pytree, new.pytree
+    if before.leaves.keys() != after.leaves.keys() or before.containers != after.containers or old.fields != new.fields:
+        return False
+    kinds = ((leaf.entry, before.leaves[keys].entry) for keys, leaf in after.leaves.items())
+    return all(now.get("value_type") == was.get("value_type") for now, was in kinds)
 
 
 def _differs(old: Tree, new: Tree, name: str, written: Files) -> bool:
     """Whether the old tree's leaf of this name would be read otherwise from the new store."""
     if name not in old.arrays:
         return old.by_name[name].tensor is not None
+    if new.store and old.arrays[name] is new.arrays[name]:
+        return False
     before, after = old.arrays[name].values, new.arrays[name].values
     if before.keys() != after.keys():
         return True
@@ -168,8 +180,8 @@ def _differs(old: Tree, new: Tree, name: str, written: Files) -> bool:
     return any(_identity(before[key]) != _identity(value) for key, value in after.items())
 
 
-def _identity(value: Source) -> object:
-    return (value.name, value.start, value.size) if isinstance(value, Stored) else value.read()
+def _identity(value: Value) -> object:
+    return (value.name, value.start, value.size) if isinstance(value, Stored) else source_of(value).read()
 
 
 def _bridge(old: Tree, new: Tree, replaced: Files) -> dict[str, Source] | None:
@@ -178,19 +190,22 @@ def _bridge(old: Tree, new: Tree, replaced: Files) -> dict[str, Source] | None:
         before, after = held_inline(old.pytree.leaves), held_inline(new.pytree.leaves)
         if before.keys() != after.keys() or not all(same_bytes(before[keys], after[keys]) for keys in after):
             return None
-    leaves = old.by_name | new.by_name
+    leaves = {}
     for name in old.by_name.keys() & new.by_name.keys():
         was, now = old.by_name[name], new.by_name[name]
         if was.extension != now.extension or ((was.is_string or now.is_string) and was.value != now.value):
             return None
         if was.sharding != now.sharding and (sharding := now.sharding or was.sharding):
             leaves[name] = replace(now, sharding=replicated(sharding))
-    return {name: json_file(value) for name, value in files_by_name(leaves, new.note_files).items() if name in replaced}
+    if replaced.keys().isdisjoint(files_by_name({}, new.note_files)):
+        return {}
+    files = files_by_name(old.by_name | new.by_name | leaves, new.note_files)
+    return {name: json_file(value) for name, value in files.items() if name in replaced}
 
 
-def _manifest(new: Tree, values: Files, nodes: dict[str, Source]) -> Source:
+def _manifest(new: Tree, nodes: dict[str, Source], *layers: Values) -> Source:
     """A passing version of the store. Its node is added to `nodes`."""
     assert new.store
     name = data_file_name(new.folder[MANIFEST].read(), len(nodes))
-    manifest, nodes[name] = index_of(values, new.store.version, name)
+    manifest, nodes[name] = index_of(in_batches(*layers), new.store.version, name)
     return manifest

@@ -5,17 +5,19 @@ An array is stored under its keys joined by dots, and so are its sharding, its n
 """
 
 import base64
+import copy
 import re
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from ckptfs.errors import Corrupt, Damaged, FormatError
 from ckptfs.formats.discovery.foreign import T5X
 from ckptfs.formats.flax import msgpack
-from ckptfs.formats.flax.pytree import DEPTH, Keys, Leaf, PyTree
-from ckptfs.formats.metadata import REMOVED, Unshown, list_index, look_up
+from ckptfs.formats.flax.pytree import Keys, Leaf, PyTree
+from ckptfs.formats.metadata import REMOVED, Unshown, look_up
 from ckptfs.formats.orbax.folder import AGAIN, Folder
 from ckptfs.formats.orbax.layout import (
     AGGREGATE,
@@ -27,29 +29,30 @@ from ckptfs.formats.orbax.layout import (
     STORE_FILE,
     STRINGS,
 )
-from ckptfs.formats.orbax.ocdbt import Store
-from ckptfs.formats.orbax.zarr import DESCRIPTIONS, Array
+from ckptfs.formats.orbax.listing import Entry, read_listing
+from ckptfs.formats.orbax.ocdbt import Store, Value, read_store
+from ckptfs.formats.orbax.zarr import DESCRIPTIONS, Array, Finder
 from ckptfs.storage import Source, list_directory
-from ckptfs.tensors import limits
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.paths import encode, leaf, parent
 from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 
-INDEX_KEY, NAME_KEY = 1, 2
 _EMPTY_VALUES: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": [], "NamedTuple": None}
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 _NO_NOTES: Mapping[str, Mapping[str, Any]] = {}
 _UNKNOWN = DType("unknown", "opaque", 0, "|V")
+_BATCH = 2048
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class OrbaxLeaf(Leaf):
     # Its `value_metadata` in _METADATA.
-    entry: Mapping[str, Any] = field(default_factory=dict)
-    # These two are None for a new value.
+    entry: Entry = field(default_factory=dict)
+    # The tree that it was read from, and its name and array there. A new value has none.
+    home: Folder | None = None
+    name: str | None = None
     array: Array | None = None
-    home: "tuple[Folder, str] | None" = None
     # JSON text.
     sharding: str | None = None
     # What each file in array_metadatas says of it.
@@ -65,13 +68,6 @@ class OrbaxLeaf(Leaf):
         return next((note["ext_metadata"] for note in self.notes.values() if note.get("ext_metadata")), None)
 
 
-def _once(known: dict[object, dict[str, Any]], found: dict[str, Any]) -> dict[str, Any]:
-    """One object for all that describe the same key or kind of value. `_METADATA` has them for every leaf."""
-    if len(found) == 2 and type(key := found.get("key")) is str and type(kind := found.get("key_type")) is int:
-        return known.setdefault((key, kind), found)
-    return known.setdefault(repr(found), found) if "skip_deserialize" in found else found
-
-
 def name_of(keys: Keys) -> str:
     return ".".join(keys)
 
@@ -85,27 +81,59 @@ def string_keys(name: str) -> list[str]:
     return [key.replace("~1", "/").replace("~0", "~") for key in name.split("/")]
 
 
+class Values(NamedTuple):
+    """All that a store holds."""
+
+    arrays: Mapping[str, Array]
+    # By key: what belongs to none of those.
+    others: Mapping[str, Value]
+
+
+def in_batches(*layers: Values) -> Iterator[dict[bytes, Value]]:
+    """For `index_of`, so that the keys never exist all at once. Where layers have the same key, the last one counts."""
+    # No array has keys on both sides of one of these.
+    starts = {name.partition("/")[0] for layer in layers for name in list(layer.arrays)[_BATCH::_BATCH]}
+    bounds = sorted(encode(f"{start}/") for start in starts)
+    groups: list[list[tuple[list[str], list[str]]]] = [[([], []) for _ in layers] for _ in range(len(bounds) + 1)]
+    for number, layer in enumerate(layers):
+        for name in layer.arrays:
+            groups[bisect_right(bounds, encode(f"{name}/"))][number][0].append(name)
+        for key in layer.others:
+            groups[bisect_right(bounds, encode(key))][number][1].append(key)
+    for group in groups:
+        batch: dict[bytes, Any] = {}
+        for (arrays, others), (names, keys) in zip(layers, group, strict=True):
+            batch |= {encode(key): others[key] for key in keys}
+            for name in names:
+                array, prefix = arrays[name], encode(name)
+                for number, ending in enumerate(array.form.endings):
+                    batch[prefix + ending] = array.stored[number]
+        # A chunk that an array leaves out hides an earlier key, which would pass for it.
+        yield {key: value for key, value in batch.items() if value is not None} if None in batch.values() else batch
+
+
 class Tree:
     def __init__(self, folder: Folder, anchor: str) -> None:
         self.folder, self.anchor = folder, anchor
         self.pytree = PyTree[OrbaxLeaf]()
         self.damage: list[str] = []
-        self._described: dict[bytes, Array] = {}
-        # All of _METADATA.
-        self.fields: dict[str, Any] = folder.json(METADATA, partial(_once, {})) if anchor == METADATA else {}
+        self.store: Store | None = None
+        # The store's values, until the arrays have taken theirs.
+        self._others: dict[str, Value] = {}
+        # Of _METADATA: its text up to the end of the leaves, and its other fields.
+        self.head: Source | None = None
+        self.fields: dict[str, Any] = {}
         self.aggregate, self.aggregate_end = self._read_aggregate()
         try:
-            has_store = folder.get(MANIFEST) or self.fields.get("use_ocdbt")
-            if has_store and not folder.get(MANIFEST) and any(map(_is_array, self.fields["tree_metadata"].values())):
-                raise Damaged(folder.path(MANIFEST), "is missing", AGAIN)
-            self.store = Store(folder, MANIFEST) if folder.get(MANIFEST) else None
-            self.version = 3 if self.fields.get("use_zarr3") else 2
-            if anchor != METADATA and any(leaf(key) == DESCRIPTIONS[3] for key in self.stored_keys):
+            if folder.get(MANIFEST):
+                self.store, self._others = read_store(folder, MANIFEST)
+            self.version = 2
+            if anchor != METADATA and any(leaf(key) == DESCRIPTIONS[3] for key in self._unclaimed_keys()):
                 self.version = 3
-            self._read_leaves()
+            self._read_leaves(self._read_entries())
         except (KeyError, TypeError, ValueError, AttributeError):
             raise Corrupt(folder.path(anchor), "it or a file beside it is not as Orbax writes it", AGAIN) from None
-        self.damage = list(dict.fromkeys([*(self.store.damage.values() if self.store else ()), *self.damage]))
+        self.damage = list(dict.fromkeys([*(self.store.damage if self.store else ()), *self.damage]))
 
     def _read_aggregate(self) -> tuple[PyTree[Leaf] | None, int]:
         if (file := self.folder.get(AGGREGATE)) is None:
@@ -115,62 +143,52 @@ class Tree:
             raise FormatError(self.folder.directory, T5X)
         return tree, end
 
-    def get(self, key: str) -> Source | None:
-        return self.store.values.get(key) if self.store else self.folder.get(key)
+    def _unclaimed_keys(self) -> list[str]:
+        return list(self._others) if self.store else self.folder.names
 
-    @property
-    def stored_keys(self) -> list[str]:
-        return list(self.store.values) if self.store else self.folder.names
+    def unclaimed_names(self) -> list[str]:
+        """The names of stored arrays: at least of all those that are not in `arrays`."""
+        return [parent(key) for key in self._unclaimed_keys() if "/" in key and leaf(key) == DESCRIPTIONS[self.version]]
 
-    def stored_names(self) -> list[str]:
-        return [parent(key) for key in self.stored_keys if "/" in key and leaf(key) == DESCRIPTIONS[self.version]]
-
-    def _read_leaves(self) -> None:
-        inline = self.aggregate.leaves if self.aggregate else {}
-        entries: dict[Keys, Mapping[str, Any]] = {}
+    def _read_entries(self) -> dict[Keys, Entry]:
         if self.anchor == METADATA:
-            limits.check(
-                f"{self.folder.directory}: the number of leaves", len(self.fields["tree_metadata"]), limits.TENSORS
-            )
-            entries = {
-                self._keys(found): _mapping(found["value_metadata"]) for found in self.fields["tree_metadata"].values()
-            }
-            if len(entries) != len(self.fields["tree_metadata"]):
-                raise ValueError("a leaf is listed twice")
-        elif self.aggregate:
-            entries, self.pytree.containers = {keys: {} for keys in inline}, self.aggregate.containers
-        else:
-            entries = {tuple(name.split(".")): {} for name in self.stored_names()}
+            entries, self.pytree.containers, self.head, self.fields = read_listing(self.folder)
+            self.version = 3 if self.fields.get("use_zarr3") else 2
+            if self.fields.get("use_ocdbt") and not self.store and any(map(_is_array, entries.values())):
+                raise Damaged(self.folder.path(MANIFEST), "is missing", AGAIN)
+            return entries
+        if self.aggregate:
+            self.pytree.containers = self.aggregate.containers
+            return {keys: {} for keys in self.aggregate.leaves}
+        return {tuple(name.split(".")): {} for name in self.unclaimed_names()}
+
+    def finder(self, get: Callable[[str], Value | None]) -> Finder:
+        return Finder(self.version, get, bool(self.fields.get("store_array_data_equal_to_fill_value")))
+
+    def _read_leaves(self, entries: Mapping[Keys, Entry]) -> None:
+        inline, folder, leaves = self.aggregate.leaves if self.aggregate else {}, self.folder, self.pytree.leaves
+        get = self._others.get if self.store else folder.get
+        finder = self.finder(get)
         shardings, strings, notes = self.folder.json(SHARDING), self.folder.json(STRINGS), self._read_notes()
         for keys, entry in entries.items():
-            name, held, kind = name_of(keys), inline.get(keys), entry.get("value_type")
-            make = partial(OrbaxLeaf, entry=entry, home=(self.folder, name))
+            name, held, kind = name_of(keys), inline.get(keys) if inline else None, entry.get("value_type")
+            found = leaves[keys] = OrbaxLeaf(None, None, None, entry, folder, name, None, None, _NO_NOTES)
             if held and not (isinstance(held.value, str) and held.value.startswith((PLACEHOLDER, "AGGREGATED://"))):
-                found = make(tensor=held.tensor, value=held.value, packed=held.packed)
+                found.tensor, found.value, found.packed = held.tensor, held.value, held.packed
             elif kind in _EMPTY_VALUES:
-                found = make(value=_EMPTY_VALUES[kind])
+                found.value = _EMPTY_VALUES[kind]
             elif kind in ("string", None) and isinstance(text := look_up(strings, string_keys(name)), str):
-                found = make(value=text)
-            elif kind in (*_ARRAY_TYPES, None) or self.get(f"{name}/{DESCRIPTIONS[self.version]}"):
-                sharding = shardings.get(sharding_key(name), shardings.get(name)) if shardings != {} else None
-                tensor, array = self._array(name)
-                found = make(tensor=tensor, array=array, sharding=sharding, notes=notes.get(name, _NO_NOTES))
+                found.value = text
+            elif kind in _ARRAY_TYPES or kind is None or get(f"{name}/{DESCRIPTIONS[self.version]}") is not None:
+                found.tensor, found.array = self._array(finder, name)
+                found.sharding = shardings.get(sharding_key(name), shardings.get(name)) if shardings != {} else None
+                found.notes = notes.get(name, _NO_NOTES)
             else:
-                found = make(value=Unshown(str(kind)))
+                found.value = Unshown(str(kind))
                 if kind == "string" and look_up(strings, string_keys(name)) is REMOVED:
                     self.damage.append(str(Damaged(self.folder.path(STRINGS), f"lacks the string {name}", AGAIN)))
-            self.pytree.leaves[keys] = found
-
-    def _keys(self, entry: Mapping[str, Any]) -> Keys:
-        keys = tuple([str(part["key"]) for part in entry["key_metadata"]])
-        if len(keys) > DEPTH:
-            limits.check(f"{self.folder.path(METADATA)}: the depth of a name", len(keys), DEPTH)
-        if not keys:
-            raise ValueError("a leaf has no name")
-        for depth, part in enumerate(entry["key_metadata"]):
-            if part["key_type"] == INDEX_KEY and list_index(keys[depth]) is not None:
-                self.pytree.containers[keys[:depth]] = "list"
-        return keys
+        if self.store:
+            self._others = without_keys_of(self.arrays, self._others)
 
     @cached_property
     def note_files(self) -> list[str]:
@@ -185,25 +203,44 @@ class Tree:
                 notes.setdefault(item["array_metadata"]["param_name"], {})[file] = item["array_metadata"]
         return notes
 
-    def _array(self, name: str) -> tuple[Tensor, Array | None]:
-        needs_every_chunk = bool(self.fields.get("store_array_data_equal_to_fill_value"))
+    def _array(self, finder: Finder, name: str) -> tuple[Tensor, Array | None]:
         try:
-            array = Array(name, self.version, self.get, needs_every_chunk, self._described)
+            array = finder.array(name)
         except (Damaged, FormatError) as error:
             if isinstance(error, Damaged):
                 self.damage.append(str(error))
             return Tensor(_UNKNOWN, (), Unreadable(0, error), name), None
         if loss := array.loss():
             self.damage.append(str(loss))
-        return Tensor(array.dtype, array.shape, Unreadable(array.size, loss) if loss else array, name), array
+        return Tensor(array.form.dtype, array.form.shape, Unreadable(array.size, loss) if loss else array, name), array
+
+    def as_edited(
+        self,
+        folder: Folder,
+        pytree: PyTree[OrbaxLeaf],
+        by_name: dict[str, OrbaxLeaf],
+        listing: tuple[Source, dict[str, Any]],
+        stored: tuple[Store, Values],
+    ) -> "Tree":
+        """What a commit needs of the tree in `folder`, without reading that. Its leaves are still those of the edit."""
+        new = copy.copy(self)
+        vars(new).pop("note_files", None)
+        new.folder, new.pytree, new.by_name = folder, pytree, by_name
+        (new.head, new.fields), (new.store, values) = listing, stored
+        new.arrays, new._others = values.arrays, dict(values.others)
+        return new
 
     @cached_property
     def by_name(self) -> dict[str, OrbaxLeaf]:
-        return {name_of(keys): found for keys, found in self.pytree.leaves.items()}
+        return {found.name or "": found for found in self.pytree.leaves.values()}
 
     @cached_property
-    def arrays(self) -> dict[str, Array]:
-        return {name: found.array for name, found in self.by_name.items() if found.array}
+    def arrays(self) -> Mapping[str, Array]:
+        return {found.array.name: found.array for found in self.pytree.leaves.values() if found.array}
+
+    @property
+    def values(self) -> Values:
+        return Values(self.arrays, self._others)
 
     def array_keys(self) -> set[str]:
         return {f"{name}/{key}" for name, array in self.arrays.items() for key in array.values}
@@ -217,9 +254,13 @@ class Tree:
         return {name for name in names if self.folder.get(name)}
 
 
-def _mapping(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, dict) else dict(value)
+def without_keys_of(arrays: Mapping[str, Array], values: dict[str, Value]) -> dict[str, Value]:
+    """Takes the keys of these arrays, by name, out of `values`. Returns the rest as a dict of no more than its size."""
+    for name, array in arrays.items() if values else ():
+        for key in array.form.keys:
+            values.pop(f"{name}/{key}", None)
+    return dict(values.items())
 
 
-def _is_array(entry: Mapping[str, Any]) -> bool:
-    return entry["value_metadata"]["value_type"] in _ARRAY_TYPES and not entry["value_metadata"]["skip_deserialize"]
+def _is_array(entry: Entry) -> bool:
+    return entry["value_type"] in _ARRAY_TYPES and not entry["skip_deserialize"]
