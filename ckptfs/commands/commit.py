@@ -7,7 +7,7 @@ import click
 
 from ckptfs.commands.render import columns, done, remarks
 from ckptfs.commands.status import change_data, change_rows, side_rows, sides_data
-from ckptfs.commands.verb import DISK_PATH, Arguments, Data, dry_run_option, verb
+from ckptfs.commands.verb import DISK_PATH, Arguments, Data, Rows, dry_run_option, verb
 from ckptfs.formats import registry
 from ckptfs.operations import commit as operation
 from ckptfs.text import counted, format_size, some
@@ -48,7 +48,7 @@ def outcome_data(outcome: operation.CommitResult, dry_run: bool) -> Data:
     publication = outcome.publication
     return {
         "checkpoint": outcome.checkpoint,
-        "changes": [change_data(change) for change in outcome.changes],
+        "changes": Rows(outcome.changes, change_data),
         **sides_data(outcome.side_changes),
         "method": publication and publication.method,
         "bytes": publication.size if publication else 0,
@@ -129,4 +129,6 @@ def commit(workspace: Workspace, **flags: Any) -> Data:
     """
     options = operation.CommitOptions(**flags)
     data = outcome_data(operation.commit(workspace, options), options.dry_run)
+    if options.dry_run or options.to is not None:
+        data["changes"] = list(data["changes"])  # these have values, which would keep files open
     return data | {"in_place": options.to is None, "staged": workspace.has_edits()}

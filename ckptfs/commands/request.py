@@ -119,7 +119,8 @@ def _check_orphans(verb: Verb, workspace: "Workspace") -> list[str]:
 def output_lines(request: Request, data: Data) -> Iterator[str]:
     """A reply's data as JSON or as text, with no control characters but newlines and the tabs between cells."""
     if request.as_json:
-        yield from request.verb.to_json(data) if request.verb.to_json else [json.dumps(data, allow_nan=False) + "\n"]
+        to_json = request.verb.to_json
+        yield from to_json(data) if to_json else [json.dumps(data, allow_nan=False, default=list) + "\n"]
         return
     for line in request.verb.render(data):
         yield (printable(line) if isinstance(line, str) else "\t".join(map(printable, line))) + "\n"

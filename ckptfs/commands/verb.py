@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -32,6 +32,20 @@ class Streamed:
 
     head: Data
     batches: Iterable[Data]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Stands for a list in data that is long and seldom read. `json.dumps` needs `default=list` for it."""
+
+    items: Sequence[Any]
+    row: Callable[[Any], Data]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Data]:
+        return map(self.row, self.items)
 
 
 class Place(NamedTuple):

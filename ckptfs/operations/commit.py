@@ -32,8 +32,9 @@ from ckptfs.messages import phrase
 from ckptfs.stage.files import keep_parked_files
 from ckptfs.stage.net import DtypeChoice
 from ckptfs.tensors.changes import Change
+from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.ranges import Zeros
-from ckptfs.tensors.tensor import Tensor
+from ckptfs.tensors.tensor import Packing, Shape, Tensor
 from ckptfs.text import natural_order, some
 from ckptfs.workspace import Workspace
 
@@ -92,7 +93,7 @@ class CommitOptions:
 @dataclass(frozen=True)
 class CommitResult:
     checkpoint: str
-    # After a commit in place, a value may have only its dtype and shape.
+    # After a commit in place, a value has only its type and shape.
     changes: Sequence[Change]
     side_changes: Sequence[sides.SideChange]
     # Those of the plan.
@@ -171,16 +172,23 @@ def _commit_in_place(workspace: Workspace, options: CommitOptions) -> tuple[Comm
 
 
 def _without_values(changes: Sequence[Change]) -> list[Change]:
-    """With only what a report tells of each value. Their sources would keep much of the old index in memory."""
-    like = cache(lambda dtype, shape: Tensor(dtype, shape, Zeros(0)))
-    return [
-        Change(
-            c.op, c.path, c.origin, like(value.dtype, value.shape), c.notes, c.moved_from, c.has_new_value, c.moved_to
-        )
-        if (value := c.value) and not value.packing
-        else c
-        for c in changes
-    ]
+    """With only what a report tells of each value. Their sources would keep the old files, and much of the index."""
+    like, stripped = cache(_empty_tensor), []
+    for change in changes:
+        value = change.value and like(change.value.dtype, change.value.shape, change.value.quantization)
+        rest = change.notes, change.moved_from, change.has_new_value, change.moved_to
+        stripped.append(Change(change.op, change.path, change.origin, value, *rest))
+    return stripped
+
+
+class _NoData(Zeros):
+    def __init__(self, quantization: str | None) -> None:
+        super().__init__(0)
+        self.packing = Packing(quantization, Zeros(0)) if quantization else None
+
+
+def _empty_tensor(dtype: DType, shape: Shape, quantization: str | None) -> Tensor:
+    return Tensor(dtype, shape, _NoData(quantization))
 
 
 def _finish_interrupted(workspace: Workspace) -> None:

@@ -178,6 +178,10 @@ class Stage:
         """Those of edited tensors, and of loose files."""
         return [*self.overlay, *self.loose]
 
+    def is_edited(self, name: str) -> bool:
+        """Whether it is one of `edited_names`."""
+        return name in self.overlay or name in self.loose
+
     def copy_edits(self) -> NodeTable:
         """All that differs from the checkpoint, to compare later or give to `revert.restore`."""
         with self.lock:

@@ -168,17 +168,37 @@ class OpenFiles:
         # The files whose pages in the kernel, if it has any, are current.
         self.cached: set[str] = set()
         self._default_mtime = self._directory_mtime = default_mtime
-        self._mtimes = dict.fromkeys(stage.edited_names(), stage.changed_ns)
+        self._mtimes: dict[str, int] = {}
+        # The time of each edited name that has no entry. It spares a large edit the entries.
+        self._edited_mtime = stage.changed_ns
 
     # Times and the kernel's pages
 
     def mtime(self, name: str) -> int:
-        return self._mtimes.get(name, self._default_mtime if name.endswith(SUFFIX) else self._directory_mtime)
+        if (own := self._mtimes.get(name)) is not None:
+            return own
+        if self.stage.is_edited(name):
+            return self._edited_mtime
+        return self._default_mtime if name.endswith(SUFFIX) else self._directory_mtime
+
+    def before_edit(self, names: Collection[str]) -> None:
+        """As `touch`, for names that the stage is about to change. Those that are not yet edited will be."""
+        if len(names) <= _MOST_DIRECTORIES_DATED:
+            self.touch(names)
+            return
+        now, mtimes = time.time_ns(), self._mtimes
+        mtimes.update({name: self._edited_mtime for name in self.stage.edited_names() if name not in mtimes})
+        mtimes.update({name: now for name in mtimes if name in names or self._is_directory(name)})
+        self._edited_mtime = self._directory_mtime = now
+        self.cached.difference_update([name for name in self.cached if name in names])
+
+    def _is_directory(self, name: str) -> bool:
+        return not (name.endswith(SUFFIX) or self.stage.is_file(name))
 
     def touch(self, names: Collection[str]) -> None:
         now, mtimes = time.time_ns(), self._mtimes
         if len(names) > _MOST_DIRECTORIES_DATED:
-            directories = [name for name in mtimes if not (name.endswith(SUFFIX) or self.stage.is_file(name))]
+            directories = list(filter(self._is_directory, mtimes))
             self._directory_mtime = now
         else:
             directories = list(map(parent, names))

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from ckptfs import storage
 from ckptfs.commands.request import Reply, Request, execute
-from ckptfs.commands.verb import Data
+from ckptfs.commands.verb import Data, Rows
 from ckptfs.errors import CkptfsError, IncompleteArray, Refused, StorageError
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.stage.stage import Stage
@@ -168,7 +168,7 @@ class Runner:
                 try:
                     reply = execute(request, self._workspace)
                 finally:
-                    stage.watch(tree.open_files.touch)
+                    stage.watch(tree.open_files.before_edit)
                     changed.update({path + SUFFIX: False for path in frozen ^ stage.frozen})
                     is_commit = reply is not None and request.verb.commits and bool(reply.data["method"])
                     if is_reopened := self._workspace.checkpoint is not before.checkpoint():
@@ -193,7 +193,7 @@ class Runner:
             with suppress(CkptfsError):
                 file.source()  # while its name still leads there
 
-    def _note_reopening(self, old: _Opened, committed: Data | None, changed: dict[str, bool]) -> None:
+    def _note_reopening(self, old: _Opened, committed: Rows | None, changed: dict[str, bool]) -> None:
         """Add to `changed` the files that differ now that the checkpoint has been opened again.
 
         After a commit those are all that it wrote, which may be more than was staged. Otherwise any may differ.
@@ -201,7 +201,7 @@ class Runner:
         new, old_paths = self._workspace.checkpoint, set(old.paths)
         paths: Iterable[str] = old_paths.symmetric_difference(new.tensors)
         if committed is not None:
-            paths = chain(paths, (change["path"] for change in committed))
+            paths = chain(paths, (change.path for change in committed.items))
         elif new.fingerprint != old.fingerprint:
             paths = chain(paths, old.paths)
         for path in paths:

@@ -52,7 +52,7 @@ class StagedTree(Filesystem):
         # By leaf, which is unique. The stage's lock guards it.
         self._hidden: dict[str, OpenFile] = {}
         self._is_remote = storage.is_remote(workspace.location.name)
-        self.stage.watch(self.open_files.touch)
+        self.stage.watch(self.open_files.before_edit)
 
     def source(self, name: str) -> Source:
         source = file_of(self.stage, name, self.workspace.options.raw)

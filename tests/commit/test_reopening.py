@@ -5,6 +5,7 @@ import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import numpy as np
 import pytest
 
 from ckptfs import formats
@@ -13,7 +14,7 @@ from ckptfs.commands.table import find_verb
 from ckptfs.errors import Stale, StorageError
 from ckptfs.vfs.interface import Kernel
 from ckptfs.vfs.mounted import MountedCheckpoint
-from tests.support import staging
+from tests.support import cli, staging
 from tests.support.kinds import KINDS, every_kind
 
 COMMIT = Request(find_verb("commit"))
@@ -46,7 +47,7 @@ def test_the_old_index_is_gone_by_then_and_open_files_go_on(tmp_path, kind, monk
         filesystem.unlink("big2.npy")
         old, found = weakref.ref(workspace.checkpoint), []
         before_opening(monkeypatch, lambda: found.append(old()))
-        changes = filesystem.runner.run(COMMIT).data["changes"]
+        changes = list(filesystem.runner.run(COMMIT).data["changes"])
         assert found == [None]
         assert changes[-1]["shape"] == list(values["a"].shape)
         assert staging.read_file(filesystem, "moved.npy") == staging.npy(values["a"])
@@ -106,3 +107,12 @@ def test_the_kernel_is_told_only_of_directories_that_it_knows(tmp_path):
         filesystem.rename("old", "new")
         filesystem.runner.run(COMMIT)
     assert sorted(told) == ["new", "new/x", "new/y", "new/y/w.npy", "new/z.npy"]
+
+
+def test_the_report_is_that_of_a_dry_run(tmp_path):
+    values = {name: np.full((2, 32), number, "f4") for number, name in enumerate("abcde")}
+    path = KINDS["gguf"].save(tmp_path, values)
+    cli.ok("shell", path, "-c", "mv a t; mv b a; mv t b; mv c f; rm d; cast e Q8_0")
+    expected = cli.data("commit", path, "--dry-run")["changes"]
+    assert {"from", "moved_from", "moved_to", "stored_type"} <= {field for change in expected for field in change}
+    assert cli.data("commit", path)["changes"] == expected

@@ -45,7 +45,7 @@ class NpzCheckpoint(Checkpoint):
         members = self._prefetching() if is_remote else self._members.items()
         self._by_key = {key: self._tensor(key, member) for key, member in members}
         del self._window, self._plain
-        self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
+        self.tensors = dict(zip(self.naming.paths_of(self._by_key), self._by_key.values(), strict=True))
 
     def _prefetching(self) -> Iterator[tuple[str, Member]]:
         """Each member has its own header, and a server can send the next few meanwhile."""

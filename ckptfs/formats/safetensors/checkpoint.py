@@ -67,7 +67,7 @@ class SafetensorsCheckpoint(Checkpoint):
             self._homes |= self._index.weight_map
             self._by_key = {key: self._tensor(key) for key in self._homes}
         self.naming = Naming("/") if raw else Naming.for_dotted(self._by_key)
-        self.tensors = {self.naming.path_of(key): tensor for key, tensor in self._by_key.items()}
+        self.tensors = dict(zip(self.naming.paths_of(self._by_key), self._by_key.values(), strict=True))
         self.kind = "safetensors, sharded" if self._index else "safetensors"
         self.damage = list(self._damage.values())
         self.is_wrecked = bool(self._damage) and self._damage.keys() >= self._shards.keys()

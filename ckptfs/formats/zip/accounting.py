@@ -37,7 +37,8 @@ def unaccounted(file: File, entries: Sequence[Member], directory_start: int, pag
         if spans[-1][1] == span[0]:
             span = spans.pop()[0], span[1]
         spans.append(span)
-        misnamed += [] if is_named_alike else [entry.name]
+        if not is_named_alike:
+            misnamed.append(entry.name)
     suspicion = ". It may be several archives end to end" if starts[0] and file.read(0, 4) == LOCAL_MAGIC else ""
     found = unexplained(file.path, file, spans, "the members that its zip directory lists", suspicion)
     return [*(f"{file.path}: {flaw}" for flaw in _flaws(entries, count, misnamed)), *found]
@@ -76,7 +77,8 @@ def _span_of(file: Window, entry: Member, following: int, is_remote: bool) -> tu
     magic, flags, name_size, extra_size = _LOCAL_FIELDS.unpack_from(header)
     if magic != LOCAL_MAGIC:
         return (start, start), False
-    entry.note_start(header)  # a rewrite follows, and need not read it again
+    if entry.start is None:
+        entry.note_start(header)  # a rewrite follows, and need not read it again
     stop = start + LOCAL_HEADER.size + name_size + extra_size + entry.stored_size
     if (flags | entry.flags) & HAS_DESCRIPTOR and stop < following:
         # Its magic is optional, and its two sizes have 4 bytes each or 8.
