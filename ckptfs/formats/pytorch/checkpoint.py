@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from ckptfs import storage
 from ckptfs.errors import FormatError, Refused
 from ckptfs.formats.interface import Checkpoint, Location, Options, Review
 from ckptfs.formats.metadata import LAYOUT
@@ -30,11 +29,13 @@ from ckptfs.formats.pytorch.zipped import read_zipped, write_zipped
 from ckptfs.formats.roles import Role, Structure
 from ckptfs.formats.zip.archive import Archive
 from ckptfs.messages import Message, phrase
+from ckptfs.storage import File
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import DType
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import counted, some
 
+ZIPPED = "PyTorch zip"
 # Ends the fingerprint of a file that shows other tensors than it does in the first listing.
 _SECOND_LISTING = ":listing-2"
 
@@ -68,17 +69,18 @@ class _PickleStructure(Structure):
 
 
 class TorchCheckpoint(Checkpoint):
-    def __init__(self, location: Location, options: Options, is_legacy: bool) -> None:
-        self.location, self._is_legacy = location, is_legacy
-        self.kind = "legacy PyTorch" if is_legacy else "PyTorch zip"
-        file = storage.open_file(location.name)
-        archive = None if is_legacy else Archive(file, options.verify)
+    _is_flat = False
+    # Of a copy with other metadata: the contents that `tensors` are from, and what to warn of.
+    _stored: Contents | None = None
+    _metadata_warnings: Sequence[str] = ()
+    # The last changes that were reviewed, if they only rename, and their result, which a write would make again.
+    _renamed: tuple[Sequence[Change], Document] | None = None
+
+    def __init__(self, location: Location, options: Options, file: File, archive: Archive | None) -> None:
+        """A file of the legacy format has no `archive`."""
+        self.location, self._is_legacy = location, (is_legacy := archive is None)
+        self.kind = "legacy PyTorch" if is_legacy else ZIPPED
         self._read = partial(read_zipped, archive) if archive else partial(read_legacy, file)
-        # Of a copy with other metadata: the contents that `tensors` are from, and what to warn of.
-        self._stored: Contents | None = None
-        self._metadata_warnings: list[str] = []
-        # The last changes that were reviewed, if they only rename, and their result, which a write would make again.
-        self._renamed: tuple[Sequence[Change], Document] | None = None
         try:
             self._saved = self._read()
             self._contents = Contents(self._saved.document, options.raw, options.first_listing)
@@ -87,7 +89,7 @@ class TorchCheckpoint(Checkpoint):
         self.files, self.fingerprint = [file], self._saved.fingerprint
         if self._contents.tree.has_two_listings and not options.first_listing:
             self.fingerprint += _SECOND_LISTING
-        self._is_flat, self.structure = False, _PickleStructure(self._contents)
+        self.structure: Structure = _PickleStructure(self._contents)
         self.naming, self.tensors = self._contents.tree.naming, self._contents.tensors
         if lost := [found for found in self._saved.storages if isinstance(found.origin, str)]:
             cause = f"truncated at {file.size:,} bytes" if is_legacy else "incomplete"

@@ -1,7 +1,7 @@
 """A saved file's tensors by path, and the names of its other values."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -49,7 +49,10 @@ class Saved:
 
 
 class Contents:
-    def __init__(self, document: Document, raw: bool, first_listing: bool) -> None:
+    def __init__(
+        self, document: Document, raw: bool, first_listing: bool, tensors: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`tensors` are the document's, if they have been made already."""
         self.tree = Tree(document, raw, first_listing)
         self._described = 0
         self._opaque_storages: dict[str, list[Storage]] = {}
@@ -84,15 +87,18 @@ class Contents:
         self.shares_storages = len(set(filter(None, self._storages))) < len(self._storages) - len(opaque)
         for storage, paths in self.users.items() if self.shares_storages or opaque else ():
             storage.users = some(paths)
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors = tensors or dict(zip(self.tree.leaves, self._tensors(opaque), strict=True))
+
+    def _tensors(self, opaque: Mapping[str, tuple[tuple[DType, Shape], Source]]) -> Iterator[Tensor]:
+        """`opaque` has the type, shape and description of those that have no view."""
         for (path, leaf), view, storage in zip(self.tree.leaves.items(), self._likes, self._storages, strict=True):
             if view and storage:
                 data = view.values(path) if view.storage is storage else storage.data()
-                self.tensors[path] = Tensor(view.dtype, view.shape, data, leaf.key)
+                yield Tensor(view.dtype, view.shape, data, leaf.key)
             else:
                 (dtype, shape), description = opaque[path]
                 data = Concatenation([description, *(storage.data() for storage in self._opaque_storages[path])])
-                self.tensors[path] = Tensor(dtype, shape, data, leaf.key)
+                yield Tensor(dtype, shape, data, leaf.key)
 
     @cached_property
     def views(self) -> dict[str, View]:

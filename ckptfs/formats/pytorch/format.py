@@ -18,6 +18,8 @@ from ckptfs.storage import File
 _MODEL_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin.index.json")
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _TAR_MAGIC_OFFSET = 257
+# With fewer, a shortcut for plain state dicts would save too little to notice.
+_MANY_MEMBERS = 1000
 
 
 class TorchFormat(DiscoverableFormat):
@@ -52,8 +54,16 @@ class TorchFormat(DiscoverableFormat):
 
             return ShardedCheckpoint(location, options)
         from ckptfs.formats.pytorch.checkpoint import TorchCheckpoint
+        from ckptfs.formats.zip.archive import Archive
 
-        return TorchCheckpoint(location, options, is_legacy=self is _LEGACY)
+        file = storage.open_file(location.name)
+        archive = None if self is _LEGACY else Archive(file, options.verify)
+        if archive and len(archive.members) >= _MANY_MEMBERS:
+            from ckptfs.formats.pytorch.plain import open_plain
+
+            if plain := open_plain(location, options, archive):
+                return plain
+        return TorchCheckpoint(location, options, file, archive)
 
     def create(self, target: Location, contents: Contents, max_shard_size: int | None = None) -> Publication:
         from ckptfs.formats.pytorch.zipped import create

@@ -38,7 +38,7 @@ _MOST_SEEN, _LONGEST_SEEN = 32, 1 << 14
 # A text up to this long is likely to come again, as a part of many keys.
 _LONGEST_WORD = 16
 _UNSET = object()
-_MALFORMED = IndexError, ValueError, struct.error
+MALFORMED = IndexError, ValueError, struct.error
 _KNOWN_GLOBALS = {known: known for known in (ORDERED_DICT, TENSOR_V2)}
 _FOUR_BYTES, _OPCODE_AND_FOUR = struct.Struct("<I"), struct.Struct("<cI")
 _VERSION_PUTS, _DICT_AND_PUT = struct.Struct("<cI2sI"), op.EMPTY_DICT + op.LONG_BINPUT
@@ -46,18 +46,20 @@ _VERSION_PUTS, _DICT_AND_PUT = struct.Struct("<cI2sI"), op.EMPTY_DICT + op.LONG_
 # The 30 opcodes that call TENSOR_V2 with ((tag, class, key, device, count), offset, shape, strides, learns, hooks).
 # They are most of a large pickle, so they are matched at once. Any other spelling is interpreted one by one.
 INTEGER, GET = rb"(?:K.|M..|J....)", rb"(?:h.|j....)"
-_SHAPE = rb"(?:%(n)b\x85|%(n)b{2}\x86|%(n)b{3}\x87|\(%(n)b{4,8}t)" % {b"n": INTEGER}
+_AXES = rb"(%(n)b\x85|%(n)b{2}\x86|%(n)b{3}\x87|\(%(n)b{4,8}t|\))" % {b"n": INTEGER}
+# A scalar's, the empty tuple, is never put in the memo.
+_SHAPE = _AXES + rb"(?:(?<!\))%b|(?<=\)))"
 _TENSOR = (
     rb"\((%(get)b|X\x07\0\0\0storage)(%(get)b)X(.)\0\0\0([0-9]+)%(put)b(%(get)b)(%(integer)b)t%(put)bQ"
-    rb"(%(integer)b)(%(shape)b)%(put)b(%(shape)b)%(put)b([\x88\x89])(%(get)b)\)R%(put)bt%(put)bR%(put)b"
+    rb"(%(integer)b)%(shape)b%(shape)b([\x88\x89])(%(get)b)\)R%(put)bt%(put)bR%(put)b"
 )
-# PyTorch puts each of the seven objects in the memo, and ckptfs none.
-_TENSORS = [
-    re.compile(_TENSOR % {b"get": GET, b"integer": INTEGER, b"shape": _SHAPE, b"put": put}, re.DOTALL)
-    for put in (rb"r(....)", rb"()")
+# PyTorch puts each of the objects in the memo, and ckptfs none.
+TENSOR_PATTERNS = [
+    _TENSOR % {b"get": GET, b"integer": INTEGER, b"shape": _SHAPE % put, b"put": put} for put in (rb"r(....)", rb"()")
 ]
-_PUTS, _puts_in = struct.Struct("<7I"), itemgetter(4, 7, 10, 12, 15, 16, 17)
-_form_in = itemgetter(0, 1, 5, 6, 8, 9, 11, 13, 14)
+_TENSORS = [re.compile(pattern, re.DOTALL) for pattern in TENSOR_PATTERNS]
+puts_in = itemgetter(4, 7, 10, 12, 15, 16, 17)
+form_in = itemgetter(0, 1, 5, 6, 8, 9, 11, 13, 14)
 # What follows a key in a state dict: the start of a tensor's call, or in `_metadata` all of {"version": 1}.
 # Again as PyTorch spells it, and as ckptfs does.
 _AFTER_KEY = re.compile(
@@ -83,12 +85,12 @@ def read_pickle(
     reader = Reader(source, start, resolve, alike, shortcut)
     try:
         document = reader.run()
-    except _MALFORMED:
+    except MALFORMED:
         document = None
     if reader.version_tables and not (document and reader.versions_are_private()):
         reader, document = Reader(source, start, resolve, alike, shortcut), None
         reader.shares_versions = False
-        with suppress(*_MALFORMED):
+        with suppress(*MALFORMED):
             document = reader.run()
     if document:
         return document, reader.position
@@ -201,19 +203,19 @@ class Reader:
 
     def tensor(self, found: re.Match[bytes]) -> Call | None:
         """The call that one of `_TENSORS` has matched, unless that uses the memo in an unusual way."""
-        groups, memo = found.groups(), self.memo
-        puts, spelling, key, first = b"".join(_puts_in(groups)), _form_in(groups), groups[3], len(memo)
+        groups, memo = found.groups(b""), self.memo
+        puts, spelling, key, first = b"".join(puts_in(groups)), form_in(groups), groups[3], len(memo)
         if groups[2][0] != len(key) or self.resolve is None:
             return None
         form = self.forms.get(spelling) or self.form(spelling)
-        if not form or (puts and puts != _PUTS.pack(*range(first, first + 7))):
+        if not form or (puts and puts != numbered(first, len(puts) // 4)):
             return None
         tag, kind, device, count, offset, shape, strides, learns, hooks = form
         identifier = tag, kind, key.decode(), device, count
         arguments = self.resolve(identifier), offset, shape, strides, learns, hooks
         tensor = Call(op.REDUCE, (TENSOR_V2, arguments))
         if puts:
-            memo += identifier[2], identifier, shape, strides, hooks, arguments, tensor
+            memo += identifier[2], identifier, *filter(None, (shape, strides)), hooks, arguments, tensor
         self.at = found.end()
         return tensor
 
@@ -241,9 +243,13 @@ class Reader:
         self.at = end = at + size
         if end > len(data):
             raise IndexError
-        self.stack.append(data[at:end].decode("utf-8", "surrogatepass"))
+        self.keep_text(data[at:end].decode("utf-8", "surrogatepass"), at - 5)
         if found := _AFTER_KEY.match(data, end):
             self.after_key(found)
+
+    def keep_text(self, text: str, start: int) -> None:
+        """`start` is where its opcode is in the window."""
+        self.stack.append(text)
 
     def after_key(self, found: re.Match[bytes]) -> None:
         """Interpret the opcodes that were found, unless they use the memo in an unusual way."""
@@ -485,6 +491,11 @@ def _old_string(data: bytes) -> OldString:
 
 def _signed(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
+
+
+def numbered(first: int, count: int) -> bytes:
+    """The arguments of `count` opcodes that put one value after another in the memo."""
+    return struct.pack(f"<{count}I", *range(first, first + count))
 
 
 def integers_in(opcodes: bytes) -> tuple[int, ...]:

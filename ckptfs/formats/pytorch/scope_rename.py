@@ -4,8 +4,9 @@
 tensors takes several times as long, and as much memory as the file's whole index.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from ckptfs.errors import FormatError
 from ckptfs.formats.pytorch.drafts import Drafts
@@ -15,43 +16,65 @@ from ckptfs.formats.pytorch.styles import metadata_of
 from ckptfs.formats.pytorch.tree import Tree
 from ckptfs.tensors import limits
 from ckptfs.tensors.changes import Change
+from ckptfs.tensors.paths import Naming
 
 
 def with_scope_renamed(tree: Tree, moves: Sequence[Change]) -> Document | None:
     """None unless `moves` give a whole module a free name beside its old one, in a dict that has only tensors."""
-    if tree.separator != "." or tree.has_equal_keys or max(tree.places.values(), default=1) > 1:
+    if tree.has_equal_keys or tree.is_lone or max(tree.places.values(), default=1) > 1:
         return None
-    first, key = tree.leaves[moves[0].origin or ""], tree.naming.key_of(moves[0].path)
-    branch, drafts = first.parent, Drafts(tree)
-    if not (scopes := _scopes(first.label, key[len(branch.prefix) :])):
-        return None
-    (old, new), draft = scopes, drafts.of(branch)
+    leaves = [tree.leaves[move.origin or ""] for move in moves]
+    branch, drafts = leaves[0].parent, Drafts(tree)
+    draft, key = drafts.of(branch), tree.naming.key_of(moves[0].path)
     if Placer(drafts).state_dict_for(key) != (branch.prefix, draft) or len(branch.children) != len(draft.keys):
-        return None
-    if tree.names_length + len(moves) * (len(new) - len(old)) > limits.BLOCK_BYTES:
         return None
     # Another state dict may have the same table of versions, and must keep it as it is.
     table = metadata_of(branch)
     ways = (table, branch.parent.value.state) if branch.parent and table is not None else ()
-    if tree.is_lone or any(id(way) in tree.document.shared for way in ways):
+    if any(id(way) in tree.document.shared for way in ways) or any(leaf.parent is not branch for leaf in leaves):
         return None
     versions = (table.pairs if type(table) is Call else table) or Dict()
-    names = [*branch.value[::2], *versions[::2]]
-    if set(map(type, names)) != {str} or new[:-1] in names or old[:-1] in draft.keys:
+    if set(map(type, chain(branch.value[::2], versions[::2]))) != {str}:
         return None
-    if any(name.startswith(new) for name in names) or sum(name.startswith(old) for name in draft.keys) != len(moves):
+    moving = [leaf.label for leaf in leaves]
+    names = renamed_module(tree.naming, branch.prefix, draft.keys, versions[::2], moving, moves, tree.names_length)
+    return names and replace(tree.document, renamed={id(pairs): names for pairs in (branch.value, versions) if pairs})
+
+
+def renamed_module(
+    naming: Naming,
+    prefix: str,
+    labels: Sequence[str],
+    modules: Iterable[str],
+    moving: Sequence[str],
+    moves: Sequence[Change],
+    names_length: int,
+) -> tuple[str, str] | None:
+    """The old and new name of a module, if `moves` give all of it a name that is free.
+
+    The state dict at `prefix` has tensors under `labels`, and `modules` in its `_metadata`. `moving` is the label that
+    each move leaves. `names_length` is that of all the file's names together.
+    """
+    scopes = _scopes(moving[0], naming.key_of(moves[0].path)[len(prefix) :]) if naming.separator == "." else None
+    if not scopes:
         return None
-    leaves = [tree.leaves[move.origin or ""] for move in moves]
-    if not all(leaf.parent is branch and leaf.label.startswith(old) for leaf in leaves):
+    old, new = scopes
+    if names_length + len(moves) * (len(new) - len(old)) > limits.BLOCK_BYTES or old[:-1] in labels:
         return None
-    paths = tree.naming.paths_of(branch.prefix + new + leaf.label[len(old) :] for leaf in leaves)
+    if any(name.startswith(new) or name == new[:-1] for name in chain(labels, modules)):
+        return None
+    if (
+        not len(moves)
+        == sum(label.startswith(old) for label in labels)
+        == sum(label.startswith(old) for label in moving)
+    ):
+        return None
+    paths = naming.paths_of(prefix + new + label[len(old) :] for label in moving)
     try:
-        if any(path != move.path for path, move in zip(paths, moves, strict=True)):
-            return None
+        is_same = all(path == move.path for path, move in zip(paths, moves, strict=True))
     except FormatError:  # a key is too long
         return None
-    renamed = {id(pairs): (old[:-1], new[:-1]) for pairs in (branch.value, versions) if pairs}
-    return replace(tree.document, renamed=renamed)
+    return (old[:-1], new[:-1]) if is_same else None
 
 
 def _scopes(old: str, new: str) -> tuple[str, str] | None:
