@@ -81,7 +81,6 @@ class Edit:
                         self._require_free(target)
                     landed[target + SUFFIX] = self._placed(source, target + SUFFIX, keep_origin=True)
         for table in (NodeTable(dict.fromkeys(moves)), landed):
-            self._nodes.drop(table)
             self._nodes.add(table)
 
     def copy(self, source: str, target: str) -> None:

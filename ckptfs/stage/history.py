@@ -21,7 +21,7 @@ def blobs_of(contents: Iterable[Content]) -> set[Blob]:
     return {blob for content in contents for blob in content.blobs}
 
 
-def _read(journal: Journal, blobs: BlobStore, query: str, key: object) -> Nodes:
+def _read(journal: Journal, blobs: BlobStore, query: str, key: object) -> NodeTable:
     try:
         return nodes_in(journal.rows(query, key), blobs)
     except (ValueError, TypeError, KeyError) as error:
@@ -52,7 +52,7 @@ class History:
             self._journal.change("DELETE FROM history WHERE step <= ?", [(oldest,)])
             self._release(oldest)
 
-    def before(self, step: int) -> Nodes:
+    def before(self, step: int) -> NodeTable:
         """Empty if that step is forgotten."""
         return _read(self._journal, self._blobs, "SELECT name, node FROM history WHERE step = ?", step)
 

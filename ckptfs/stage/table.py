@@ -68,6 +68,11 @@ class NodeTable(MutableMapping[str, Node | None]):
     def copy(self) -> "NodeTable":
         return NodeTable(self.plain.copy(), self.others.copy())
 
+    def only(self, table: "NodeTable") -> "NodeTable":
+        """With just the names that `table` has too."""
+        plain = {path: source for path, source in self.plain.items() if path in table.plain or path + SUFFIX in table}
+        return NodeTable(plain, {name: node for name, node in self.others.items() if name in table})
+
     def arriving(self) -> list[str]:
         """The paths in `plain` that have a tensor."""
         return [path for path, source in self.plain.items() if source is not None]
@@ -83,7 +88,9 @@ class NodeTable(MutableMapping[str, Node | None]):
                 del self[name]
 
     def add(self, table: "NodeTable") -> None:
-        """As `update`, for names that are not yet here."""
+        """As `update`, and much quicker."""
+        if self.others or table.others:
+            self.drop(table)
         self.plain.update(table.plain)
         self.others.update(table.others)
 
