@@ -163,6 +163,13 @@ def diff(
         raise UsageError(phrase("`--atol` and `--rtol` must be finite numbers, and not negative"))
     if depth is not None and depth < 1:
         raise UsageError(phrase("`--depth` must be at least 1"))
+    sides, unread = [], []
+    try:  # first, so that OTHER's index is not in memory twice
+        sides = metadata.differences(workspace, other) if meta or not (only or roles) else []
+    except CkptfsError as error:
+        if meta or isinstance(error, Cancelled):
+            raise
+        unread.append(f"metadata and side files were not compared: {error}")
     old, new, moves, notes = sets_to_compare(workspace, other, only, roles)
     found = compare(old.tensors, new.tensors, Tolerance(atol, rtol), moves)
     same = len(new.tensors) - sum(difference.new is not None for difference in found)
@@ -170,13 +177,7 @@ def diff(
     staying = set(new.names.values())
     names = {path: name for path, name in old.names.items() if name not in staying} | dict(new.names)
     differences = with_names(map(_difference_data, found), names)
-    try:
-        sides = metadata.differences(workspace, other) if meta or not (only or roles) else []
-    except CkptfsError as error:
-        if meta or isinstance(error, Cancelled):
-            raise
-        sides, notes = [], [*notes, f"metadata and side files were not compared: {error}"]
-    data = {"old": old.name, "new": new.name, "differences": differences, "same": same, "notes": notes}
+    data = {"old": old.name, "new": new.name, "differences": differences, "same": same, "notes": notes + unread}
     if stat or depth:
         data["scopes"] = _scopes_data(found, new.tensors, depth)
     return data | sides_data(sides) | {"meta": meta}

@@ -43,7 +43,7 @@ class ComparedSets(NamedTuple):
     notes: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Difference:
     kind: Kind
     path: str

@@ -94,10 +94,10 @@ def merge(
     dry_run: bool,
 ) -> Merge:
     """Without `roles`, optimizer state and counters stay as they are."""
-    tensors, role_of = workspace.tensors, Roles(workspace).of
+    tensors = workspace.tensors
     inputs = [(other, _paths_here(workspace, other)) for other in (*others, *filter(None, [base]))]
     chosen = sorted(select(workspace, only, roles), key=natural_order)
-    wanted = [path for path in chosen if only_roles(roles) or role_of(path) in ("weight", "ema")]
+    wanted = chosen if only_roles(roles) else _weights_among(workspace, chosen)
     label = f"merged with {some(short_name(other, workspace) for other in others)}, {method.words}"
     tie = _tie_of_head(workspace, inputs)
     config = config_of(workspace)
@@ -146,20 +146,25 @@ def merge(
             metadata = untying(config)
             warnings.append(f"{some(tie)}: apart in an input, so no longer tied. config.json/{TIED} becomes false")
     writes = with_tied_names(workspace, writes, are_one)
-    present = {*tensors, *writes, *(tie if is_tied else ())}
     missing, extra = dict[str, None](), dict[str, None]()
     for other, paths in inputs:
         if lacking := [path for path in wanted if path not in paths and path not in writes]:
             missing |= dict.fromkeys(lacking)
             warnings.append(f"{some(lacking)}: not in {other.location.name}, so left unmerged")
         role_there = Roles(other).of
-        more = [path for path in paths if path not in present and role_there(paths[path]) == "weight"]
+        absent = (path for path in paths if not (path in writes or path in tensors or (is_tied and path in tie)))
+        more = [path for path in absent if role_there(paths[path]) == "weight"]
         if more and other is not base and only is None:
             extra |= dict.fromkeys(more)
             warnings.append(phrase("{}: only in {}, so not added. Use `graft`", some(more), other.location.name))
     skipped = [path for path in chosen if path not in writes and path not in missing]
     warnings += Batch(workspace, writes=writes, metadata=metadata).stage(dry_run)
     return Merge(sorted(writes, key=natural_order), skipped, list(missing), list(extra), warnings)
+
+
+def _weights_among(workspace: Workspace, paths: Sequence[str]) -> list[str]:
+    role_of = Roles(workspace).of
+    return [path for path in paths if role_of(path) in ("weight", "ema")]
 
 
 def short_name(other: Workspace, workspace: Workspace) -> str:
@@ -201,17 +206,20 @@ def _paths_here(workspace: Workspace, other: Workspace) -> dict[str, str]:
     paths = {}
     for path in other.tensors:
         with suppress(InvalidName):
-            paths[translated(path, other.checkpoint.naming, workspace.checkpoint.naming)] = path
-    return paths | {path: path for path in other.tensors if path in workspace.tensors}
+            here = translated(path, other.checkpoint.naming, workspace.checkpoint.naming)
+            paths[path if here == path else here] = path  # one string for both
+    paths.update((path, path) for path in other.tensors if path in workspace.tensors)
+    return paths
 
 
 def _is_mergeable(path: str, tensor: Tensor, theirs: Sequence[tuple[Workspace, Tensor]]) -> bool:
     """Raises where leaving it as it is would give a wrong model."""
     for other, found in theirs:
-        both = f"is {tensor.describe()} here but {found.describe()} in {other.location.name}"
-        if is_plain_float(tensor) != is_plain_float(found):
-            raise Refused(path, both, "Merge the models from before they were quantized")
-        if is_plain_float(tensor) and found.shape != tensor.shape:
+        is_one_quantized = is_plain_float(tensor) != is_plain_float(found)
+        if is_one_quantized or (is_plain_float(tensor) and found.shape != tensor.shape):
+            both = f"is {tensor.describe()} here but {found.describe()} in {other.location.name}"
+            if is_one_quantized:
+                raise Refused(path, both, "Merge the models from before they were quantized")
             raise Refused(path, both, phrase("Give them one shape with `resize`, or choose others with `--only GLOB`"))
         is_packed = not is_plain_float(tensor) and tensor.dtype.kind != "bool" and len(tensor.shape) > 1
         if is_packed and tensor.dtype.itemsize and tensor.dtype.name != "int64" and not tensor.same_as(found):

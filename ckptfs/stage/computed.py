@@ -2,19 +2,18 @@
 
 import json
 import math
-import sys
 import weakref
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, cast
 
 from ckptfs import recipes
 from ckptfs.errors import Damaged
 from ckptfs.stage.content import Content
 from ckptfs.stage.links import Link
+from ckptfs.stage.nodes import shared
 from ckptfs.stage.value import Value
 from ckptfs.storage import File, Source
 from ckptfs.tensors.dtypes import DTYPES, DType
@@ -158,7 +157,8 @@ class Linked(Value):
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> "Linked":
         link, path, dtype, shape, label = fields["is"]
-        return cls(Link.named(*link), path, DTYPES[dtype], _shared(*shape), sys.intern(label), fields.get("blocks", ""))
+        path, shape, label = map(shared, (path, tuple(shape), label))
+        return cls(Link.named(*link), path, DTYPES[dtype], shape, label, fields.get("blocks", ""))
 
     @property
     def links(self) -> tuple[Link, ...]:
@@ -206,8 +206,8 @@ class Computed(Value):
     def decode(cls, fields: dict[str, Any], decode_input: Callable[[Any], Value]) -> "Computed":
         recipe, inputs, dtype, shape, label = fields["is"]
         values = tuple(map(decode_input, inputs))
-        recipe, label = sys.intern(_compact(recipe)), sys.intern(label)
-        return cls(recipe, values, DTYPES[dtype], _shared(*shape), label, fields.get("blocks", ""))
+        recipe, shape, label = map(shared, (_compact(recipe), tuple(shape), label))
+        return cls(recipe, values, DTYPES[dtype], shape, label, fields.get("blocks", ""))
 
     @property
     def paths_read(self) -> tuple[str, ...]:
@@ -245,12 +245,6 @@ _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 def _optional(block_type: str) -> dict[str, str]:
     return {"blocks": block_type} if block_type else {}
-
-
-@lru_cache(maxsize=256)
-def _shared(*shape: int) -> Shape:
-    """One object for all the values that have this shape."""
-    return shape
 
 
 def is_too_deep(value: Value) -> bool:

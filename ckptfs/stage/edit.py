@@ -56,7 +56,7 @@ class Edit:
             raise Refused(path, f"a {value.dtype.name} cannot be written, only moved, copied or removed")
         name = self._name(path)
         previous = self._node(name)
-        origin = previous and previous.origin
+        origin = previous and (path if previous.origin == path else previous.origin)  # one string for both
         dtype = value.dtype if retype else previous and self._dtype_to_keep(name, previous, value)
         if isinstance(given, Tensor) or is_too_deep(given):
             given = _Pending(value)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _LOOKS_APART = 50
 # At most this many tensors have bytes in a pin.
 _SAMPLES = 8
+# The index of a checkpoint with more tensors takes too much memory to be kept before any of them is read.
+_MOST_KEPT_UNREAD = 30_000
 
 _lock = threading.Lock()
 _links: "weakref.WeakValueDictionary[tuple[str, str, bool], Link]" = weakref.WeakValueDictionary()
@@ -41,7 +43,7 @@ def _pin_of(checkpoint: "Checkpoint") -> str:
     Those can be equal, and a server may not tell them.
     """
     if checkpoint not in _pins:
-        sources = (tensor.data for _, tensor in sorted(checkpoint.tensors.items()))
+        sources = (checkpoint.tensors[path].data for path in sorted(checkpoint.tensors))
         plain = [data for data in sources if isinstance(data, Range) and isinstance(data.source, storage.File)]
         digest = hashlib.sha256(encode(checkpoint.fingerprint))
         for data in plain[:: len(plain) // _SAMPLES + 1]:
@@ -84,6 +86,13 @@ class Link:
                 self._next_look = start + (time.monotonic() - start) * _LOOKS_APART
             self._checkpoint = self._checkpoint or self._open()
             return self._checkpoint.tensors
+
+    def check(self) -> None:
+        """Raise as `tensors` does, by its files as they now are."""
+        was_open = self._checkpoint is not None
+        if len(self.tensors(look_now=True)) > _MOST_KEPT_UNREAD and not was_open:
+            with self._lock:
+                self._checkpoint = None
 
     def _open(self) -> "Checkpoint":
         from ckptfs import formats

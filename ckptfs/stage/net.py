@@ -1,12 +1,12 @@
 """The net difference between the stage and the checkpoint."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from ckptfs.errors import CkptfsError, InvalidArray
 from ckptfs.messages import Message, phrase
-from ckptfs.stage.nodes import Node, Stored, unedited
+from ckptfs.stage.nodes import Node, Stored, shared, unedited
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
 from ckptfs.stage.values import UNKNOWN, as_given, own_dtype, unrounded, value_of
@@ -45,6 +45,7 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
     base, is_stale = stage.base, bool(stage.stale)
     vacated = {path for path, source in overlay.plain.items() if source is None}
     nodes = {name: node for name, node in overlay.others.items() if node}
+    broken_links = list(_broken_links(nodes))  # first, as it takes much memory
     for path in sorted(overlay.arriving()):
         source = overlay.plain[path] or ""
         if source in vacated and source in base and path not in base and not is_stale:
@@ -55,14 +56,13 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
             nodes[path + SUFFIX] = unedited(source)
     tensors = sorted(filter(is_tensor_file, nodes))
     # Two can have one origin. The one that still has its value is the renamed tensor, whatever the order of edits.
-    if changed := {name for name, node in nodes.items() if node.value.stored_path != (node.origin or "")}:
-        tensors.sort(key=changed.__contains__)
-    others = {name: nodes[name] for name in tensors}
-    for name, node in others.items():
-        path = name[: -len(SUFFIX)]
+    tensors.sort(key=lambda name: nodes[name].value.stored_path != (nodes[name].origin or ""))
+    for name in tensors:
+        path, node = name[: -len(SUFFIX)], nodes[name]
+        path = node.origin if node.origin and node.origin == path else path  # one string for both
         origin = path if path in base else node.origin if node.origin in vacated else None
         vacated.discard(origin or "")
-        _add_change(net, stage, name, node, origin, dtypes, count_losses)
+        _add_change(net, stage, path, node, origin, dtypes, count_losses)
     for name, node in nodes.items():
         if node.parked_from and not stage.is_file(node.parked_from):
             vacated.discard(node.origin or "")
@@ -72,16 +72,11 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
                     net.parked[-1], f"was moved to the scratch name {name}", "Move it back, replace it or remove it"
                 )
             )
-    values = (node.value for node in nodes.values() if type(node.value) is not Stored)
-    for link in dict.fromkeys(link for value in values for link in value.links):
-        try:
-            link.tensors(look_now=True)
-        except CkptfsError as error:
-            net.blockers.append(Message(error))
+    net.blockers += broken_links
     net.changes += [Change("deleted", path, path, None) for path in vacated]
     vacated.clear()  # an emptied set keeps its size
-    if len(net.moves) < len(net.changes) or others:
-        net.moves |= {} if is_stale else _moves(stage, overlay, others)
+    if len(net.moves) < len(net.changes) or tensors:
+        net.moves |= {} if is_stale else _moves(stage, overlay, ((name, nodes[name]) for name in tensors))
         net.changes = list(_with_moves(stage, net.changes, net.moves))
     for name, content in loose.items():
         if is_tensor_file(name):
@@ -91,15 +86,24 @@ def net_difference(stage: Stage, dtypes: DtypeChoice = None, count_losses: bool 
     return net
 
 
+def _broken_links(nodes: Mapping[str, Node]) -> Iterator[str]:
+    values = (node.value for node in nodes.values() if type(node.value) is not Stored)
+    for link in dict.fromkeys(link for value in values for link in value.links):
+        try:
+            link.check()
+        except CkptfsError as error:
+            yield Message(error)
+
+
 def source_of(stage: Stage, node: Node) -> str | None:
     """The path in the checkpoint of the tensor that a node holds, or held until it was given a new value."""
     source = node.value.stored_path or node.origin
     return source if source in stage.base else None
 
 
-def _moves(stage: Stage, overlay: Mapping[str, Node | None], tensors: Mapping[str, Node]) -> dict[str, str]:
+def _moves(stage: Stage, overlay: Mapping[str, Node | None], tensors: Iterable[tuple[str, Node]]) -> dict[str, str]:
     moves = {}
-    for name, node in tensors.items():
+    for name, node in tensors:
         if (source := source_of(stage, node)) and source + SUFFIX in overlay:
             successor = overlay[source + SUFFIX]
             if successor is None or source_of(stage, successor) != source:
@@ -154,9 +158,9 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 
 def _add_change(
-    net: Net, stage: Stage, name: str, node: Node, origin: str | None, dtypes: DtypeChoice, count_losses: bool
+    net: Net, stage: Stage, path: str, node: Node, origin: str | None, dtypes: DtypeChoice, count_losses: bool
 ) -> None:
-    path, old = name[: -len(SUFFIX)], None if origin is None else stage.base.get(origin)
+    name, old = path + SUFFIX, None if origin is None else stage.base.get(origin)
     value, own, notes = value_of(stage, name, node), own_dtype(stage, name, node), [*node.value.labels]
     problems = list(_flaws(node, value))
     if dtypes == "new" and (wider := unrounded(stage, name, node)):
@@ -203,7 +207,7 @@ def _add_change(
             Change("renamed", path, origin, value, tuple(notes) if value is old else ("new value", *notes))
         )
     elif value is not old:
-        net.changes.append(Change("modified", path, origin, value, tuple(notes)))
+        net.changes.append(Change("modified", path, origin, value, shared(tuple(notes))))
 
 
 def _is_unchanged(stage: Stage, node: Node, value: Tensor, origin: str) -> bool:

@@ -7,8 +7,9 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from json.encoder import encode_basestring_ascii
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from ckptfs.errors import Stale
 from ckptfs.stage.blobs import BlobStore
@@ -16,6 +17,8 @@ from ckptfs.stage.content import Content
 from ckptfs.stage.value import Value
 from ckptfs.storage import Source
 from ckptfs.tensors.tensor import Tensor
+
+_Shared = TypeVar("_Shared")
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +112,7 @@ def _decode_computed(fields: Any, blobs: BlobStore) -> Value:
 
 
 _DECODERS: dict[str, Callable[[Any, BlobStore], Value]] = {
-    "stored": lambda path, _: Stored(path),
+    "stored": lambda path, _: Stored(shared(path)),
     "written": lambda fields, blobs: Written(_content(fields, blobs)),
     "linked": _decode_linked,
     "computed": _decode_computed,
@@ -135,6 +138,14 @@ class Node(NamedTuple):
 
 # By file name. None is a name at which there is no tensor.
 Nodes = Mapping[str, Node | None]
+
+
+_lately = lru_cache(maxsize=256)(lambda value: value)
+
+
+def shared(value: _Shared) -> _Shared:
+    """An equal one that was seen lately, or else itself. So a path, a shape or a label is not held many times over."""
+    return cast(_Shared, _lately(value))
 
 
 def unedited(path: str) -> Node:
@@ -176,8 +187,8 @@ def decode_node(text: str | None, blobs: BlobStore) -> Node | None:
         return None
     if text.startswith('"'):
         return unedited(json.loads(text) if "\\" in text else text[1:-1])
-    value, *rest = json.loads(text)
-    return Node(_decode_value(value, blobs), *rest)
+    value, origin, dtype, *rest = json.loads(text)
+    return Node(_decode_value(value, blobs), shared(origin), shared(dtype), *rest)
 
 
 def _decode_value(value: Any, blobs: BlobStore) -> Value:

@@ -18,7 +18,7 @@ from ckptfs.tensors.paths import decode, encode
 
 # More names than this are packed.
 MOST_ROWS = 1_000
-_PER_PACKED_ROW = 10_000
+_PER_PACKED_ROW = 2_000
 # In `tensors`, the node of a name that a packed row has, and that is no longer edited.
 _TAKEN_BACK = ""
 

@@ -8,6 +8,7 @@ from ckptfs.recipes import Recipe
 from ckptfs.recipes.elements import Cast, Reinterpret
 from ckptfs.stage.computed import Computed, Linked
 from ckptfs.stage.links import Link
+from ckptfs.stage.nodes import Stored
 from ckptfs.stage.value import Value
 from ckptfs.tensors.dtypes import UNNAMED_BYTE, DType
 from ckptfs.tensors.paths import SUFFIX
@@ -23,7 +24,8 @@ def captured(workspace: Workspace, path: str) -> Value:
     dtype = workspace.tensors[path].dtype
     if dtype is not UNNAMED_BYTE and tensor_of(workspace, node.value).dtype is UNNAMED_BYTE:
         return computed(workspace, Reinterpret(dtype.name), [node.value])
-    return as_dtype(workspace, node.value, dtype)
+    value = Stored(path) if node.value.stored_path == path else node.value  # one string for both
+    return as_dtype(workspace, value, dtype)
 
 
 def linked(other: Workspace, path: str, label: str = "") -> Value:
