@@ -22,7 +22,7 @@ class Tolerance:
     relative: float = 0.0
 
 
-@dataclass
+@dataclass(slots=True)
 class Distance:
     # How many values disagree, and in how many of those one side is NaN or Inf.
     values: int = 0

@@ -176,8 +176,11 @@ def diff(
     # Where layers were renumbered, the path that is removed is not that of the layer that went.
     staying = set(new.names.values())
     names = {path: name for path, name in old.names.items() if name not in staying} | dict(new.names)
-    differences = with_names(map(_difference_data, found), names)
-    data = {"old": old.name, "new": new.name, "differences": differences, "same": same, "notes": notes + unread}
+    data = {"old": old.name, "new": new.name, "differences": [], "same": same, "notes": notes + unread}
     if stat or depth:
         data["scopes"] = _scopes_data(found, new.tensors, depth)
+    # With very many tensors, the rows need the room that these take.
+    del old, new, moves
+    found.reverse()
+    data["differences"] = with_names((_difference_data(found.pop()) for _ in range(len(found))), names)
     return data | sides_data(sides) | {"meta": meta}

@@ -157,7 +157,7 @@ class Linked(Value):
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> "Linked":
         link, path, dtype, shape, label = fields["is"]
-        path, shape, label = map(shared, (path, tuple(shape), label))
+        path, shape, label = shared(path), shared(tuple(shape)), shared(label)
         return cls(Link.named(*link), path, DTYPES[dtype], shape, label, fields.get("blocks", ""))
 
     @property
@@ -206,7 +206,7 @@ class Computed(Value):
     def decode(cls, fields: dict[str, Any], decode_input: Callable[[Any], Value]) -> "Computed":
         recipe, inputs, dtype, shape, label = fields["is"]
         values = tuple(map(decode_input, inputs))
-        recipe, shape, label = map(shared, (_compact(recipe), tuple(shape), label))
+        recipe, shape, label = shared(_compact(recipe)), shared(tuple(shape)), shared(label)
         return cls(recipe, values, DTYPES[dtype], shape, label, fields.get("blocks", ""))
 
     @property

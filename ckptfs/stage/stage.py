@@ -335,7 +335,7 @@ class Stage:
         with self.lock:
             before = self._replaced_by(tensors)
             if len(before) < len(tensors):
-                tensors = NodeTable.of({name: tensors[name] for name in before})
+                tensors = tensors.only(before)
             loose = {name: content for name, content in loose.items() if content is not self.loose.get(name)}
             self.check_writable()
             self.check(tensors, loose)
@@ -373,7 +373,10 @@ class Stage:
             elif (stored := plain.get(path, path if path in base else None)) != source:
                 before.plain[path] = stored
         for name, node in tensors.others.items():
-            if (old := self.node(name)) != node:
+            origin = (node and node.origin) or ""
+            if origin + SUFFIX == name and origin in base and name not in self.overlay:
+                before.plain[origin] = origin  # the usual case, with one string for all three
+            elif (old := self.node(name)) != node:
                 before[name] = old
         return before
 

@@ -43,7 +43,8 @@ class NodeTable(MutableMapping[str, Node | None]):
     def __setitem__(self, name: str, node: Node | None) -> None:
         source = None if node is None else unedited_path(node)
         if (node is None or source is not None) and is_tensor_file(name):
-            self.plain[name[: -len(SUFFIX)]] = source
+            path = name[: -len(SUFFIX)]
+            self.plain[path] = path if source == path else source
             self.others.pop(name, None)
         else:
             self.others[name] = node

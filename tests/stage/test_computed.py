@@ -1,5 +1,6 @@
 """Computed and linked values in the stage."""
 
+import gc
 import os
 
 import numpy as np
@@ -11,7 +12,7 @@ from ckptfs.errors import Stale
 from ckptfs.recipes.blocks import calculated, read_values
 from ckptfs.recipes.elements import Cast
 from ckptfs.stage import computed as computed_values
-from ckptfs.stage import revert
+from ckptfs.stage import links, revert
 from ckptfs.tensors.arrays import from_array, to_array
 from ckptfs.tensors.dtypes import DTYPES
 from ckptfs.workspace.computing import as_dtype, captured, computed, linked
@@ -44,6 +45,16 @@ def test_a_linked_input_is_opened_once_and_commits(target, other, monkeypatch):
     cli.ok("commit", target)
     assert opened.count(other) <= 1
     assert {name: value.tolist() for name, value in load_file(target).items()} == {"a": [5, 6], "b": [7, 8]}
+
+
+def test_a_large_input_is_not_kept_open_by_status_and_still_commits(target, other, monkeypatch):
+    monkeypatch.setattr(links, "_MOST_KEPT_UNREAD", 1)
+    gc.collect()  # the link of the fixture is open
+    with staging.workspace(target) as workspace:
+        assert not workspace.plan().blockers
+        assert other not in [file.path for file in links.linked_files()]
+    cli.ok("commit", target)
+    assert load_file(target)["b"].tolist() == [7, 8]
 
 
 @pytest.mark.parametrize("harm", [os.remove, lambda path: np.savez(path, a=np.zeros(2), b=np.zeros(2))])
