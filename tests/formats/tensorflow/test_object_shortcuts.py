@@ -78,6 +78,22 @@ def test_other_moves_get_a_full_plan(changes):
     assert RenamedEdge.find(LAYOUT, TENSORS, changes) is None
 
 
+@pytest.mark.parametrize(("old", "new"), [("net", "trunk"), ("net/list", "net/items")])
+def test_a_graph_of_plain_variables_is_renamed_without_finding_their_places(old, new):
+    message = CLASSES["Graph"].FromString(GRAPH)
+    message.nodes[8].Clear(), message.nodes[9].Clear(), message.nodes[10].Clear()
+    encoded, tensors = message.SerializeToString(), {path: TENSORS[path] for path in TENSORS if path != SLOT}
+    layout = Layout(Graph.parse(encoded), [tensor.key for tensor in tensors.values()], ObjectNaming())
+    changes = [change for change in moved(old, new) if change.origin != SLOT]
+    edge = RenamedEdge.find(layout, tensors, changes)
+    renamed = edge.rewrite(encoded)
+    assert (layout.paths, edge.lost(renamed), edge.with_notes()) == (list(tensors), [], changes)
+    assert not any(map(layout.role, tensors)) and "places" not in vars(layout)
+    assert edge.lost(encoded) == [change.path for change in changes]
+    short, full = Graph.parse(renamed), Graph.parse(rewrite(GraphPlan(layout, tensors, changes), encoded))
+    assert (short.children, short.attributes) == (full.children, full.attributes)
+
+
 def test_a_key_that_spells_the_new_name_gets_a_full_plan():
     stray = Tensor(DTYPES["float32"], (), Zeros(4), "trunk/x/.ATTRIBUTES/VARIABLE_VALUE")
     layout = Layout(Graph.parse(GRAPH), [*KEYS.values(), stray.key], ObjectNaming())
@@ -125,14 +141,16 @@ def test_plain_paths_are_where_following_the_keys_leads(children, data):
     for edges in children:
         message.nodes.add(children=[{"node_id": node, "local_name": name.encode()} for name, node in edges.items()])
     routes = Graph.parse(message.SerializeToString()).routes
-    for number, node in enumerate(message.nodes):
+    for number in data.draw(st.sets(st.integers(0, 5), min_size=1)):
+        node = message.nodes[number]
         position = data.draw(st.none() | st.lists(NAMES, max_size=2)) or position_of(number, routes) or ()
         node.attributes.add(name=b"VARIABLE_VALUE", checkpoint_key=Address(tuple(position)).key().encode())
     graph = Graph.parse(message.SerializeToString())
 
     def places():
         layout = Layout(graph, sorted({attribute.key for attribute in graph.attributes}), ObjectNaming())
-        return layout.paths, layout.untracked, [(place.address, place.attribute) for place in layout.places.values()]
+        roles = [layout.role(path) for path in layout.paths]
+        return layout.paths, layout.untracked, roles, [(p.address, p.attribute) for p in layout.places.values()]
 
     with mock.patch("ckptfs.formats.tensorflow.objects.layout._plain_paths", return_value=[None] * len(children)):
         expected = places()

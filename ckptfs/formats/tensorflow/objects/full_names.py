@@ -24,6 +24,8 @@ _LAYER = lazy_regex(r"(?:(?:.*/)?layer_with_weights-|(?:.*/)?(?:_operations|_lay
 def full_names(layout: Layout) -> dict[str, str]:
     stored = {attribute.full_name for attribute in layout.graph.attributes}
     real = {name for name in stored if not _UNNAMED.fullmatch(name.removesuffix(":0"))}
+    if not real:
+        return {}
     by_node = {
         attribute.node: attribute.full_name.removesuffix(":0")
         for attribute in layout.graph.attributes

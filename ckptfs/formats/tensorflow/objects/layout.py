@@ -20,6 +20,7 @@ from ckptfs.text import some
 
 # Where a key that the graph lacks is shown if its own path is taken.
 _UNTRACKED = "untracked"
+_COUNTER = "save_counter"
 _AVERAGE_SLOTS = {"average", "ema", "shadow", "ExponentialMovingAverage"}
 _AVERAGE_LIST = "_model_variables_moving_average"
 # Keras lists each variable again in these, which is not sharing.
@@ -56,26 +57,41 @@ def _position_at(plain: str) -> Position:
 class Layout:
     def __init__(self, graph: Graph, keys: Collection[str], naming: ObjectNaming) -> None:
         self.graph, self.naming, self._keys = graph, naming, keys
-        self.places: dict[str, Place] = {}
         # While places are found: each node's position or plain path.
         self._positions: dict[int, Position | str | None] = {}
-        paths, length = dict.fromkeys(keys, ""), 0
+        # Keys that no restore would find by following edges, by path.
+        self.untracked: dict[str, str] = {}
+        paths = _spelled_paths(graph, keys)
+        # Whether it has only variables, each where its key says. Listing and renaming then need no `places`.
+        self.is_plain = paths is not None
+        # The path of each of `keys`, in their order.
+        self.paths = self._find_paths() if paths is None else paths
+
+    def _find_paths(self) -> list[str]:
+        paths = dict.fromkeys(self._keys, "")
+        for path, place in self.places.items():
+            paths[place.key] = path
+        for key in [key for key, path in paths.items() if not path]:
+            path = self.naming.path_of(key)
+            while path in self.places or path in self.untracked:
+                path = f"{_UNTRACKED}/{path}"
+            paths[key], self.untracked[path] = path, key
+        return list(paths.values())
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        if self.is_plain:
+            claims = zip(self.paths, _claims(self.graph, self._keys), strict=True)
+            return {path: Place(key, path, attribute) for path, (key, attribute) in claims}
+        places: dict[str, Place] = {}
+        length = 0
         for path, place in self._find_places():
-            if self.places.setdefault(path, place) is place:
-                paths[place.key] = path
+            places.setdefault(path, place)
             length += len(path)
             if length > limits.INDEX_BYTES:
                 limits.check("the total length of its names", length, limits.INDEX_BYTES)
         self._positions.clear()
-        # Keys that no restore would find by following edges, by path.
-        self.untracked: dict[str, str] = {}
-        for key in [key for key, path in paths.items() if not path]:
-            path = naming.path_of(key)
-            while path in self.places or path in self.untracked:
-                path = f"{_UNTRACKED}/{path}"
-            paths[key], self.untracked[path] = path, key
-        # The path of each of `keys`, in their order.
-        self.paths = list(paths.values())
+        return places
 
     @cached_property
     def claims(self) -> dict[str, Attribute]:
@@ -137,6 +153,8 @@ class Layout:
         return found
 
     def role(self, path: str) -> Role | None:
+        if self.is_plain and not self.graph.optimizers and path != _COUNTER:
+            return None
         place = self.places.get(path)
         if place is None:
             return None
@@ -148,7 +166,7 @@ class Layout:
             return "weight" if node in self._weights else "ema" if node in self._averages else "optimizer"
         if not place.is_variable:
             return "other"
-        return "counter" if path == "save_counter" else None
+        return "counter" if path == _COUNTER else None
 
     @cached_property
     def _weights(self) -> set[int]:
@@ -223,6 +241,21 @@ def _plain_paths(graph: Graph) -> list[str | None]:
         if scope is not None and child > parent and paths[child] is None and name in plain:
             paths[child] = path if len(path := scope + name) <= _LONGEST_PLAIN_PATH else None
     return paths
+
+
+def _spelled_paths(graph: Graph, keys: Collection[str]) -> list[str] | None:
+    """The path of each key, if keys and attributes match one to one, and each spells a plain path to its variable."""
+    if graph.slots or len(graph.attributes) != len(keys):
+        return None
+    plain_paths, spelled = _plain_paths(graph), {}
+    for attribute in graph.attributes:
+        if not (path := plain_paths[attribute.node]) or attribute.key != path + VARIABLE_ENDING:
+            return None
+        spelled[attribute.key] = path
+    try:
+        return [spelled[key] for key in keys]
+    except KeyError:
+        return None
 
 
 def _claims(graph: Graph, keys: Collection[str]) -> Iterator[tuple[str, Attribute]]:

@@ -35,15 +35,7 @@ class RenamedEdge:
         if not (scopes := renamed_scope(tensors, changes)):
             return None
         old, new = scopes
-        inside, new_inside, key_of = f"{old}/", f"{new}/", layout.naming.key_of
-        # A key may spell another place than the one that the graph gives it.
-        for path, place in layout.places.items():
-            if not path.startswith(inside):
-                if place.key.startswith(new_inside):
-                    return None
-            elif place.key != key_of(path) or not place.attribute.key.startswith(inside):
-                return None
-        if any(path.startswith(inside) or key.startswith(new_inside) for path, key in layout.untracked.items()):
+        if not (layout.is_plain or _keys_follow_paths(layout, f"{old}/", f"{new}/")):
             return None
         if (parent := _free_parent(layout.graph, old, new)) is None:
             return None
@@ -74,6 +66,8 @@ class RenamedEdge:
     def _moved_keys(self) -> set[str]:
         """Those of the attributes that move. No two attributes have the same."""
         inside = f"{self.old}/"
+        if self.layout.is_plain:
+            return {attribute.key for attribute in self.layout.graph.attributes if attribute.key.startswith(inside)}
         return {place.attribute.key for path, place in self.layout.places.items() if path.startswith(inside)}
 
     def _moved_attributes(self) -> Iterator[tuple[int, int, str]]:
@@ -87,12 +81,23 @@ class RenamedEdge:
     def lost(self, encoded: bytes) -> list[str]:
         """The paths of the moved tensors for which the graph `encoded` has no key. No edge has a new target."""
         stored = CLASSES["MergedGraph"].FromString(encoded).nodes.attributes.checkpoint_key
-        places, cut = self.layout.places, len(self.old)
+        cut = len(self.old)
         # Attributes keep their order. An empty key is not stored.
         before = filter(None, (attribute.key for attribute in self.layout.graph.attributes))
         pairs = zip(before, filter(None, stored), strict=False)
         lacking = self._moved_keys.difference(old for old, key in pairs if decode(key) == self.new + old[cut:])
-        return [c.path for c in self.changes if places[c.origin or ""].attribute.key in lacking] if lacking else []
+        return [c.path for c in self.changes if lacking and self.layout.places[c.origin or ""].attribute.key in lacking]
+
+
+def _keys_follow_paths(layout: Layout, old: str, new: str) -> bool:
+    """Whether the keys of all paths that begin with `old` spell those paths, and no other key begins with `new`."""
+    for path, place in layout.places.items():
+        if not path.startswith(old):
+            if place.key.startswith(new):
+                return False
+        elif place.key != layout.naming.key_of(path) or not place.attribute.key.startswith(old):
+            return False
+    return not any(path.startswith(old) or key.startswith(new) for path, key in layout.untracked.items())
 
 
 def _free_parent(graph: Graph, old: str, new: str) -> int | None:

@@ -50,6 +50,8 @@ class GraphStructure(Structure):
     def owners(self) -> dict[str, str]:
         """A newer Keras optimizer's state has keys that are only numbers in a list."""
         graph = self._layout.graph
+        if not graph.optimizers:
+            return {}
         paths = {place.attribute.node: path for path, place in self._layout.places.items()}
         pairs: list[tuple[int, int]] = []
         for edges in (graph.children[node] for node in graph.optimizers):
