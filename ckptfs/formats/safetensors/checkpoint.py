@@ -200,9 +200,11 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _outdated(self, layout: Layout, changes: Sequence[Change]) -> list[str]:
         """The files to rewrite: those that hold a changed key, before or after the changes, or get other metadata."""
-        touched = {keyed.key_at(self, change.path) for change in changes}
-        touched |= {keyed.key_at(self, change.origin) for change in changes if change.origin is not None}
-        names = {self._homes[key] for key in touched if key in self._homes}
+        touched = {self.tensors[change.origin].key or "" for change in changes if change.origin is not None}
+        if layout.keys() <= (names := set(map(self._homes.__getitem__, touched))):
+            return list(layout)
+        touched |= {keyed.key_at(self, change.path) for change in changes}
+        names |= {self._homes[key] for key in touched if key in self._homes}
         names |= {name for name, shard in self._shards.items() if not touched.isdisjoint(shard.header.entries)}
         if self._new_metadata:
             names |= self._damage.keys()
@@ -272,9 +274,11 @@ class SafetensorsCheckpoint(Checkpoint):
     def _parameters(self, changes: Sequence[Change]) -> dict[str, int]:
         """Writers leave buffers out of this count, so it can be adjusted but not made anew."""
         old = self._index.total("total_parameters") if self._index else None
+        if old is None:
+            return {}
         gained = sum(change.value.count for change in changes if change.value)
         lost = sum(self.tensors[change.origin].count for change in changes if change.origin is not None)
-        return {} if old is None else {"total_parameters": max(old + gained - lost, 0)}
+        return {"total_parameters": max(old + gained - lost, 0)}
 
     def _size(self, layout: Layout) -> dict[str, int]:
         values = [value for tensors in layout.values() for value in tensors.values()]

@@ -137,7 +137,7 @@ def _check(entries: Mapping[str, object]) -> None:
 
 def build_header(
     entries: Iterable[tuple[str, Entry]], metadata: Metadata, alignment: int, offset: int = 0, has_room: bool = False
-) -> bytes:
+) -> bytearray:
     """Its size is `offset` more than a multiple of `alignment`. With room, longer names can later be patched in."""
     encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_fields_of).encode
     # Spelled out, because a call of the encoder for each entry takes several times as long.
@@ -159,7 +159,7 @@ def build_header(
         room = 0
     header += b" " * (room + (offset - len(header) - room) % alignment)
     header[:8] = (len(header) - 8).to_bytes(8, "little")
-    return bytes(header)
+    return header
 
 
 def _fields_of(entry: Entry) -> dict[str, object]:

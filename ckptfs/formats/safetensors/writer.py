@@ -18,7 +18,7 @@ from ckptfs.messages import phrase
 from ckptfs.storage import Source
 from ckptfs.storage.local import LocalFile
 from ckptfs.tensors import limits
-from ckptfs.tensors.ranges import Range
+from ckptfs.tensors.ranges import Memory, Range
 from ckptfs.tensors.tensor import Tensor
 
 # Older versions of transformers refuse a file without it.
@@ -141,7 +141,7 @@ def file_output(location: Location, name: str, plan: FileContents) -> Output:
     header = build_header(placed, plan.metadata, max(plan.alignment, block), offset, has_room)
     if len(header) - 8 > limits.SAFETENSORS_HEADER_BYTES:
         raise Refused(location.path(name), "too many tensors for one header", phrase("Use: `convert --max-shard-size`"))
-    return Output.of(name, header, *sources)
+    return Output.of(name, Memory(header), *sources)
 
 
 def _width(item: Item) -> int:
