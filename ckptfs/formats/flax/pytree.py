@@ -13,7 +13,7 @@ from ckptfs.formats.metadata import REMOVED, list_index
 from ckptfs.messages import Message, phrase
 from ckptfs.storage import Source
 from ckptfs.tensors.changes import Change
-from ckptfs.tensors.paths import Naming
+from ckptfs.tensors.paths import Naming, unusual
 from ckptfs.tensors.tensor import Tensor
 
 Keys = tuple[str, ...]
@@ -48,7 +48,10 @@ class PyTree(Generic[L]):
     containers: dict[Keys, Container] = field(default_factory=dict)
 
     def tensors(self, naming: Naming) -> dict[str, Tensor]:
-        found = ((naming.path(keys), leaf.tensor) for keys, leaf in self.leaves.items() if leaf.tensor)
+        paths = list(map("/".join, self.leaves))
+        if unusual(paths) or sum(map(len, self.leaves)) != len(paths) + sum(path.count("/") for path in paths):
+            paths = [naming.path(keys) if leaf.tensor else "" for keys, leaf in self.leaves.items()]
+        found = ((path, leaf.tensor) for path, leaf in zip(paths, self.leaves.values(), strict=True) if leaf.tensor)
         return {tensor.key if path == tensor.key else path: tensor for path, tensor in found}  # one string for both
 
     def values(self) -> dict[str, Any]:
