@@ -10,7 +10,7 @@ from ckptfs.errors import Refused
 from ckptfs.formats import accounting
 from ckptfs.formats.flax import msgpack
 from ckptfs.formats.flax.optax import OptaxStructure
-from ckptfs.formats.flax.pytree import Leaf, PyTree, edited, settled
+from ckptfs.formats.flax.pytree import Leaf, PyTree, Reviewed, edited, settled
 from ckptfs.formats.interface import Checkpoint, Contents, Location, Review
 from ckptfs.formats.keyed import by_key
 from ckptfs.formats.metadata import path_of
@@ -41,7 +41,9 @@ class FlaxCheckpoint(Checkpoint):
         result = edited(self._tree, self.naming, self.tensors, changes, msgpack.leaf_for)
         reasons = ((change.path, change.value and msgpack.unstorable(change.value)) for change in changes)
         refusals = [Message(path, reason) for path, reason in reasons if reason]
-        return Review(changes, [*warnings, *result.warnings], [*refusals, *result.refusals])
+        return Review(
+            Reviewed(changes, self._tree, result), [*warnings, *result.warnings], [*refusals, *result.refusals]
+        )
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         tree = edited(self._tree, self.naming, self.tensors, changes, msgpack.leaf_for).tree

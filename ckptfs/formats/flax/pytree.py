@@ -101,6 +101,14 @@ class Edited(Generic[L]):
     refusals: list[str]
 
 
+class Reviewed(list[Change], Generic[L]):
+    """A review's changes, with the tree that they make. A commit writes this very list, and need not edit again."""
+
+    def __init__(self, changes: Iterable[Change], tree: PyTree[L], result: Edited[L]) -> None:
+        super().__init__(changes)
+        self.tree, self.result = tree, result
+
+
 def edited(
     tree: PyTree[L],
     naming: Naming,
@@ -109,6 +117,8 @@ def edited(
     make: Callable[[Tensor | None, L | None], L],
 ) -> Edited[L]:
     """`tensors` are the tree's. `make` gives the leaf for a new value, like the one it replaces, or a leaf of None."""
+    if isinstance(changes, Reviewed) and changes.tree is tree:
+        return changes.result
 
     def keys_of(path: str) -> Keys:
         return tuple(map(sys.intern, naming.components(path)))

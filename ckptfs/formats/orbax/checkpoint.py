@@ -15,7 +15,7 @@ from ckptfs.errors import CkptfsError, Damaged, FormatError, NotFound, Refused, 
 from ckptfs.formats import accounting, metadata
 from ckptfs.formats.flax import msgpack
 from ckptfs.formats.flax.optax import OptaxStructure
-from ckptfs.formats.flax.pytree import Edited, Keys, PyTree, edited, settled
+from ckptfs.formats.flax.pytree import Edited, Keys, PyTree, Reviewed, edited, settled
 from ckptfs.formats.interface import Checkpoint, Contents, Location, Review
 from ckptfs.formats.keyed import by_key
 from ckptfs.formats.metadata import REMOVED
@@ -159,7 +159,7 @@ class OrbaxCheckpoint(Checkpoint):
                     cause = "Zarr 3 keeps a scalar in a file where an array has a directory"
                     way_out = phrase("Remove it and commit before adding it, or use: `commit --to PATH`")
                     in_place.append(Message(self.naming.path(scope + keys), cause, way_out))
-        return Review(changes, [*warnings, *beside, *result.warnings], refusals, in_place)
+        return Review(Reviewed(changes, self._tree, result), [*warnings, *beside, *result.warnings], refusals, in_place)
 
     def _state_beside(self, changes: Sequence[Change]) -> list[str]:
         """For one item of a step, a warning of edits that optimizer state in another item does not follow."""
