@@ -43,8 +43,8 @@ def empty_tree(directory: str) -> Tree:
     """What a new checkpoint is an edit of."""
     fields = {"tree_metadata": {}, "use_ocdbt": True, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
     now = time.time_ns()
-    manifest, _ = index_of([], Version.first(hashlib.sha256(ascii((directory, now)).encode()).digest(), now), "")
-    return Tree(Folder(directory, {METADATA: json_file(fields), MANIFEST: manifest}), METADATA)
+    index = index_of([], Version.first(hashlib.sha256(ascii((directory, now)).encode()).digest(), now), "")
+    return Tree(Folder(directory, {METADATA: json_file(fields), MANIFEST: index.manifest}), METADATA)
 
 
 def leaf_for(value: Tensor | None, old: OrbaxLeaf | None) -> OrbaxLeaf:
@@ -214,10 +214,10 @@ def _store_files(tree: Tree, store: Store, values: Values, compact: bool) -> tup
         arrays = {name: array.with_values(moved) for name, array in arrays.items()}
         values = Values(arrays, {key: moved.get(value, value) for key, value in others.items()})
     version = replace(store.version, generation=store.version.generation + 1, time_ns=store.version.time_ns + 1)
-    manifest, node = index_of(in_batches(values), version, node_name := data_file_name(seed))
+    manifest, node, only_node = index_of(in_batches(values), version, node_name := data_file_name(seed))
     ranges = [Stored(node_name, node, 0, node.size), *(moved.get(value) or cast(Stored, value) for value in in_files)]
     kept = {name: file for name in live.keys() - wasteful if (file := folder.get(name))}
-    return Store(version, ranges), values, {**kept, **files, node_name: node, MANIFEST: manifest}
+    return Store(version, ranges, only_node), values, {**kept, **files, node_name: node, MANIFEST: manifest}
 
 
 def _data_files(values: list[Source], seed: str) -> tuple[dict[str, Source], dict[Value | None, Stored]]:

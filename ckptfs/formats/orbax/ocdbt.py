@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import compress
 from operator import add, gt, not_, xor
-from typing import cast
+from typing import NamedTuple, cast
 
 from ckptfs.errors import Corrupt, Damaged, FormatError
 from ckptfs.formats.compressed import decompressed
@@ -147,6 +147,28 @@ def _expanded(shared: list[int], lengths: list[int], rests: bytes) -> Iterator[b
         yield (name := name[:kept] + rests[start : (start := start + length)])
 
 
+class Node(NamedTuple):
+    """What a manifest or a parent says of a node."""
+
+    # The file, and how much of that path is the directory that the node's own paths start from.
+    path: bytes
+    base_length: int
+    offset: int
+    size: int
+    # Of all that is in or under it.
+    key_count: int
+    node_bytes: int
+    value_bytes: int
+
+
+class OnlyNode(NamedTuple):
+    """A node that has all the keys of its store, and whose paths start from the store's directory."""
+
+    node: Node
+    first: bytes
+    last: bytes
+
+
 @dataclass(frozen=True)
 class Store:
     """One version of a store, without its keys."""
@@ -154,6 +176,7 @@ class Store:
     version: Version
     # Its nodes, and those of its values that are not inline.
     ranges: Sequence[Stored]
+    only_node: OnlyNode | None
     # Of each file that is missing or cut short.
     damage: Sequence[str] = ()
 
@@ -164,7 +187,10 @@ class Store:
 def read_store(folder: Folder, manifest: str) -> tuple[Store, dict[str, Value]]:
     """The live version, and its values by key."""
     reader = _Reader(folder, manifest)
-    return Store(reader.version, reader.ranges, list(reader.damage.values())), reader.values
+    values, only_node = reader.values, None
+    if values and not (reader.height or reader.root.base_length):
+        only_node = OnlyNode(reader.root, encode(next(iter(values))), encode(next(reversed(values))))
+    return Store(reader.version, reader.ranges, only_node, list(reader.damage.values())), values
 
 
 class _Reader:
@@ -183,12 +209,13 @@ class _Reader:
         configuration, table, count = body.data[: body.position], body.table(), body.number()
         if not count:
             raise body.malformed()
-        generation, height = body.numbers(count)[-1], body.take(count)[-1]
-        file = body.files(table, count)[-1]
-        offset, length, *_ = (body.numbers(count)[-1] for _ in range(5))
+        generation, self.height = body.numbers(count)[-1], body.take(count)[-1]
+        self.root = root = Node(*body.files(table, count)[-1], *(body.numbers(count)[-1] for _ in range(5)))
         self.version = Version(configuration, generation, int.from_bytes(body.take(8 * count)[-8:], "little"))
-        if offset != _NO_ROOT:
-            self._read_node(self._range(file[0], offset, length), file[0][: file[1]], b"", height)
+        if root.offset != _NO_ROOT:
+            self._read_node(
+                self._range(root.path, root.offset, root.size), root.path[: root.base_length], b"", self.height
+            )
 
     def _range(self, path: bytes, offset: int, size: int) -> Stored:
         file = self._folder.get(name := decode(path))
@@ -261,18 +288,19 @@ class _Names:
     """The columns of a table of names."""
 
     def __init__(self) -> None:
-        self.count, self.whole_size, self._last = 0, 0, b""
+        self.count, self.whole_size, self.first, self.last = 0, 0, b"", b""
         self._shared, self._lengths, self._rests = bytearray(), bytearray(), bytearray()
 
     def extend(self, names: list[bytes]) -> "_Names":
-        shared = _shared_lengths([self._last, *names])
+        shared = _shared_lengths([self.last, *names])
         rests = [name[count:] for name, count in zip(names, shared, strict=True)]
         self._shared += _varints(shared if self.count else shared[1:])
         self._lengths += _varints(list(map(len, rests)))
         self._rests += b"".join(rests)
+        if names:
+            self.first, self.last = self.first if self.count else names[0], names[-1]
         self.count += len(names)
         self.whole_size += sum(map(len, names))
-        self._last = names[-1] if names else self._last
         return self
 
     def packed(self, third_column: bytes = b"") -> bytes:
@@ -287,7 +315,15 @@ def _frame(magic: bytes, *body: Source) -> Source:
     return Concatenation([*parts, Memory(struct.pack("<I", checksum))])
 
 
-def index_of(batches: Iterable[Mapping[bytes, Value]], version: Version, node_name: str) -> tuple[Source, Source]:
+class Index(NamedTuple):
+    """The files of a new version of a store."""
+
+    manifest: Source
+    node: Source
+    only_node: OnlyNode | None = None
+
+
+def index_of(batches: Iterable[Mapping[bytes, Value]], version: Version, node_name: str) -> Index:
     """A manifest with this one version, and its one node for the file `node_name`.
 
     Each batch of values has keys that sort after those of the one before. A value is bytes, or else Stored.
@@ -315,7 +351,33 @@ def index_of(batches: Iterable[Mapping[bytes, Value]], version: Version, node_na
     limits.check("the size of the new OCDBT node", node.size, limits.BLOCK_BYTES)
     limits.check("the number of keys in the new OCDBT node", count, limits.GRAPH_NODES)
     limits.check("the size of the keys in the new OCDBT node", names.whole_size, limits.INDEX_BYTES)
-    root = [0, node.size, count, node.size, sum(value.size for value in stored)] if count else [_NO_ROOT] * 2 + [0] * 3
-    table = _Names().extend([encode(node_name) if count else b""]).packed(b"\0")
-    versions = _varints([1, version.generation, 0, 0, *root]) + struct.pack("<Q", version.time_ns)
-    return _frame(_MANIFEST_MAGIC, Memory(version.configuration + table + versions + b"\0")), node
+    if not count:
+        return Index(_manifest(version, Node(b"", 0, _NO_ROOT, _NO_ROOT, 0, 0, 0), 0), node)
+    root = Node(encode(node_name), 0, 0, node.size, count, node.size, sum(value.size for value in stored))
+    return Index(_manifest(version, root, 0), node, OnlyNode(root, names.first, names.last))
+
+
+def side_by_side(stores: Iterable[Store], version: Version, node_name: str) -> Index | None:
+    """A version with the keys of two stores, by a parent for their nodes. None unless one's keys follow the other's."""
+    nodes = sorted((store.only_node for store in stores if store.only_node), key=lambda found: found.first)
+    if len(nodes) != 2:
+        return None
+    # By whole directories, so that a key of one cannot pass for a chunk that an array of the other leaves out.
+    if nodes[1].first <= nodes[0].last or nodes[1].first.partition(b"/")[0] == nodes[0].last.partition(b"/")[0]:
+        return None
+    children = [found.node for found in nodes]
+    paths = sorted({child.path for child in children})
+    body = b"\1" + _Names().extend(paths).packed(bytes(len(paths)))
+    body += _Names().extend([found.first for found in nodes]).packed(bytes(2))
+    body += bytes(paths.index(child.path) for child in children)
+    columns = list(zip(*children, strict=True))[2:]
+    node = _frame(_NODE_MAGIC, Memory(body + b"".join(map(_varints, columns))))
+    key_count, node_bytes, value_bytes = map(sum, columns[2:])
+    root = Node(encode(node_name), 0, 0, node.size, key_count, node_bytes + node.size, value_bytes)
+    return Index(_manifest(version, root, 1), node)
+
+
+def _manifest(version: Version, root: Node, height: int) -> Source:
+    table = _Names().extend([root.path]).packed(b"\0")
+    versions = _varints([1, version.generation, height, 0, *root[2:]]) + struct.pack("<Q", version.time_ns)
+    return _frame(_MANIFEST_MAGIC, Memory(version.configuration + table + versions + b"\0"))

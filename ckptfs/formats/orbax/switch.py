@@ -20,7 +20,7 @@ from ckptfs.formats.orbax.draft import data_file_name, files_by_name, held_inlin
 from ckptfs.formats.orbax.folder import Folder, within
 from ckptfs.formats.orbax.layout import AGGREGATE, MANIFEST, METADATA
 from ckptfs.formats.orbax.listing import metadata_file
-from ckptfs.formats.orbax.ocdbt import Stored, Value, index_of, source_of
+from ckptfs.formats.orbax.ocdbt import Store, Stored, Value, index_of, side_by_side, source_of
 from ckptfs.formats.orbax.tree import Tree, Values, in_batches
 from ckptfs.formats.publication import BLOCKER, Output, Publication
 from ckptfs.storage import Source
@@ -130,7 +130,7 @@ def _within_tree(old: Tree, new: Tree, written: Files) -> _Steps | None:
         before = bridge | {name: data for name, data in stored.items() if name in replaced}
         nodes: dict[str, Source] = {}
         if old.store and new.store and MANIFEST in replaced:
-            before[MANIFEST] = _manifest(new, nodes, old.values, new.values)
+            before[MANIFEST] = _manifest(new, nodes, old.values, new.values, stores=(old.store, new.store))
         return _Steps(anchor, {**fresh, **nodes, anchor: new.folder[anchor]}, before, last, nodes)
     if not new.head:
         return None
@@ -203,9 +203,10 @@ def _bridge(old: Tree, new: Tree, replaced: Files) -> dict[str, Source] | None:
     return {name: json_file(value) for name, value in files.items() if name in replaced}
 
 
-def _manifest(new: Tree, nodes: dict[str, Source], *layers: Values) -> Source:
-    """A passing version of the store. Its node is added to `nodes`."""
+def _manifest(new: Tree, nodes: dict[str, Source], *layers: Values, stores: Collection[Store] = ()) -> Source:
+    """A passing version of the store. Its node is added to `nodes`. `stores` are those that have just these layers."""
     assert new.store
-    name = data_file_name(new.folder[MANIFEST].read(), len(nodes))
-    manifest, nodes[name] = index_of(in_batches(*layers), new.store.version, name)
-    return manifest
+    name, version = data_file_name(new.folder[MANIFEST].read(), len(nodes)), new.store.version
+    index = side_by_side(stores, version, name) or index_of(in_batches(*layers), version, name)
+    nodes[name] = index.node
+    return index.manifest

@@ -1,6 +1,7 @@
 """What spares work in a tree of many arrays gives what the general code, and Orbax, give."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import ckptfs
-from ckptfs import CkptfsError
-from ckptfs.formats.orbax import checkpoint, folder, listing, tree
+from ckptfs import CkptfsError, formats
+from ckptfs.formats.orbax import checkpoint, folder, listing, switch, tree
 from ckptfs.formats.orbax.folder import Folder
 from ckptfs.formats.orbax.layout import METADATA
 from ckptfs.formats.orbax.ocdbt import Stored
 from ckptfs.tensors import limits
+from ckptfs.tensors.changes import Change
 from ckptfs.tensors.ranges import Memory
 from tests.support import cli, staging
 from tests.support.jax_oracle import flat, load_orbax, save_tree
@@ -85,7 +87,7 @@ def facts(found):
     leaves = {name: (dict(leaf.entry), leaf.value, leaf.sharding) for name, leaf in found.by_name.items()}
     arrays = {name: (array.form.keys, list(map(place, array.stored))) for name, array in found.arrays.items()}
     others = {key: place(value) for key, value in found.values.others.items()}
-    store = found.store.version, found.store.used_bytes(), found.own_files()
+    store = found.store.version, found.store.used_bytes(), found.store.only_node, found.own_files()
     return set(found.pytree.leaves), found.pytree.containers, leaves, arrays, others, store, found.fields
 
 
@@ -94,12 +96,12 @@ def test_a_commit_knows_its_new_tree_as_reading_it_would(tmp_path, monkeypatch, 
     path, expected = save_tree(tmp_path / "ck", sample(), use_zarr3=zarr3), flat(sample())
     real, compared = checkpoint.switch, []
 
-    def switch(place, old, new, *rest):
+    def comparing(place, old, new, *rest):
         reread = tree.Tree(Folder(place.directory, {name: new.folder[name] for name in new.folder.names}), METADATA)
         compared.append(facts(new.trees[""]) == facts(reread))
         return real(place, old, new, *rest)
 
-    monkeypatch.setattr(checkpoint, "switch", switch)
+    monkeypatch.setattr(checkpoint, "switch", comparing)
     monkeypatch.setattr(checkpoint, "Tree", None)  # with which it would read its own output
     for edits, flags in [
         ({"move": {"model/a": "b", "model/z": "0"}, "put": {"new": np.arange(500)}}, []),
@@ -109,6 +111,33 @@ def test_a_commit_knows_its_new_tree_as_reading_it_would(tmp_path, monkeypatch, 
         cli.ok("commit", path, *flags)
         expected = staging.edited(expected, **edits)
     assert compared == [True, True] and bits(load_orbax(path)) == bits(expected)
+
+
+def stored(path):
+    import tensorstore
+
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{path}/"}).result()
+    return {key: store.read(key).result().value for key in store.list().result()}
+
+
+def test_the_passing_store_has_the_old_and_the_new_keys_also_as_two_nodes(tmp_path, monkeypatch):
+    path = save_tree(tmp_path / "ck", {"m": sample()})
+    real, built = switch.index_of, []
+    monkeypatch.setattr(switch, "index_of", lambda *arguments: built.append(1) or real(*arguments))
+    for old, new, is_built in [("m", "z", False), ("z", "a", False), ("a/model", "a/trunk", True)]:
+        opened, before = formats.open_checkpoint(formats.locate(path)), stored(path)
+        moved = (key for key in opened.tensors if key.startswith(old))
+        changes = [Change("renamed", new + key.removeprefix(old), key, opened.tensors[key]) for key in moved]
+        publication, passing = opened.write(changes, None, False), shutil.copytree(path, tmp_path / f"before {new[-1]}")
+        assert bool(built) == is_built
+        for output in (*publication.before, *(output for output in publication.outputs if output.name != METADATA)):
+            (passing / output.name).parent.mkdir(exist_ok=True)
+            (passing / output.name).write_bytes(output.source.read())
+        with ckptfs.open(path) as first, ckptfs.open(passing) as second:
+            assert bits(dict(first)) == bits(dict(second))
+        cli.ok("mv", path, old, new)
+        cli.ok("commit", path)
+        assert stored(passing) == before | stored(path)
 
 
 def test_batches_of_keys_are_in_order_and_a_later_layer_counts(small_batches):

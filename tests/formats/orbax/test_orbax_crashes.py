@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 OLD = {"a": np.float32([1, 2]), "b": np.float32([3, 4, 5])}
 CASES = {
     "new names": ({}, {"move": {"a": "z"}}),
+    "all names new": ({}, {"move": {"a": "y", "b": "z"}}),
     "reused names": ({"use_zarr3": True}, {"move": {"a": "z", "b": "a"}}),
     "reused names in files": ({"use_ocdbt": False}, {"move": {"b": "a", "a": "b"}}),
 }
