@@ -76,10 +76,13 @@ def format_shape(shape: Sequence[int]) -> str:
 
 def natural_order(name: str) -> str:
     """A sort key that puts layer_2 before layer_10, and keeps a scope's members together."""
-    return "\1".join(map(_with_sortable_numbers, name.split("/")))
+    # Many names share all but their last few components.
+    return "\1".join(map(_with_sortable_numbers, name.rsplit("/", 3)))
 
 
 @lru_cache(maxsize=4096)
-def _with_sortable_numbers(component: str) -> str:
+def _with_sortable_numbers(part: str) -> str:
     """A number comes before any character, and a shorter number before a longer."""
-    return _DIGITS.sub(lambda match: f"\0{chr(len(digits := match[0].lstrip('0')))}{digits}", component)
+    if "/" in part:
+        return "\1".join(map(_with_sortable_numbers, part.split("/")))
+    return _DIGITS.sub(lambda match: f"\0{chr(len(digits := match[0].lstrip('0')))}{digits}", part)

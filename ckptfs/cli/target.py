@@ -8,6 +8,7 @@ from ckptfs.commands.request import Reply, Request, execute
 from ckptfs.errors import Damaged, FormatError, NotFound, Unavailable, UsageError
 from ckptfs.formats.interface import Location
 from ckptfs.mount import mounts
+from ckptfs.mount.process import tune_for
 from ckptfs.stage import home
 from ckptfs.tensors.paths import CONTROL_DIRECTORY
 from ckptfs.workspace import Workspace, locate
@@ -49,6 +50,7 @@ def run_at(place: Target, request: Request) -> Reply:
         )
     with Workspace(place, "edit" if request.edits else "look") as workspace:
         workspace.is_for_one_command = True
+        tune_for(len(workspace.checkpoint.tensors))
         return execute(request, workspace)
 
 

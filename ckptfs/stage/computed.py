@@ -13,8 +13,7 @@ from ckptfs import recipes
 from ckptfs.errors import Damaged
 from ckptfs.stage.content import Content
 from ckptfs.stage.links import Link
-from ckptfs.stage.nodes import shared
-from ckptfs.stage.value import Value
+from ckptfs.stage.value import Value, shared
 from ckptfs.storage import File, Source
 from ckptfs.tensors.dtypes import DTYPES, DType
 from ckptfs.tensors.quantized import BLOCK_TYPES

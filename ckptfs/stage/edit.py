@@ -80,8 +80,12 @@ class Edit:
                     if target not in moves:
                         self._require_free(target)
                     landed[target + SUFFIX] = self._placed(source, target + SUFFIX, keep_origin=True)
-        for table in (NodeTable(dict.fromkeys(moves)), landed):
+        table = NodeTable(dict.fromkeys(moves))
+        table.add(landed)
+        if self._nodes:
             self._nodes.add(table)
+        else:
+            self._nodes = table
 
     def copy(self, source: str, target: str) -> None:
         """No data is copied. Whatever was at `target` is replaced."""

@@ -50,18 +50,22 @@ def rename(stage: Stage, old: str, new: str, exchange: bool = False) -> None:
         previous = None if target in tensors else stage.node(target)
         tensors[target], loose[target] = _landing(stage, source, target, previous, (old, new))
     tensors.plain |= landed
+    del landed
+    tensors.share_paths(stage.base)
     stage.apply(tensors, loose | (_keeping_parent(old) if parent(old) != parent(new) else {}))
 
 
 def _moves(stage: Stage, old: str, new: str) -> tuple[dict[str, str], dict[str, str]]:
     """Those from one tensor's name to another, by path, and the rest by file name."""
-    paths, names = {}, {}
-    for source in stage.tree.files_under(old) if stage.tree.is_directory(old) else [old]:
-        target = new + source[len(old) :]
-        if is_tensor_file(source) and (source != old or is_tensor_file(target)):
-            paths[source[: -len(SUFFIX)]] = target[: -len(SUFFIX)]
+    if not stage.tree.is_directory(old):
+        is_tensor = is_tensor_file(old) and is_tensor_file(new)
+        return ({old[: -len(SUFFIX)]: new[: -len(SUFFIX)]}, {}) if is_tensor else ({}, {old: new})
+    paths, names, start, end = {}, {}, len(old), -len(SUFFIX)
+    for name in stage.tree.files_under(old):
+        if is_tensor_file(name):
+            paths[name[:end]] = new + name[start:end]
         else:
-            names[source] = target
+            names[name] = new + name[start:]
     return paths, names
 
 

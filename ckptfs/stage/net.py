@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Literal
 
 from ckptfs.errors import CkptfsError, InvalidArray
 from ckptfs.messages import Message, phrase
-from ckptfs.stage.nodes import Node, Stored, shared, unedited
+from ckptfs.stage.nodes import Node, Stored, unedited
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
+from ckptfs.stage.value import shared
 from ckptfs.stage.values import UNKNOWN, as_given, own_dtype, unrounded, value_of
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.dtypes import STRING, UNNAMED_BYTE, DType

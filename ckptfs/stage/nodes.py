@@ -7,18 +7,15 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from json.encoder import encode_basestring_ascii
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple
 
 from ckptfs.errors import Stale
 from ckptfs.stage.blobs import BlobStore
 from ckptfs.stage.content import Content
-from ckptfs.stage.value import Value
+from ckptfs.stage.value import Value, shared
 from ckptfs.storage import Source
 from ckptfs.tensors.tensor import Tensor
-
-_Shared = TypeVar("_Shared")
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,14 +135,6 @@ class Node(NamedTuple):
 
 # By file name. None is a name at which there is no tensor.
 Nodes = Mapping[str, Node | None]
-
-
-_lately = lru_cache(maxsize=256)(lambda value: value)
-
-
-def shared(value: _Shared) -> _Shared:
-    """An equal one that was seen lately, or else itself. So a path, a shape or a label is not held many times over."""
-    return cast(_Shared, _lately(value))
 
 
 def unedited(path: str) -> Node:

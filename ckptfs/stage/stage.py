@@ -98,6 +98,7 @@ class Stage:
         """Lay the edits over the checkpoint's tensors. `stale` says why they do not fit them, if they do not."""
         with self.lock:
             self.base, self.naming, self._stale, self._tree = base, naming, stale, None
+            self.overlay.share_paths(base)
 
     def forbid_edits(self, reason: str) -> None:
         self._read_only = reason

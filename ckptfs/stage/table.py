@@ -1,6 +1,6 @@
 """Nodes by file name, kept small for edits that move or remove very many tensors."""
 
-from collections.abc import ItemsView, Iterator, MutableMapping
+from collections.abc import Collection, ItemsView, Iterator, MutableMapping
 from itertools import chain
 
 from ckptfs.stage.nodes import Node, Nodes, unedited, unedited_path
@@ -77,6 +77,12 @@ class NodeTable(MutableMapping[str, Node | None]):
     def arriving(self) -> list[str]:
         """The paths in `plain` that have a tensor."""
         return [path for path, source in self.plain.items() if source is not None]
+
+    def share_paths(self, paths: Collection[str]) -> None:
+        """Hold these strings in place of equal ones, if it has enough for that to be worth a pass over them."""
+        if paths and len(self.plain) > len(paths) // 2:
+            own = {path: path for path in paths}.get
+            self.plain = {own(path, path): source and own(source, source) for path, source in self.plain.items()}
 
     def drop(self, table: "NodeTable") -> None:
         """Remove the names that `table` has."""

@@ -2,11 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar, cast
 
 from ckptfs.stage.content import Content
 from ckptfs.stage.links import Link
 from ckptfs.tensors.tensor import Tensor
+
+_Shared = TypeVar("_Shared")
+_lately = lru_cache(maxsize=256)(lambda value: value)
+
+
+def shared(value: _Shared) -> _Shared:
+    """An equal one that was seen lately, or else itself. So a path, a shape or a label is not held many times over."""
+    return cast(_Shared, _lately(value))
 
 
 class Value(ABC):
