@@ -73,6 +73,12 @@ def _answer(stream: IO[bytes]) -> wire.Message:
         progress.start(label, total, done)
         if "notice" in message:
             progress.notify(message["notice"])
+    rows: dict[str, list[Data]] = {}
+    while "rows" in message:
+        rows.setdefault(message["field"], []).extend(message["rows"])
+        message = receive(stream)
+    if rows:
+        message["data"] |= rows
     for name in message.get("written", ()):
         progress.note_written(name)
     return message

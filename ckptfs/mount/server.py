@@ -8,16 +8,18 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from ckptfs import storage
 from ckptfs.commands.request import Reply, Request
 from ckptfs.commands.table import find_verb
-from ckptfs.commands.verb import Streamed
+from ckptfs.commands.verb import Rows, Streamed
 from ckptfs.errors import CkptfsError
 from ckptfs.mount import wire
 from ckptfs.storage.progress import Progress, noting_written
 
 _PROGRESS_INTERVAL = 0.1
+_ROWS_AT_ONCE = 1000
 
 
 class Server:
@@ -77,7 +79,13 @@ class Server:
                 yield from (wire.pack(batch=batch) for batch in reply.data.batches)
                 yield wire.pack()
             else:
-                yield wire.pack(data=reply.data, notices=reply.notices, written=written)
+                data = reply.data
+                for field, rows in reply.data.items() if isinstance(data, dict) else ():
+                    if isinstance(rows, Rows):  # they go ahead, a few at a time
+                        data, rest = data | {field: []}, iter(rows)
+                        while some := list(islice(rest, _ROWS_AT_ONCE)):
+                            yield wire.pack(field=field, rows=some)
+                yield wire.pack(data=data, notices=reply.notices, written=written)
         except Exception as error:
             if not isinstance(error, CkptfsError):
                 traceback.print_exc()

@@ -39,7 +39,7 @@ def bind(listener: socket.socket, home: str) -> None:
 
 
 def pack(**message: object) -> bytes:
-    return json.dumps(message, default=list).encode() + b"\n"
+    return json.dumps(message).encode() + b"\n"
 
 
 def pack_error(error: Exception) -> bytes:

@@ -116,3 +116,9 @@ def test_the_report_is_that_of_a_dry_run(tmp_path):
     expected = cli.data("commit", path, "--dry-run")["changes"]
     assert {"from", "moved_from", "moved_to", "stored_type"} <= {field for change in expected for field in change}
     assert cli.data("commit", path)["changes"] == expected
+
+
+def test_a_long_report_crosses_the_socket_whole(tmp_path, mount):
+    mnt = mount(KINDS["safetensors"].save(tmp_path / "run", {f"old/{n}": np.ones(1, "f4") for n in range(2500)}))
+    (mnt / "old").rename(mnt / "new")
+    assert [change["path"] for change in cli.data("commit", mnt)["changes"]] == [f"new/{n}" for n in range(2500)]
