@@ -214,8 +214,11 @@ def test_places_that_an_index_also_has_elsewhere_are_kept_there(tmp_path, pick):
     assert pickle.loads(dcp.write_index(index).read()).extra == pickle.loads(data).extra
 
 
-def test_a_mutated_index_means_the_same_with_and_without_the_shortcut(tmp_path):
+@pytest.mark.parametrize("table", ["descriptions", "places"])
+def test_a_mutated_index_means_the_same_with_and_without_the_shortcut(tmp_path, table):
     whole, _ = dcp_index()
+    middle = whole.index(b"storage_data")
+    first, last = (middle, len(whole) - 1) if table == "places" else (whole.index("model.é9".encode()), middle)
 
     def outcome(data):
         try:
@@ -225,11 +228,12 @@ def test_a_mutated_index_means_the_same_with_and_without_the_shortcut(tmp_path):
         return places_in(index), index.unaccounted
 
     @settings(max_examples=120, deadline=None)
-    @given(st.integers(whole.index(b"storage_data"), len(whole) - 1), st.integers(0, 255))
+    @given(st.integers(first, last), st.integers(0, 255))
     def check(place, value):
         found = outcome(data := whole[:place] + bytes([value]) + whole[place + 1 :])
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(dcp, "_read_with_rows", lambda file: None)
+            patch.setattr(pickle_reader.Reader, "like_objects", lambda *arguments: None)
             assert outcome(data) == found
 
     check()

@@ -117,22 +117,25 @@ def _interpret(document: Document, end: int, file: File) -> Index:
     budget = file.size // 8
     # By the id of a description, which many keys can have: its entry, with no places.
     forms: dict[int, Entry] = {}
-    unlisted = set(places)
+    # How many chunks have a place, and whether one is listed twice.
+    used, repeats = 0, False
     for key, value in described:
         if type(key) is not str:
             raise Corrupt("one of its keys is not text")
         if (form := forms.get(id(value))) is None:
             form = forms[id(value)] = _entry(key, value)
+            repeats |= len({chunk.corner for chunk in form.chunks}) < len(form.chunks)
         if (budget := budget - len(form.chunks)) < 0:
             raise Corrupt("it lists more chunks than it describes")
         chunks = []
         for corner, shape, _ in form.chunks:
-            chunks.append(Chunk(corner, shape, places.get(which := (key, corner))))
-            unlisted.discard(which)
+            chunks.append(Chunk(corner, shape, place := places.get((key, corner))))
+            used += place is not None
         entries[key] = Entry(
             form.dtype, form.shape, tuple(chunks), form.properties, notes.get(key) if form.dtype else None
         )
-    if len(entries) < len(described):  # of two with one key, only the later lists chunks
+    unlisted: set[tuple[str, Shape]] = set()
+    if used < len(places) or repeats or len(entries) < len(described):  # of two with one key, the later counts
         unlisted = places.keys() - {(key, chunk.corner) for key, entry in entries.items() for chunk in entry.chunks}
     unaccounted = unexplained(file.path, file, [(0, end)], "its first pickle")
     if keys := sorted({key for key, _ in unlisted}):

@@ -65,6 +65,8 @@ form_in = itemgetter(0, 1, 5, 6, 8, 9, 11, 13, 14)
 _AFTER_KEY = re.compile(
     rb"(?:r(....))?(?:(%(get)b)\(|\}r(....)(%(get)b)K(.)s|\}\((%(get)b)K(.)u)" % {b"get": GET}, re.DOTALL
 )
+# What lies between a key and the state of its object, from protocol 4 on.
+_KEY_TO_OBJECT = re.compile(rb"\x94(%b)\)\x81" % GET, re.DOTALL)
 
 Resolve = Callable[[Value], Value]
 Shortcut = Callable[["Reader"], None]
@@ -407,16 +409,38 @@ class Reader:
 
     def new_object(self) -> None:
         arguments, kind = self.stack.pop(), self.stack.pop()
-        if is_alike := type(kind) is Global and kind.name == self.alike and type(arguments) is tuple and not arguments:
-            for seen in self.seen:
-                if self.data.startswith(seen.opcodes, self.at) and seen.node.operands[0] is kind:
-                    self.stack.append(seen.node)
-                    self.memo += seen.remembered
-                    self.at += len(seen.opcodes)
-                    return
+        is_alike = type(kind) is Global and kind.name == self.alike and type(arguments) is tuple and not arguments
+        if is_alike and self.like_seen(kind, self.at):
+            self.like_objects(kind)
+            return
         self.stack.append(node := Call(op.NEWOBJ, (kind, arguments)))
         if is_alike:
             self.making = node, self.position, len(self.memo)
+
+    def like_seen(self, kind: Global, at: int, key: tuple[str, ...] = ()) -> bool:
+        """Interpret the opcodes from `at` on, if they are those of an object that was seen. Its `key` goes first."""
+        for node, opcodes, remembered in self.seen:
+            if self.data.startswith(opcodes, at) and node.operands[0] is kind:
+                self.stack += *key, node
+                self.memo += key
+                self.memo += remembered
+                self.at = at + len(opcodes)
+                return True
+        return False
+
+    def like_objects(self, kind: Global) -> None:
+        """Interpret the keys and objects that follow, for as long as each object is like one that was seen."""
+        data, opening = self.data, b""
+        while (at := self.at) < len(data) - 1 and data[at] == op.SHORT_BINUNICODE[0]:
+            end = at + 2 + data[at + 1]
+            if not opening and (found := _KEY_TO_OBJECT.match(data, end)) and self.got(found[1]) is kind:
+                opening = found[0]
+            if not (opening and data.startswith(opening, end)):
+                return
+            self.at = end
+            if not self.like_seen(kind, end + len(opening), (_text(data[at + 2 : end]),)):
+                self.at = at
+                return
 
     def append(self, values: list[Value]) -> None:
         target = self.stack[-1]

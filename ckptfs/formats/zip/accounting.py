@@ -77,11 +77,11 @@ def _span_of(file: Window, entry: Member, following: int, is_remote: bool) -> tu
     magic, flags, name_size, extra_size = _LOCAL_FIELDS.unpack_from(header)
     if magic != LOCAL_MAGIC:
         return (start, start), False
-    if entry.start is None:
-        entry.note_start(header)  # a rewrite follows, and need not read it again
     stop = start + LOCAL_HEADER.size + name_size + extra_size + entry.stored_size
+    if stop <= entry.file.size:
+        entry.start = stop - entry.stored_size  # a rewrite follows, and need not read the header again
     if (flags | entry.flags) & HAS_DESCRIPTOR and stop < following:
         # Its magic is optional, and its two sizes have 4 bytes each or 8.
-        has_magic = file.read(stop, 4) == DESCRIPTOR_MAGIC
+        has_magic = following - stop > 20 and file.read(stop, 4) == DESCRIPTOR_MAGIC
         stop = min(stop + 4 * has_magic + 20, following)
     return (start, stop), name_size == len(name) and header.endswith(name)
