@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import lt
+from typing import Any
 
 from ckptfs.formats.keras import SIGNATURE
 from ckptfs.storage import Source
@@ -28,8 +29,11 @@ _TREE_START = b"TREE\0\0\1\0" + b"\xff" * 16 + bytes(8)
 # Its signature, size, first free block, and the address of its names.
 _HEAP = struct.Struct("<8s3Q")
 _LEAF_ENTRIES, _LEAF_SIZE = 8, 328
-# By the number of entries in use: its start, three fields for each, and the rest.
-_LEAVES = {n: struct.Struct(f"<8s{n * '2QI20x'}{(_LEAF_ENTRIES - n) * 40}s") for n in range(1, _LEAF_ENTRIES + 1)}
+# By the number of entries in use: their addresses; and its start, their names' offsets and kinds, and the rest.
+_LEAVES = {
+    n: (struct.Struct(f"<8x{n * '8xQ24x'}"), struct.Struct(f"<8s{n * 'Q8xI20x'}{(_LEAF_ENTRIES - n) * 40}s"))
+    for n in range(1, _LEAF_ENTRIES + 1)
+}
 _LAYOUT, _CONTINUATION, _SYMBOL_TABLE = 0x8, 0x10, 0x11
 # Padding, attributes and the time of the last change.
 _IGNORED = {0x0, 0xC, 0x12}
@@ -138,9 +142,8 @@ class PlainObjects:
         """Of a group with no attributes. `block` starts with its header, and nearly always has all but its leaf."""
         if address + _GROUP_SIZE <= self._end:
             tree_at, heap_at, start, leaf, end, head, size, free, names_at, names = _GROUP.unpack_from(block)
-            places = (tree_at - address, heap_at - address, names_at - address, names_at + size - address)
-            if places == (_TREE_AT, _HEAP_AT, _NAMES_AT, _GROUP_SIZE):
-                return _links((start, end), (head, free, names), self._read(leaf, _LEAF_SIZE))
+            if tree_at - _TREE_AT == heap_at - _HEAP_AT == names_at - _NAMES_AT == address and size == len(names):
+                return _links(start + end, head, free, names, self._read(leaf, _LEAF_SIZE))
         return self._scattered_group(*_PAIR.unpack_from(block, len(_BARE_GROUP)))
 
     def _scattered_group(self, tree_address: int, heap_address: int) -> Links:
@@ -148,31 +151,27 @@ class PlainObjects:
         start, leaf, end = _TREE.unpack(self._read(tree_address, _TREE.size))
         if start != _TREE_START:  # as with any large group, whose other parts are then not worth fetching
             raise ValueError
-        return _links((start, end), (head, free, self._read(names_address, size)), self._read(leaf, _LEAF_SIZE))
+        return _links(start + end, head, free, self._read(names_address, size), self._read(leaf, _LEAF_SIZE))
 
 
-def _links(tree: tuple[bytes, bytes], heap: tuple[bytes, int, bytes], leaf: bytes) -> Links:
-    if (layout := _LEAVES.get(leaf[6])) is None:
+def _links(tree: bytes, heap_start: bytes, free: int, text: bytes, leaf: bytes) -> Links:
+    if leaf[6] not in _LEAVES:
         raise ValueError
-    fields = layout.unpack(leaf)
-    return list(zip(_names(tree, heap, fields[0], fields[1:-1:3], fields[3::3], fields[-1]), fields[2::3], strict=True))
+    addresses, others = _LEAVES[leaf[6]]
+    names = _names(tree, heap_start, free, text, others.unpack(leaf))
+    if len(names) == 1:  # as most are, and much quicker
+        return [(names[0], addresses.unpack_from(leaf)[0])]
+    return list(zip(names, addresses.unpack_from(leaf), strict=True))
 
 
 @lru_cache(_MOST_KNOWN)  # the groups of a model repeat a few
-def _names(
-    tree: tuple[bytes, bytes],
-    heap: tuple[bytes, int, bytes],
-    leaf_start: bytes,
-    offsets: tuple[int, ...],
-    kinds: tuple[int, ...],
-    unused: bytes,
-) -> list[str]:
+def _names(tree: bytes, heap_start: bytes, free: int, text: bytes, leaf: tuple[Any, ...]) -> list[str]:
     """Of a group that has one leaf, with nothing in use beyond what its nodes count. It is given no addresses."""
-    head, free, text = heap
+    leaf_start, offsets, kinds, unused = leaf[0], leaf[1:-1:2], leaf[2:-1:2], leaf[-1]
     following, length = (free, 0) if free == _NO_FREE_BLOCK else _PAIR.unpack(text[free : free + _PAIR.size])
-    if head != b"HEAP\0\0\0\0" or following != _NO_FREE_BLOCK or free + length > len(text) or text[:1] != b"\0":
+    if heap_start != b"HEAP\0\0\0\0" or following != _NO_FREE_BLOCK or free + length > len(text) or text[:1] != b"\0":
         raise ValueError
-    if tree != (_TREE_START, _PAIR.pack(offsets[-1], 0)) or leaf_start != b"SNOD\1\0%c\0" % len(offsets):
+    if tree != _TREE_START + _PAIR.pack(offsets[-1], 0) or leaf_start != b"SNOD\1\0%c\0" % len(offsets):
         raise ValueError
     names = [text[offset : text.index(0, offset)] for offset in offsets]
     # The library finds a name by its order.
