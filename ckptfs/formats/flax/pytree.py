@@ -70,6 +70,20 @@ class PyTree(Generic[L]):
                 leaves[keys] = make(keys, value)
         return PyTree(leaves, self.containers)
 
+    def lists(self) -> set[Keys]:
+        return {keys for keys, kind in self.containers.items() if kind == "list"}
+
+    def in_order(self) -> dict[Keys, L]:
+        """The leaves, such that the items of each list first appear in order."""
+        lengths = dict.fromkeys(self.lists(), 0)
+        for depth in set(map(len, lengths)):
+            for item in dict.fromkeys(keys[: depth + 1] for keys in self.leaves if len(keys) > depth):
+                if (scope := item[:-1]) in lengths:
+                    if item[-1] != str(lengths[scope]):
+                        return dict(_walk(self.nested()))
+                    lengths[scope] += 1
+        return self.leaves
+
     def nested(self) -> dict[str, Any]:
         """As dicts within dicts, with the items of each list in order."""
         root: dict[str, Any] = {}
@@ -85,11 +99,11 @@ class PyTree(Generic[L]):
         return {k: self._in_order((*at, k), scope[k]) if isinstance(scope[k], dict) else scope[k] for k in keys}
 
 
-def walk(scope: Mapping[str, Any], at: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+def _walk(scope: Mapping[str, Any], at: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     """The leaves of `PyTree.nested`."""
     for key, item in scope.items():
         if isinstance(item, dict):
-            yield from walk(item, (*at, key))
+            yield from _walk(item, (*at, key))
         else:
             yield (*at, key), item
 

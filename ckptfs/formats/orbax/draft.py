@@ -10,10 +10,10 @@ from itertools import chain
 from typing import Any, NamedTuple, cast
 
 from ckptfs.formats.flax import msgpack
-from ckptfs.formats.flax.pytree import Keys, Leaf, PyTree, walk
+from ckptfs.formats.flax.pytree import Keys, Leaf, PyTree
 from ckptfs.formats.orbax.folder import Folder
 from ckptfs.formats.orbax.layout import AGGREGATE, MANIFEST, METADATA, PLACEHOLDER, SHARDING, STRINGS
-from ckptfs.formats.orbax.listing import listed, metadata_file
+from ckptfs.formats.orbax.listing import batched, json_of_many, listed, metadata_file
 from ckptfs.formats.orbax.ocdbt import LARGEST_INLINE, Store, Stored, Value, Version, index_of, source_of, used_bytes
 from ckptfs.formats.orbax.tree import (
     OrbaxLeaf,
@@ -87,22 +87,33 @@ def replicated(sharding: str) -> str:
         return sharding
 
 
-def files_by_name(leaves: Mapping[str, OrbaxLeaf], note_files: Iterable[str]) -> dict[str, Any]:
-    """The JSON of the files in which Orbax looks a leaf up by its name."""
-    strings: dict[str, Any] = {}
-    for name, leaf in leaves.items():
-        if leaf.is_string:
+def files_by_name(leaves: Mapping[str, OrbaxLeaf], note_files: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """For each file in which Orbax looks a leaf up by its name, what it has for each name."""
+    files: dict[str, dict[str, Any]] = {
+        STRINGS: {name: leaf.value for name, leaf in leaves.items() if leaf.is_string},
+        SHARDING: {name: leaf.sharding for name, leaf in leaves.items() if leaf.sharding},
+    }
+    for file in note_files:
+        files[file] = {name: leaf.notes[file] for name, leaf in leaves.items() if file in leaf.notes}
+    return files
+
+
+def file_by_name(file: str, entries: Mapping[str, Any]) -> Source:
+    """The JSON of one of `files_by_name`."""
+    if file == STRINGS:
+        strings: dict[str, Any] = {}
+        for name, text in entries.items():
             *outer, last = string_keys(name)
             scope = strings
             for key in outer:
                 scope = scope.setdefault(key, {})
-            scope[last] = leaf.value
-    files: dict[str, Any] = {STRINGS: strings}
-    files[SHARDING] = {sharding_key(name): leaf.sharding for name, leaf in leaves.items() if leaf.sharding}
-    for file in note_files:
-        notes = ({**leaf.notes[file], "param_name": name} for name, leaf in leaves.items() if file in leaf.notes)
-        files[file] = {"array_metadatas": [{"array_metadata": note} for note in notes]}
-    return files
+            scope[last] = text
+        return json_file(strings)
+    if file == SHARDING:
+        shardings = ({sharding_key(name): text for name, text in batch} for batch in batched(entries.items()))
+        return json_of_many("{", (json.dumps(batch)[1:-1] for batch in shardings), "}")
+    notes = ([{"array_metadata": {**note, "param_name": name}} for name, note in b] for b in batched(entries.items()))
+    return json_of_many('{"array_metadatas": [', (json.dumps(batch)[1:-1] for batch in notes), "]}")
 
 
 class Draft(NamedTuple):
@@ -113,15 +124,15 @@ class Draft(NamedTuple):
 
 def draft(tree: Tree, new: PyTree[OrbaxLeaf], settings: Mapping[str, Any], compact: bool) -> Draft:
     """`settings` are new fields for _METADATA. With `compact`, no file keeps bytes that nothing refers to."""
-    folder, leaves = tree.folder, dict(walk(new.nested())) if _lists(new) else new.leaves
+    folder, leaves = tree.folder, new.in_order()
     names = list(map(name_of, leaves))
     by_name = dict(zip(names, leaves.values(), strict=True))
     note_files = sorted({*tree.note_files, *(file for leaf in leaves.values() for file in leaf.notes)})
     old_json, new_json = files_by_name(tree.by_name, note_files), files_by_name(by_name, note_files)
     files: dict[str, Source] = {}
     for name, value in new_json.items():
-        if not _same_entries(value, old_json[name]):
-            files[name] = json_file(value)
+        if value != old_json[name]:
+            files[name] = file_by_name(name, value)
         elif file := folder.get(name):
             files[name] = file
     store, values = tree.store, _values(tree, zip(names, leaves.values(), strict=True))
@@ -137,7 +148,7 @@ def draft(tree: Tree, new: PyTree[OrbaxLeaf], settings: Mapping[str, Any], compa
         return Draft(files, None)
     fields = {**tree.fields, **settings}
     if not _is_listed_alike(tree.pytree, new):
-        head = listed(((keys, leaf.entry or _NUMPY) for keys, leaf in leaves.items()), _lists(new))
+        head = listed(((keys, leaf.entry or _NUMPY) for keys, leaf in leaves.items()), new.lists())
         fields.pop("value_metadata_tree", None)  # an optional second copy of the structure
     files[METADATA] = metadata_file(head, fields) if settings or head is not tree.head else folder[METADATA]
     if not store or tree.aggregate or not all(leaf.entry for leaf in leaves.values()):
@@ -148,21 +159,10 @@ def draft(tree: Tree, new: PyTree[OrbaxLeaf], settings: Mapping[str, Any], compa
     return Draft(files, tree.as_edited(drafted, new, by_name, (head, fields), (store, values)))
 
 
-def _lists(tree: PyTree[OrbaxLeaf]) -> set[Keys]:
-    return {keys for keys, kind in tree.containers.items() if kind == "list"}
-
-
 def _is_listed_alike(old: PyTree[OrbaxLeaf], new: PyTree[OrbaxLeaf]) -> bool:
-    if old.leaves.keys() != new.leaves.keys() or _lists(old) != _lists(new):
+    if old.leaves.keys() != new.leaves.keys() or old.lists() != new.lists():
         return False
     return all((leaf.entry or _NUMPY) == (old.leaves[keys].entry or _NUMPY) for keys, leaf in new.leaves.items())
-
-
-def _same_entries(first: Any, second: Any) -> bool:
-    """In any order."""
-    if "array_metadatas" in first and isinstance(first["array_metadatas"], list):
-        return sorted(map(json.dumps, first["array_metadatas"])) == sorted(map(json.dumps, second["array_metadatas"]))
-    return bool(first == second)
 
 
 def held_inline(leaves: Mapping[Keys, OrbaxLeaf]) -> dict[Keys, Source]:

@@ -9,10 +9,10 @@ and read so too if it is spelled as `json.dumps` spells it. Anything else, damag
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeVar
 
 from ckptfs.formats.flax.pytree import DEPTH, Container, Keys
 from ckptfs.formats.metadata import list_index
@@ -26,6 +26,7 @@ from ckptfs.tensors.ranges import Concatenation, Deferred, Memory, Range
 
 # A leaf's `value_metadata`.
 Entry = Mapping[str, Any]
+T = TypeVar("T")
 
 _INDEX_KEY, _NAME_KEY = 1, 2
 _START = b'{"tree_metadata": {'
@@ -124,32 +125,38 @@ def _read_as_usually_spelled(file: Source) -> Listing | None:
     return Listing(entries, lists, Range(file, 0, offset), fields)
 
 
-def listed(entries: Iterator[tuple[Keys, Entry]], lists: set[Keys]) -> Source:
+def batched(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, _BATCH)):
+        yield batch
+
+
+def json_of_many(start: str, runs: Iterable[str], end: str) -> Source:
+    """The text of an object or a list, from runs of its members."""
+    texts = (", " + run if number else run for number, run in enumerate(runs))
+    return kept_small(text.encode() for text in chain([start], texts, [end]))
+
+
+def listed(entries: Iterable[tuple[Keys, Entry]], lists: set[Keys]) -> Source:
     """A new `Listing.head`."""
-    return kept_small(_texts(entries, lists))
-
-
-def _texts(entries: Iterator[tuple[Keys, Entry]], lists: set[Keys]) -> Iterator[bytes]:
     quoted = cache(lambda key: json.dumps(repr(key))[1:-1])
     as_name = cache(lambda key: json.dumps({"key": key, "key_type": _NAME_KEY}))
     as_index = cache(lambda key: json.dumps({"key": key, "key_type": _INDEX_KEY}))
-    depths, separator = sorted(set(map(len, lists))), ""
-    yield _START
-    while batch := list(islice(entries, _BATCH)):
+    depths = sorted(set(map(len, lists)))
+
+    def run_of(batch: list[tuple[Keys, Entry]]) -> str:
         distinct = {id(entry): entry for _, entry in batch}
         values, texts = {identity: json.dumps(entry) for identity, entry in distinct.items()}, []
         for keys, entry in batch:
             parts = list(map(as_name, keys))
             for depth in depths:
-                if keys[:depth] in lists:
+                if depth < len(keys) and keys[:depth] in lists:
                     parts[depth] = as_index(keys[depth])
-            label = ", ".join(map(quoted, keys)) + ("," if len(keys) == 1 else "")
-            texts.append(
-                f'"({label})": {{"key_metadata": [{", ".join(parts)}], "value_metadata": {values[id(entry)]}}}'
-            )
-        yield (separator + ", ".join(texts)).encode()
-        separator = ", "
-    yield b"}"
+            label, value = ", ".join(map(quoted, keys)) + ("," if len(keys) == 1 else ""), values[id(entry)]
+            texts.append(f'"({label})": {{"key_metadata": [{", ".join(parts)}], "value_metadata": {value}}}')
+        return ", ".join(texts)
+
+    return json_of_many(_START.decode(), map(run_of, batched(entries)), "}")
 
 
 def metadata_file(head: Source, fields: Mapping[str, Any]) -> Source:

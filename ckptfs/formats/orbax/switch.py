@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 from ckptfs.errors import Damaged, FormatError
 from ckptfs.formats.flax.msgpack import parts_of
-from ckptfs.formats.orbax.draft import data_file_name, files_by_name, held_inline, json_file, replicated
+from ckptfs.formats.orbax.draft import data_file_name, file_by_name, files_by_name, held_inline, replicated
 from ckptfs.formats.orbax.folder import Folder, within
 from ckptfs.formats.orbax.layout import AGGREGATE, MANIFEST, METADATA
 from ckptfs.formats.orbax.listing import metadata_file
@@ -200,7 +200,7 @@ def _bridge(old: Tree, new: Tree, replaced: Files) -> dict[str, Source] | None:
     if replaced.keys().isdisjoint(files_by_name({}, new.note_files)):
         return {}
     files = files_by_name(old.by_name | new.by_name | leaves, new.note_files)
-    return {name: json_file(value) for name, value in files.items() if name in replaced}
+    return {name: file_by_name(name, value) for name, value in files.items() if name in replaced}
 
 
 def _manifest(new: Tree, nodes: dict[str, Source], *layers: Values, stores: Collection[Store] = ()) -> Source:

@@ -7,6 +7,7 @@ An array is stored under its keys joined by dots, and so are its sharding, its n
 import base64
 import copy
 import re
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -38,9 +39,12 @@ from ckptfs.tensors.paths import encode, leaf, parent
 from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 
+# What each file in array_metadatas says of an array, with an empty `param_name`.
+Notes = Mapping[str, Mapping[str, Any]]
+
 _EMPTY_VALUES: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": [], "NamedTuple": None}
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
-_NO_NOTES: Mapping[str, Mapping[str, Any]] = {}
+_NO_NOTES: Notes = {}
 _UNKNOWN = DType("unknown", "opaque", 0, "|V")
 _BATCH = 2048
 
@@ -55,8 +59,7 @@ class OrbaxLeaf(Leaf):
     array: Array | None = None
     # JSON text.
     sharding: str | None = None
-    # What each file in array_metadatas says of it.
-    notes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    notes: Notes = field(default_factory=dict)
 
     @property
     def is_string(self) -> bool:
@@ -125,12 +128,14 @@ class Tree:
         self.fields: dict[str, Any] = {}
         self.aggregate, self.aggregate_end = self._read_aggregate()
         try:
+            # These first, since parsing them takes far more room than is kept.
+            notes, shardings = self._read_notes(), self._read_shardings()
             if folder.get(MANIFEST):
                 self.store, self._others = read_store(folder, MANIFEST)
             self.version = 2
             if anchor != METADATA and any(leaf(key) == DESCRIPTIONS[3] for key in self._unclaimed_keys()):
                 self.version = 3
-            self._read_leaves(self._read_entries())
+            self._read_leaves(self._read_entries(), shardings, notes)
         except (KeyError, TypeError, ValueError, AttributeError):
             raise Corrupt(folder.path(anchor), "it or a file beside it is not as Orbax writes it", AGAIN) from None
         self.damage = list(dict.fromkeys([*(self.store.damage if self.store else ()), *self.damage]))
@@ -165,11 +170,10 @@ class Tree:
     def finder(self, get: Callable[[str], Value | None]) -> Finder:
         return Finder(self.version, get, bool(self.fields.get("store_array_data_equal_to_fill_value")))
 
-    def _read_leaves(self, entries: Mapping[Keys, Entry]) -> None:
+    def _read_leaves(self, entries: Mapping[Keys, Entry], shardings: dict[str, Any], notes: dict[str, Notes]) -> None:
         inline, folder, leaves = self.aggregate.leaves if self.aggregate else {}, self.folder, self.pytree.leaves
         get = self._others.get if self.store else folder.get
-        finder = self.finder(get)
-        shardings, strings, notes = self.folder.json(SHARDING), self.folder.json(STRINGS), self._read_notes()
+        finder, strings = self.finder(get), folder.json(STRINGS)
         for keys, entry in entries.items():
             name, held, kind = name_of(keys), inline.get(keys) if inline else None, entry.get("value_type")
             found = leaves[keys] = OrbaxLeaf(None, None, None, entry, folder, name, None, None, _NO_NOTES)
@@ -181,7 +185,7 @@ class Tree:
                 found.value = text
             elif kind in _ARRAY_TYPES or kind is None or get(f"{name}/{DESCRIPTIONS[self.version]}") is not None:
                 found.tensor, found.array = self._array(finder, name)
-                found.sharding = shardings.get(sharding_key(name), shardings.get(name)) if shardings != {} else None
+                found.sharding = shardings.get(sharding_key(name), shardings.get(name)) if shardings else None
                 found.notes = notes.get(name, _NO_NOTES)
             else:
                 found.value = Unshown(str(kind))
@@ -196,12 +200,23 @@ class Tree:
         names = self.folder.names if on_disk is None else [f"{ARRAY_NOTES}/{name}" for name in ("process_0", *on_disk)]
         return sorted({n for n in names if re.fullmatch(rf"{ARRAY_NOTES}/process_\w+", n) and self.folder.get(n)})
 
-    def _read_notes(self) -> dict[str, dict[str, Mapping[str, Any]]]:
-        notes: dict[str, dict[str, Mapping[str, Any]]] = {}
+    def _read_notes(self) -> dict[str, Notes]:
+        """By name. Arrays whose notes are alike share them."""
+        notes: dict[str, Notes] = {}
+        known: dict[tuple[int, str, str], Notes] = {}
         for file in self.note_files:
             for item in self.folder.json(file)["array_metadatas"]:
-                notes.setdefault(item["array_metadata"]["param_name"], {})[file] = item["array_metadata"]
+                note = item["array_metadata"]
+                name, note["param_name"] = note["param_name"], ""
+                before = notes.get(name, _NO_NOTES)
+                if (key := (id(before), file, repr(note))) not in known:
+                    known[key] = {**before, file: note}
+                notes[name] = known[key]
         return notes
+
+    def _read_shardings(self) -> dict[str, Any]:
+        found = self.folder.json(SHARDING).items()
+        return {key: sys.intern(text) if isinstance(text, str) else text for key, text in found}
 
     def _array(self, finder: Finder, name: str) -> tuple[Tensor, Array | None]:
         try:

@@ -19,7 +19,7 @@ from ckptfs.tensors import limits
 from ckptfs.tensors.changes import Change
 from ckptfs.tensors.ranges import Memory
 from tests.support import cli, staging
-from tests.support.jax_oracle import flat, load_orbax, save_tree
+from tests.support.jax_oracle import flat, load_orbax, orbax, save_tree
 from tests.support.mutations import MUTATIONS, mutated
 from tests.support.tf_oracle import bits
 
@@ -69,13 +69,21 @@ def test_a_list_of_leaves_means_the_same_with_and_without_the_shortcut(tmp_path,
     check()
 
 
-def test_the_list_of_leaves_is_written_as_orbax_writes_it(tmp_path, small_batches):
-    file = Path(path := save_tree(tmp_path / "ck", sample()), METADATA)
-    before = file.read_bytes()
+def test_the_json_files_are_written_as_orbax_writes_them(tmp_path, small_batches):
+    orbax()
+    import jax
+
+    path = Path(save_tree(tmp_path / "ck", sample() | {"model": jax.device_put(sample()["model"])}))
+
+    def contents():
+        notes = json.loads((path / "array_metadatas/process_0").read_text())["array_metadatas"]
+        return (path / METADATA).read_text(), json.loads((path / "_sharding").read_text()), sorted(map(repr, notes))
+
+    before = contents()
     for names in (("model", "trunk"), ("trunk", "model")):
         cli.ok("mv", path, *names)
         cli.ok("commit", path)
-    assert file.read_bytes() == before
+    assert contents() == before
 
 
 def facts(found):
