@@ -54,6 +54,8 @@ class Contents:
     ) -> None:
         """`tensors` are the document's, if they have been made already."""
         self.tree = Tree(document, raw, first_listing)
+        if tensors:  # which spares a second copy of every path
+            self.tree.leaves = {path: self.tree.leaves[path] for path in tensors}
         self._described = 0
         self._opaque_storages: dict[str, list[Storage]] = {}
         opaque = {}
