@@ -55,7 +55,7 @@ def ask(home: str, request: Request) -> Reply | None:
         if stream is None:
             return None
         urls = [storage.with_secrets(path) for path in request.verb.disk_paths(request.arguments)]
-        send(stream, verb=request.verb.name, arguments=request.arguments, urls=urls)
+        send(stream, verb=request.verb.name, arguments=request.arguments, urls=urls, takes_rows=True)
         try:
             message = _answer(stream)
         except KeyboardInterrupt:

@@ -81,7 +81,9 @@ class Server:
             else:
                 data = reply.data
                 for field, rows in reply.data.items() if isinstance(data, dict) else ():
-                    if isinstance(rows, Rows):  # they go ahead, a few at a time
+                    if isinstance(rows, Rows) and not message.get("takes_rows"):  # from an earlier release
+                        data = data | {field: list(rows)}
+                    elif isinstance(rows, Rows):  # they go ahead, a few at a time
                         data, rest = data | {field: []}, iter(rows)
                         while some := list(islice(rest, _ROWS_AT_ONCE)):
                             yield wire.pack(field=field, rows=some)
