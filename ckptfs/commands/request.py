@@ -77,6 +77,8 @@ def execute(request: Request, workspace: "Workspace | None") -> Reply:
     try:
         if workspace is None:
             return Reply(request.verb.run(**request.arguments))
+        if not (request.verb.reports_stage or request.verb.commits or request.verb.takes_back):
+            workspace.require_opened()
         notices = _check_orphans(request.verb, workspace)
         shown = workspace
         if request.verb.only_lists:

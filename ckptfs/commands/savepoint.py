@@ -18,6 +18,6 @@ def release(workspace: Workspace, name: str) -> Data:
     operation.release(workspace.stage, name)
 
 
-@verb("rewind", render=lambda _: [], example="", edits=unless_dry_run)
+@verb("rewind", render=lambda _: [], example="", edits=unless_dry_run, takes_back=True)
 def rewind(workspace: Workspace, **savepoint: Data) -> Data:
     return operation.rewind(workspace.stage, **savepoint)

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from ckptfs import storage
 from ckptfs.commands.request import Reply, Request, execute
 from ckptfs.commands.verb import Data, Rows
-from ckptfs.errors import CkptfsError, IncompleteArray, Refused, StorageError
+from ckptfs.errors import CkptfsError, IncompleteArray, Refused, Stale, StorageError
 from ckptfs.formats.interface import Checkpoint
 from ckptfs.stage.stage import Stage
 from ckptfs.stage.tree import is_marker
@@ -74,6 +74,7 @@ class Runner:
     def base(self) -> StoredTree:
         """The tree under BASE_DIRECTORY."""
         with self._tree.stage.lock:
+            self._workspace.require_opened()
             if self._base is None or self._base.checkpoint is not self._workspace.checkpoint:
                 self._base = StoredTree(self._workspace.checkpoint, self._workspace.options.raw)
             return self._base
@@ -164,6 +165,7 @@ class Runner:
                 if request.verb.commits:
                     self._base = None  # it would keep the old index in memory while the new one is read
                 before, frozen = _Opened.of(self._workspace, request.verb.commits), stage.frozen
+                was_outdated = self._workspace.is_outdated
                 stage.watch(note)
                 try:
                     reply = execute(request, self._workspace)
@@ -174,7 +176,8 @@ class Runner:
                     if is_reopened := self._workspace.checkpoint is not before.checkpoint():
                         self._note_reopening(before, reply.data["changes"] if reply and is_commit else None, changed)
                     is_rewritten = is_commit if request.verb.commits else request.verb.replaces_files
-                    self._refresh_open_files(changed, is_rewritten, is_reopened)
+                    if not self._workspace.is_outdated:  # or they would pass for unlinked, and writes go nowhere
+                        self._refresh_open_files(changed, is_rewritten or was_outdated, is_reopened)
                     with stage.lock:
                         tree.open_files.touch(changed)  # again, for whoever opened one before it was refreshed
                     stage.collect_garbage()
@@ -188,7 +191,7 @@ class Runner:
         """Stage what has been written to files that are still open."""
         for file in list(self._tree.open_files.by_name.values()):
             if not self._tree.stage.committing:
-                with suppress(StorageError):  # it is now a draft, which the command reports or discards
+                with suppress(StorageError, Stale):  # it is now a draft, which the command reports or discards
                     file.stage()
             with suppress(CkptfsError):
                 file.source()  # while its name still leads there

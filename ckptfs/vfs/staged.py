@@ -15,7 +15,6 @@ from ckptfs.errors import (
     IsADirectory,
     NotADirectory,
     NotEmpty,
-    Stale,
 )
 from ckptfs.stage import files
 from ckptfs.stage.content import EMPTY, Content
@@ -57,14 +56,9 @@ class StagedTree(Filesystem):
     def source(self, name: str) -> Source:
         source = file_of(self.stage, name, self.workspace.options.raw)
         if source is None:
-            self._require_opened()
+            self.workspace.require_opened()
             raise no_such_file(name)
         return source
-
-    def _require_opened(self) -> None:
-        """A checkpoint that could not be opened after its commit must not pass for an empty one."""
-        if self.stage.stale and self.workspace.is_outdated:
-            raise Stale(self.stage.stale)
 
     # Looking
 
@@ -86,7 +80,7 @@ class StagedTree(Filesystem):
     def listing(self, name: str) -> Mapping[str, int]:
         self.gate.settle()
         with self.stage.lock:
-            self._require_opened()
+            self.workspace.require_opened()
             return listing_of(self.stage.tree, name)
 
     def extended_attributes(self, name: str) -> Mapping[str, str]:

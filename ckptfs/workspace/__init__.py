@@ -165,6 +165,11 @@ class Workspace:
         """Whether it has committed, and has not opened the result."""
         return isinstance(self.checkpoint, ClosedCheckpoint)
 
+    def require_opened(self) -> None:
+        """A checkpoint that could not be opened after its commit must not pass for an empty one."""
+        if isinstance(closed := self.checkpoint, ClosedCheckpoint) and self.stage.stale:
+            raise Stale(closed.reason)
+
     def _open_checkpoint(self, keeps_edits: bool) -> Checkpoint:
         """If the edits were staged by a release that listed other tensors for this file, it is listed that way."""
         stage, options = self.stage, self.options._replace(first_listing=False)

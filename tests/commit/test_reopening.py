@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from ckptfs import formats
-from ckptfs.commands.request import Request
+from ckptfs.commands.request import Request, parse
 from ckptfs.commands.table import find_verb
-from ckptfs.errors import Stale, StorageError
+from ckptfs.commands.verb import Place
+from ckptfs.errors import Refused, Stale, StorageError
+from ckptfs.mount import client, mounts
 from ckptfs.vfs.interface import Kernel
 from ckptfs.vfs.mounted import MountedCheckpoint
 from tests.support import cli, staging
@@ -67,20 +69,30 @@ def test_a_listing_meanwhile_waits_for_the_new_tree(workspace, monkeypatch):
     assert [listing.result() for listing in listings] == [expected]
 
 
-def test_a_failure_to_open_it_is_no_empty_model_and_commit_tries_again(workspace, monkeypatch):
+def commit_and_fail_to_open(filesystem, monkeypatch):
     def fail():
         raise StorageError("the disk failed", errno=errno.EIO)
 
-    filesystem = MountedCheckpoint(workspace)
-    filesystem.rename("a.npy", "moved.npy")
-    expected = filesystem.listing("")
     with monkeypatch.context() as patch:
         before_opening(patch, fail)
         with pytest.raises(StorageError, match="The edits are written"):
             filesystem.runner.run(COMMIT)
+
+
+def test_a_failure_to_open_it_is_no_empty_model_and_commit_tries_again(workspace, monkeypatch):
+    filesystem = MountedCheckpoint(workspace)
+    savepoint = filesystem.runner.run(Request(find_verb("savepoint", internal=True), {"name": "script"})).data
+    filesystem.rename("a.npy", "moved.npy")
+    expected = filesystem.listing("")
+    commit_and_fail_to_open(filesystem, monkeypatch)
+    assert not filesystem.runner.run(Request(find_verb("rewind", internal=True), savepoint | {"own_steps": 1})).data
+    for line in ("tensors", "info", "stats", "strip", "mv b c", "snapshot s", "rollback"):
+        with pytest.raises(Stale, match="could not be opened again"):
+            filesystem.runner.run(parse(line.split(), Place()))
     copy = Request(find_verb("commit"), {"to": workspace.location.path("copy.npz")})
     for look in (
         lambda: filesystem.listing(""),
+        lambda: filesystem.listing(".ckptfs/base"),
         lambda: filesystem.attributes("b.npy"),
         lambda: filesystem.runner.run(copy),
     ):
@@ -89,6 +101,26 @@ def test_a_failure_to_open_it_is_no_empty_model_and_commit_tries_again(workspace
     assert "could not be opened again" in filesystem.runner.run(Request(find_verb("status"))).data["warnings"][-1]
     assert filesystem.runner.run(COMMIT).data["method"] is None
     assert filesystem.listing("") == expected
+
+
+@pytest.mark.parametrize("is_opened_again", [False, True])
+def test_a_file_that_is_open_across_that_failure_loses_no_write_quietly(workspace, monkeypatch, is_opened_again):
+    filesystem = MountedCheckpoint(workspace)
+    filesystem.rename("a.npy", "moved.npy")
+    writer, value = filesystem.open("moved.npy", os.O_RDWR), staging.values()["a"] + 1
+    commit_and_fail_to_open(filesystem, monkeypatch)
+    if is_opened_again:
+        filesystem.runner.run(COMMIT)
+    writer.write(0, memoryview(staging.npy(value)))
+    if is_opened_again:
+        filesystem.runner.run(COMMIT)
+        np.testing.assert_array_equal(KINDS["safetensors"].load(workspace.location.name)["moved"], value)
+    else:
+        with pytest.raises(Stale):
+            writer.flush()
+        with pytest.raises(Refused, match="moved: is a draft"):
+            filesystem.runner.run(COMMIT)
+    assert "b.npy" in filesystem.listing("")
 
 
 def test_the_kernel_is_told_only_of_directories_that_it_knows(tmp_path):
@@ -122,3 +154,13 @@ def test_a_long_report_crosses_the_socket_whole(tmp_path, mount):
     mnt = mount(KINDS["safetensors"].save(tmp_path / "run", {f"old/{n}": np.ones(1, "f4") for n in range(2500)}))
     (mnt / "old").rename(mnt / "new")
     assert [change["path"] for change in cli.data("commit", mnt)["changes"]] == [f"new/{n}" for n in range(2500)]
+
+
+def test_a_client_of_the_first_release_gets_the_report_in_one_message(tmp_path, mount):
+    mnt = mount(KINDS["safetensors"].save(tmp_path / "run", staging.values()))
+    (mnt / "a.npy").rename(mnt / "moved.npy")
+    with client.connected(mounts.mount_at(str(mnt)).home) as stream:
+        client.send(stream, verb="commit", arguments={})
+        while "progress" in (message := client.receive(stream)):
+            pass
+    assert [change["path"] for change in message["data"]["changes"]] == ["moved"]
