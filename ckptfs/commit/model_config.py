@@ -195,7 +195,8 @@ def _of_other_weights(config: Configuration, before: Configuration, sides: Sides
 
 def _of_sizes(config: Configuration) -> Iterator[str]:
     groups: dict[tuple[str, str, int], list[Size]] = {}
-    for size in config.wrong_sizes():
+    # In one order however the stage holds them, or a warning that was given before would pass for a new one.
+    for size in sorted(config.wrong_sizes(), key=lambda size: natural_order(size.tensor)):
         groups.setdefault((size.section.path, size.key, config.shapes[size.tensor][size.axis]), []).append(size)
     for (section, key, length), sizes in groups.items():
         way_out: str

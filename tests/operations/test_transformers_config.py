@@ -89,6 +89,15 @@ def test_a_vocabulary_grows(tmp_path, kind):
     torch.testing.assert_close(logits[..., :20], oracle.logits(model))
 
 
+def test_a_warning_is_not_repeated_by_an_edit_that_has_no_part_in_it(tmp_path):
+    oracle.save("llama", tmp_path)
+    cli.ok("meta", tmp_path, "config.json/vocab_size", 23)
+    cli.ok("zero", tmp_path, "model/norm/weight")
+    for path in ("lm_head/weight", "model/embed_tokens/weight"):
+        assert "vocab_size" not in cli.ok("cast", tmp_path, path, "float64")
+        assert "but lm_head/weight, model/embed_tokens/weight has 20" in cli.ok("status", tmp_path)
+
+
 def test_a_head_that_is_left_behind_is_reported_with_its_cure(tmp_path):
     model = oracle.save("llama", path := tmp_path / "model")
     assert "but lm_head/weight has 20" in cli.ok("resize", path, "model.embed_tokens.weight", "--axis", 0, "--size", 23)
