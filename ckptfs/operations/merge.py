@@ -158,6 +158,8 @@ def merge(
             extra |= dict.fromkeys(more)
             warnings.append(phrase("{}: only in {}, so not added. Use `graft`", some(more), other.location.name))
     skipped = [path for path in chosen if path not in writes and path not in missing]
+    for _, paths in inputs:
+        paths.clear()  # with very many tensors, staging needs the room
     warnings += Batch(workspace, writes=writes, metadata=metadata).stage(dry_run)
     return Merge(sorted(writes, key=natural_order), skipped, list(missing), list(extra), warnings)
 

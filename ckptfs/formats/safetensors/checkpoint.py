@@ -39,6 +39,16 @@ from ckptfs.text import counted, some
 Layout = dict[str, dict[str, Tensor]]
 
 
+class _OneHome(dict[str, str]):
+    """The file of each key, where there is only one. It holds no keys, so it can only be subscripted."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __missing__(self, key: str) -> str:
+        return self._name
+
+
 class SafetensorsCheckpoint(Checkpoint):
     metadata_is_text = True
 
@@ -56,16 +66,18 @@ class SafetensorsCheckpoint(Checkpoint):
             self._open_shards(self._index)
         self._damage |= {name: shard.damage for name, shard in self._shards.items() if shard.damage}
         # Loaders take all that a listed shard holds, whether the index names it or not.
-        self._homes: dict[str, str] = {}
-        self._by_key: dict[str, Tensor] = {}
-        for name, shard in self._shards.items():
+        self._homes: dict[str, str] = {} if self._index else _OneHome(location.anchor)
+        for name, shard in self._shards.items() if self._index else ():
             self._homes |= dict.fromkeys(shard.header.entries, name)
-            self._by_key |= shard.tensors()
-        if self._index and self._index.weight_map == self._homes:
-            self._index.document["weight_map"] = self._homes  # which spares a second copy of every key
-        elif self._index:
+        self._by_key: dict[str, Tensor] = {}
+        if self._index and self._index.weight_map != self._homes:
             self._homes |= self._index.weight_map
             self._by_key = {key: self._tensor(key) for key in self._homes}
+        else:
+            if self._index:
+                self._index.document["weight_map"] = self._homes  # which spares a second copy of every key
+            for shard in self._shards.values():
+                self._by_key |= shard.tensors()
         self.naming = Naming("/") if raw else Naming.for_dotted(self._by_key)
         self.tensors = dict(zip(self.naming.paths_of(self._by_key), self._by_key.values(), strict=True))
         self.kind = "safetensors, sharded" if self._index else "safetensors"
@@ -107,7 +119,9 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _fingerprint(self) -> str:
         """The format has no checksums, so only a file's version tells that its values are the same."""
-        hasher = hashlib.sha256(self._index.text if self._index else b"")
+        hasher = hashlib.sha256()
+        for piece in self._index.pieces() if self._index else ():
+            hasher.update(piece)
         hasher.update(ascii([file.version for file in self.files]).encode())
         for shard in self._shards.values():
             hasher.update(shard.header.digest)

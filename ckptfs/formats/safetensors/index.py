@@ -1,11 +1,12 @@
 """The index of a sharded set: {"metadata": {"total_size": bytes}, "weight_map": {key: file}}."""
 
+import io
 import json
 import posixpath
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from ckptfs import storage
@@ -21,6 +22,8 @@ from ckptfs.tensors.ranges import Unreadable
 from ckptfs.tensors.tensor import Tensor
 
 UNKNOWN = DType("unknown", "opaque", 0, "|V")
+# So many bytes of a packed index, or keys of a new one, are handled at once.
+_PIECE = 4096
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Index:
     @property
     def text(self) -> bytes:
         return self.packed and zlib.decompress(self.packed)
+
+    def pieces(self) -> Iterator[bytes]:
+        """`text`, a little at a time."""
+        inflate = zlib.decompressobj().decompress
+        return (inflate(self.packed[start : start + _PIECE]) for start in range(0, len(self.packed), _PIECE))
 
     @property
     def weight_map(self) -> dict[str, str]:
@@ -54,11 +62,13 @@ class Index:
             document["metadata"] = {name: totals.get(name, value) for name, value in metadata.items()}
         if self.packed and document == self.document:
             return self.text
-        members = (
-            f"{json.dumps(name)}: {_map_text(value) if name == 'weight_map' else json.dumps(value, indent=2)}"
-            for name, value in document.items()
-        )
-        return b"{\n  %b\n}\n" % ",\n".join(members).encode().replace(b"\n", b"\n  ")
+        text = io.BytesIO()
+        for number, (name, value) in enumerate(document.items()):
+            pieces = _map_text(value) if name == "weight_map" else [json.dumps(value, indent=2)]
+            for piece in chain([",\n" if number else "{\n", json.dumps(name), ": "], pieces):
+                text.write(piece.encode().replace(b"\n", b"\n  "))
+        text.write(b"\n}\n")
+        return text.getvalue()
 
     def detour(
         self, location: Location, shards: Iterable[str], weight_map: Mapping[str, str], totals: Mapping[str, int]
@@ -72,10 +82,15 @@ class Index:
         return Detour({other: name for name, other in aliases.items()}, write)
 
 
-def _map_text(weight_map: Mapping[str, str]) -> str:
+def _map_text(weight_map: Mapping[str, str]) -> Iterator[str]:
     """Sorted, and as with `indent=2`, for which the library has only its slow encoder."""
-    text = json.dumps({key: weight_map[key] for key in sorted(weight_map)}, separators=(",\n  ", ": "))
-    return f"{{\n  {text[1:-1]}\n}}" if weight_map else text
+    keys = sorted(weight_map)
+    for start in range(0, len(keys), _PIECE):
+        yield ",\n  " if start else "{\n  "
+        yield json.dumps({key: weight_map[key] for key in keys[start : start + _PIECE]}, separators=(",\n  ", ": "))[
+            1:-1
+        ]
+    yield "\n}" if keys else "{}"
 
 
 def _unused_alias(location: Location, name: str) -> str:

@@ -10,6 +10,7 @@ import safetensors
 from ckptfs import formats
 from ckptfs.commit.recover import recover
 from ckptfs.errors import AlreadyExists, Damaged, FormatError, Refused, UsageError
+from ckptfs.formats.safetensors import index
 from ckptfs.storage import disk
 from ckptfs.tensors.arrays import to_array
 from tests.support import npz_oracle
@@ -213,3 +214,13 @@ def test_a_mutated_index_is_read_or_refused(model):
         (model / INDEX).write_bytes(mutant)
         outcomes.add(survives(model / INDEX))
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("keys", [0, 1, 3, 4, 6])
+def test_an_index_that_is_handled_in_pieces_is_the_same_text(model, monkeypatch, keys):
+    fingerprint = opened(model).fingerprint
+    monkeypatch.setattr(index, "_PIECE", 3)
+    assert opened(model).fingerprint == fingerprint
+    weight_map = dict.fromkeys(list(TENSORS)[:keys], SHARDS[0])
+    document = {"metadata": {"note": ["a\nb", {}]}, "weight_map": weight_map, "last": 1}
+    assert index.Index(document).updated(weight_map, {}).decode() == json.dumps(document, indent=2) + "\n"
