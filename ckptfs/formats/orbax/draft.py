@@ -33,6 +33,7 @@ from ckptfs.tensors.tensor import Shape, Tensor
 
 _DATA_FILE_BYTES = 2 << 30
 _NUMPY = {"value_type": "np.ndarray", "skip_deserialize": False}
+_NAME_START = '{"param_name": '
 
 
 def json_file(value: Any) -> Source:
@@ -109,11 +110,20 @@ def file_by_name(file: str, entries: Mapping[str, Any]) -> Source:
                 scope = scope.setdefault(key, {})
             scope[last] = text
         return json_file(strings)
+    # Nearly all arrays share a few of these objects, so each is spelled once.
+    distinct = {id(value): value for value in entries.values()}
     if file == SHARDING:
-        shardings = ({sharding_key(name): text for name, text in batch} for batch in batched(entries.items()))
-        return json_of_many("{", (json.dumps(batch)[1:-1] for batch in shardings), "}")
-    notes = ([{"array_metadata": {**note, "param_name": name}} for name, note in b] for b in batched(entries.items()))
-    return json_of_many('{"array_metadatas": [', (json.dumps(batch)[1:-1] for batch in notes), "]}")
+        texts = {identity: json.dumps(value) for identity, value in distinct.items()}
+        members = (f'"{sharding_key(name)}": {texts[id(value)]}' for name, value in entries.items())
+        return json_of_many("{", map(", ".join, batched(members)), "}")
+    texts = {identity: _after_name(note) for identity, note in distinct.items()}
+    members = (f'{{"array_metadata": {_NAME_START}{json.dumps(n)}{texts[id(note)]}}}' for n, note in entries.items())
+    return json_of_many('{"array_metadatas": [', map(", ".join, batched(members)), "]}")
+
+
+def _after_name(note: Mapping[str, Any]) -> str:
+    """A note's JSON from the end of its `param_name`, which comes first and is empty."""
+    return json.dumps({"param_name": "", **note}).removeprefix(_NAME_START + '""')
 
 
 class Draft(NamedTuple):

@@ -73,7 +73,10 @@ def test_the_json_files_are_written_as_orbax_writes_them(tmp_path, small_batches
     orbax()
     import jax
 
-    path = Path(save_tree(tmp_path / "ck", sample() | {"model": jax.device_put(sample()["model"])}))
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "x")
+    on_mesh = jax.device_put(np.ones((2, 2)), jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x")))
+    model = jax.device_put(sample()["model"]) | {"zz_key": jax.random.key(0), "zz_mesh": on_mesh}
+    path = Path(save_tree(tmp_path / "ck", sample() | {"model": model}))
 
     def contents():
         notes = json.loads((path / "array_metadatas/process_0").read_text())["array_metadatas"]
