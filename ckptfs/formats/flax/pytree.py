@@ -205,7 +205,7 @@ def settled(
     for keys in (*leaves, *scopes) if containers else ():
         if keys and keys[:-1] in containers:
             children.setdefault(keys[:-1], set()).add(keys[-1])
-    for scope, names in children.items():
+    for scope, names in sorted(children.items()):  # the order of a set would differ from run to run
         numbers = [number for name in names if (number := list_index(name)) is not None]
         is_list, shown = containers[scope] == "list", naming.path(scope) if scope else "the tree"
         if len(numbers) < len(names) or (is_list and max(numbers) - len(numbers) > _LONGEST_GAP):

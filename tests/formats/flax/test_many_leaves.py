@@ -66,3 +66,11 @@ def test_a_scope_that_only_moves_is_copied_as_one_range(tmp_path):
     cli.ok("mv", path, "model/b", "model/c")  # which changes a name between two arrays, but not its length
     cli.ok("commit", path)
     assert path.read_bytes() == packed(sample(second="c"))
+
+
+def test_the_warnings_of_many_lists_come_in_one_order(tmp_path):
+    names = [f"list_{letter}" for letter in "abcdefgh"]
+    (path := tmp_path / "m.msgpack").write_bytes(packed({name: [{"w": np.ones(1)}] * 2 for name in names}))
+    cli.ok("rm", path, "*/0/w")
+    warnings = [line for line in cli.ok("status", path).splitlines() if "becomes None" in line]
+    assert [line.split()[1].rstrip(":") for line in warnings] == names
