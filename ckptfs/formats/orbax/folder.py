@@ -65,6 +65,12 @@ class Folder:
             self.opened[path] = storage.open_file(path, len(self.opened) + 1)
         return self.opened.get(path)
 
+    def put_last(self, names: Iterable[str]) -> None:
+        """Give those that exist the next places in `opened`. A fingerprint has that order, and stages store it."""
+        for name in names:
+            if self.get(name) and (path := self.path(name)) in self.opened:
+                self.opened[path] = self.opened.pop(path)
+
     def __getitem__(self, name: str) -> Source:
         return self.get(name) or storage.open_file(self.path(name))
 

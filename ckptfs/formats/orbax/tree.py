@@ -126,12 +126,15 @@ class Tree:
         # Of _METADATA: its text up to the end of the leaves, and its other fields.
         self.head: Source | None = None
         self.fields: dict[str, Any] = {}
+        if anchor == METADATA:
+            folder.put_last([METADATA])
         self.aggregate, self.aggregate_end = self._read_aggregate()
         try:
             # These first, since parsing them takes far more room than is kept.
             notes, shardings = self._read_notes(), self._read_shardings()
             if folder.get(MANIFEST):
                 self.store, self._others = read_store(folder, MANIFEST)
+            folder.put_last([SHARDING, STRINGS, *self.note_files])
             self.version = 2
             if anchor != METADATA and any(leaf(key) == DESCRIPTIONS[3] for key in self._unclaimed_keys()):
                 self.version = 3

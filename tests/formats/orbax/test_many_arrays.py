@@ -1,5 +1,6 @@
 """What spares work in a tree of many arrays gives what the general code, and Orbax, give."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -10,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import ckptfs
-from ckptfs import CkptfsError, formats
+from ckptfs import CkptfsError, formats, storage
 from ckptfs.formats.orbax import checkpoint, folder, listing, switch, tree
 from ckptfs.formats.orbax.folder import Folder
 from ckptfs.formats.orbax.layout import METADATA
@@ -87,6 +88,17 @@ def test_the_json_files_are_written_as_orbax_writes_them(tmp_path, small_batches
         cli.ok("mv", path, *names)
         cli.ok("commit", path)
     assert contents() == before
+
+
+def test_the_fingerprint_of_plain_zarr_is_the_one_that_stages_have_stored(tmp_path):
+    orbax()
+    import jax
+
+    path = Path(save_tree(tmp_path / "ck", {"w": jax.device_put(np.ones(2)), "text": "kept"}, use_ocdbt=False))
+    names = [METADATA, "_sharding", "_strings.json", "array_metadatas/process_0", "w/.zarray", "w/0"]
+    versions = [storage.open_file(str(path / name)).version for name in names]
+    expected = hashlib.sha256(ascii(versions).encode() + (path / METADATA).read_bytes()).hexdigest()
+    assert formats.open_checkpoint(formats.locate(str(path))).fingerprint == expected
 
 
 def facts(found):
