@@ -75,9 +75,10 @@ class Runner:
         """The tree under BASE_DIRECTORY."""
         with self._tree.stage.lock:
             self._workspace.require_opened()
-            if self._base is None or self._base.checkpoint is not self._workspace.checkpoint:
-                self._base = StoredTree(self._workspace.checkpoint, self._workspace.options.raw)
-            return self._base
+            base = self._base  # a commit may drop it at any moment
+            if base is None or base.checkpoint is not self._workspace.checkpoint:
+                base = self._base = StoredTree(self._workspace.checkpoint, self._workspace.options.raw)
+            return base
 
     def run(self, request: Request, watcher: Progress | None = None) -> Reply:
         self._refuse_own_paths(request)

@@ -69,6 +69,12 @@ def test_a_listing_meanwhile_waits_for_the_new_tree(workspace, monkeypatch):
     assert [listing.result() for listing in listings] == [expected]
 
 
+def test_the_stored_tree_is_served_though_a_commit_drops_it_at_once(workspace, monkeypatch):
+    filesystem = MountedCheckpoint(workspace)
+    monkeypatch.setattr(type(filesystem.runner), "_base", property(lambda _: None, lambda *_: None), raising=False)
+    assert filesystem.listing(".ckptfs/base") == filesystem.listing("")
+
+
 def commit_and_fail_to_open(filesystem, monkeypatch):
     def fail():
         raise StorageError("the disk failed", errno=errno.EIO)
