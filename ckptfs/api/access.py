@@ -1,8 +1,11 @@
 """What every call of the API goes through."""
 
+import atexit
 import os
+import sys
 import warnings
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -57,6 +60,7 @@ class Access:
         self.exported: Nodes = {}
         # How many guards are open.
         self.guards = 0
+        _unclosed.add(self)
 
     @contextmanager
     def __call__(self) -> Iterator[Workspace]:
@@ -79,10 +83,37 @@ class Access:
         with python_errors(), workspace, ExitStack() as at_the_end:
             for file in workspace.checkpoint.files:
                 at_the_end.callback(file.close)
-            is_lost = warn and workspace.stage.copy_edits() != self.exported and workspace.has_edits()
+            is_lost = warn and self._has_unwritten_edits(workspace)
         if is_lost:
-            message = f"{self.name}: closed with edits that were written nowhere. Call commit() or discard() first"
-            warnings.warn(message, stacklevel=3)
+            self._warn_of_loss()
 
-    def __del__(self) -> None:
-        self.close()
+    def _has_unwritten_edits(self, workspace: Workspace) -> bool:
+        return workspace.stage.copy_edits() != self.exported and workspace.has_edits()
+
+    def _warn_of_loss(self) -> None:
+        message = f"{self.name}: closed with edits that were written nowhere. Call commit() or discard() first"
+        warnings.warn(message, stacklevel=4)
+
+    def before_exit(self) -> None:
+        """Do what needs Python whole. It stays open, since the program's own exit handlers may still use it."""
+        import shutil  # noqa: F401  # for removing the stage, when nothing can be imported
+
+        if self._workspace and self._has_unwritten_edits(self._workspace):
+            self._warn_of_loss()
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            self.close(warn=not is_exiting())
+        except Exception:
+            # Our modules may have been emptied by then. The next script that stages a value removes the stage.
+            if not is_exiting():
+                raise
+
+
+_unclosed: "weakref.WeakSet[Access]" = weakref.WeakSet()
+
+
+@atexit.register
+def _before_exit() -> None:
+    for access in list(_unclosed):
+        access.before_exit()

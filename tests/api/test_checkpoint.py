@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -140,6 +141,28 @@ def test_only_edits_that_went_nowhere_warn(path, tmp_path):
     with pytest.warns(UserWarning, match="written nowhere"):
         ckptfs.open(path).move("enc", "net")
         gc.collect()
+
+
+@pytest.mark.parametrize("outlives_modules", [False, True])
+@pytest.mark.parametrize("edit", ["pass", "ck['new'] = ck['notes']"])
+def test_a_script_that_never_closes_hears_only_of_lost_edits(path, state_dir, edit, outlives_modules):
+    script = f"import ckptfs, os, sys; ck = ckptfs.open(sys.argv[1]); {edit}"
+    if outlives_modules:  # as when a framework is loaded
+        script += "; os.kept = ck, list(sys.modules.values())"
+    said = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True).stderr
+    assert (said.count("written nowhere"), "Traceback" in said) == (edit != "pass", False)
+    if outlives_modules:
+        with ckptfs.open(path) as ck:
+            ck["other"] = np.ones(2)
+            ck.discard()
+    assert not list(Path(state_dir).glob("private-*"))
+
+
+def test_an_exit_handler_can_still_commit(path):
+    script = "import atexit, sys; atexit.register(lambda: ck.commit()); import ckptfs; ck = ckptfs.open(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script + "; del ck['notes']", path], capture_output=True, check=True)
+    with ckptfs.open(path) as ck:
+        assert "notes" not in ck
 
 
 def test_a_guard_puts_frozen_scopes_back_and_reports_the_rest(ck):
