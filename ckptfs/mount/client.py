@@ -8,9 +8,12 @@ from typing import IO
 from ckptfs import storage
 from ckptfs.commands.request import Reply, Request
 from ckptfs.commands.verb import Data, Streamed
-from ckptfs.errors import CkptfsError, StorageError
+from ckptfs.errors import CkptfsError, StorageError, UsageError
 from ckptfs.mount import wire
 from ckptfs.storage import progress
+
+# A mount outlives an upgrade. One of the first release reads `verb`, and must refuse it: its replies lack fields.
+_NO_VERB = "from-a-later-version"
 
 
 @contextmanager
@@ -55,12 +58,19 @@ def ask(home: str, request: Request) -> Reply | None:
         if stream is None:
             return None
         urls = [storage.with_secrets(path) for path in request.verb.disk_paths(request.arguments)]
-        send(stream, verb=request.verb.name, arguments=request.arguments, urls=urls, takes_rows=True)
+        send(stream, verb=_NO_VERB, command=request.verb.name, arguments=request.arguments, urls=urls)
         try:
             message = _answer(stream)
         except KeyboardInterrupt:
             if request.verb.replaces_files or request.verb.writes_tensors:
                 _cancel(stream)
+            raise
+        except UsageError as error:
+            if str(error).startswith(_NO_VERB):
+                raise CkptfsError(
+                    "the mount was made by an earlier version of ckptfs",
+                    hint="Unmount it and mount it again. Staged edits are kept",
+                ) from None
             raise
         if "head" in message:
             return Reply(Streamed(message["head"], _batches(stream, connection.pop_all())), message["notices"])

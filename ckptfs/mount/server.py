@@ -71,7 +71,9 @@ class Server:
         try:
             for url in message.get("urls", ()):
                 storage.name_of(url)  # which keeps its secrets for the arguments that name it
-            request = Request(find_verb(message["verb"], internal=True), message["arguments"])
+            is_first_release = "command" not in message
+            verb = find_verb(message["verb" if is_first_release else "command"], internal=True)
+            request = Request(verb, message["arguments"])
             with noting_written() as written:
                 reply = self._run(request, self._watcher(connection))
             if isinstance(reply.data, Streamed):
@@ -81,7 +83,7 @@ class Server:
             else:
                 data = reply.data
                 for field, rows in reply.data.items() if isinstance(data, dict) else ():
-                    if isinstance(rows, Rows) and not message.get("takes_rows"):  # from an earlier release
+                    if isinstance(rows, Rows) and is_first_release:
                         data = data | {field: list(rows)}
                     elif isinstance(rows, Rows):  # they go ahead, a few at a time
                         data, rest = data | {field: []}, iter(rows)

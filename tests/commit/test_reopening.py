@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -12,8 +13,8 @@ from ckptfs import formats
 from ckptfs.commands.request import Request, parse
 from ckptfs.commands.table import find_verb
 from ckptfs.commands.verb import Place
-from ckptfs.errors import Refused, Stale, StorageError
-from ckptfs.mount import client, mounts
+from ckptfs.errors import CkptfsError, Refused, Stale, StorageError, UsageError
+from ckptfs.mount import client, mounts, wire
 from ckptfs.vfs.interface import Kernel
 from ckptfs.vfs.mounted import MountedCheckpoint
 from tests.support import cli, staging
@@ -170,3 +171,20 @@ def test_a_client_of_the_first_release_gets_the_report_in_one_message(tmp_path, 
         while "progress" in (message := client.receive(stream)):
             pass
     assert [change["path"] for change in message["data"]["changes"]] == ["moved"]
+
+
+def test_a_mount_of_the_first_release_is_asked_nothing_that_it_would_do(tmp_path):
+    def serve():  # as that release does
+        with listener.accept()[0] as connection, connection.makefile("rb") as stream:
+            try:
+                connection.sendall(wire.pack(data=find_verb(wire.unpack(stream.readline())["verb"]).name, notices=[]))
+            except UsageError as error:
+                connection.sendall(wire.pack(error=str(error), kind="UsageError"))
+
+    with socket.socket(socket.AF_UNIX) as listener, ThreadPoolExecutor(1) as pool:
+        wire.bind(listener, str(tmp_path))
+        listener.listen()
+        served = pool.submit(serve)
+        with pytest.raises(CkptfsError, match=r"earlier version.*mount it again"):
+            client.ask(str(tmp_path), Request(find_verb("discard")))
+        served.result()
