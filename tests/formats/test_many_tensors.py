@@ -309,10 +309,10 @@ def test_a_mutated_state_dict_means_the_same_with_and_without_the_shortcuts():
 def test_renaming_a_module_by_its_prefix_gives_what_placing_each_tensor_gives(tmp_path):
     torch = torch_oracle.pytorch()
     names = st.lists(st.sampled_from("abc"), min_size=1, max_size=4).map(".".join)
-    taken = []
+    new_names, taken = st.lists(st.sampled_from("abz"), min_size=1, max_size=2).map("/".join), []
 
     @settings(max_examples=150, deadline=None)
-    @given(st.lists(names, min_size=1, max_size=6), st.lists(names, max_size=4), st.sampled_from("abz"), st.data())
+    @given(st.lists(names, min_size=1, max_size=6), st.lists(names, max_size=4), new_names, st.data())
     def check(keys, modules, name, data):
         state = OrderedDict((key + ".w", torch.zeros(1)) for key in keys)
         state._metadata = OrderedDict((module, {"version": n}) for n, module in enumerate(["", *modules, *keys]))
@@ -327,7 +327,8 @@ def test_renaming_a_module_by_its_prefix_gives_what_placing_each_tensor_gives(tm
         contents = open_checkpoint(locate_directly(str(path)))._contents
         parts = next(iter(contents.tensors)).split("/")
         depth = data.draw(st.integers(1, len(parts) - 1))
-        old, new = "/".join([*parts[:depth], ""]), "/".join([*parts[: depth - 1], name, ""])
+        kept = max(depth - data.draw(st.sampled_from([1, 1, 1, 0, 2, 3])), 0)
+        old, new = "/".join([*parts[:depth], ""]), "/".join([*parts[:kept], name, ""])
         moves = [
             Change("renamed", new + path[len(old) :], path, tensor)
             for path, tensor in contents.tensors.items()

@@ -20,7 +20,7 @@ from ckptfs.tensors.paths import Naming
 
 
 def with_scope_renamed(tree: Tree, moves: Sequence[Change]) -> Document | None:
-    """None unless `moves` give a whole module a free name beside its old one, in a dict that has only tensors."""
+    """None unless `moves` give a whole module a free name, within a dict that has only tensors."""
     if tree.has_equal_keys or tree.is_lone or max(tree.places.values(), default=1) > 1:
         return None
     leaves = [tree.leaves[move.origin or ""] for move in moves]
@@ -61,6 +61,10 @@ def renamed_module(
     old, new = scopes
     if names_length + len(moves) * (len(new) - len(old)) > limits.BLOCK_BYTES or old[:-1] in labels:
         return None
+    # A module that is left with no tensors would have to go from `_metadata`.
+    parent = old[: old.rfind(".", 0, -1) + 1]
+    if not (new.startswith(parent) or any(label.startswith(parent) and not label.startswith(old) for label in labels)):
+        return None
     if any(name.startswith(new) or name == new[:-1] for name in chain(labels, modules)):
         return None
     if (
@@ -78,11 +82,12 @@ def renamed_module(
 
 
 def _scopes(old: str, new: str) -> tuple[str, str] | None:
-    """The start of each label, up to the dot after the one module's name in which they differ."""
+    """The start of each label, up to the dot after the last name in which they differ. Neither is within the other."""
     before, after = old.split("."), new.split(".")
-    if len(before) != len(after) or "" in before + after:
+    if "" in before + after or before[-1] != after[-1]:
         return None
-    differing = [depth for depth, name in enumerate(before) if name != after[depth]]
-    if len(differing) != 1 or (end := differing[0] + 1) == len(before):
+    while before and after and before[-1] == after[-1]:
+        del before[-1], after[-1]
+    if before == after[: len(before)] or after == before[: len(after)]:
         return None
-    return ".".join(before[:end]) + ".", ".".join(after[:end]) + "."
+    return ".".join(before) + ".", ".".join(after) + "."

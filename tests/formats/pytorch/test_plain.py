@@ -79,6 +79,25 @@ def test_a_module_is_renamed_without_reading_the_pickle_in_full(torch, tmp_path,
     assert_same(torch.load(path, mmap=True), found)
 
 
+def test_a_module_goes_to_another_depth_without_reading_the_pickle_in_full(torch, tmp_path, monkeypatch):
+    torch.save(network().state_dict(), path := tmp_path / "m.pt")
+    monkeypatch.setattr(plain, "read_zipped", lambda *arguments: pytest.fail("read in full"))
+    for old, new in (("model/30", "other/first"), ("other/first", "other/a/b"), ("model", "deep/trunk")):
+        ok("mv", path, old, new)
+        ok("commit", path)
+
+    def renamed(name):
+        for old, new in (("model.30", "other.a.b"), ("model", "deep.trunk")):
+            if f"{name}.".startswith(f"{old}."):
+                return new + name[len(old) :]
+        return name
+
+    state = network().state_dict()
+    expected = OrderedDict((renamed(key), value) for key, value in state.items())
+    expected._metadata = OrderedDict((renamed(name), version) for name, version in state._metadata.items())
+    assert_same(load_object(path), expected)
+
+
 @pytest.mark.parametrize(
     "edit",
     [
