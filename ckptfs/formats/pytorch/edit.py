@@ -11,6 +11,7 @@ from ckptfs.formats.pytorch.nodes import Call, Global, Value
 from ckptfs.formats.pytorch.placement import Placer, Spot, Unplaceable
 from ckptfs.formats.pytorch.sharing import Sharing
 from ckptfs.formats.pytorch.styles import body, is_optimizer_state
+from ckptfs.formats.pytorch.succession import Succession
 from ckptfs.formats.pytorch.tree import STATE, Branch, Leaf, Mode, Tree, is_module, lineage
 from ckptfs.messages import Message
 from ckptfs.tensors.changes import Change
@@ -48,8 +49,12 @@ class Edit:
         self._drop_objects()
         self._drop_emptied()
         self._put_in()
+        succession = Succession(contents, self._drafts, changes, self._home)
+        self.warnings += succession.warnings
         if self._leaving or self._moves:
             self.warnings += follow_modules(self._drafts, self._moves)
+        succession.finish()
+        if self._leaving or self._moves:
             self._drop_emptied()
             self._check_gaps()
         # A tensor that only moves is at no more places than before, unless its container is shown at several.
@@ -135,6 +140,9 @@ class Edit:
         if moved is None:
             return branch.prefix
         return self._new_keys[moved] + self._tree.separator + branch.prefix[len(moved.prefix) :]
+
+    def _home(self, branch: Branch) -> Spot | None:
+        return Spot(self._drafts.of(branch), "") if self._prefix_after(branch) == branch.prefix else None
 
     def _drop_objects(self) -> None:
         """A pickled module or optimizer goes with the last of its tensors: its shell would load, and then fail."""

@@ -4,17 +4,19 @@ Unlike a conversion from another format, it keeps ties, opaque tensors, and what
 tensors: the modules' versions, their `_extra_state` and their packed quantized parameters.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptfs.errors import Refused
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
-from ckptfs.formats.pytorch.modules import follow_modules
+from ckptfs.formats.pytorch.modules import all_modules, follow_modules, versions_of
 from ckptfs.formats.pytorch.nodes import Document
 from ckptfs.formats.pytorch.placement import Spot
 from ckptfs.formats.pytorch.sharing import Sharing
 from ckptfs.formats.pytorch.styles import Style, metadata_of
+from ckptfs.formats.pytorch.succession import Succession
 from ckptfs.formats.pytorch.tree import Branch, Leaf, lineage
 from ckptfs.tensors.changes import Change
 
@@ -50,7 +52,10 @@ def flat_document(contents: Contents, changes: Sequence[Change]) -> Document:
         if (moved := entry or origin) and moved.parent and drafts.of(moved.parent).is_open_dict:
             moves[moved] = Spot(flat, key)
     _carry_outermost_extra_state(drafts, moves, flat)
+    succession = Succession(contents, drafts, changes, lambda branch: Spot(flat, branch.prefix))
     follow_modules(drafts, moves.items())
+    succession.finish()
+    _carry_outer_versions(moves, flat)
     drafts.root = flat
     document = drafts.document([], may_be_lone=False)
     # Only protocol 2 loads with `weights_only=True`, but other objects may need their own.
@@ -77,3 +82,16 @@ def _carry_outermost_extra_state(drafts: Drafts, moves: dict[Leaf | Branch, Spot
         if flat.is_free(child):
             flat.put(child, home.values[index])
             home.values[index] = VACANT
+
+
+def _carry_outer_versions(moves: dict[Leaf | Branch, Spot], flat: Draft) -> None:
+    """`follow_modules` finds no place for a module that stays while all that is in it is renamed."""
+    keys: dict[Branch, list[str]] = defaultdict(list)
+    for origin, spot in moves.items():
+        if origin.parent and spot.label.startswith(origin.parent.prefix):
+            keys[origin.parent].append(spot.label[len(origin.parent.prefix) :])
+    for branch, labels in keys.items():
+        if versions := versions_of(branch):
+            staying, flat.metadata = all_modules(labels), flat.metadata or {}
+            for name in filter(staying.__contains__, versions):
+                flat.metadata.setdefault((branch.prefix + name).removesuffix("."), versions[name])

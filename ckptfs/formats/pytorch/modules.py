@@ -19,13 +19,33 @@ def follow_modules(drafts: Drafts, moves: Iterable[tuple[Leaf | Branch, Spot]]) 
     return _Follower(drafts, moves).warnings if drafts.tree.separator == "." else []
 
 
-def _all_modules(names: Iterable[str]) -> set[str]:
+def removal_warning(keys: Iterable[str]) -> str:
+    return f"{some(keys)}: not a tensor, but will be removed with the rest of its module"
+
+
+def all_modules(names: Iterable[str]) -> set[str]:
     """The modules above any of `names`. `a.b.c` is in `a.b`, in `a` and in the root module, whose name is empty."""
     found: set[str] = set()
     for name in names:
         while name and (name := name.rpartition(".")[0]) not in found:
             found.add(name)
     return found
+
+
+def _vacated(modules: set[str], names: Iterable[str]) -> set[str]:
+    """Those of `modules`, other than the root, that are above none of `names`. It makes no second set of texts."""
+    found = modules - {""}
+    for name in names:
+        # The modules above one that has been struck out have been too.
+        while (name := name.rpartition(".")[0]) and (name in found or name not in modules):
+            found.discard(name)
+    return set(found)  # a set keeps the size that it once had
+
+
+def _wraps_all(module: str, draft: Draft) -> bool:
+    """Whether every tensor that the dict had was in `module`."""
+    filled = filter(holds_tensors, draft.branch.children.values()) if draft.branch else ()
+    return all((child.label or "").startswith(f"{module}.") for child in filled)
 
 
 def _join(module: str, rest: str) -> str:
@@ -37,8 +57,8 @@ def versions_of(branch: Branch | None) -> dict[str, Value] | None:
     table = metadata_of(branch) if branch else None
     if table is None:
         return None
-    pairs = (table.pairs or Dict() if type(table) is Call else table).pairs()
-    return {name: version for name, version in pairs if isinstance(name, str)}
+    columns = (table.pairs or Dict() if type(table) is Call else table).columns()
+    return {name: version for name, version in zip(*columns, strict=True) if isinstance(name, str)}
 
 
 class _Follower:
@@ -75,7 +95,7 @@ class _Follower:
     def _modules_before(self, draft: Draft) -> set[str]:
         if draft not in self._before:
             filled = filter(holds_tensors, draft.branch.children.values()) if draft.branch else ()
-            self._before[draft] = _all_modules(child.label or "" for child in filled)
+            self._before[draft] = all_modules(child.label or "" for child in filled)
         return self._before[draft]
 
     def _follow(self, branch: Branch, draft: Draft) -> None:
@@ -88,15 +108,14 @@ class _Follower:
                 filled.append(label)
             else:
                 others.append(label)
-        vacated, versions = self._modules_before(draft) - _all_modules(filled) - {""}, versions_of(branch)
+        vacated, versions = _vacated(self._modules_before(draft), filled), versions_of(branch)
         if versions is not None:
             self._carry_versions(draft, vacated, versions)
         dropped = [label for label in others if not self._carry_entry(draft, vacated, label)]
         if dropped and versions is not None:
             for label in dropped:
                 draft.values[draft.by_label[label]] = VACANT
-            names = some(branch.prefix + label for label in dropped)
-            self.warnings.append(f"{names}: not a tensor, but will be removed with the rest of its module")
+            self.warnings.append(removal_warning(branch.prefix + label for label in dropped))
 
     def _carry_versions(self, draft: Draft, vacated: set[str], versions: dict[str, Value]) -> None:
         kept: dict[str, Value] = {}
@@ -107,6 +126,8 @@ class _Follower:
                 self._arrivals.append((spot, version))
                 if spot.draft is draft and spot.label not in versions:
                     kept[spot.label] = version  # here, to keep the order
+                elif spot == (draft, "") and name in vacated and _wraps_all(name, draft):
+                    kept[""] = version  # the root's was that of a wrapper, such as DistributedDataParallel
         draft.metadata = kept
 
     def _carry_entry(self, draft: Draft, vacated: set[str], label: str) -> bool:

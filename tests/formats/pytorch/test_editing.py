@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ckptfs.errors import Refused
 from ckptfs.tensors.arrays import to_array
+from tests.support.cli import ok
 from tests.support.direct import commit, opened, review
 from tests.support.tf_oracle import bits
 from tests.support.torch_oracle import flatten, load, load_object
@@ -78,6 +79,34 @@ def test_a_prefix_is_added_to_and_taken_from_every_key(torch, saved, network):
     commit(path, move=moving(path, "module", ""))
     assert list(load_object(path)) == list(model.state_dict())
     assert load_object(path)._metadata == model.state_dict()._metadata
+
+
+@pytest.mark.parametrize("wrappers", [["module"], ["module", "_orig_mod"]])
+def test_a_model_that_loses_its_wrappers_keeps_its_own_version(torch, saved, network, wrappers):
+    """A model that is told of an older version may expect other keys, or rebuild itself."""
+    wrapped = model = network()
+    model._version = 7
+    for name in reversed(wrappers):
+        wrapped = torch.nn.ModuleDict({name: wrapped})
+    path = saved(wrapped.state_dict())
+    commit(path, move=moving(path, "/".join(wrappers), ""))
+    assert list(load_object(path)._metadata.items()) == list(model.state_dict()._metadata.items())
+
+
+def test_a_module_that_dissolves_beside_others_does_not_give_the_model_its_version(saved, network):
+    model = network()
+    model._version, model.body._version = 7, 3
+    path = saved(model.state_dict())
+    commit(path, move=moving(path, "body", ""))
+    assert load_object(path)._metadata[""] == {"version": 7}
+
+
+def test_convert_keeps_the_version_of_a_model_whose_modules_are_all_renamed(saved, network, tmp_path):
+    model = network(head=None)
+    model._version = 7
+    ok("mv", path := saved(model.state_dict()), "body", "trunk")
+    ok("convert", path, tmp_path / "flat.pt")
+    assert load_object(tmp_path / "flat.pt")._metadata[""] == {"version": 7}
 
 
 def test_a_removed_module_leaves_no_trace(saved, network):

@@ -1,0 +1,98 @@
+"""A module that takes another's place, or is a copy, brings its version and its `_extra_state`."""
+
+import pytest
+
+from tests.support.cli import ok
+from tests.support.torch_oracle import load_object, pytorch
+
+
+def stack(numbers, odd="alike"):
+    """All `norm`s are equal, so that a swap shows in only some tensors. `odd` says how the odd layers differ."""
+    torch = pytorch()
+
+    def noting(kind, number, *arguments):
+        class Noting(kind):
+            _version, note = 10 + number, number
+
+            def get_extra_state(self):
+                return {"note": self.note}
+
+            def set_extra_state(self, state):
+                self.note = state["note"]
+
+        return Noting(*arguments)
+
+    def layer(number):
+        torch.manual_seed(number)
+        parts = {"fc": noting(torch.nn.Linear, number, 2, 2), "norm": noting(torch.nn.BatchNorm1d, number, 2)}
+        if odd == "with no name in common" and number % 2:
+            parts = {"gate": noting(torch.nn.Linear, number, 2, 1)}
+        if odd == "with other parts" and number % 2:
+            parts |= {"norm": torch.nn.Identity(), "gate": noting(torch.nn.Linear, number, 2, 1)}
+        return noting(torch.nn.ModuleDict, number, parts | {"act": noting(torch.nn.ReLU, number)})
+
+    return torch.nn.ModuleDict({"layers": torch.nn.ModuleList(map(layer, numbers))})
+
+
+def plain(state):
+    return {key: value if isinstance(value, dict) else value.tolist() for key, value in state.items()}
+
+
+def assert_is(found, model):
+    expected = model.state_dict()
+    assert plain(found) == plain(expected)
+    assert dict(found._metadata) == dict(expected._metadata)
+    model.load_state_dict(found, strict=True)
+
+
+@pytest.mark.parametrize("odd", ["alike", "with other parts", "with no name in common"])
+@pytest.mark.parametrize("order", [(0, 2, 3), (1, 0, 2, 3), (2, 1, 0, 3), (0, 1, 1, 2, 3), (0, 0), (3, 2, 1, 0, 3)])
+def test_restacked_layers_are_those_of_a_model_that_was_built_so(torch, tmp_path, order, odd):
+    torch.save(stack(range(4), odd).state_dict(), path := tmp_path / "m.pt")
+    ok("layers", path, "--keep", ",".join(map(str, order)))
+    ok("convert", path, tmp_path / "flat.pt")
+    ok("commit", path)
+    assert_is(load_object(path), stack(order, odd))
+    assert_is(load_object(tmp_path / "flat.pt"), stack(order, odd))
+
+
+def test_only_the_dropped_layers_state_is_said_to_go(torch, tmp_path):
+    torch.save({"model": stack(range(3)).state_dict(), "epoch": 1}, path := tmp_path / "m.pt")
+    ok("layers", path, "--drop", 0)
+    ok("zero", path, "model/layers/0/fc/bias")
+    said = ok("commit", path)
+    assert "model.layers.0.fc._extra_state" in said and "layers.2." not in said
+    (expected := stack([1, 2])).layers[0].fc.bias.data.zero_()
+    assert_is(load_object(path)["model"], expected)
+
+
+def swap(path, first, second):
+    for old, new in ((first, "spare"), (second, first), ("spare", second)):
+        ok("mv", path, old, new)
+    ok("commit", path)
+
+
+def test_state_follows_only_as_much_as_was_swapped(torch, tmp_path):
+    model = stack(range(2))
+    first, second = model.layers
+    first.norm.weight.data += 1
+    torch.save(model.state_dict(), path := tmp_path / "m.pt")
+    swap(path, "layers/0/fc/bias", "layers/1/fc/bias")
+    first.fc.bias, second.fc.bias = second.fc.bias, first.fc.bias
+    assert_is(load_object(path), model)
+    swap(path, "layers/0/fc", "layers/1/fc")
+    first.fc, second.fc = second.fc, first.fc
+    assert_is(load_object(path), model)
+
+
+def test_weights_that_were_never_a_module_leave_the_state_that_is_there(torch, tmp_path):
+    model = stack([0])
+    state = model.state_dict()
+    state["average.weight"], state["average.bias"] = torch.ones(2, 2), torch.ones(2)
+    torch.save(state, path := tmp_path / "m.pt")
+    ok("rm", path, "-r", "layers/0/fc")
+    ok("mv", path, "average", "layers/0/fc")
+    ok("commit", path)
+    for parameter in model.layers[0].fc.parameters():
+        parameter.data.fill_(1)
+    assert_is(load_object(path), model)
