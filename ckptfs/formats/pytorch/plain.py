@@ -76,7 +76,7 @@ class _PlainCheckpoint(TorchCheckpoint):
         self.location, self.kind, self._is_legacy, self._options = location, ZIPPED, False, options
         self.files, self.fingerprint = [archive.file], archive.fingerprint
         self._archive, self._packing, keys = archive, packing, pickle.keys
-        self._read = partial(read_zipped, archive, packing, Memory(pickle.data))
+        self._read = partial(read_zipped, archive, packing)
         self.naming = Naming("/") if options.raw else Naming.for_dotted(keys)
         self._names_length, paths = sum(map(len, keys)), list(self.naming.paths_of(keys))
         inside = f"{packing.root}/{STORAGES}"
@@ -102,11 +102,13 @@ class _PlainCheckpoint(TorchCheckpoint):
         if len(tensors) < len(keys) or any(len({tensors[path].dtype for path in tie}) > 1 for tie in tied.values()):
             raise _NotPlain
         self.structure = _PlainStructure(tensors, bool(pickle.module_starts), list(tied.values()))
-        self._pickle = pickle._replace(storage_keys=[], likes=[])
+        self._pickle: PlainPickle | None = pickle._replace(storage_keys=[], likes=[])
 
     @cached_property
     def _saved(self) -> Saved:  # type: ignore[override]
-        return self._read()
+        """Nodes serve every edit, and need the room that the pickle's bytes took."""
+        pickle, self._pickle = self._pickle, None
+        return read_zipped(self._archive, self._packing, pickle and Memory(pickle.data))
 
     @cached_property
     def _contents(self) -> Contents:  # type: ignore[override]
@@ -114,7 +116,7 @@ class _PlainCheckpoint(TorchCheckpoint):
 
     def _module_in(self, changes: Sequence[Change]) -> tuple[str, str] | None:
         """The old and new name of a module, if to rename that is all that there is to do."""
-        if self._is_flat or self._stored or not changes:
+        if (pickle := self._pickle) is None or self._is_flat or self._stored or not changes:
             return None
         if self._renamed_module and self._renamed_module[0] == changes:
             return self._renamed_module[1]
@@ -122,7 +124,6 @@ class _PlainCheckpoint(TorchCheckpoint):
         if not all(change.op == "renamed" and change.value is tensors[change.origin or ""] for change in changes):
             return None
         moving = [tensors[change.origin or ""].key or "" for change in changes]
-        pickle = self._pickle
         names = renamed_module(self.naming, "", pickle.keys, pickle.modules(), moving, changes, self._names_length)
         self._renamed_module = names and (list(changes), names)
         return names
@@ -132,7 +133,7 @@ class _PlainCheckpoint(TorchCheckpoint):
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         """There is nothing to drop for `compact`."""
-        if (names := self._module_in(changes)) is None:
+        if (old := self._pickle) is None or (names := self._module_in(changes)) is None:
             return super().write(changes, target, compact)
 
         def storages() -> Iterable[Copied]:
@@ -142,7 +143,7 @@ class _PlainCheckpoint(TorchCheckpoint):
                     written.add(member)
                     yield Copied(member, path, tensor.data)
 
-        pickle = Memory(self._pickle.renamed(*names))
+        pickle = Memory(old.renamed(*names))
         return write_with_pickle(
             target or self.location, pickle, storages, self._packing, "written" if target else "rewritten"
         )
