@@ -11,13 +11,13 @@ from dataclasses import replace
 from ckptfs.errors import Refused
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
-from ckptfs.formats.pytorch.modules import all_modules, follow_modules, versions_of
+from ckptfs.formats.pytorch.modules import all_modules, follow_modules, innermost, versions_of
 from ckptfs.formats.pytorch.nodes import Document
 from ckptfs.formats.pytorch.placement import Spot
 from ckptfs.formats.pytorch.sharing import Sharing
 from ckptfs.formats.pytorch.styles import Style, metadata_of
 from ckptfs.formats.pytorch.succession import Succession
-from ckptfs.formats.pytorch.tree import Branch, Leaf, lineage
+from ckptfs.formats.pytorch.tree import Branch, Leaf, holds_tensors, lineage
 from ckptfs.tensors.changes import Change
 
 _EXTRA_STATE = "_extra_state"
@@ -51,11 +51,10 @@ def flat_document(contents: Contents, changes: Sequence[Change]) -> Document:
         flat.put(key, value)
         if (moved := entry or origin) and moved.parent and drafts.of(moved.parent).is_open_dict:
             moves[moved] = Spot(flat, key)
-    _carry_outermost_extra_state(drafts, moves, flat)
     succession = Succession(contents, drafts, changes, lambda branch: Spot(flat, branch.prefix))
-    follow_modules(drafts, moves.items())
+    _carry_what_stays(drafts, moves, flat)
+    follow_modules(drafts, succession.other_moves(moves.items()))
     succession.finish()
-    _carry_outer_versions(moves, flat)
     drafts.root = flat
     document = drafts.document([], may_be_lone=False)
     # Only protocol 2 loads with `weights_only=True`, but other objects may need their own.
@@ -71,27 +70,35 @@ def _entry_kept_whole(leaf: Leaf, key: str) -> Branch | None:
     return None
 
 
-def _carry_outermost_extra_state(drafts: Drafts, moves: dict[Leaf | Branch, Spot], flat: Draft) -> None:
-    """`follow_modules` leaves that of a state dict's own module where it is."""
+def _carry_what_stays(drafts: Drafts, moves: dict[Leaf | Branch, Spot], flat: Draft) -> None:
+    """The versions and extra state of modules that keep their names. `follow_modules` carries only those that move."""
+    by_dict: dict[Branch, dict[str, str]] = defaultdict(dict)
     for origin, spot in moves.items():
         assert origin.parent is not None
-        home, label = drafts.of(origin.parent), origin.label or ""
-        index, child = home.by_label.get(_EXTRA_STATE), spot.label.removesuffix(label) + _EXTRA_STATE
-        if index is None or home.values[index] is VACANT or not f".{spot.label}".endswith(f".{label}"):
+        by_dict[origin.parent][origin.label or ""] = spot.label
+    for branch, keys in by_dict.items():
+        home, versions = drafts.of(branch), versions_of(branch) or {}
+        entries = [label for label in home.by_label if label.rpartition(".")[2] == _EXTRA_STATE]
+        if not (versions or entries) or (prefix := _new_prefix(branch, keys)) is None:
             continue
-        if flat.is_free(child):
-            flat.put(child, home.values[index])
-            home.values[index] = VACANT
+        before = all_modules(child.label or "" for child in branch.children.values() if holds_tensors(child))
+        after = all_modules(key[len(prefix) :] for key in keys.values() if key.startswith(prefix))
+        for label in entries:
+            value = home.values[index := home.by_label[label]]
+            is_own = value is not VACANT and not (index in branch.children and holds_tensors(branch.children[index]))
+            if is_own and innermost(before, label) in after and flat.is_free(prefix + label):
+                flat.put(prefix + label, value)
+                home.values[index] = VACANT
+        if kept := [name for name in versions if innermost(before, name) in after]:
+            flat.metadata = flat.metadata or {}
+            flat.metadata.update(((prefix + name).removesuffix("."), versions[name]) for name in kept)
 
 
-def _carry_outer_versions(moves: dict[Leaf | Branch, Spot], flat: Draft) -> None:
-    """`follow_modules` finds no place for a module that stays while all that is in it is renamed."""
-    keys: dict[Branch, list[str]] = defaultdict(list)
-    for origin, spot in moves.items():
-        if origin.parent and spot.label.startswith(origin.parent.prefix):
-            keys[origin.parent].append(spot.label[len(origin.parent.prefix) :])
-    for branch, labels in keys.items():
-        if versions := versions_of(branch):
-            staying, flat.metadata = all_modules(labels), flat.metadata or {}
-            for name in filter(staying.__contains__, versions):
-                flat.metadata.setdefault((branch.prefix + name).removesuffix("."), versions[name])
+def _new_prefix(branch: Branch, keys: dict[str, str]) -> str | None:
+    """What a dict's keys start with in the flat one. None if it was taken apart, as by `extract`."""
+    for label, key in keys.items():
+        if f".{key}".endswith(f".{label}"):
+            return key.removesuffix(label)
+    start = branch.prefix
+    is_in_place = (key.startswith(start) and not label.endswith(f".{key[len(start) :]}") for label, key in keys.items())
+    return start if all(is_in_place) else None

@@ -32,6 +32,13 @@ def all_modules(names: Iterable[str]) -> set[str]:
     return found
 
 
+def innermost(modules: set[str], name: str) -> str:
+    """The one of `modules` that is nearest at or above `name`, or else the root."""
+    while name and name not in modules:
+        name = name.rpartition(".")[0]
+    return name
+
+
 def _vacated(modules: set[str], names: Iterable[str]) -> set[str]:
     """Those of `modules`, other than the root, that are above none of `names`. It makes no second set of texts."""
     found = modules - {""}
@@ -140,10 +147,7 @@ class _Follower:
 
     def _owner(self, draft: Draft, name: str) -> str:
         """The innermost module at or above `name` that had tensors before the edit."""
-        before = self._modules_before(draft)
-        while name and name not in before:
-            name = name.rpartition(".")[0]
-        return name
+        return innermost(self._modules_before(draft), name)
 
     def _destination(self, draft: Draft, vacated: set[str], name: str) -> Spot | None:
         owner = self._owner(draft, name)

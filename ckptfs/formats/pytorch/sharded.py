@@ -14,7 +14,7 @@ from ckptfs.formats.pytorch.filenames import SHARD_SUFFIX, is_index, set_stem
 from ckptfs.formats.safetensors.index import lost_tensor, read_index
 from ckptfs.messages import Message, phrase
 from ckptfs.tensors.changes import Change, apply
-from ckptfs.tensors.paths import Naming
+from ckptfs.tensors.paths import Naming, parent
 from ckptfs.tensors.tensor import Tensor
 from ckptfs.text import some
 
@@ -71,7 +71,23 @@ class ShardedCheckpoint(JoinedCheckpoint):
             for name, own in self.by_part(changes).items()
             if own and not name.endswith(SHARD_SUFFIX)
         ]
-        return replace(review, refusals_in_place=[*review.refusals_in_place, *odd])
+        warnings = [*review.warnings, *self._state_left_behind(changes)]
+        return replace(review, warnings=warnings, refusals_in_place=[*review.refusals_in_place, *odd])
+
+    def _state_left_behind(self, changes: Sequence[Change]) -> Iterator[str]:
+        """Each shard is edited alone, so what is not a tensor cannot follow its module to another."""
+        entries = (key for key in self._index.weight_map if key.endswith("._extra_state"))
+        modules = {parent(path): key for key in entries if (path := self.naming.path_of(key)) not in self.tensors}
+        paths = {id(tensor): path for path, tensor in self.tensors.items()} if modules else {}
+        stranded: dict[str, None] = {}
+        for change in changes if modules else ():
+            source = change.moved_from or paths.get(id(change.value), "")
+            home = (self.places.get(change.path) or self.place_for(change))[0]
+            if source in self.places and self.places[source][0] != home and parent(source) in modules:
+                stranded[modules[parent(source)]] = None
+        if stranded:
+            cause = "not a tensor, and does not follow its module to another shard"
+            yield Message(some(stranded), cause, "Make this edit in PyTorch")
 
     def write(self, changes: Sequence[Change], target: Location | None, compact: bool) -> Publication:
         if self._lost:

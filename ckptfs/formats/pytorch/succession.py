@@ -6,13 +6,13 @@ mostly come as new values. The module's versions, and entries such as `_extra_st
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ckptfs.errors import CkptfsError
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
-from ckptfs.formats.pytorch.modules import removal_warning, versions_of
+from ckptfs.formats.pytorch.modules import all_modules, removal_warning, versions_of
 from ckptfs.formats.pytorch.nodes import Value
 from ckptfs.formats.pytorch.placement import Spot
 from ckptfs.formats.pytorch.tree import Branch, Leaf, holds_tensors
@@ -50,6 +50,11 @@ class Succession:
     def _take(self, state: "_StateDict", olds: dict[str, str], draft: Draft, home: Spot) -> None:
         carried, leaving, sources = set[str](), set[str](), set(olds.values())
         for new, old in olds.items():
+            # A copy over a module that goes nowhere is only new values, as for a head that is tied to the embedding.
+            # Between numbered layers it is what `layers` does to repeat one.
+            is_copy = old not in olds and new not in sources and _under(state.after, old)
+            if is_copy and _under(state.before, new) and not (old[-1:] + new[-1:]).isdigit():
+                continue
             entries = {rest: draft.values[draft.by_label[old + rest]] for rest in _under(state.others, old)}
             versions = {rest: state.versions[old + rest] for rest in _under(state.modules, old)}
             if old in state.versions:
@@ -65,6 +70,13 @@ class Succession:
             draft.values[draft.by_label[label]] = VACANT
         if lost := sorted(leaving - carried):
             self.warnings.append(removal_warning(state.prefix + label for label in lost))
+
+    def other_moves(self, moves: Iterable[tuple[Leaf | Branch, Spot]]) -> Iterable[tuple[Leaf | Branch, Spot]]:
+        """Without those into a module that gets all its entries from here."""
+        heirs = {heir.spot for heir in self._heirs if heir.entries or heir.versions}
+        if not heirs:
+            return moves
+        return (move for move in moves if heirs.isdisjoint((move[1].draft, up) for up in all_modules([move[1].label])))
 
     def finish(self) -> None:
         # For each dict, the names that it has in `_metadata`.
@@ -94,7 +106,7 @@ def _module_moves(contents: Contents, changes: Sequence[Change]) -> dict[Branch,
             key, branch = contents.tree.naming.key_of(change.path), source.parent
             if key.startswith(branch.prefix) and (move := _outermost(source.label, key[len(branch.prefix) :])):
                 moves[branch].add(move)
-                if change.op != "renamed" or change.moved_from:
+                if not (change.op == "renamed" and source is contents.tree.leaves[change.origin or ""]):
                     with_new_values.add(branch)
 
     def takes_a_name(branch: Branch) -> bool:
@@ -114,7 +126,7 @@ class _StateDict:
         # The tensor that each will have its value from. None if that is new, or from another dict.
         self._sources: dict[str, str | None] = {label: label for label in self._leaves}
         self._apply(branch, changes)
-        self._before, self.after = sorted(self._leaves), sorted(self._sources)
+        self.before, self.after = sorted(self._leaves), sorted(self._sources)
         # The entries that have no tensor.
         self.others = sorted(
             label
@@ -147,7 +159,7 @@ class _StateDict:
                 above = [new.rsplit(".", count)[0] for count in range(depth + 1)]
                 if any(name in found or name in self._containers for name in above):
                     continue
-                arrived = [rest for rest in _under(self._before, old) if self._sources.get(new + rest) == old + rest]
+                arrived = [rest for rest in _under(self.before, old) if self._sources.get(new + rest) == old + rest]
                 if arrived and self._takes_after(old, new):
                     found[new] = old
                     continue
@@ -156,15 +168,15 @@ class _StateDict:
         return found
 
     def _takes_after(self, old: str, new: str) -> bool:
-        if not all(new + rest in self._sources for rest in _under(self._before, old)):
+        if not all(new + rest in self._sources for rest in _under(self.before, old)):
             return False
-        rests = _under(self.after, new)
-        if any(self._sources[new + rest] not in (None, old + rest, new + rest) for rest in rests):
-            return False
-        # A tensor that takes the place of an equal one is no change. A version alone is not worth reading them for.
-        may_read = bool(_under(self.others, old) or _under(self.others, new))
-        staying = (rest for rest in rests if self._sources[new + rest] == new + rest)
-        return all(old + rest in self._leaves and self._are_alike(old + rest, new + rest, may_read) for rest in staying)
+        # A tensor that takes the place of an equal one is no change. A version alone is not worth reading those for.
+        has_entries = bool(_under(self.others, old) or _under(self.others, new))
+        return all(
+            old + rest in self._leaves and self._are_alike(old + rest, source, has_entries or source != new + rest)
+            for rest in _under(self.after, new)
+            if (source := self._sources[new + rest]) is not None and source != old + rest
+        )
 
     def _are_alike(self, label: str, other: str, may_read: bool) -> bool:
         tensors, path_of = self._contents.tensors, self._contents.tree.naming.path_of
@@ -178,9 +190,12 @@ class _StateDict:
 def _source(contents: Contents, change: Change) -> Leaf | None:
     """The other tensor that the change brings to its path, perhaps with new values."""
     leaves = contents.tree.leaves
-    if change.moved_from in leaves:
-        return leaves[change.moved_from or ""]
-    path = change.origin if change.op == "renamed" else change.value and contents.path_of(change.value)
+    if change.value is None:
+        return None
+    if change.moved_from in leaves:  # in a pipeline it is a path of the whole, and so is not found
+        path: str | None = change.moved_from
+    else:
+        path = change.origin if contents.is_moved(change) else contents.path_of(change.value) or change.origin
     return leaves[path] if path and path != change.path else None
 
 

@@ -1,5 +1,7 @@
 """A module that takes another's place, or is a copy, brings its version and its `_extra_state`."""
 
+import json
+
 import pytest
 
 from tests.support.cli import ok
@@ -96,3 +98,60 @@ def test_weights_that_were_never_a_module_leave_the_state_that_is_there(torch, t
     for parameter in model.layers[0].fc.parameters():
         parameter.data.fill_(1)
     assert_is(load_object(path), model)
+
+
+def test_a_copy_that_comes_by_way_of_another_layers_name_has_the_state_of_its_original(torch, tmp_path):
+    torch.save(stack(range(3), "with no name in common").state_dict(), path := tmp_path / "m.pt")
+    ok("rm", path, "-r", "layers/1", "layers/2")
+    ok("cp", path, "layers/0", "layers/2")
+    ok("mv", path, "layers/2", "layers/1")
+    ok("commit", path)
+    assert_is(load_object(path), stack([0, 0]))
+
+
+@pytest.mark.parametrize("scope", ["", "model/"])
+def test_convert_keeps_the_state_of_outer_modules_and_of_those_without_tensors(torch, tmp_path, scope):
+    def model(name):
+        layer = stack([0]).layers[0]
+        del layer["norm"]
+        layer[name] = layer.pop("fc")
+        return layer
+
+    state = model("fc").state_dict()
+    torch.save({"model": state} if scope else state, path := tmp_path / "m.pt")
+    ok("mv", path, f"{scope}fc", f"{scope}head")
+    ok("convert", path, tmp_path / "flat.pt")
+    expected = model("head").state_dict(prefix=scope.replace("/", "."))
+    found = load_object(tmp_path / "flat.pt")
+    assert (plain(found), dict(found._metadata)) == (plain(expected), dict(expected._metadata))
+
+
+def test_an_extracted_module_has_its_own_state_and_not_its_parents(torch, tmp_path):
+    layer = stack([0]).layers[0]
+    layer.note = layer._version = 5
+    torch.save(layer.state_dict(), path := tmp_path / "m.pt")
+    ok("extract", path, "fc")
+    ok("commit", path)
+    assert_is(load_object(path), layer.fc)
+
+
+def test_a_module_that_is_only_given_anothers_values_keeps_its_state(torch, tmp_path):
+    model = stack([0])
+    model["embedding"] = torch.nn.Linear(2, 2)
+    torch.save(model.state_dict(), path := tmp_path / "m.pt")
+    ok("cp", path, "embedding", "layers/0/fc", "--overwrite")
+    ok("commit", path)
+    model.layers[0].fc.weight, model.layers[0].fc.bias = model.embedding.weight, model.embedding.bias
+    assert_is(load_object(path), model)
+
+
+def test_state_that_cannot_follow_to_another_shard_is_warned_of(torch, tmp_path):
+    state = stack(range(4)).state_dict()
+    homes = {key: f"pytorch_model-0000{1 + (key >= 'layers.2')}-of-00002.bin" for key in state}
+    for name in set(homes.values()):
+        torch.save({key: value for key, value in state.items() if homes[key] == name}, tmp_path / name)
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert "warning" not in ok("layers", tmp_path, "--keep", "1,0,2,3")
+    ok("commit", tmp_path)
+    assert load_object(tmp_path / homes["layers.0.fc.bias"])["layers.0.fc._extra_state"] == {"note": 1}
+    assert "does not follow its module to another shard" in ok("layers", tmp_path, "--keep", "2,1,0,3")
