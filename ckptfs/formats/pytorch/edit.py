@@ -52,7 +52,7 @@ class Edit:
         succession = Succession(contents, self._drafts, changes, self._home)
         self.warnings += succession.warnings
         if self._leaving or self._moves:
-            self.warnings += follow_modules(self._drafts, succession.other_moves(self._moves))
+            self.warnings += follow_modules(self._drafts, succession.without_strays(self._moves))
         succession.finish()
         if self._leaving or self._moves:
             self._drop_emptied()

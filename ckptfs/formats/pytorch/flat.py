@@ -53,7 +53,7 @@ def flat_document(contents: Contents, changes: Sequence[Change]) -> Document:
             moves[moved] = Spot(flat, key)
     succession = Succession(contents, drafts, changes, lambda branch: Spot(flat, branch.prefix))
     _carry_what_stays(drafts, moves, flat)
-    follow_modules(drafts, succession.other_moves(moves.items()))
+    follow_modules(drafts, succession.without_strays(moves.items()))
     succession.finish()
     drafts.root = flat
     document = drafts.document([], may_be_lone=False)

@@ -23,9 +23,10 @@ _Move = tuple[str, str]
 
 
 class _Heir(NamedTuple):
-    """A module's new name, and what it gets. The keys are the rest of each name, from the dot on."""
+    """A module's new and old name, and what it gets. The keys are the rest of each name, from the dot on."""
 
     spot: Spot
+    old: str
     entries: dict[str, Value]
     versions: dict[str, Value]
 
@@ -59,7 +60,7 @@ class Succession:
             versions = {rest: state.versions[old + rest] for rest in _under(state.modules, old)}
             if old in state.versions:
                 versions[""] = state.versions[old]
-            self._heirs.append(_Heir(Spot(home.draft, home.label + new), entries, versions))
+            self._heirs.append(_Heir(Spot(home.draft, home.label + new), old, entries, versions))
             carried.update(old + rest for rest in entries)
             # What was never a module, such as an average of the weights, does not say that there is nothing else.
             is_whole = old in state.versions or new in sources
@@ -71,17 +72,20 @@ class Succession:
         if lost := sorted(leaving - carried):
             self.warnings.append(removal_warning(state.prefix + label for label in lost))
 
-    def other_moves(self, moves: Iterable[tuple[Leaf | Branch, Spot]]) -> Iterable[tuple[Leaf | Branch, Spot]]:
-        """Without those into a module that gets all its entries from here."""
-        heirs = {heir.spot for heir in self._heirs if heir.entries or heir.versions}
-        if not heirs:
-            return moves
-        return (move for move in moves if heirs.isdisjoint((move[1].draft, up) for up in all_modules([move[1].label])))
+    def without_strays(self, moves: Iterable[tuple[Leaf | Branch, Spot]]) -> Iterable[tuple[Leaf | Branch, Spot]]:
+        """Without those that lead into a module from elsewhere than the one that it gets its entries from."""
+        olds = {heir.spot: heir.old for heir in self._heirs if heir.entries or heir.versions}
+
+        def is_stray(origin: Leaf | Branch, spot: Spot) -> bool:
+            above = (Spot(spot.draft, module) for module in all_modules([spot.label]))
+            return any(up in olds and origin.label != olds[up] + spot.label[len(up.label) :] for up in above)
+
+        return (move for move in moves if not is_stray(*move)) if olds else moves
 
     def finish(self) -> None:
         # For each dict, the names that it has in `_metadata`.
         names: dict[Draft, list[str]] = {}
-        for (draft, module), entries, versions in self._heirs:
+        for (draft, module), _, entries, versions in self._heirs:
             for rest, value in entries.items():
                 if draft.is_free(module + rest):
                     draft.put(module + rest, value)
@@ -93,7 +97,7 @@ class Succession:
                 names[draft] = sorted(draft.metadata)
             for rest in _under(names[draft], module):
                 if rest not in versions:
-                    del draft.metadata[module + rest]
+                    draft.metadata.pop(module + rest, None)
             draft.metadata.update((module + rest, versions[rest]) for rest in sorted(versions))
 
 
@@ -148,16 +152,16 @@ class _StateDict:
                 self._sources[key[len(self.prefix) :]] = source.label if source and source.parent is branch else None
 
     def predecessors(self, moves: set[_Move]) -> dict[str, str]:
-        """For each module that now has another one's tensors, that one. None is within another."""
+        """For each module that now has another one's tensors, that one. Outer modules come first."""
         found: dict[str, str] = {}
-        # Outer modules first. What is within one that is found needs no test.
         waiting: dict[int, set[_Move]] = defaultdict(set)
         for move in moves:
             waiting[move[1].count(".")].add(move)
         while waiting:
             for old, new in sorted(waiting.pop(depth := min(waiting))):
                 above = [new.rsplit(".", count)[0] for count in range(depth + 1)]
-                if any(name in found or name in self._containers for name in above):
+                is_settled = new in found or any(found[up] + new[len(up) :] == old for up in above if up in found)
+                if is_settled or not self._containers.isdisjoint(above):
                     continue
                 arrived = [rest for rest in _under(self.before, old) if self._sources.get(new + rest) == old + rest]
                 if arrived and self._takes_after(old, new):
@@ -173,7 +177,9 @@ class _StateDict:
         # A tensor that takes the place of an equal one is no change. A version alone is not worth reading those for.
         has_entries = bool(_under(self.others, old) or _under(self.others, new))
         return all(
-            old + rest in self._leaves and self._are_alike(old + rest, source, has_entries or source != new + rest)
+            self._are_alike(old + rest, source, has_entries or source != new + rest)
+            if old + rest in self._leaves
+            else source != new + rest  # it may have got more tensors, but must not have kept any
             for rest in _under(self.after, new)
             if (source := self._sources[new + rest]) is not None and source != old + rest
         )

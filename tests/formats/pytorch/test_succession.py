@@ -155,3 +155,23 @@ def test_state_that_cannot_follow_to_another_shard_is_warned_of(torch, tmp_path)
     ok("commit", tmp_path)
     assert load_object(tmp_path / homes["layers.0.fc.bias"])["layers.0.fc._extra_state"] == {"note": 1}
     assert "does not follow its module to another shard" in ok("layers", tmp_path, "--keep", "2,1,0,3")
+
+
+def test_a_renamed_module_keeps_its_own_state_when_a_part_is_copied_within_it(torch, tmp_path):
+    torch.save((model := stack([0])).state_dict(), path := tmp_path / "m.pt")
+    ok("mv", path, "layers", "blocks")
+    ok("cp", path, "blocks/0/fc", "blocks/0/again")
+    ok("commit", path)
+    model["blocks"] = model.pop("layers")
+    model.blocks[0]["again"] = model.blocks[0].fc
+    assert_is(load_object(path), model)
+
+
+def test_a_copied_layer_that_gets_a_further_part_has_the_state_of_both(torch, tmp_path):
+    torch.save(stack([0, 1]).state_dict(), path := tmp_path / "m.pt")
+    ok("cp", path, "layers/0", "layers/2")
+    ok("cp", path, "layers/1/fc", "layers/2/more")
+    ok("commit", path)
+    model = stack([0, 1, 0])
+    model.layers[2]["more"] = model.layers[1].fc
+    assert_is(load_object(path), model)
