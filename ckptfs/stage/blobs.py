@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from ckptfs.errors import Damaged, StorageError
 from ckptfs.storage import disk
+from ckptfs.storage.mount_table import kind_of_filesystem
 
 # Staged bytes never fill the disk: the journal could then not even record their removal.
 _JOURNAL_RESERVE = 4 << 20
@@ -48,6 +49,7 @@ class BlobStore:
         self.directory, self._prepare = os.path.join(directory, "blobs"), prepare
         self._alive: weakref.WeakValueDictionary[str, Blob] = weakref.WeakValueDictionary()
         self._garbage: deque[str] = deque()
+        self._filesystem: str | None = None
 
     def named(self, name: str) -> Blob:
         blob = self._alive.get(name)
@@ -69,6 +71,13 @@ class BlobStore:
     def require_room(self, size: int) -> None:
         if disk.free_space(self.directory) < size + _JOURNAL_RESERVE:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def allocate(self, descriptor: int, offset: int, size: int) -> None:
+        """Before a large write. ext4 would account for each block by itself, which takes a third of the time."""
+        if self._filesystem is None:
+            self._filesystem = kind_of_filesystem(descriptor)
+        if self._filesystem == "ext4":
+            disk.allocate(descriptor, offset, size)
 
     def remove_unrecorded(self) -> None:
         """For when the stage is closed: the bytes of edits that failed or were interrupted."""

@@ -3,7 +3,6 @@
 import os
 import weakref
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -14,7 +13,6 @@ from ckptfs.errors import Damaged, IncompleteArray, InvalidArray, StorageError
 from ckptfs.stage.blobs import Blob, BlobStore
 from ckptfs.storage import CHUNK, Source, disk
 from ckptfs.storage.source import Bytes
-from ckptfs.storage.write_behind import PendingWrite
 from ckptfs.tensors import npy
 from ckptfs.tensors.ranges import Range, Sized
 from ckptfs.tensors.tensor import Tensor
@@ -23,7 +21,6 @@ from ckptfs.tensors.tensor import Tensor
 Piece = tuple[int, int, Blob]
 
 _MOST_PIECES = 1024
-_MOST_PENDING = 2
 _ADVICE = "Staging failed. If its disk is full, make room or set CKPTFS_STATE_DIR to a larger one"
 _start, _stop = itemgetter(0), itemgetter(1)
 
@@ -114,38 +111,16 @@ class WorkingCopy(Pieces):
         super().__init__(start.size, list(start.pieces))
         self._store = store
         self._open: tuple[Blob, int, Any] | None = None
-        self._pending: deque[PendingWrite] = deque()
-        # Why an append that had been accepted was cut off again.
-        self.failure: StorageError | None = None
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        self.settle()
-        if self.failure and offset + len(buffer) > self._size:
-            raise self.failure
-        super().read_into(offset, buffer)
-
-    def settle(self, leaving: int = 0) -> None:
-        """Wait for appends that are under way. The file ends where one failed, so it never has zeros for data."""
-        while len(self._pending) > leaving:
-            write = self._pending.popleft()
-            if error := write.wait():
-                self.truncate(min(write.offset, self._size))
-                self.failure = StorageError.of(error, self._store.directory, _ADVICE)
 
     def write(self, offset: int, data: Bytes) -> None:
         if not data:
             return
-        is_large_append = offset == self._size and offset > 0 and len(data) >= CHUNK
-        self.settle(leaving=_MOST_PENDING if is_large_append else 0)
-        if self.failure:
-            raise self.failure
         try:
             blob, descriptor = self._blob()
             self._store.require_room(len(data))
-            if is_large_append:
-                self._pending.append(PendingWrite(descriptor, data, offset))
-            else:
-                disk.write_at(descriptor, data, offset)
+            if len(data) >= CHUNK:
+                self._store.allocate(descriptor, offset, len(data))
+            disk.write_at(descriptor, data, offset)
         except OSError as error:
             raise StorageError.of(error, self._store.directory, _ADVICE) from None
         self._cover(offset, offset + len(data), blob)
@@ -164,13 +139,10 @@ class WorkingCopy(Pieces):
         self._cover(offset, offset + source.size, blob)
 
     def truncate(self, size: int) -> None:
-        self.settle()
-        size = min(size, self._size) if self.failure else size
         self.pieces = [(start, min(stop, size), blob) for start, stop, blob in self.pieces if start < size]
         self._size = size
 
     def seal(self) -> Content:
-        self.settle()
         self._close()
         content = Content(self._size, tuple(self.pieces))
         if len(self.pieces) <= _MOST_PIECES:

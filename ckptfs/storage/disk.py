@@ -6,8 +6,9 @@ import os
 import struct
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 
 from ckptfs.storage import progress, rclone
 from ckptfs.storage.local import LocalFile
@@ -16,6 +17,7 @@ from ckptfs.storage.source import CHUNK, Bytes, Sink, Source
 
 PUNCH_HOLE, COLLAPSE_RANGE, INSERT_RANGE = 0x03, 0x08, 0x20
 
+_KEEP_SIZE = 0x01
 _COPY_STEP, _SHARE_STEP = 32 << 20, 1 << 30
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
 _FICLONE, _FICLONERANGE = 0x40049409, 0x4020940D  # fcntl has them only from Python 3.12
@@ -117,15 +119,27 @@ def fallocate(descriptor: int, mode: int, offset: int, size: int) -> None:
     _fallocate(descriptor, mode, offset, size)
 
 
+def allocate(descriptor: int, offset: int, size: int) -> None:
+    """Get blocks for bytes that are about to be written. No reader can tell, and the write reports any failure."""
+    with suppress(OSError):
+        _fallocate(descriptor, _KEEP_SIZE, offset, size)
+
+
 def _fallocate(descriptor: int, mode: int, offset: int, size: int) -> None:
     import ctypes
 
-    library = ctypes.CDLL(None, use_errno=True)
-    call = getattr(library, "fallocate64", None) or getattr(library, "fallocate", None)
-    if call is None:
+    if (call := _fallocate_in_libc()) is None:
         raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
     if call(descriptor, mode, ctypes.c_int64(offset), ctypes.c_int64(size)):
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+
+@cache
+def _fallocate_in_libc() -> Callable[..., int] | None:
+    import ctypes
+
+    library = ctypes.CDLL(None, use_errno=True)
+    return getattr(library, "fallocate64", None) or getattr(library, "fallocate", None)
 
 
 def can_insert(directory: str, block: int) -> bool:

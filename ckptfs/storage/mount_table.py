@@ -1,6 +1,7 @@
 """The kernel's table of mounts. Reading it makes no call on any of them, so it cannot hang."""
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 
@@ -21,6 +22,15 @@ def mount_table() -> list[MountEntry]:
             return [_entry(line) for line in table]
     except OSError:
         return []
+
+
+def kind_of_filesystem(descriptor: int) -> str:
+    """That of an open file. It is empty if unknown."""
+    # By the mount's number, since that of the device differs for each subvolume of Btrfs.
+    with suppress(OSError), open(f"/proc/self/fdinfo/{descriptor}", "rb") as facts:
+        mount = [int(number) for number in facts.read().partition(b"mnt_id:")[2].split()[:1]]
+        return next((entry.kind for entry in mount_table() if entry.number in mount), "")
+    return ""
 
 
 def _entry(line: bytes) -> MountEntry:

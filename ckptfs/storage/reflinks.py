@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptfs.storage.local import LocalFile
-from ckptfs.storage.mount_table import mount_table
+from ckptfs.storage.mount_table import kind_of_filesystem
 from ckptfs.storage.source import File, Source
 
 # Fewer bytes in a row are copied sooner than shared, and are not worth up to a block of padding.
@@ -46,10 +46,8 @@ def block_size(file: File) -> int:
 
 def _block_size(file: LocalFile) -> int:
     descriptor = file.descriptor()
-    # By the mount's number, since that of the device differs for each subvolume of Btrfs.
-    with suppress(OSError), open(f"/proc/self/fdinfo/{descriptor.number}", "rb") as facts:
-        mount = [int(number) for number in facts.read().partition(b"mnt_id:")[2].split()[:1]]
-        if any(entry.number in mount and entry.kind in _FILESYSTEMS for entry in mount_table()):
+    if kind_of_filesystem(descriptor.number) in _FILESYSTEMS:
+        with suppress(OSError):
             return os.fstatvfs(descriptor.number).f_bsize
     return 0
 

@@ -36,6 +36,8 @@ class StagedHandle(Handle):
 
     def write(self, offset: int, data: memoryview) -> None:
         self._has_written = True
+        if isinstance(self._failure, StorageError):  # going on would leave zeros where the lost bytes belong
+            raise self._failure
         try:
             self._files.before_write(self._file)
             self._file.write(offset, data)
@@ -65,8 +67,8 @@ class StagedHandle(Handle):
         # np.save overlooks a failed small write and a failed first close, so every close repeats the refusal.
         if self._has_written:
             self._file.check_start()
-        if failure := self._failure or (self._has_written and self._file.failure):
-            raise failure
+        if self._failure:
+            raise self._failure
 
     def sync(self) -> None:
         self._files.flush(self._file)

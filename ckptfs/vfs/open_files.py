@@ -40,8 +40,6 @@ class OpenFile:
         self._copy: WorkingCopy | None = None
         # Set once the header is found good, until a write touches it.
         self._header_size: int | None = None
-        # Of a write that had already returned. Its writer hears of it at close.
-        self.failure: StorageError | None = None
         # Set when a write fails. The file is then a draft until it is written from the start, or discarded.
         self.doubt: str | None = None
 
@@ -74,8 +72,6 @@ class OpenFile:
 
     def write(self, offset: int, data: memoryview) -> None:
         with self.lock:
-            if self.failure:
-                raise self.failure
             copy = self._copy or self._working_copy(None)
             copy.write(offset, data)
             self._copy = copy
@@ -86,7 +82,7 @@ class OpenFile:
     def truncate(self, size: int) -> None:
         with self.lock:
             if not size:
-                self._copy = self.failure = self.doubt = None
+                self._copy = self.doubt = None
             self._copy = self._copy or self._working_copy(size)
             self._copy.truncate(size)
             self._header_size = None
@@ -113,8 +109,6 @@ class OpenFile:
                 return
             try:
                 content = self._copy.seal()
-                if failure := self._copy.failure:
-                    self.failure, self.doubt = failure, self.doubt or _doubt_after(failure)
                 is_early = not (is_final or content.flaw) and content.has_holes
                 if doubt := self.doubt or (_STILL_OPEN if is_early else None):
                     content = Content(content.size, content.pieces, doubt)

@@ -418,12 +418,11 @@ class _SideHandle(Handle):
             self._directories.note_write(self._file)
             try:
                 self._file.data.write(offset, data)
-                self._file.data.settle()
             except CkptfsError as error:
                 self._failure = error
-            if failure := self._failure or self._file.data.failure:
+            if self._failure:
                 self._directories.abandon(self._file)
-                raise failure
+                raise self._failure
 
     def truncate(self, size: int) -> None:
         with self._directories.lock:
@@ -431,8 +430,8 @@ class _SideHandle(Handle):
             self._file.data.truncate(size)
 
     def flush(self) -> None:
-        if failure := self._failure or self._file.data.failure:
-            raise failure
+        if self._failure:
+            raise self._failure
         self._directories.flush(self._file, is_last=False)
 
     def sync(self) -> None:
