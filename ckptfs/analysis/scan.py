@@ -1,6 +1,6 @@
 """One pass over many tensors, on two threads where that pays.
 
-Reading, checksums and NumPy's loops all release the GIL. Only the calling thread reports progress.
+Reading and NumPy's loops release the GIL. Only the calling thread reports progress.
 """
 
 from collections import deque

@@ -14,7 +14,7 @@ from ckptfs.messages import Message, phrase
 from ckptfs.mount import doctor, mounts, wire
 from ckptfs.mount.binding import Fuse
 from ckptfs.mount.launch import CHECKPOINT_VARIABLE, MountSettings
-from ckptfs.mount.process import tune_for
+from ckptfs.mount.process import share_one_heap, tune_for
 from ckptfs.mount.server import Server
 from ckptfs.stage import home
 from ckptfs.storage import cache
@@ -48,6 +48,7 @@ def serve(settings: MountSettings, announce: Announce, keep_log: bool = False) -
     doctor.check_device()
     fuse = Fuse()
     doctor.check_privilege()
+    share_one_heap()
     if settings.cache_size is not None:
         cache.resize(settings.cache_size)
     (_serve_run if settings.all_steps else _serve_checkpoint)(fuse, settings, announce, keep_log)

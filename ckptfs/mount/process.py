@@ -4,8 +4,8 @@ import gc
 import os
 
 _MANY_TENSORS = 30_000
-# glibc's M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, with their values.
-_MALLOC_OPTIONS = {-8: 1, -3: 2 << 20, -1: 4 << 20}
+# glibc's numbers for the options of malloc.
+_ARENA_MAX, _MMAP_THRESHOLD, _TRIM_THRESHOLD = -8, -3, -1
 
 
 def tune_process() -> None:
@@ -15,11 +15,20 @@ def tune_process() -> None:
     gc.set_threshold(100_000, 100)
 
 
+def share_one_heap() -> None:
+    """The threads of libfuse take turns. With a heap each, a read would seldom get a buffer that is still cached."""
+    _set_malloc({_ARENA_MAX: 1})
+
+
 def tune_for(tensors: int) -> None:
     """With very many, tables of megabytes come and go, and malloc would keep their room for each thread."""
     if tensors > _MANY_TENSORS:
-        import ctypes
+        _set_malloc({_ARENA_MAX: 1, _MMAP_THRESHOLD: 2 << 20, _TRIM_THRESHOLD: 4 << 20})
 
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            for option in _MALLOC_OPTIONS.items():
-                mallopt(*option)
+
+def _set_malloc(options: dict[int, int]) -> None:
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option in options.items():
+            mallopt(*option)
