@@ -93,6 +93,20 @@ class StagedTree(Filesystem):
     # Open files
 
     def open(self, name: str, flags: int) -> Handle:
+        handle = self._open(name, flags)
+        if flags & os.O_TRUNC and self._has_failed(name):
+            try:
+                handle.flush()  # frees the bytes of the failed write, which may be what fills the disk
+            except Exception:
+                handle.release()
+                raise
+        return handle
+
+    def _has_failed(self, name: str) -> bool:
+        draft = self.stage.loose_file(name)
+        return draft is not None and bool(draft.doubt and draft.pieces)
+
+    def _open(self, name: str, flags: int) -> Handle:
         self.gate.settle(name)
         if wants_to_write(flags) and not is_hidden(name):
             self._check_writable(name)
@@ -115,7 +129,7 @@ class StagedTree(Filesystem):
             if flags & os.O_EXCL or not self.stage.is_file(name):
                 self._check_new(name)
                 files.write(self.stage, name, EMPTY)
-            return self.open(name, flags)
+            return self._open(name, flags)
 
     def truncate(self, name: str, size: int) -> None:
         handle = self.open(name, os.O_WRONLY)

@@ -61,6 +61,15 @@ def test_a_map_that_does_not_fit_the_stage_leaves_a_draft(small_disk, mount, tmp
     assert KIND.bits(target) == bits(old)
 
 
+def test_the_bytes_of_a_failed_save_do_not_keep_the_next_from_fitting(small_disk, mount, target):
+    mnt, smaller = mount(target), np.full(500_000, 2, np.float32)
+    with pytest.raises(OSError):
+        np.save(mnt / "big.npy", np.ones(2_000_000, np.float32))
+    np.save(mnt / "big.npy", smaller)
+    cli.ok("commit", mnt)
+    assert KIND.bits(target) == bits(OLD | {"big": smaller})
+
+
 def through_a_map(filesystem, flags):
     """The calls that `open_memmap(...)[:] = 2` makes. Whether any failed, which that program would not learn."""
     data = memoryview(staging.npy(NEW))
