@@ -49,7 +49,11 @@ class Edit:
         self._drop_objects()
         self._drop_emptied()
         self._put_in()
-        succession = Succession(contents, self._drafts, changes, self._home)
+
+        def call_at(path: str) -> Value:
+            return self._calls.get(path) or displaced.get(path) or self._tree.leaves[path].value
+
+        succession = Succession(contents, self._drafts, changes, self._home, call_at)
         self.warnings += succession.warnings
         if self._leaving or self._moves:
             self.warnings += follow_modules(self._drafts, succession.without_strays(self._moves))

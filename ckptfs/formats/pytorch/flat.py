@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ckptfs.errors import Refused
+from ckptfs.formats.pytorch.bundles import EXTRA_STATE, is_extra_state
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
 from ckptfs.formats.pytorch.modules import all_modules, follow_modules, innermost, versions_of
-from ckptfs.formats.pytorch.nodes import Document
+from ckptfs.formats.pytorch.nodes import Document, Value
 from ckptfs.formats.pytorch.placement import Spot
 from ckptfs.formats.pytorch.sharing import Sharing
 from ckptfs.formats.pytorch.styles import Style, metadata_of
@@ -20,8 +21,7 @@ from ckptfs.formats.pytorch.succession import Succession
 from ckptfs.formats.pytorch.tree import Branch, Leaf, holds_tensors, lineage
 from ckptfs.tensors.changes import Change
 
-_EXTRA_STATE = "_extra_state"
-KEPT_WHOLE = (_EXTRA_STATE, "_packed_params")
+KEPT_WHOLE = (EXTRA_STATE, "_packed_params")
 
 
 def flat_document(contents: Contents, changes: Sequence[Change]) -> Document:
@@ -33,13 +33,14 @@ def flat_document(contents: Contents, changes: Sequence[Change]) -> Document:
     for leaf in tree.leaves.values():
         drafts.of(leaf.parent).values[leaf.index] = VACANT
     moves: dict[Leaf | Branch, Spot] = {}
+    calls: dict[str, Value] = {}
     for change in everything:
         if change.value is None:
             continue
         key = ".".join(tree.naming.components(change.path))
         origin = None if change.origin is None else tree.leaves[change.origin]
         entry = origin and _entry_kept_whole(origin, key)
-        value = sharing.call_for(change, plain=not entry)
+        value = calls[change.path] = sharing.call_for(change, plain=not entry)
         if origin and entry and entry.parent:
             drafts.of(origin.parent).values[origin.index] = value
             if entry in moves:
@@ -51,7 +52,7 @@ def flat_document(contents: Contents, changes: Sequence[Change]) -> Document:
         flat.put(key, value)
         if (moved := entry or origin) and moved.parent and drafts.of(moved.parent).is_open_dict:
             moves[moved] = Spot(flat, key)
-    succession = Succession(contents, drafts, changes, lambda branch: Spot(flat, branch.prefix))
+    succession = Succession(contents, drafts, changes, lambda branch: Spot(flat, branch.prefix), calls.__getitem__)
     _carry_what_stays(drafts, moves, flat)
     follow_modules(drafts, succession.without_strays(moves.items()))
     succession.finish()
@@ -78,7 +79,7 @@ def _carry_what_stays(drafts: Drafts, moves: dict[Leaf | Branch, Spot], flat: Dr
         by_dict[origin.parent][origin.label or ""] = spot.label
     for branch, keys in by_dict.items():
         home, versions = drafts.of(branch), versions_of(branch) or {}
-        entries = [label for label in home.by_label if label.rpartition(".")[2] == _EXTRA_STATE]
+        entries = [label for label in home.by_label if is_extra_state(label)]
         if not (versions or entries) or (prefix := _new_prefix(branch, keys)) is None:
             continue
         before = all_modules(child.label or "" for child in branch.children.values() if holds_tensors(child))

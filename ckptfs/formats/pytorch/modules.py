@@ -6,6 +6,7 @@ That is its version, in `_metadata`, and entries such as `encoder._extra_state`.
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ckptfs.formats.pytorch.bundles import is_extra_state, is_hollow
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
 from ckptfs.formats.pytorch.nodes import Call, Dict, Value
 from ckptfs.formats.pytorch.placement import Spot
@@ -111,7 +112,9 @@ class _Follower:
             value, child = draft.values[index], branch.children.get(index)
             if value is VACANT:
                 continue
-            if isinstance(value, Draft) or (child and holds_tensors(child)) or self._tree.is_tensor(value):
+            if isinstance(value, Draft) and is_extra_state(label) and is_hollow(value, self._tree.is_tensor):
+                others.append(label)
+            elif isinstance(value, Draft) or (child and holds_tensors(child)) or self._tree.is_tensor(value):
                 filled.append(label)
             else:
                 others.append(label)

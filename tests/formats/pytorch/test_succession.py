@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import ckptfs
 from tests.support.cli import ok
 from tests.support.torch_oracle import load_object, pytorch
 
@@ -36,8 +37,10 @@ def stack(numbers, odd="alike"):
     return torch.nn.ModuleDict({"layers": torch.nn.ModuleList(map(layer, numbers))})
 
 
-def plain(state):
-    return {key: value if isinstance(value, dict) else value.tolist() for key, value in state.items()}
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(inner) for key, inner in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def assert_is(found, model):
@@ -175,3 +178,112 @@ def test_a_copied_layer_that_gets_a_further_part_has_the_state_of_both(torch, tm
     model = stack([0, 1, 0])
     model.layers[2]["more"] = model.layers[1].fc
     assert_is(load_object(path), model)
+
+
+STATES = {
+    "dict": lambda torch, n: {"note": n},
+    "bytes": lambda torch, n: bytes([n]),
+    "tensor or None": lambda torch, n: torch.tensor([n]) if n % 2 else None,
+    "dict with tensors": lambda torch, n: {"note": n, "scale": torch.tensor([n]), "more": {"same": torch.ones(1)}},
+}
+
+
+def stateful(kind, state, number, *arguments):
+    torch = pytorch()
+
+    class Stateful(getattr(torch.nn, kind)):
+        _version = 10 + number
+
+        def get_extra_state(self):
+            return STATES[state](torch, number)
+
+        def set_extra_state(self, state):
+            pass
+
+    torch.manual_seed(number)
+    return Stateful(*arguments)
+
+
+def towers(state, **numbers):
+    """Each has state at every level. Its own number comes first, and then those of its layers."""
+
+    def layer(number):
+        parts = {f"fc{n}": stateful("Linear", state, 20 * n + number, 2, 2, False) for n in (1, 2)}
+        return stateful("ModuleDict", state, number, parts | {"norm": pytorch().nn.BatchNorm1d(2)})
+
+    def tower(own, *layers):
+        return stateful(
+            "ModuleDict", state, own, {"layers": stateful("ModuleList", state, own + 2, map(layer, layers))}
+        )
+
+    return pytorch().nn.ModuleDict({name: tower(*found) for name, found in numbers.items()})
+
+
+def edit(path, commands):
+    for command in commands.split("; "):
+        verb, *rest = command.split()
+        ok(verb, path, *rest)
+
+
+A, B = (70, 0, 1, 2), (80, 3, 4, 5)
+
+
+@pytest.mark.parametrize("state", STATES)
+@pytest.mark.parametrize(
+    ("commands", "expected"),
+    [
+        ("layers a --drop 0; mv a c", {"c": (70, 1, 2), "b": B}),
+        ("mv a c; layers c --keep 1,0,0", {"c": (70, 1, 0, 0), "b": B}),
+        ("layers a --drop 2; rm -r b; mv a b", {"b": (70, 0, 1)}),
+        ("layers a --drop 0; mv a c; mv b a; mv c b", {"a": B, "b": (70, 1, 2)}),
+        ("layers a --keep 1,0,0,2; layers b --drop 2", {"a": (70, 1, 0, 0, 2), "b": (80, 3, 4)}),
+        ("cp a c", {"a": A, "b": B, "c": A}),
+    ],
+)
+def test_state_of_any_kind_follows_a_parent_whose_layers_are_renumbered(torch, tmp_path, state, commands, expected):
+    torch.save(towers(state, a=A, b=B).state_dict(), path := tmp_path / "m.pt")
+    edit(path, commands)
+    ok("convert", path, tmp_path / "flat.pt")
+    ok("commit", path)
+    assert_is(load_object(path), towers(state, **expected))
+    assert_is(load_object(tmp_path / "flat.pt"), towers(state, **expected))
+
+
+def test_a_layer_that_moves_up_and_loses_a_part_keeps_its_own_state(torch, tmp_path):
+    torch.save(towers("dict", a=A).state_dict(), path := tmp_path / "m.pt")
+    edit(path, "layers --drop 0; rm -r a/layers/0/fc2; commit")
+    del (model := towers("dict", a=(70, 1, 2))).a.layers[0]["fc2"]
+    assert_is(load_object(path), model)
+
+
+@pytest.mark.parametrize("commands", ["cp a c; layers c --drop 0", "mv a/layers/1 c/layers/0"])
+def test_state_is_named_and_not_given_to_what_has_only_some_of_a_parents_layers(torch, tmp_path, commands):
+    torch.save(towers("dict", a=A).state_dict(), path := tmp_path / "m.pt")
+    edit(path, commands)
+    assert "a.layers._extra_state, the version of a.layers: will not go to c.layers" in ok("status", path)
+    ok("commit", path)
+    found = load_object(path)
+    assert found["a.layers._extra_state"] == {"note": 72} and "c.layers._extra_state" not in found
+
+
+@pytest.mark.filterwarnings("ignore:.*will not go to")
+@pytest.mark.parametrize("target", ["0/fc2", "1/fc1"])
+def test_one_weight_that_is_copied_over_another_brings_no_state(torch, tmp_path, target):
+    torch.save((model := towers("dict", a=A)).state_dict(), path := tmp_path / "m.pt")
+    with ckptfs.open(path) as checkpoint:
+        checkpoint.copy("a/layers/0/fc1/weight", f"a/layers/{target}/weight", overwrite=True)
+        checkpoint.commit()
+    model.a.layers.get_submodule(target.replace("/", ".")).weight = model.a.layers[0].fc1.weight
+    assert_is(load_object(path), model)
+
+
+def test_a_repeat_that_may_be_a_copy_of_one_weight_is_warned_of(torch, tmp_path):
+    layers = torch.nn.Sequential(*(stateful("Linear", "dict", number, 2, 2, False) for number in range(2)))
+    torch.save(layers.state_dict(), path := tmp_path / "m.pt")
+    assert "0._extra_state, the version of 0: will not go to 1" in ok("layers", path, "--keep", "0,0")
+
+
+def test_extra_state_that_loses_a_tensor_on_the_way_is_warned_of(torch, tmp_path):
+    torch.save(towers("dict with tensors", a=A).state_dict(), path := tmp_path / "m.pt")
+    edit(path, "layers --keep 1,0,2; rm a/layers/0/_extra_state/scale")
+    assert "a.layers.1._extra_state: only its tensors follow its module to a.layers.0" in ok("status", path)
