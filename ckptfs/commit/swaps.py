@@ -206,8 +206,9 @@ def state_by_weight(model: Model, moves: Mapping[str, str]) -> tuple[dict[str, l
         listed.update(within.get(found.scope, ()))
         for entry in chain(*found.passes):
             note(within.get(entry.path, ()), entry.owners, found.is_exact)
-    for path, (_, owners) in named_state(model, (path for path in paths if path not in listed)).items():
-        note([path], owners)
+    if unlisted := [path for path in paths if path not in listed]:  # to look takes much memory for each weight
+        for path, (_, owners) in named_state(model, unlisted).items():
+            note([path], owners)
     return state, unsure
 
 

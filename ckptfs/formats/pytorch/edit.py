@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
-from ckptfs.formats.pytorch.modules import follow_modules
+from ckptfs.formats.pytorch.modules import follow_modules, lacking_state
 from ckptfs.formats.pytorch.nodes import Call, Global, Value
 from ckptfs.formats.pytorch.placement import Placer, Spot, Unplaceable
 from ckptfs.formats.pytorch.sharing import Sharing
@@ -35,6 +35,8 @@ class Edit:
         # The key of each tensor that comes to a new path.
         self._arrivals = {c.path: self._tree.naming.key_of(c.path) for c in changes if c.op in ("added", "renamed")}
         self._moves: list[tuple[Leaf | Branch, Spot]] = []
+        # Where tensors have gone that are not from this file.
+        self._newcomers: list[Spot] = []
         # The tensors that leave their entries, and how many leave each branch.
         self._leaving = {c.origin: c for c in changes if c.origin is not None and c.op != "modified"}
         self._losses: Counter[Branch] = Counter()
@@ -58,6 +60,7 @@ class Edit:
         if self._leaving or self._moves:
             self.warnings += follow_modules(self._drafts, succession.without_strays(self._moves))
         succession.finish()
+        self.warnings += lacking_state(self._newcomers)
         if self._leaving or self._moves:
             self._drop_emptied()
             self._check_gaps()
@@ -66,7 +69,8 @@ class Edit:
         calls = [] if stay_single else [*self._calls.values(), *displaced.values()]
         self.document = self._drafts.document(calls)
         self.document.replaced |= sharing.successors(self._calls)
-        del self._drafts, self._placer, self._moves, self._calls  # `check_paths` needs as much memory again
+        # `check_paths` needs as much memory again.
+        del self._drafts, self._placer, self._moves, self._newcomers, self._calls
 
     def check_paths(self) -> None:
         """Name the result as the next reader will: the separator, for one, depends on all the keys."""
@@ -211,7 +215,9 @@ class Edit:
             except Unplaceable as reason:
                 self.refusals.append(Message(change.path, reason))
                 continue
-            if origin:
+            if origin is None:
+                self._newcomers.append(spot)
+            else:
                 self._moves.append((origin, spot))
                 if spot.draft.branch is None and spot.label != origin.label and self._tree.separator in origin.label:
                     split[change.path] = spot.label

@@ -6,18 +6,39 @@ That is its version, in `_metadata`, and entries such as `encoder._extra_state`.
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ckptfs.formats.pytorch.bundles import is_extra_state, is_hollow
+from ckptfs.formats.pytorch.bundles import EXTRA_STATE, is_extra_state, is_hollow
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
 from ckptfs.formats.pytorch.nodes import Call, Dict, Value
 from ckptfs.formats.pytorch.placement import Spot
 from ckptfs.formats.pytorch.styles import metadata_of
 from ckptfs.formats.pytorch.tree import Branch, Leaf, holds_tensors
+from ckptfs.messages import Message, phrase
+from ckptfs.regexes import lazy_regex
 from ckptfs.text import some
+
+_NUMBER = lazy_regex(r"[0-9]+")
 
 
 def follow_modules(drafts: Drafts, moves: Iterable[tuple[Leaf | Branch, Spot]]) -> list[str]:
     """Move or drop modules' entries that are not tensors along with their tensors. Returns warnings."""
     return _Follower(drafts, moves).warnings if drafts.tree.separator == "." else []
+
+
+def lacking_state(arrivals: Iterable[Spot]) -> list[str]:
+    """A warning if tensors from outside make a new layer beside ones with extra state, as `cp -r` in a mount does."""
+    labels, missing = defaultdict[Draft, list[str]](list), list[str]()
+    for draft, label in arrivals:
+        labels[draft].append(label)
+    for draft, new in labels.items():
+        present = {key for key, at in draft.by_label.items() if is_extra_state(key) and draft.values[at] is not VACANT}
+        if not (present and draft.branch):
+            continue
+        usual = {_NUMBER.sub("0", label) for label in present}
+        before = all_modules(child.label or "" for child in draft.branch.children.values() if holds_tensors(child))
+        wanted = {_join(module, EXTRA_STATE) for module in all_modules(new) - before} - present
+        missing += (draft.branch.prefix + label for label in wanted if _NUMBER.sub("0", label) in usual)
+    cause = "other layers have this, and a new one will not, so a strict load would fail"
+    return [Message(some(sorted(missing)), cause, phrase("Copy a layer with `layers`"))] if missing else []
 
 
 def removal_warning(keys: Iterable[str]) -> str:

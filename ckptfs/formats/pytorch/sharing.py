@@ -12,7 +12,7 @@ from functools import cached_property
 
 from ckptfs.errors import Damaged
 from ckptfs.formats.pytorch.contents import Contents
-from ckptfs.formats.pytorch.nodes import Value
+from ckptfs.formats.pytorch.nodes import Value, is_plain_tensor
 from ckptfs.formats.pytorch.rebuild import rebuilt
 from ckptfs.formats.pytorch.storages import Storage
 from ckptfs.formats.pytorch.views import View
@@ -58,6 +58,8 @@ class Sharing:
             view = self._new_view(value, None if model is None else contents.views.get(model))
         elif self.only_moves or self._heirs.get(source) == change.path:
             view = self._cut.get(contents.views[source], contents.views[source])
+            if not plain and model is not None and self._are_interchangeable(source, model):
+                model = source  # whose call then serves as it is: dropping a layer moves nearly every tensor
         else:
             view = _copy(contents.views[source], value)
         return rebuilt(view) if plain or model is None else self._call(model, view)
@@ -73,10 +75,9 @@ class Sharing:
     def _renewed(self) -> dict[int, list[Change]]:
         """By id, the tensors that get a new value at every place where they are shown."""
         places: dict[int, list[Change | None]] = defaultdict(list)
-        for path in self._contents.views if self._changes else ():
-            change = self._changes.get(path)
-            is_new = change and change.value and self._contents.path_of(change.value) is None
-            places[id(self._contents.tree.leaves[path].value)].append(change if is_new else None)
+        new = {path for path, c in self._changes.items() if c.value and self._contents.path_of(c.value) is None}
+        for path in self._contents.views if new else ():
+            places[id(self._contents.tree.leaves[path].value)].append(self._changes[path] if path in new else None)
         return {identity: list(filter(None, changes)) for identity, changes in places.items() if all(changes)}
 
     def successors(self, calls: Mapping[str, Value]) -> dict[int, Value]:
@@ -131,6 +132,13 @@ class Sharing:
             if source in self._changes and source is not None and (source not in heirs or source == change.origin):
                 heirs[source] = change.path
         return heirs
+
+    def _are_interchangeable(self, first: str, second: str) -> bool:
+        """Whether two are plain tensors that differ only in their views, with no unshown reference to either."""
+        calls = [self._contents.tree.leaves[path].value for path in (first, second)]
+        if self._contents.pinned or not all(is_plain_tensor(call) and len(call.operands[1]) == 6 for call in calls):
+            return False
+        return calls[0].operands[1][4] is calls[1].operands[1][4]  # requires_grad
 
     def _is_lost(self, path: str) -> bool:
         return path in self._changes and path not in self._heirs

@@ -92,7 +92,8 @@ class Succession:
         for label in leaving:
             if not state.has_tensor(label) and label in draft.by_label:
                 draft.values[draft.by_label[label]] = VACANT
-        if lost := sorted(label for label in leaving - carried if not state.has_tensor(label)):
+        superseded = {spot.label[len(home.label) :] for spot in self._superseded if spot.draft is home.draft}
+        if lost := sorted(label for label in leaving - carried if label in superseded or not state.has_tensor(label)):
             self.warnings.append(removal_warning(state.prefix + label for label in lost))
 
     def _rebundle(self, state: StateDict, old: str, new: str, home: Spot) -> Value:

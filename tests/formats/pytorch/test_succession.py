@@ -287,3 +287,20 @@ def test_extra_state_that_loses_a_tensor_on_the_way_is_warned_of(torch, tmp_path
     torch.save(towers("dict with tensors", a=A).state_dict(), path := tmp_path / "m.pt")
     edit(path, "layers --keep 1,0,2; rm a/layers/0/_extra_state/scale")
     assert "a.layers.1._extra_state: only its tensors follow its module to a.layers.0" in ok("status", path)
+
+
+def test_a_new_layer_from_outside_is_said_to_lack_the_state_that_the_others_have(torch, tmp_path):
+    torch.save(stack(range(2)).state_dict(), path := tmp_path / "m.pt")
+    torch.save(stack([5]).state_dict(), other := tmp_path / "other.pt")
+    assert "warning" not in ok("graft", path, other, "layers/0", "--as", "layers/1", "--overwrite")
+    ok("graft", path, other, "layers/0", "--as", "layers/2")
+    assert "layers.2._extra_state, layers.2.fc._extra_state" in ok("status", path)
+
+
+def test_tensors_that_exchange_places_leave_requires_grad_where_it_is(torch, tmp_path):
+    state = {"a.w": torch.zeros(2, requires_grad=True), "b.w": torch.ones(2), "c.w": torch.full((2,), 2.0)}
+    torch.save(state, path := tmp_path / "m.pt")
+    swap(path, "a", "b")
+    swap(path, "b", "c")
+    found = {key: (value[0].item(), value.requires_grad) for key, value in load_object(path).items()}
+    assert found == {"a.w": (1, True), "b.w": (2, False), "c.w": (0, False)}
