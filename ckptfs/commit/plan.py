@@ -8,7 +8,7 @@ from ckptfs.commit import swaps
 from ckptfs.commit.copies import with_copies
 from ckptfs.commit.model_config import disagreements
 from ckptfs.commit.numbered_state import after_removals
-from ckptfs.commit.sides import SidePlan, plan_sides
+from ckptfs.commit.sides import SidePlan, plan_sides, stale_graph_warnings
 from ckptfs.commit.trainer_optimizer import with_optimizer
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import Refused
@@ -18,8 +18,6 @@ from ckptfs.stage.net import DtypeChoice, Net, net_difference
 from ckptfs.stage.stage import Stage
 from ckptfs.tensors.changes import Change
 from ckptfs.text import natural_order
-
-_STALE_GRAPH = "has the old names, shapes or dtypes, so restoring after import_meta_graph will fail"
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Plan:
 
     def require_clear(self, in_place: bool) -> None:
         drafts = [
-            Message(path, f"is a draft ({reason})", f"Finish writing it, or: discard {path}")
+            Message(path, f"is a draft ({reason})", f"Save it in full, or: discard {path}")
             for path, reason in self.net.drafts.items()
         ]
         if problems := [*drafts, *self.blockers, *(self.blockers_in_place if in_place else ())]:
@@ -72,9 +70,7 @@ def make_plan(checkpoint: Checkpoint, stage: Stage, dtypes: DtypeChoice = None, 
     if review.changes != changes:
         review = replace(review, changes=_in_order(review.changes))
     blockers = [*net.blockers, *sides.blockers, *copies.refusals, *review.refusals, *frozen]
-    graphs = [] if blockers else [name for name in checkpoint.stale_graphs(review.changes) if name not in sides.files]
-    cure = phrase("To carry renames and deletions into it, use: `commit --update-meta`")
-    stale = [Message(name, _STALE_GRAPH, cure) for name in graphs]
+    stale = [] if blockers else stale_graph_warnings(checkpoint, review.changes, sides)
     warnings = [*copies.warnings, *review.warnings, *numbered.warnings, *of_config, *stale]
     return Plan(review.changes, net, warnings, blockers, in_place, sides, stale, of_config)
 

@@ -31,6 +31,7 @@ from ckptfs.text import natural_order, some
 _LARGEST_LISTED = 64 << 10
 # A larger file is known by its size and time.
 _LARGEST_HASHED = 64 << 20
+_STALE_GRAPH = "has the old names, shapes or dtypes, so restoring after import_meta_graph will fail"
 
 
 def version_of(data: Source | None) -> str | None:
@@ -252,6 +253,11 @@ def plan_sides(checkpoint: Checkpoint, stage: Stage) -> SidePlan:
     except Refused as error:
         plan.blockers.append(Message(error))
     return plan
+
+
+def stale_graph_warnings(checkpoint: Checkpoint, changes: Sequence[Change], sides: SidePlan) -> list[str]:
+    cure = phrase("To carry renames and deletions into it, use: `commit --update-meta`")
+    return [Message(name, _STALE_GRAPH, cure) for name in checkpoint.stale_graphs(changes) if name not in sides.files]
 
 
 def _is_to_be_written(path: str, side: Side, stored: Source | None, plan: SidePlan) -> bool:

@@ -11,7 +11,7 @@ from ckptfs.commit import swaps
 from ckptfs.commit.copies import with_copies
 from ckptfs.commit.model_config import disagreements
 from ckptfs.commit.numbered_state import after_removals
-from ckptfs.commit.sides import plan_sides
+from ckptfs.commit.sides import plan_sides, stale_graph_warnings
 from ckptfs.commit.trainer_optimizer import with_optimizer
 from ckptfs.commit.wholeness import refusals_in_place
 from ckptfs.errors import CkptfsError, StorageError
@@ -119,6 +119,7 @@ def _review(checkpoint: Checkpoint, stage: Stage) -> Review:
     refusals = [*sides.blockers, *copies.refusals, *review.refusals]
     in_place += with_optimizer(sides, checkpoint, stage).stale
     warnings = [*copies.warnings, *review.warnings, *numbered.warnings, *of_config]
+    warnings += [] if refusals else stale_graph_warnings(sides.checkpoint, review.changes, sides)
     return Review(review.changes, warnings, refusals, in_place)
 
 

@@ -146,3 +146,9 @@ def test_a_mutated_graph_is_read_or_refused(saved, mutations):
         assert MetaGraph(str(saved / "mutated.meta")).rewritten({"spare": None, "table": "other"})
     except CkptfsError as error:
         assert str(error)
+
+
+def test_the_command_that_outdates_the_graph_says_so_once(model):
+    assert "--update-meta" not in str(cli.run("zero", model, "spare"))
+    assert "--update-meta" in str(cli.run("mv", model, "dense", "body"))
+    assert "--update-meta" not in str(cli.run("mv", model, "spare", "unused"))
