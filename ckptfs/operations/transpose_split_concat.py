@@ -111,7 +111,7 @@ def _source(workspace: Workspace, path: str) -> Value:
     if not is_numeric(tensor):
         raise Refused(path, f"is {tensor.describe()}, and only numbers can be cut up or joined")
     if workspace.stage.loose_file(path + SUFFIX) is not None:
-        raise Refused(path, "is a draft", f"Finish writing it, or: discard {path}")
+        raise Refused(path, "is a draft", f"Save it in full, or: discard {path}")
     if tensor.dtype is not (kept := kept_dtype(workspace.stage, path)):
         raise Refused(path, f"was {kept.name} and is now {tensor.dtype.name}", phrase("Choose its dtype with: `cast`"))
     return captured(workspace, path)

@@ -178,7 +178,7 @@ class Edit:
         old_name = source + SUFFIX
         node = self._node(old_name)
         if node is None or (old_name in self._stage.loose and old_name not in self._nodes):
-            raise Refused(source, "is a draft", f"Finish writing it, or: discard {source}")
+            raise Refused(source, "is a draft", f"Save it in full, or: discard {source}")
         origin = origin_on_leaving(self._stage, old_name, node) if keep_origin else None
         # A tensor that merely filled a vacated path owes nothing to the dtype of the one that left.
         own = own_dtype(self._stage, old_name, node) if node.origin or node.dtype else None
