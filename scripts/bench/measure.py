@@ -59,6 +59,14 @@ def timed_with_memory_at_hand(action: Callable[[], object]) -> float:
     return timed(action)
 
 
+def into_page_cache(*paths: Path) -> None:
+    """Files, or all under directories. A virtual machine may drop pages that have been idle for a minute."""
+    for file in (file for path in paths for file in (path, *path.rglob("*")) if file.is_file()):
+        with open(file, "rb", buffering=0) as opened:
+            while opened.read(1 << 20):
+                pass
+
+
 def agree(what: str, first: object, second: object) -> None:
     if first != second:
         raise RuntimeError(f"the results of {what} differ")

@@ -9,7 +9,17 @@ from statistics import median
 
 import numpy as np
 
-from scripts.bench.measure import Mount, agree, duration, heading, machine, ratio_cells, row, work_directory
+from scripts.bench.measure import (
+    Mount,
+    agree,
+    duration,
+    heading,
+    into_page_cache,
+    machine,
+    ratio_cells,
+    row,
+    work_directory,
+)
 from scripts.bench.measure import timed_with_memory_at_hand as timed
 from scripts.bench.model import bert_large
 from tests.support import torch_oracle
@@ -51,6 +61,7 @@ def bytes_written(mount: Mount) -> int:
 def both_ways(work: Path, edit: str) -> tuple[float, float, int, int]:
     """The seconds by the preview and by a commit, and the daemon's writes and peak memory for the preview."""
     sums = []
+    into_page_cache(work / "model", work / "other")
     with Mount(work / "model", work / "mnt") as mount:
         mount.command(edit)
         before = bytes_written(mount)

@@ -21,6 +21,7 @@ from scripts.bench.measure import (
     ckptfs,
     duration,
     heading,
+    into_page_cache,
     machine,
     process,
     ratio_cells,
@@ -70,6 +71,10 @@ class Jobs:
             np.save(work / f"plain/{key}.npy", array)
         self.other = tf_oracle.save(work / "other/model.ckpt", tensors | {REPLACED: -tensors[REPLACED]})
         self.memory: dict[str, int] = {}
+
+    def run(self, method: str) -> Times:
+        into_page_cache(self.prefix.parent, self.work / "other", self.work / "bert.safetensors")
+        return getattr(self, method)()
 
     def note_memory(self, what: str, size: int) -> None:
         self.memory[what] = max(self.memory.get(what, 0), size)
@@ -166,8 +171,9 @@ class Jobs:
         def load_plain() -> float:
             return read_all(self.keys, lambda key: np.load(self.work / f"plain/{key}.npy"))
 
+        ours = self.loads()[1]
         load_plain()
-        return self.loads()[1], load_plain()
+        return ours, load_plain()
 
     def save(self) -> Times:
         values = {key: -stored(self.prefix)(key) for key in self.keys}
@@ -292,7 +298,7 @@ def main() -> None:
                 continue
             jobs.scratch()
             with mock.patch.dict(os.environ, environments[reads]):
-                runs = [getattr(jobs, method)() for _ in range(arguments.repeats)]
+                runs = [jobs.run(method) for _ in range(arguments.repeats)]
             ours, theirs = map(median, zip(*runs, strict=True))
             row(job, duration(ours), peer, duration(theirs), *ratio_cells(theirs / ours, required, goal))
         heading("Process", "Peak memory")
