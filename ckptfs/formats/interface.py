@@ -162,6 +162,10 @@ class Checkpoint(ABC):
         """For people: what it holds besides tensors that `write` leaves out of `target`. With None, all of that."""
         return []
 
+    def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:
+        """By path, what layers would have besides tensors after a review's changes. Values are only to compare."""
+        return {}
+
     def place_with_program(self, changes: Sequence[Change], directory: str) -> Location | None:
         """A target that is all of `directory`, to which `write` takes its stored program too.
 

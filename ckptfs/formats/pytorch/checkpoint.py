@@ -15,6 +15,7 @@ from ckptfs.formats.pytorch import dtensors, numpy_arrays
 from ckptfs.formats.pytorch.contents import Contents, other_values
 from ckptfs.formats.pytorch.dtypes import unstorable
 from ckptfs.formats.pytorch.edit import Edit
+from ckptfs.formats.pytorch.extra_state import extra_state
 from ckptfs.formats.pytorch.flat import KEPT_WHOLE, flat_document
 from ckptfs.formats.pytorch.legacy import read_legacy
 from ckptfs.formats.pytorch.metadata import PickleMetadata
@@ -24,7 +25,7 @@ from ckptfs.formats.pytorch.rebuild import layers
 from ckptfs.formats.pytorch.scope_rename import with_scope_renamed
 from ckptfs.formats.pytorch.sharing import Sharing, cut_down
 from ckptfs.formats.pytorch.styles import metadata_of
-from ckptfs.formats.pytorch.tree import Leaf, lineage
+from ckptfs.formats.pytorch.tree import Leaf, Tree, lineage
 from ckptfs.formats.pytorch.zipped import read_zipped, write_zipped
 from ckptfs.formats.roles import Role, Structure
 from ckptfs.formats.zip.archive import Archive
@@ -171,6 +172,13 @@ class TorchCheckpoint(Checkpoint):
         return write_zipped(
             target or self.location, document, self._saved.packing, "written" if target else "rewritten"
         )
+
+    def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:
+        tree = self._contents.tree
+        if changes := self._own(changes):
+            edit = Edit(self._contents, changes, Sharing(self._contents, changes, compact=False, may_read=False))
+            tree = Tree(edit.document, tree.raw, tree.first_listing)
+        return extra_state(tree)
 
     def flat_form(self) -> Checkpoint:
         flat = copy(self)

@@ -143,7 +143,9 @@ class _Follower:
         if versions is not None:
             self._carry_versions(draft, vacated, versions)
         dropped = [label for label in others if not self._carry_entry(draft, vacated, label)]
-        if dropped and versions is not None:
+        if versions is None:  # it may not be a state dict, so only what is surely a module's goes
+            dropped = list(filter(is_extra_state, dropped))
+        if dropped:
             for label in dropped:
                 draft.values[draft.by_label[label]] = VACANT
             self.warnings.append(removal_warning(branch.prefix + label for label in dropped))

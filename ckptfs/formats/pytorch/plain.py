@@ -156,6 +156,9 @@ class _PlainCheckpoint(TorchCheckpoint):
     def metadata(self) -> Mapping[str, Any]:
         return super().metadata() if self._stored else {}
 
+    def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:
+        return {}
+
     def former_paths(self) -> Mapping[str, str]:
         return {}
 

@@ -304,3 +304,41 @@ def test_tensors_that_exchange_places_leave_requires_grad_where_it_is(torch, tmp
     swap(path, "b", "c")
     found = {key: (value[0].item(), value.requires_grad) for key, value in load_object(path).items()}
     assert found == {"a.w": (1, True), "b.w": (2, False), "c.w": (0, False)}
+
+
+def scaling(kind, factor, *arguments):
+    class Scaling(kind):
+        def forward(self, x):
+            return super().forward(x) * self.factor
+
+        def get_extra_state(self):
+            return {"factor": self.factor}
+
+        def set_extra_state(self, state):
+            self.factor = state["factor"]
+
+    module = Scaling(*arguments)
+    module.factor = factor
+    return module
+
+
+@pytest.mark.parametrize("factors", [(2, 3), (2, 2)])
+@pytest.mark.parametrize(("kind", "arguments"), [("Tanh", ()), ("BatchNorm1d", (2,)), ("Linear", (2, 2))])
+def test_layers_warns_exactly_when_extra_state_cannot_follow(torch, tmp_path, kind, arguments, factors):
+    torch.manual_seed(0)
+    first, second = (scaling(getattr(torch.nn, kind), factor, *arguments) for factor in factors)
+    parts = [torch.nn.Linear(2, 2), first, torch.nn.Linear(2, 2), second, torch.nn.Linear(2, 2)]
+    torch.save(torch.nn.ModuleDict({"net": torch.nn.Sequential(*parts)}).state_dict(), path := tmp_path / "m.pt")
+    said = ok("layers", path, "--keep", "2,3,0,1,4")
+    ok("commit", path)
+    model = torch.nn.ModuleDict({"net": torch.nn.Sequential(*(parts[at] for at in (2, 3, 0, 1, 4)))}).eval()
+    expected = model.net(x := torch.ones(1, 2))
+    model.load_state_dict(load_object(path), strict=True)
+    assert ("net/1, net/3: will have the wrong extra state" in said) != torch.equal(model.net(x), expected)
+
+
+def test_extra_state_goes_with_its_layer_from_a_dict_without_versions(torch, tmp_path):
+    torch.save(dict(stack(range(3)).state_dict()), path := tmp_path / "m.pt")
+    ok("layers", path, "--drop", 2)
+    ok("commit", path)
+    stack(range(2)).load_state_dict(load_object(path), strict=True)
