@@ -101,6 +101,8 @@ def carry_state(
     named, shapes = named_state(model, state), {model.tensors[path].shape for path in affected} - {()}
     if lost := [path for path in state if path not in named and model.tensors[path].shape in shapes]:
         raise _unknown(some(lost))
+    # The start of the paths in each average of the model, and what they start with in the model.
+    averages: set[tuple[str, str]] = set()
     for path, (slot, owners) in named.items():
         if not affected.isdisjoint(owners):
             owner = min(owners)
@@ -110,6 +112,9 @@ def carry_state(
             plan.vacate([path])
             for target in plan.vacated[owner]:
                 plan.put(path, slot.before + target[len(outer) :] + slot.after)
+            if model.roles[path] == "ema" and not slot.after:
+                averages.add((slot.before, outer))
+    _carry_counters(model, plan, averages, affected)
     for found in lists:
         entries = [entry for entry in chain(*found.passes) if not places.keys().isdisjoint(entry.owners)]
         if any(len({places.get(owner) for owner in entry.owners}) > 1 for entry in entries):
@@ -119,6 +124,17 @@ def carry_state(
             passes = [_reordered(found.scope, entries, places, indexes) for entries in found.passes]
             _renumber(model, plan, found, passes)
     plan.redirect(_implied_moves(workspace))
+
+
+def _carry_counters(model: Model, plan: Rearrangement, averages: set[tuple[str, str]], affected: set[str]) -> None:
+    """An average of a whole state dict has copies of the layers' counters too, such as `num_batches_tracked`."""
+    for path in model.with_role("counter"):
+        for before, outer in sorted(averages):
+            original = outer + path[len(before) :]
+            if path.startswith(before) and original in affected and path not in plan.vacated:
+                plan.vacate([path])
+                for target in plan.vacated[original]:
+                    plan.put(path, before + target[len(outer) :])
 
 
 def _unknown(subject: str) -> Refused:

@@ -342,3 +342,18 @@ def test_extra_state_goes_with_its_layer_from_a_dict_without_versions(torch, tmp
     ok("layers", path, "--drop", 2)
     ok("commit", path)
     stack(range(2)).load_state_dict(load_object(path), strict=True)
+
+
+@pytest.mark.parametrize("order", [(0, 2), (2, 1, 0), (0, 1, 1, 2)])
+def test_an_average_of_the_model_is_restacked_with_its_counters(torch, tmp_path, order):
+    def trained(numbers):
+        model = stack(numbers)
+        for layer, number in zip(model.layers, numbers, strict=True):
+            layer.norm.num_batches_tracked += number
+        return model
+
+    torch.save({name: trained(range(3)).state_dict() for name in ("model", "ema")}, path := tmp_path / "m.pt")
+    ok("layers", path, "model/layers", "--keep", ",".join(map(str, order)))
+    ok("commit", path)
+    assert_is(load_object(path)["model"], trained(order))
+    assert_is(load_object(path)["ema"], trained(order))
