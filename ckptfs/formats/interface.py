@@ -162,6 +162,10 @@ class Checkpoint(ABC):
         """For people: what it holds besides tensors that `write` leaves out of `target`. With None, all of that."""
         return []
 
+    def has_extra_state(self) -> bool:
+        """Whether layers have values besides tensors, which go where their tensors go."""
+        return False
+
     def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:
         """By path, what layers would have besides tensors after a review's changes. Values are only to compare."""
         return {}

@@ -87,6 +87,9 @@ class JoinedCheckpoint(Checkpoint):
     def left_behind(self, target: Location | None) -> list[str]:
         return list(dict.fromkeys(what for part in self.parts.values() for what in part.left_behind(target)))
 
+    def has_extra_state(self) -> bool:
+        return any(part.has_extra_state() for part in self.parts.values())
+
     def dead_bytes(self) -> int:
         return sum(part.dead_bytes() for part in self.parts.values())
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ckptfs.errors import NoSuchTensor, Refused, UsageError
 from ckptfs.formats.stacks import Stack, StackedLayer, find_stacks, outermost
 from ckptfs.formats.state_owners import Model
-from ckptfs.messages import Message, phrase
+from ckptfs.messages import phrase
 from ckptfs.operations import layers_config
 from ckptfs.operations.layers_state import Rearrangement, carry_state, staged_model, stored_path
 from ckptfs.regexes import lazy_regex
@@ -110,7 +110,8 @@ def restack(workspace: Workspace, scope: str | None, drop: str | None, keep: str
     if review.refusals:
         raise Refused(review.refusals[0])
     sources = {new: layer.scope for layer, new in zip(order, scopes, strict=True)}
-    warnings = [*warnings, *_astray(workspace, stack, sources, review.changes), *batch.stage(dry_run, review)]
+    _require_extra_state_to_follow(workspace, stack, sources, review.changes)
+    warnings = [*warnings, *batch.stage(dry_run, review)]
     has_state = any(
         model.roles[path] in ("optimizer", "ema")
         for path in (*removals, *moves, *copies.values())
@@ -119,14 +120,16 @@ def restack(workspace: Workspace, scope: str | None, drop: str | None, keep: str
     return Restacking(stack, order, has_state, config.notes, warnings)
 
 
-def _astray(workspace: Workspace, stack: Stack, sources: Mapping[str, str], changes: Sequence[Change]) -> list[str]:
-    """A warning if `changes` would not give each layer the extra state of the one that `sources` has for it.
+def _require_extra_state_to_follow(
+    workspace: Workspace, stack: Stack, sources: Mapping[str, str], changes: Sequence[Change]
+) -> None:
+    """`changes` must give each layer the extra state of the one that `sources` has for it.
 
-    The format tells where a layer went by its tensors, so not if there are none or they equal those they replace.
+    The format tells where a layer went by its tensors, and an activation has none.
     """
     checkpoint = workspace.checkpoint
-    if not checkpoint.extra_state(()):
-        return []
+    if not checkpoint.has_extra_state():
+        return
     scopes = {*sources, *(layer.scope for layer in stack.layers)}
 
     def by_layer(edits: Sequence[Change]) -> dict[str, dict[str, object]]:
@@ -138,10 +141,9 @@ def _astray(workspace: Workspace, stack: Stack, sources: Mapping[str, str], chan
 
     before, after = by_layer(net_difference(workspace.stage, count_losses=False).changes), by_layer(changes)
     wrong = [scope for scope in scopes if after[scope] != (before[sources[scope]] if scope in sources else {})]
-    if not wrong:
-        return []
-    cause = "will have the wrong extra state, which follows a layer only if its tensors tell it from the others"
-    return [Message(some(sorted(wrong, key=natural_order)), cause, "Make this edit in PyTorch instead")]
+    if wrong:
+        cause = "would have the wrong extra state, which follows a layer only if its tensors show where that goes"
+        raise Refused(some(sorted(wrong, key=natural_order)), cause, "Make this edit in PyTorch instead")
 
 
 def _choose(workspace: Workspace, stacks: Sequence[Stack], words: Sequence[str]) -> Stack:

@@ -27,7 +27,7 @@ DtypeChoice = Literal["keep", "new"] | None
 @dataclass
 class Net:
     changes: list[Change] = field(default_factory=list)
-    # For each tensor that has left its stored path, that path. One that took an equal tensor's place is no change.
+    # For each tensor that has left its stored path, that path. It may be no change, in an equal tensor's place.
     moves: dict[str, str] = field(default_factory=dict)
     # By path, why each is not a whole array.
     drafts: dict[str, str] = field(default_factory=dict)
@@ -143,12 +143,19 @@ def same_tensor(stage: Stage, name: str, first: Node | None, second: Node | None
         return False
     if own_dtype(stage, name, first) is not own_dtype(stage, name, second):
         return False
+    if _brings_state(stage, first, second.value.stored_path):
+        return False
     if not (first.value.is_compared and second.value.is_compared):
         return first.value == second.value
     memo, question = first.value.memo, ("same", own_dtype(stage, name, first), second.value.stored_path)
     if question not in memo or question[2] is None:
         memo[question] = same_values(value_of(stage, name, first), value_of(stage, name, second))
     return bool(memo[question])
+
+
+def _brings_state(stage: Stage, node: Node, replaced: str | None) -> bool:
+    """Whether it is another of the checkpoint's tensors than the one at `replaced`, and that matters even if equal."""
+    return replaced is not None and node.value.stored_path not in (None, replaced) and stage.has_extra_state()
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -212,7 +219,7 @@ def _add_change(
 
 
 def _is_unchanged(stage: Stage, node: Node, value: Tensor, origin: str) -> bool:
-    if not node.value.is_compared:
+    if not node.value.is_compared or _brings_state(stage, node, origin):
         return False
     memo = node.value.memo
     if (question := ("same", value.dtype, origin)) not in memo:

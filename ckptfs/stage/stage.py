@@ -55,6 +55,8 @@ class Stage:
         self._lock = threading.RLock()
         self.base: Mapping[str, Tensor] = {}
         self.naming = Naming()
+        # If the checkpoint has, a tensor that takes an equal one's place is a change: its layer's state follows.
+        self.has_extra_state: Callable[[], bool] = lambda: False
         self._stale: str | None = None
         self._read_only: str | None = None
         self._on_change: Callable[[Collection[str]], None] | None = None

@@ -173,6 +173,13 @@ class TorchCheckpoint(Checkpoint):
             target or self.location, document, self._saved.packing, "written" if target else "rewritten"
         )
 
+    def has_extra_state(self) -> bool:
+        return self._has_extra_state
+
+    @cached_property
+    def _has_extra_state(self) -> bool:
+        return bool(self.extra_state(()))
+
     def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:
         tree = self._contents.tree
         if changes := self._own(changes):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
-from ckptfs.formats.pytorch.modules import follow_modules, lacking_state
+from ckptfs.formats.pytorch.modules import follow_modules, lacking_state, uncopied_state
 from ckptfs.formats.pytorch.nodes import Call, Global, Value
 from ckptfs.formats.pytorch.placement import Placer, Spot, Unplaceable
 from ckptfs.formats.pytorch.sharing import Sharing
@@ -60,7 +60,7 @@ class Edit:
         if self._leaving or self._moves:
             self.warnings += follow_modules(self._drafts, succession.without_strays(self._moves))
         succession.finish()
-        self.warnings += lacking_state(self._newcomers)
+        self.warnings += lacking_state(self._newcomers) + uncopied_state(self._moves)
         if self._leaving or self._moves:
             self._drop_emptied()
             self._check_gaps()

@@ -11,7 +11,7 @@ from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
 from ckptfs.formats.pytorch.nodes import Call, Dict, Value
 from ckptfs.formats.pytorch.placement import Spot
 from ckptfs.formats.pytorch.styles import metadata_of
-from ckptfs.formats.pytorch.tree import Branch, Leaf, holds_tensors
+from ckptfs.formats.pytorch.tree import Branch, Leaf, entries, holds_tensors, label_of
 from ckptfs.messages import Message, phrase
 from ckptfs.regexes import lazy_regex
 from ckptfs.text import some
@@ -39,6 +39,20 @@ def lacking_state(arrivals: Iterable[Spot]) -> list[str]:
         missing += (draft.branch.prefix + label for label in wanted if _NUMBER.sub("0", label) in usual)
     cause = "other layers have this, and a new one will not, so a strict load would fail"
     return [Message(some(sorted(missing)), cause, phrase("Copy a layer with `layers`"))] if missing else []
+
+
+def uncopied_state(moves: Iterable[tuple[Leaf | Branch, Spot]]) -> list[str]:
+    """A warning if tensors are copied to a new dict, as by `cp model ema`, and their modules' extra state is not."""
+    copied, missing = defaultdict[tuple[Branch, Draft], list[str]](list), list[str]()
+    for origin, (draft, label) in moves:
+        if draft.branch is None and origin.parent and origin.label == label:
+            copied[origin.parent, draft].append(label)
+    for (branch, draft), labels in copied.items():
+        wanted = {_join(module, EXTRA_STATE) for module in all_modules(labels)} - draft.by_label.keys()
+        had = (label_of(key, index) for index, (key, _) in enumerate(entries(branch.value)))
+        missing += (branch.prefix + label for label in had if label in wanted)
+    cause = "is not copied to another dict, so a strict load of the copy would fail"
+    return [Message(some(missing), cause, "Make this copy in PyTorch")] if missing else []
 
 
 def removal_warning(keys: Iterable[str]) -> str:

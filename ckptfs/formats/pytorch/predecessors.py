@@ -67,6 +67,7 @@ class StateDict:
             if not (index in children and holds_tensors(children[index]))
         }
         self.others = sorted(self.entries)
+        self._has_extra_state = bool(self.bundles) or any(map(is_extra_state, self.others))
         # Where some of a module's tensors went to another, which is not simply what the first was.
         self._partial: set[_Move] = set()
         self.versions = versions_of(branch) or {}
@@ -95,7 +96,7 @@ class StateDict:
             waiting[move[1].count(".")].add(move)
         while waiting:
             for old, new in sorted(waiting.pop(depth := min(waiting))):
-                above = _lineage(new)
+                above = lineage_of(new)
                 is_settled = new in found or any(found[up] + new[len(up) :] == old for up in above if up in found)
                 if is_settled or not self._containers.isdisjoint(above):
                     continue
@@ -119,20 +120,22 @@ class StateDict:
         candidates = [
             (old, new)
             for old, new in sorted(stacks | {move for move in self._partial if under(self.before, move[1])})
-            if olds.keys().isdisjoint(_lineage(new)) and self._containers.isdisjoint(_lineage(new))
+            if olds.keys().isdisjoint(lineage_of(new)) and self._containers.isdisjoint(lineage_of(new))
             if self._has_only(new, old, olds)
         ]
         found = {new: old for old, new in candidates if self._goes_only_to(old, new)}
 
         def stays(old: str) -> bool:
-            is_replaced = any(up in olds for up in _lineage(old)) or old in found
+            is_replaced = any(up in olds for up in lineage_of(old)) or old in found
             return not is_replaced and any(self._is_kept(old + rest) for rest in under(self.before, old))
 
         while staying := [new for new, old in found.items() if stays(old)]:
             found = {new: found[new] for new in found.keys() - staying}
-        return found, [
-            (old, new) for old, new in candidates if new not in found and not (stays(old) and under(self.before, new))
-        ]
+        unsure = {(old, new) for old, new in candidates if not (stays(old) and under(self.before, new))}
+        # A layer that has a whole part of another may be that one, with its other parts edited since.
+        parts = {(old.rpartition(".")[0], new.rpartition(".")[0]) for new, old in olds.items()}
+        unsure.update(move for move in parts & self._partial if are_of_one_stack(*move))
+        return found, sorted((old, new) for old, new in unsure if new not in found and new not in olds)
 
     def own(self, labels: Sequence[str], module: str, elsewhere: str) -> list[str]:
         """As `under`, without what is in a part that had tensors, or that has any under the name `elsewhere`."""
@@ -174,11 +177,10 @@ class StateDict:
         def is_from_old(rest: str) -> bool:
             if not self._is_kept(label := new + rest):
                 return (self._sources[label] or "").startswith(f"{old}.")
-            if label not in self._leaves or any(olds.get(up, "").startswith(f"{old}.") for up in _lineage(label)):
+            if label not in self._leaves or any(olds.get(up, "").startswith(f"{old}.") for up in lineage_of(label)):
                 return True
-            return (
-                bool(self._sources[label]) and old + rest in self._leaves and self._are_alike(old + rest, label, True)
-            )
+            may_be = bool(self._sources[label]) and old + rest in self._leaves and not self._is_foreign(old, new, rest)
+            return may_be and self._are_alike(old + rest, label, True)
 
         return all(map(is_from_old, under(self.after, new)))
 
@@ -197,7 +199,9 @@ class StateDict:
     def _takes_after(self, old: str, new: str) -> bool:
         if not all(new + rest in self._sources for rest in under(self.before, old)):
             return False
-        # A tensor that takes the place of an equal one is no change. Those are read only if it matters.
+        if any(self._is_foreign(old, new, rest) for rest in under(self.after, new)):
+            return False
+        # Otherwise a tensor that takes the place of an equal one is no change. Those are read only if it matters.
         has_entries = any(under(labels, name) for labels in (self.others, self.bundle_labels) for name in (old, new))
         matters = has_entries or bool(self.differing_versions(old, new, ["", *under(self.modules, old)]))
         return all(
@@ -207,6 +211,16 @@ class StateDict:
             for rest in under(self.after, new)
             if (source := self._sources[new + rest]) is not None and source != old + rest
         )
+
+    def _is_foreign(self, old: str, new: str, rest: str) -> bool:
+        """Whether the tensor is in a part of `new` that surely got none from `old`, not even equal ones.
+
+        The changes list those where there is extra state.
+        """
+        if not (self._has_extra_state and self._sources[new + rest] and old + rest in self._leaves):
+            return False
+        part = rest.rpartition(".")[0]
+        return bool(part) and not self._arrived(old + part, new + part)
 
     def _are_alike(self, label: str, other: str, may_read: bool) -> bool:
         tensors, path_of = self._contents.tensors, self._contents.tree.naming.path_of
@@ -267,7 +281,7 @@ def _stem(name: str) -> str:
     return name.rstrip("0123456789")
 
 
-def _lineage(name: str) -> list[str]:
+def lineage_of(name: str) -> list[str]:
     """`name` and the modules above it, other than the root."""
     return [name.rsplit(".", count)[0] for count in range(name.count(".") + 1)]
 

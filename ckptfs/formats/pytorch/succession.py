@@ -13,7 +13,7 @@ from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
 from ckptfs.formats.pytorch.modules import all_modules, removal_warning, versions_of
 from ckptfs.formats.pytorch.nodes import Value
 from ckptfs.formats.pytorch.placement import Spot
-from ckptfs.formats.pytorch.predecessors import StateDict, are_of_one_stack, is_equal, module_moves, under
+from ckptfs.formats.pytorch.predecessors import StateDict, are_of_one_stack, is_equal, lineage_of, module_moves, under
 from ckptfs.formats.pytorch.tree import Branch, Leaf
 from ckptfs.messages import Message
 from ckptfs.tensors.changes import Change
@@ -70,11 +70,11 @@ class Succession:
                 rests, modules = state.own(labels, old, new), state.own(state.modules, old, new)
                 present = state.own(labels, new, new)
             # A copy over a module that goes nowhere is only new values, as for a head that is tied to the embedding.
-            # Within a stack it is what `layers` does to repeat one. If it is of one tensor, it may as well be a `cp`.
-            if is_whole and new not in sources and state.is_overwritten(new, old):
-                if not are_of_one_stack(old, new):
+            # Within a stack it is what `layers` does to repeat one. Of one tensor or part, it may as well be a `cp`.
+            if is_whole and sources.isdisjoint(lineage_of(new)) and state.is_overwritten(new, old):
+                if not any(map(are_of_one_stack, lineage_of(old), lineage_of(new))):
                     continue
-                if state.count_edits(new) == 1:
+                if state.count_edits(new) == 1 or not are_of_one_stack(old, new):
                     self._doubt(state, old, new, rests, ["", *modules])
                     continue
             entries = {rest: state.entries[old + rest] for rest in rests if old + rest in state.entries}

@@ -1,11 +1,12 @@
 """A module that takes another's place, or is a copy, brings its version and its `_extra_state`."""
 
 import json
+import random
 
 import pytest
 
 import ckptfs
-from tests.support.cli import ok
+from tests.support.cli import changes, fails, ok, run
 from tests.support.torch_oracle import load_object, pytorch
 
 
@@ -277,10 +278,11 @@ def test_one_weight_that_is_copied_over_another_brings_no_state(torch, tmp_path,
     assert_is(load_object(path), model)
 
 
-def test_a_repeat_that_may_be_a_copy_of_one_weight_is_warned_of(torch, tmp_path):
+def test_a_repeat_that_may_be_a_copy_of_one_weight_is_refused(torch, tmp_path):
     layers = torch.nn.Sequential(*(stateful("Linear", "dict", number, 2, 2, False) for number in range(2)))
     torch.save(layers.state_dict(), path := tmp_path / "m.pt")
-    assert "0._extra_state, the version of 0: will not go to 1" in ok("layers", path, "--keep", "0,0")
+    assert "1: would have the wrong extra state" in fails("layers", path, "--keep", "0,0")
+    assert "0._extra_state, the version of 0: will not go to 1" in ok("cp", path, "0", "1", "--overwrite")
 
 
 def test_extra_state_that_loses_a_tensor_on_the_way_is_warned_of(torch, tmp_path):
@@ -324,17 +326,75 @@ def scaling(kind, factor, *arguments):
 
 @pytest.mark.parametrize("factors", [(2, 3), (2, 2)])
 @pytest.mark.parametrize(("kind", "arguments"), [("Tanh", ()), ("BatchNorm1d", (2,)), ("Linear", (2, 2))])
-def test_layers_warns_exactly_when_extra_state_cannot_follow(torch, tmp_path, kind, arguments, factors):
+def test_layers_refuses_exactly_when_extra_state_cannot_follow(torch, tmp_path, kind, arguments, factors):
     torch.manual_seed(0)
     first, second = (scaling(getattr(torch.nn, kind), factor, *arguments) for factor in factors)
     parts = [torch.nn.Linear(2, 2), first, torch.nn.Linear(2, 2), second, torch.nn.Linear(2, 2)]
     torch.save(torch.nn.ModuleDict({"net": torch.nn.Sequential(*parts)}).state_dict(), path := tmp_path / "m.pt")
-    said = ok("layers", path, "--keep", "2,3,0,1,4")
-    ok("commit", path)
+    if (kind, factors) == ("Tanh", (2, 3)):
+        assert "net/1, net/3: would have the wrong extra state" in fails("layers", path, "--keep", "2,3,0,1,4")
+        assert not changes(path)
+        return
+    edit(path, "layers --keep 2,3,0,1,4; commit")
     model = torch.nn.ModuleDict({"net": torch.nn.Sequential(*(parts[at] for at in (2, 3, 0, 1, 4)))}).eval()
     expected = model.net(x := torch.ones(1, 2))
     model.load_state_dict(load_object(path), strict=True)
-    assert ("net/1, net/3: will have the wrong extra state" in said) != torch.equal(model.net(x), expected)
+    assert torch.equal(model.net(x), expected)
+
+
+def test_modules_with_equal_tensors_exchange_their_state_too(torch, tmp_path):
+    torch.save((model := stack(range(2))).state_dict(), path := tmp_path / "m.pt")
+    swap(path, "layers/0/norm", "layers/1/norm")
+    first, second = model.layers
+    first.norm, second.norm = second.norm, first.norm
+    assert_is(load_object(path), model)
+
+
+def test_a_swap_of_equal_tensors_is_no_change_without_extra_state(torch, tmp_path):
+    torch.save(torch.nn.Sequential(*map(torch.nn.BatchNorm1d, (2, 2))).state_dict(), path := tmp_path / "m.pt")
+    edit(path, "mv 0 spare; mv 1 0; mv spare 1")
+    assert not changes(path)
+
+
+def test_a_swap_of_equal_tensors_is_an_edit_to_discard(torch, tmp_path):
+    torch.save(stack(range(2)).state_dict(), path := tmp_path / "m.pt")
+    edit(path, "mv layers/0/norm spare; mv layers/1/norm layers/0/norm; mv spare layers/1/norm")
+    assert "staged" in run("rollback", path).err
+    assert "10" in ok("discard", path) and not changes(path)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_state_is_right_or_warned_of_after_layers_and_then_an_edit_of_one_part(torch, tmp_path, seed):
+    choose = random.Random(seed)
+    order = choose.choice([(1, 2), (0, 2), (2, 0, 1), (1, 0, 2), (0, 1, 2), (2, 1)])
+    torch.save(stack(range(3)).state_dict(), path := tmp_path / "m.pt")
+    ok("layers", path, "--keep", ",".join(map(str, order)))
+    model, part, (at, other) = stack(order), choose.choice(["fc", "norm"]), choose.sample(range(len(order)), 2)
+    layer, name = model.layers[at], f"layers/{at}/{part}"
+    match choose.choice(["rm", "mv", "swap"]):
+        case "rm":
+            edit(path, f"rm -r {name}; commit")
+            del layer[part]
+        case "mv":
+            edit(path, f"mv {name} layers/{at}/renamed; commit")
+            layer["renamed"] = layer.pop(part)
+        case "swap":
+            edit(path, f"mv {name} spare; mv layers/{other}/{part} {name}; mv spare layers/{other}/{part}")
+            layer[part], model.layers[other][part] = model.layers[other][part], layer[part]
+            # Each now has one part from either, so the changes cannot say which is which.
+            assert "._extra_state" in next(line for line in ok("commit", path).splitlines() if "will not go to" in line)
+            found, expected = plain(load_object(path)), plain(model.state_dict())
+            unknown = {f"layers.{n}{own}._extra_state" for n in (at, other) for own in ("", ".act")}
+            assert found.keys() == expected.keys() and {key for key in found if found[key] != expected[key]} <= unknown
+            return
+    assert_is(load_object(path), model)
+
+
+def test_a_copy_of_a_whole_state_dict_is_said_to_lack_its_extra_state(torch, tmp_path):
+    torch.save({"model": stack([0]).state_dict(), "epoch": 1}, path := tmp_path / "m.pt")
+    assert "warning" not in ok("mv", path, "model", "net")
+    said = ok("cp", path, "net", "ema")
+    assert "model.layers.0.fc._extra_state" in said and "is not copied to another dict" in said
 
 
 def test_extra_state_goes_with_its_layer_from_a_dict_without_versions(torch, tmp_path):
