@@ -5,6 +5,7 @@ import hashlib
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ckptfs import storage
@@ -21,7 +22,7 @@ from ckptfs.formats.dcp.filenames import (
     rank_indexes,
     unused_names,
 )
-from ckptfs.formats.dcp.following import Optimizers, renested
+from ckptfs.formats.dcp.following import Optimizers, is_extra_state, renested
 from ckptfs.formats.dcp.index import Entry, Index, item_at, read_index, write_index
 from ckptfs.formats.dcp.items import Item, key_of_item, path_of_item
 from ckptfs.formats.dcp.places import Place
@@ -109,12 +110,29 @@ class DistributedCheckpoint(Checkpoint):
         keys = [key for key in {**self._items, **self._item_edits} if self._item_edits.get(key, {}) is not None]
         if not keys:
             return {}
-        moved = self.structure.item_moves(self.structure.moves(changes))
+        moved = self.structure.item_moves(changes)
         staying = {key: key for key in keys if key not in moved}
         origins = staying | {new: key for key in keys if (new := moved.get(key)) is not None}
-        for copied in map(self.structure.item_moves, self.structure.copies(changes)):
+        for copied in self.structure.item_copies(changes):
             origins |= {new: key for key in keys if (new := copied.get(key)) is not None and new not in origins}
         return origins
+
+    def has_extra_state(self) -> bool:
+        return self._has_extra_state
+
+    @cached_property
+    def _has_extra_state(self) -> bool:
+        return any(map(is_extra_state, self._items))
+
+    def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:
+        origins = self._item_origins(changes).items()
+        return {self.naming.path_of(key): self._digest(origin) for key, origin in origins if is_extra_state(key)}
+
+    def _digest(self, key: str) -> bytes:
+        hasher = hashlib.sha256()
+        for chunk in self._data.stored(key, self._items[key]).chunks():
+            hasher.update(chunk)
+        return hasher.digest()
 
     def review(self, changes: Sequence[Change]) -> Review:
         given = changes
@@ -125,7 +143,7 @@ class DistributedCheckpoint(Checkpoint):
                 refusals.append(Message(change.path, reason))
         if items and (both := sorted(keyed.after(self, changes).keys() & items.keys())):
             refusals.append(Message(some(both), "a value that is not a tensor has this key too", "Choose another name"))
-        warnings = self.structure.warnings(given)
+        warnings = [*self.structure.warnings(given), *self.structure.extra_state_warnings(changes)]
         in_place = list(self._undone_by_masters(changes))
         return Review(changes, [*warnings, *self._optimizer_left_out(given, changes)], refusals, in_place)
 

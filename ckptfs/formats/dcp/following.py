@@ -15,6 +15,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ckptfs.formats.dcp.index import Nesting
+from ckptfs.formats.pytorch.bundles import EXTRA_STATE
+from ckptfs.formats.pytorch.modules import removal_warning
 from ckptfs.formats.roles import Role, Structure
 from ckptfs.messages import Message
 from ckptfs.regexes import lazy_regex
@@ -39,6 +41,22 @@ class _Slot(NamedTuple):
     part: str
     parameter: str
     ending: str
+
+
+class _Fate(NamedTuple):
+    scope: str
+    # The scope that each of its tensors goes to, or None if one is renamed otherwise. Removed ones have none.
+    targets: set[str | None]
+
+
+def is_extra_state(key: str) -> bool:
+    """A dict is saved as its entries, so the key may go on."""
+    return EXTRA_STATE in key.split(".")
+
+
+def _following(fates: Mapping[str, _Fate]) -> dict[str, str]:
+    whole = ((key, scope, next(iter(targets))) for key, (scope, targets) in fates.items() if len(targets) == 1)
+    return {key: f"{target}{key[len(scope) :]}" for key, scope, target in whole if target not in (None, scope)}
 
 
 def _scopes(key: str) -> Iterator[str]:
@@ -188,25 +206,62 @@ class Optimizers(Structure):
             return []
         return [f"{some(stranded)}: optimizer state keeps the old name, so move that too if training is to resume"]
 
-    def item_moves(self, moves: Moves) -> Moves:
-        """An item follows its parameter, or else the nearest scope that has tensors, if that moves as a whole."""
+    def item_moves(self, changes: Sequence[Change]) -> Moves:
+        """An item follows its parameter, or else the nearest scope that has tensors, if that moves as a whole.
+
+        Extra state goes with the last of its module's tensors.
+        """
+        moves = self.moves(changes)
+        fates = self._fates(self._with_new_values(changes, moves))
+        gone = dict.fromkeys(self._orphaned(changes, fates))
+        return {**gone, **_following(fates), **self._slot_moves(self._items, moves)}
+
+    def item_copies(self, changes: Sequence[Change]) -> Iterator[Moves]:
+        for copied in self.copies(changes):
+            yield {**_following(self._fates(copied)), **self._slot_moves(self._items, copied)}
+
+    def extra_state_warnings(self, changes: Sequence[Change]) -> Iterator[str]:
+        if not any(map(is_extra_state, self._items)):
+            return
+        fates = self._fates(self._with_new_values(changes, self.moves(changes)))
+        fates = {key: fate for key, fate in fates.items() if is_extra_state(key)}
+        if gone := self._orphaned(changes, fates):
+            yield removal_warning(gone)
+        if split := [key for key, (scope, targets) in fates.items() if len(targets) > 1 and targets - {None, scope}]:
+            cause = "will not go to the module that gets only some of its own module's tensors"
+            yield Message(some(split), cause, "If it should, make this edit in PyTorch")
+
+    def _orphaned(self, changes: Sequence[Change], fates: Mapping[str, _Fate]) -> list[str]:
+        """The extra state of modules whose tensors are all removed, and that get no others."""
+        if not (keys := [key for key, fate in fates.items() if not fate.targets and is_extra_state(key)]):
+            return []
+        key_of = self._naming.key_of
+        after = self._tensors.keys() - {key_of(change.origin) for change in changes if change.origin is not None}
+        after.update(key_of(change.path) for change in changes if change.value)
+        filled = {scope for key in after for scope in _scopes(key)}
+        return [key for key in keys if fates[key].scope.partition(f"{EXTRA_STATE}.")[0] not in filled]
+
+    def _with_new_values(self, changes: Sequence[Change], moves: Moves) -> Moves:
+        """With the moves that values do not show, as after a cast."""
+        key_of = self._naming.key_of
+        more = {key_of(c.moved_from): key_of(c.path) for c in reversed(changes) if c.moved_from}
+        more = {old: new for old, new in more.items() if old in self._tensors and moves.get(old) is None}
+        return {**dict.fromkeys(more.values()), **moves, **more} if more else moves
+
+    def _fates(self, moves: Moves) -> dict[str, _Fate]:
+        """Of the nearest scope that has tensors, for each item that is in one."""
         if not (moves and self._items):
             return {}
-        # What becomes of the tensors of each scope that has an item: the scope that each goes to, or None.
-        fates: dict[str, set[str | None]] = {}
+        targets: dict[str, set[str | None]] = {}
         wanted = {scope for key in self._items for scope in _scopes(key)}
         for key in self._tensors:
             new, end = moves.get(key, key), 0
             while (end := key.find(".", end) + 1) and (scope := key[:end]) in wanted:
-                rest, found = key[end:], fates.setdefault(scope, set())
+                rest, found = key[end:], targets.setdefault(scope, set())
                 if new is not None:
                     found.add(new[: -len(rest) or None] if f".{new}".endswith(f".{rest}") else None)
-        result: dict[str, str | None] = {}
-        for key in self._items:
-            scope = next((scope for scope in _scopes(key) if scope in fates), "")
-            if scope and len(fates[scope]) == 1 and (to := next(iter(fates[scope]))) not in (None, scope):
-                result[key] = f"{to}{key[len(scope) :]}"
-        return result | self._slot_moves(self._items, moves)
+        nearest = ((key, next(filter(targets.__contains__, _scopes(key)), "")) for key in self._items)
+        return {key: _Fate(scope, targets[scope]) for key, scope in nearest if scope}
 
     def lists_of_parameters(self, changes: Sequence[Change]) -> Iterator[tuple[str, dict[str, list[str]]]]:
         """The items that may list parameters whose names change, each with the names that take the place of those."""
