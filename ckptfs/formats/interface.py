@@ -163,7 +163,7 @@ class Checkpoint(ABC):
         return []
 
     def has_extra_state(self) -> bool:
-        """Whether layers have values besides tensors, which go where their tensors go."""
+        """Whether values besides tensors follow a layer even into the place of one with equal tensors."""
         return False
 
     def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:

@@ -125,10 +125,10 @@ def _require_extra_state_to_follow(
 ) -> None:
     """`changes` must give each layer the extra state of the one that `sources` has for it.
 
-    The format tells where a layer went by its tensors, and an activation has none.
+    A format tells where a layer went by its tensors, and an activation has none. In a JAX tree only a rename counts.
     """
     checkpoint = workspace.checkpoint
-    if not checkpoint.has_extra_state():
+    if not checkpoint.extra_state(()):
         return
     scopes = {*sources, *(layer.scope for layer in stack.layers)}
 
@@ -142,8 +142,8 @@ def _require_extra_state_to_follow(
     before, after = by_layer(net_difference(workspace.stage, count_losses=False).changes), by_layer(changes)
     wrong = [scope for scope in scopes if after[scope] != (before[sources[scope]] if scope in sources else {})]
     if wrong:
-        cause = "would have the wrong extra state, which follows a layer only if its tensors show where that goes"
-        raise Refused(some(sorted(wrong, key=natural_order)), cause, "Make this edit in PyTorch instead")
+        cause = "would have the wrong extra state, as its values that are not tensors cannot follow this edit"
+        raise Refused(some(sorted(wrong, key=natural_order)), cause, "Make it in the model's own framework")
 
 
 def _choose(workspace: Workspace, stacks: Sequence[Stack], words: Sequence[str]) -> Stack:

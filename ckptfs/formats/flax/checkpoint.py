@@ -59,6 +59,10 @@ class FlaxCheckpoint(Checkpoint):
         )
         return changed
 
+    def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:
+        tree = edited(self._tree, self.naming, self.tensors, changes, msgpack.leaf_for).tree if changes else self._tree
+        return tree.plain_values(self.naming)
+
     def left_behind(self, target: Location | None) -> list[str]:
         paths = [path_of(keys) for keys, leaf in self._tree.leaves.items() if not (leaf.tensor or leaf.is_empty)]
         return [f"the values that are not tensors ({some(paths)})"] if paths and not target else []

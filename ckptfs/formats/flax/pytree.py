@@ -58,6 +58,12 @@ class PyTree(Generic[L]):
         """The leaves that are not tensors, as metadata."""
         return {metadata.path_of(keys): leaf.value for keys, leaf in self.leaves.items() if not leaf.tensor}
 
+    def plain_values(self, naming: Naming) -> dict[str, object]:
+        """By path, the leaves that are neither tensors nor empty."""
+        return {
+            naming.path(keys): leaf.value for keys, leaf in self.leaves.items() if not (leaf.tensor or leaf.is_empty)
+        }
+
     def with_values(self, changes: Mapping[str, Any], make: Callable[[Keys, Any], L]) -> "PyTree[L]":
         leaves = dict(self.leaves)
         for path, value in changes.items():

@@ -225,6 +225,9 @@ class OrbaxCheckpoint(Checkpoint):
         folder, opened = self._state.folder, {file.path for file in self.files}
         return [name for name in folder.names if folder.path(name) not in opened]
 
+    def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:
+        return (self._edited(changes).tree if changes else self._tree).plain_values(self.naming)
+
     def left_behind(self, target: Location | None) -> list[str]:
         if target:
             return []
