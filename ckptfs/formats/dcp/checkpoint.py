@@ -143,7 +143,7 @@ class DistributedCheckpoint(Checkpoint):
                 refusals.append(Message(change.path, reason))
         if items and (both := sorted(keyed.after(self, changes).keys() & items.keys())):
             refusals.append(Message(some(both), "a value that is not a tensor has this key too", "Choose another name"))
-        warnings = [*self.structure.warnings(given), *self.structure.extra_state_warnings(changes)]
+        warnings = [*self.structure.warnings(given), *self.structure.extra_state_warnings(changes, items)]
         in_place = list(self._undone_by_masters(changes))
         return Review(changes, [*warnings, *self._optimizer_left_out(given, changes)], refusals, in_place)
 

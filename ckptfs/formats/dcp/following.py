@@ -18,7 +18,7 @@ from ckptfs.formats.dcp.index import Nesting
 from ckptfs.formats.pytorch.bundles import EXTRA_STATE
 from ckptfs.formats.pytorch.modules import removal_warning
 from ckptfs.formats.roles import Role, Structure
-from ckptfs.messages import Message
+from ckptfs.messages import Message, phrase
 from ckptfs.regexes import lazy_regex
 from ckptfs.tensors.changes import Change, apply
 from ckptfs.tensors.paths import Naming
@@ -29,6 +29,7 @@ _OF_PARAMETER = lazy_regex(r"((?:.*?\.)??)(state|param_groups)\.(.+)(\.[^.]+)", 
 _GROUPS = lazy_regex(r"((?:.*?\.)??)param_groups(?:\..*)?", re.DOTALL)
 _OPTIMIZER = lazy_regex(r"(?<![a-z])opt(?:im\w*)?\.\Z", re.IGNORECASE)
 _AVERAGED = lazy_regex(r"(?<![a-z])(?:ema|swa|teacher)(?![a-z])", re.IGNORECASE)
+_NUMBER = lazy_regex(r"[0-9]+")
 
 # From a key to its new one, or to None if it goes.
 Moves = Mapping[str, str | None]
@@ -52,6 +53,11 @@ class _Fate(NamedTuple):
 def is_extra_state(key: str) -> bool:
     """A dict is saved as its entries, so the key may go on."""
     return EXTRA_STATE in key.split(".")
+
+
+def _module_of(key: str) -> str:
+    """The scope that extra state is in."""
+    return key.partition(EXTRA_STATE)[0]
 
 
 def _following(fates: Mapping[str, _Fate]) -> dict[str, str]:
@@ -220,7 +226,8 @@ class Optimizers(Structure):
         for copied in self.copies(changes):
             yield {**_following(self._fates(copied)), **self._slot_moves(self._items, copied)}
 
-    def extra_state_warnings(self, changes: Sequence[Change]) -> Iterator[str]:
+    def extra_state_warnings(self, changes: Sequence[Change], items: Collection[str]) -> Iterator[str]:
+        """`items` are the keys that those will have."""
         if not any(map(is_extra_state, self._items)):
             return
         fates = self._fates(self._with_new_values(changes, self.moves(changes)))
@@ -230,6 +237,20 @@ class Optimizers(Structure):
         if split := [key for key, (scope, targets) in fates.items() if len(targets) > 1 and targets - {None, scope}]:
             cause = "will not go to the module that gets only some of its own module's tensors"
             yield Message(some(split), cause, "If it should, make this edit in PyTorch")
+        if missing := self._lacking(changes, items):
+            cause = "other layers have this, and this one will not, so a load would fail"
+            yield Message(some(missing), cause, phrase("Commit after `layers`, and then edit the copy"))
+
+    def _lacking(self, changes: Sequence[Change], items: Collection[str]) -> list[str]:
+        """The extra state that new layers will be without, as a copy is once it has been edited."""
+        before, after = (set(map(_module_of, filter(is_extra_state, keys))) for keys in (self._items, items))
+        usual, key_of = {_NUMBER.sub("0", module) for module in after}, self._naming.key_of
+        arriving = (c.path for c in changes if c.op == "added" or (c.op == "modified" and not c.moved_from))
+        bare = {scope for path in arriving for scope in _scopes(key_of(path))} - after
+        if not (bare := {scope for scope in bare if _NUMBER.sub("0", scope) in usual}):
+            return []
+        never_had = {scope for key in self._tensors for scope in _scopes(key) if scope in bare} - before
+        return [module + EXTRA_STATE for module in sorted(bare - never_had)]
 
     def _orphaned(self, changes: Sequence[Change], fates: Mapping[str, _Fate]) -> list[str]:
         """The extra state of modules whose tensors are all removed, and that get no others."""
@@ -239,7 +260,7 @@ class Optimizers(Structure):
         after = self._tensors.keys() - {key_of(change.origin) for change in changes if change.origin is not None}
         after.update(key_of(change.path) for change in changes if change.value)
         filled = {scope for key in after for scope in _scopes(key)}
-        return [key for key in keys if fates[key].scope.partition(f"{EXTRA_STATE}.")[0] not in filled]
+        return [key for key in keys if _module_of(fates[key].scope) not in filled]
 
     def _with_new_values(self, changes: Sequence[Change], moves: Moves) -> Moves:
         """With the moves that values do not show, as after a cast."""

@@ -61,3 +61,12 @@ def test_layers_refuses_to_leave_an_activations_state_behind(tmp_path):
     path = saved(tmp_path, pytorch().nn.Sequential(*parts[:-1]))
     assert "model/1, model/3: would have the wrong extra state" in fails("layers", path, "--keep", "2,3,0,1,4")
     assert not changes(path)
+
+
+def test_a_repeated_layer_that_is_then_edited_is_said_to_lack_its_state(tmp_path):
+    path = saved(tmp_path, stack(range(2)))
+    assert "warning" not in ok("layers", path, "--keep", "0,0,1")
+    ok("cast", path, "*", "float64")
+    assert "model.layers.1.fc._extra_state" in ok("commit", path)
+    with pytest.raises(RuntimeError, match="Missing key"):
+        dcp_oracle.load_into(path, {"model": stack([0, 0, 1]).state_dict()})
