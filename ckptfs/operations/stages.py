@@ -79,7 +79,7 @@ def _attach_if_unchanged(stage: Stage, summary: StageSummary) -> None:
             checkpoint = formats.open_checkpoint(formats.locate_directly(summary.checkpoint), options)
             if checkpoint.fingerprint == summary.fingerprint:
                 stage.attach(checkpoint.tensors, checkpoint.naming)
-                stage.has_extra_state = checkpoint.has_extra_state
+                stage.ask_about_extra_state(checkpoint.has_extra_state)
 
 
 def _edits_without_values(overlay: Nodes, exported: Collection[str]) -> list[str]:

@@ -55,8 +55,7 @@ class Stage:
         self._lock = threading.RLock()
         self.base: Mapping[str, Tensor] = {}
         self.naming = Naming()
-        # If the checkpoint has, a tensor that takes an equal one's place is a change: its layer's state follows.
-        self.has_extra_state: Callable[[], bool] = lambda: False
+        self._has_extra_state: Callable[[], bool] = lambda: False
         self._stale: str | None = None
         self._read_only: str | None = None
         self._on_change: Callable[[Collection[str]], None] | None = None
@@ -101,6 +100,14 @@ class Stage:
         with self.lock:
             self.base, self.naming, self._stale, self._tree = base, naming, stale, None
             self.overlay.share_paths(base)
+
+    def ask_about_extra_state(self, answer: Callable[[], bool]) -> None:
+        """Have this say, when it first matters, whether the checkpoint has any."""
+        self._has_extra_state = answer
+
+    def has_extra_state(self) -> bool:
+        """If so, a tensor that takes an equal one's place is a change, since its layer's state follows."""
+        return self._has_extra_state()
 
     def forbid_edits(self, reason: str) -> None:
         self._read_only = reason

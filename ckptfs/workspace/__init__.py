@@ -122,7 +122,8 @@ class Workspace:
         is_same = all(stage.setting(key) == value for key, value in settings.items())
         with stage.lock:
             self.checkpoint = checkpoint
-            self._paths_by_key, stage.has_extra_state = None, checkpoint.has_extra_state
+            self._paths_by_key = None
+            stage.ask_about_extra_state(checkpoint.has_extra_state)
             if forget or landed or not (is_same or stage.is_tied()):
                 stage.start_over(checkpoint.tensors, checkpoint.naming, **self.identity())
             else:
@@ -242,7 +243,8 @@ class Workspace:
 
     def _swap_in(self, checkpoint: Checkpoint) -> Checkpoint:
         with self.stage.lock:
-            self.checkpoint, self.stage.has_extra_state = checkpoint, checkpoint.has_extra_state
+            self.checkpoint = checkpoint
+            self.stage.ask_about_extra_state(checkpoint.has_extra_state)
             self.stage.attach(checkpoint.tensors, checkpoint.naming, self.stage.stale)
         return checkpoint
 
