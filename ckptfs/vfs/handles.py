@@ -1,6 +1,7 @@
 """A descriptor's view of a file in the staged tree."""
 
 import os
+import traceback
 from collections.abc import Callable
 
 from ckptfs.errors import InvalidArray, StorageError
@@ -58,6 +59,7 @@ class StagedHandle(Handle):
             self._failure = None
 
     def _fail(self, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # they would keep the file's staged bytes on a full disk
         self._failure = error
         self._files.note_failure(self._file, error)
 
@@ -83,7 +85,7 @@ class StagedHandle(Handle):
     def release(self) -> None:
         if not self.direct_io:
             self._files.note_cached(*self._version)
-        self._failure = None  # its traceback would keep the file's staged bytes on a full disk
+        self._failure = None  # its traceback refers to this handle
         with self._files.stage.lock:
             self._file.mappers -= self._can_map
         try:

@@ -70,6 +70,17 @@ def test_the_bytes_of_a_failed_save_do_not_keep_the_next_from_fitting(small_disk
     assert KIND.bits(target) == bits(OLD | {"big": smaller})
 
 
+def test_they_are_freed_before_the_kernel_releases_the_failed_file(small_disk, mount, target):
+    """It does that after `close` has returned. Here the file is kept open instead."""
+    mnt, smaller = mount(target), np.full(500_000, 2, np.float32)
+    with suppress(OSError), open(mnt / "big.npy", "wb", buffering=0) as failed:
+        with pytest.raises(OSError):
+            np.save(failed, np.ones(2_000_000, np.float32))
+        np.save(mnt / "big.npy", smaller)
+    cli.ok("commit", mnt)
+    assert KIND.bits(target) == bits(OLD | {"big": smaller})
+
+
 def through_a_map(filesystem, flags):
     """The calls that `open_memmap(...)[:] = 2` makes. Whether any failed, which that program would not learn."""
     data = memoryview(staging.npy(NEW))
