@@ -156,10 +156,7 @@ def has_switched(location: Location, marks: Sequence[str]) -> bool:
 def digest(path: str) -> str | None:
     if not os.path.exists(path):
         return None
-    hasher = hashlib.sha256()
-    for chunk in storage.open_file(path).chunks():
-        hasher.update(chunk)
-    return hasher.hexdigest()
+    return storage.open_file(path).sha256().hex()
 
 
 def save(location: Location, record: Record) -> None:

@@ -1,6 +1,5 @@
 """What a checkpoint has besides tensors, side files and metadata: as staged, as a net difference, and in a commit."""
 
-import hashlib
 import json
 import os
 import posixpath
@@ -40,10 +39,7 @@ def version_of(data: Source | None) -> str | None:
         return None
     if data.size > _LARGEST_HASHED:
         return data.version if isinstance(data, File) else os.urandom(16).hex()
-    hasher = hashlib.sha256()
-    for chunk in data.chunks():
-        hasher.update(chunk)
-    return hasher.hexdigest()
+    return data.sha256().hex()
 
 
 def as_source(value: Any) -> Source | None:

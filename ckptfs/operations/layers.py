@@ -128,13 +128,13 @@ def _require_extra_state_to_follow(
     A format tells where a layer went by its tensors, and an activation has none. In a JAX tree only a rename counts.
     """
     checkpoint = workspace.checkpoint
-    if not checkpoint.extra_state(()):
+    if not (stored := checkpoint.extra_state(())):
         return
     scopes = {*sources, *(layer.scope for layer in stack.layers)}
 
     def by_layer(edits: Sequence[Change]) -> dict[str, dict[str, object]]:
         found: dict[str, dict[str, object]] = {scope: {} for scope in scopes}
-        for path, state in checkpoint.extra_state(edits).items():
+        for path, state in (checkpoint.extra_state(edits) if edits else stored).items():
             if scope := next(filter(scopes.__contains__, ancestors(path)), None):
                 found[scope][path[len(scope) :]] = state
         return found

@@ -50,6 +50,14 @@ class Source(ABC):
             self.read_into(offset, chunk)
             yield chunk
 
+    def sha256(self) -> bytes:
+        import hashlib  # many commands start without it
+
+        hasher = hashlib.sha256()
+        for chunk in self.chunks():
+            hasher.update(chunk)
+        return hasher.digest()
+
     def verify(self) -> None:  # noqa: B027
         """Raise now if reading would find damage."""
 

@@ -1,6 +1,5 @@
 """One version of a view: a read-only directory that a framework loads the model from, and whose bytes never change."""
 
-import hashlib
 import heapq
 import threading
 import time
@@ -67,19 +66,12 @@ class View(Filesystem):
             files = self.files
             is_compared = name in files.outputs and (name not in files.weights or name.endswith(".json"))
             if is_compared and files.is_ready(name) and files.size(name) <= _LARGEST_COMPARED:
-                return self._marks.setdefault(name, _digest(files.source(name)))
+                return self._marks.setdefault(name, files.source(name).sha256())
         return self._marks.setdefault(name, object())
 
     def rank(self, name: str) -> int:
         """Loaders go from the configuration (0) through the index (1) to the shards or components (2)."""
         return 1 if name == self.files.anchor else 2 if name in self.files.weights or "/" in name else 0
-
-
-def _digest(source: Source) -> bytes:
-    digest = hashlib.sha256()
-    for chunk in source.chunks():
-        digest.update(chunk)
-    return digest.digest()
 
 
 class _Weights(FixedHandle):

@@ -5,7 +5,6 @@ import hashlib
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from ckptfs import storage
@@ -118,21 +117,14 @@ class DistributedCheckpoint(Checkpoint):
         return origins
 
     def has_extra_state(self) -> bool:
-        return self._has_extra_state
-
-    @cached_property
-    def _has_extra_state(self) -> bool:
-        return any(map(is_extra_state, self._items))
+        return self.structure.has_extra_state
 
     def extra_state(self, changes: Sequence[Change]) -> Mapping[str, object]:
-        origins = self._item_origins(changes).items()
-        return {self.naming.path_of(key): self._digest(origin) for key, origin in origins if is_extra_state(key)}
-
-    def _digest(self, key: str) -> bytes:
-        hasher = hashlib.sha256()
-        for chunk in self._data.stored(key, self._items[key]).chunks():
-            hasher.update(chunk)
-        return hasher.digest()
+        return {
+            self.naming.path_of(key): self._data.stored(origin, self._items[origin]).sha256()
+            for key, origin in self._item_origins(changes).items()
+            if is_extra_state(key)
+        }
 
     def review(self, changes: Sequence[Change]) -> Review:
         given = changes

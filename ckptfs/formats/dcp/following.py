@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ckptfs.formats.dcp.index import Nesting
 from ckptfs.formats.pytorch.bundles import EXTRA_STATE
-from ckptfs.formats.pytorch.modules import removal_warning
+from ckptfs.formats.pytorch.modules import removal_warning, unnumbered
 from ckptfs.formats.roles import Role, Structure
 from ckptfs.messages import Message, phrase
 from ckptfs.regexes import lazy_regex
@@ -29,7 +29,6 @@ _OF_PARAMETER = lazy_regex(r"((?:.*?\.)??)(state|param_groups)\.(.+)(\.[^.]+)", 
 _GROUPS = lazy_regex(r"((?:.*?\.)??)param_groups(?:\..*)?", re.DOTALL)
 _OPTIMIZER = lazy_regex(r"(?<![a-z])opt(?:im\w*)?\.\Z", re.IGNORECASE)
 _AVERAGED = lazy_regex(r"(?<![a-z])(?:ema|swa|teacher)(?![a-z])", re.IGNORECASE)
-_NUMBER = lazy_regex(r"[0-9]+")
 
 # From a key to its new one, or to None if it goes.
 Moves = Mapping[str, str | None]
@@ -77,6 +76,10 @@ class Optimizers(Structure):
     def __init__(self, naming: Naming, tensors: Mapping[str, Tensor], items: Collection[str]) -> None:
         """`tensors` are by key, and `items` are the other keys."""
         self._naming, self._tensors, self._items = naming, tensors, items
+
+    @cached_property
+    def has_extra_state(self) -> bool:
+        return any(map(is_extra_state, self._items))
 
     @cached_property
     def _slots(self) -> dict[str, _Slot]:
@@ -228,7 +231,7 @@ class Optimizers(Structure):
 
     def extra_state_warnings(self, changes: Sequence[Change], items: Collection[str]) -> Iterator[str]:
         """`items` are the keys that those will have."""
-        if not any(map(is_extra_state, self._items)):
+        if not self.has_extra_state:
             return
         fates = self._fates(self._with_new_values(changes, self.moves(changes)))
         fates = {key: fate for key, fate in fates.items() if is_extra_state(key)}
@@ -244,10 +247,10 @@ class Optimizers(Structure):
     def _lacking(self, changes: Sequence[Change], items: Collection[str]) -> list[str]:
         """The extra state that new layers will be without, as a copy is once it has been edited."""
         before, after = (set(map(_module_of, filter(is_extra_state, keys))) for keys in (self._items, items))
-        usual, key_of = {_NUMBER.sub("0", module) for module in after}, self._naming.key_of
+        usual, key_of = {unnumbered(module) for module in after}, self._naming.key_of
         arriving = (c.path for c in changes if c.op == "added" or (c.op == "modified" and not c.moved_from))
         bare = {scope for path in arriving for scope in _scopes(key_of(path))} - after
-        if not (bare := {scope for scope in bare if _NUMBER.sub("0", scope) in usual}):
+        if not (bare := {scope for scope in bare if unnumbered(scope) in usual}):
             return []
         never_had = {scope for key in self._tensors for scope in _scopes(key) if scope in bare} - before
         return [module + EXTRA_STATE for module in sorted(bare - never_had)]

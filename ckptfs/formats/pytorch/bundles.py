@@ -19,13 +19,13 @@ def is_extra_state(label: str | None) -> bool:
 
 def leaves_of(bundle: Branch) -> dict[str, Leaf]:
     """By the rest of each key, from the dot after the bundle's."""
-    children = (child for branch in _branches(bundle) for child in branch.children.values())
+    children = (child for branch in branches_with_tensors(bundle) for child in branch.children.values())
     return {leaf.key[len(bundle.prefix) - 1 :]: leaf for leaf in children if isinstance(leaf, Leaf)}
 
 
 def refilled(bundle: Branch, tensors: Mapping[str, Value]) -> Value:
     """A copy that has `tensors`, named as by `leaves_of`. None if they do not fit, or it is more than containers."""
-    branches = _branches(bundle)
+    branches = branches_with_tensors(bundle)
     if tensors.keys() != leaves_of(bundle).keys() or any(branch.mode is Mode.SEALED for branch in branches):
         return None
     built: dict[Branch, Value] = {}
@@ -53,9 +53,9 @@ def is_hollow(bundle: Draft, is_tensor: Callable[[Value], bool]) -> bool:
     return True
 
 
-def _branches(bundle: Branch) -> list[Branch]:
-    """Those that have tensors, outer ones first."""
-    found = [bundle]
+def branches_with_tensors(root: Branch) -> list[Branch]:
+    """It and those within it, outer ones first."""
+    found = [root]
     for branch in found:
         found.extend(child for child in branch.children.values() if isinstance(child, Branch) and child.count)
     return found

@@ -1,16 +1,14 @@
 """The `_extra_state` entries of a file, in a form that can be compared."""
 
-from ckptfs.formats.pytorch.bundles import is_extra_state
+from ckptfs.formats.pytorch.bundles import branches_with_tensors, is_extra_state
 from ckptfs.formats.pytorch.nodes import Call, Value, parts
-from ckptfs.formats.pytorch.tree import Branch, Tree, entries, label_of
+from ckptfs.formats.pytorch.tree import Tree, entries, label_of
 
 
 def extra_state(tree: Tree) -> dict[str, object]:
     """By path, the outline of each entry that is not simply a tensor."""
     found: dict[str, object] = {}
-    branches = [tree.root] if tree.separator == "." else []
-    for branch in branches:
-        branches += (child for child in branch.children.values() if isinstance(child, Branch) and child.count)
+    for branch in branches_with_tensors(tree.root) if tree.separator == "." else ():
         for index, (key, value) in enumerate(entries(branch.value)):
             if is_extra_state(label := label_of(key, index)) and not tree.is_tensor(value):
                 found[tree.naming.path_of(branch.prefix + label)] = _outline(tree, value)

@@ -12,7 +12,7 @@ from ckptfs.errors import Refused
 from ckptfs.formats.pytorch.bundles import EXTRA_STATE, is_extra_state
 from ckptfs.formats.pytorch.contents import Contents
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
-from ckptfs.formats.pytorch.modules import all_modules, follow_modules, innermost, versions_of
+from ckptfs.formats.pytorch.modules import all_modules, follow_modules, innermost, labels_with_tensors, versions_of
 from ckptfs.formats.pytorch.nodes import Document, Value
 from ckptfs.formats.pytorch.placement import Spot
 from ckptfs.formats.pytorch.sharing import Sharing
@@ -82,7 +82,7 @@ def _carry_what_stays(drafts: Drafts, moves: dict[Leaf | Branch, Spot], flat: Dr
         entries = [label for label in home.by_label if is_extra_state(label)]
         if not (versions or entries) or (prefix := _new_prefix(branch, keys)) is None:
             continue
-        before = all_modules(child.label or "" for child in branch.children.values() if holds_tensors(child))
+        before = all_modules(labels_with_tensors(branch))
         after = all_modules(key[len(prefix) :] for key in keys.values() if key.startswith(prefix))
         for label in entries:
             value = home.values[index := home.by_label[label]]

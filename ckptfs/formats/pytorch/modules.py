@@ -4,7 +4,7 @@ That is its version, in `_metadata`, and entries such as `encoder._extra_state`.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ckptfs.formats.pytorch.bundles import EXTRA_STATE, is_extra_state, is_hollow
 from ckptfs.formats.pytorch.drafts import VACANT, Draft, Drafts
@@ -33,10 +33,10 @@ def lacking_state(arrivals: Iterable[Spot]) -> list[str]:
         present = {key for key, at in draft.by_label.items() if is_extra_state(key) and draft.values[at] is not VACANT}
         if not (present and draft.branch):
             continue
-        usual = {_NUMBER.sub("0", label) for label in present}
-        before = all_modules(child.label or "" for child in draft.branch.children.values() if holds_tensors(child))
+        usual = set(map(unnumbered, present))
+        before = all_modules(labels_with_tensors(draft.branch))
         wanted = {_join(module, EXTRA_STATE) for module in all_modules(new) - before} - present
-        missing += (draft.branch.prefix + label for label in wanted if _NUMBER.sub("0", label) in usual)
+        missing += (draft.branch.prefix + label for label in wanted if unnumbered(label) in usual)
     cause = "other layers have this, and a new one will not, so a strict load would fail"
     return [Message(some(sorted(missing)), cause, phrase("Copy a layer with `layers`"))] if missing else []
 
@@ -68,6 +68,16 @@ def all_modules(names: Iterable[str]) -> set[str]:
     return found
 
 
+def labels_with_tensors(branch: Branch | None) -> Iterator[str]:
+    """Those of a dict's entries that are tensors or hold some, before the edit."""
+    return (child.label or "" for child in (branch.children.values() if branch else ()) if holds_tensors(child))
+
+
+def unnumbered(name: str) -> str:
+    """What the corresponding names of all layers have in common."""
+    return _NUMBER.sub("0", name)
+
+
 def innermost(modules: set[str], name: str) -> str:
     """The one of `modules` that is nearest at or above `name`, or else the root."""
     while name and name not in modules:
@@ -87,8 +97,7 @@ def _vacated(modules: set[str], names: Iterable[str]) -> set[str]:
 
 def _wraps_all(module: str, draft: Draft) -> bool:
     """Whether every tensor that the dict had was in `module`."""
-    filled = filter(holds_tensors, draft.branch.children.values()) if draft.branch else ()
-    return all((child.label or "").startswith(f"{module}.") for child in filled)
+    return all(label.startswith(f"{module}.") for label in labels_with_tensors(draft.branch))
 
 
 def _join(module: str, rest: str) -> str:
@@ -137,8 +146,7 @@ class _Follower:
 
     def _modules_before(self, draft: Draft) -> set[str]:
         if draft not in self._before:
-            filled = filter(holds_tensors, draft.branch.children.values()) if draft.branch else ()
-            self._before[draft] = all_modules(child.label or "" for child in filled)
+            self._before[draft] = all_modules(labels_with_tensors(draft.branch))
         return self._before[draft]
 
     def _follow(self, branch: Branch, draft: Draft) -> None:

@@ -87,9 +87,8 @@ def _map_text(weight_map: Mapping[str, str]) -> Iterator[str]:
     keys = sorted(weight_map)
     for start in range(0, len(keys), _PIECE):
         yield ",\n  " if start else "{\n  "
-        yield json.dumps({key: weight_map[key] for key in keys[start : start + _PIECE]}, separators=(",\n  ", ": "))[
-            1:-1
-        ]
+        piece = {key: weight_map[key] for key in keys[start : start + _PIECE]}
+        yield json.dumps(piece, separators=(",\n  ", ": "))[1:-1]
     yield "\n}" if keys else "{}"
 
 
